@@ -1,0 +1,7 @@
+# For a cluster that has Ray but not the loader's dependencies:
+#   ray job submit --working-dir . --runtime-env jobs/runtime-env.yaml -- python -m jobs.convert ...
+# A conversion needs no torch. Add it here for the other jobs.
+pip:
+  - numba>=0.61
+  - numpy>=2.0
+  - pyarrow>=21

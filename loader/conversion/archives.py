@@ -1,0 +1,139 @@
+"""Reading .gz, .zip and .tar.gz in place. No member is ever written anywhere."""
+
+import contextlib
+import gzip
+import lzma
+import struct
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from loader import readers
+from loader.errors import DataError, StorageError
+from loader.readers.text import Stream, refuse_stand_ins
+from loader.storage import Folder
+
+# Real rows shrink some 40 times, and one row repeated 300 times; a bomb shrinks 1,000 times.
+MAX_EXPANSION = 500
+FREE_EXPANSION = 16 << 20  # bytes that any file may unpack to
+
+_TAR_ENDINGS = (".tar.gz", ".tgz")
+_ZIP_HEADER = struct.Struct("<4s22xHH")
+_DAMAGE = (
+    EOFError,
+    gzip.BadGzipFile,
+    lzma.LZMAError,
+    NotImplementedError,
+    struct.error,
+    tarfile.TarError,
+    UnicodeDecodeError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+
+
+def is_archive(name: str) -> bool:
+    return name.lower().endswith((".zip", *_TAR_ENDINGS))
+
+
+def is_packed(name: str) -> bool:
+    return name.lower().endswith((".zip", ".gz", ".tgz"))
+
+
+def is_data(path: str) -> bool:
+    """Whether to read a file that was found rather than named. Hidden ones are litter."""
+    name = path.rpartition("/")[2].lower()
+    litter = name.startswith(".") or "__MACOSX/" in path
+    return not litter and readers.is_data(name.removesuffix(".gz"))
+
+
+@contextlib.contextmanager
+def blamed(name: object) -> Iterator[None]:
+    """Turn the many errors of unpacking and reading into ours, naming the file."""
+    try:
+        yield
+    except (*_DAMAGE, OSError) as error:
+        if isinstance(error, OSError) and error.errno not in (None, 22):
+            raise StorageError(f"{name}: cannot read it ({error.strerror}).") from error
+        raise DataError(f"{name} is damaged or cut short ({error}). Fetch it again.") from error
+
+
+def zip_members(file: Folder, size: int) -> list[zipfile.ZipInfo]:
+    with file.open() as stream, blamed(file):
+        refuse_stand_ins(stream.read(256), str(file))
+        members = [m for m in zipfile.ZipFile(stream).infolist() if is_data(_zip_path(m))]
+    if any(member.flag_bits & 1 for member in members):
+        raise DataError(f"{file} is encrypted. Unpack it, and convert the folder.")
+    # A member never yields more than it declares, so the limit can be checked before reading.
+    _check_expansion(sum(member.file_size for member in members), size, file)
+    return sorted(members, key=_zip_path)
+
+
+def zip_member(stream: BinaryIO, member: zipfile.ZipInfo, name: str) -> tuple[Stream, str]:
+    """Open a member without `ZipFile`, which would read the whole directory again in each task."""
+    name = f"{name}/{_zip_path(member)}"
+    stream.seek(member.header_offset)
+    signature, *lengths = _ZIP_HEADER.unpack(stream.read(_ZIP_HEADER.size))
+    if signature != b"PK\3\4":
+        raise zipfile.BadZipFile("a member is not where the directory says")
+    stream.read(sum(lengths))
+    return _gunzipped(zipfile.ZipExtFile(stream, "r", member), name, member.compress_size), name
+
+
+def texts(stream: BinaryIO, name: str) -> Iterator[tuple[Stream, str]]:
+    """The data files in a file that is not a zip, with their names: itself, or a tar's members."""
+    if not name.lower().endswith(_TAR_ENDINGS):
+        yield _gunzipped(stream, name), name
+        return
+    unpacked = _Gunzip(stream, name)
+    with tarfile.open(fileobj=unpacked, mode="r|") as archive:  # type: ignore[call-overload]
+        while member := archive.next():
+            archive.members.clear()  # Or it would remember every member.
+            if member.isfile() and is_data(member.name):
+                path = f"{name}/{member.name}"
+                if member.issparse():
+                    raise DataError(f"{path} is a sparse file, which no text is. Remove it.")
+                if member.name.lower().endswith(".gz"):
+                    yield _Gunzip(archive.extractfile(member), path, within=unpacked), path
+                else:
+                    yield archive.extractfile(member), path
+    # Reading on reaches gzip's checksum. It also shows whether `tarfile` stopped at a bad header.
+    while rest := unpacked.read(1 << 20):
+        if rest.strip(b"\0"):
+            raise tarfile.ReadError("there is data after the last readable member")
+
+
+def _zip_path(member: zipfile.ZipInfo) -> str:
+    return member.filename.replace("\\", "/")
+
+
+def _gunzipped(stream: Any, name: str, packed_size: int | None = None) -> Stream:
+    return _Gunzip(stream, name, packed_size) if name.lower().endswith(".gz") else stream
+
+
+def _check_expansion(unpacked: int, packed: int, name: object) -> None:
+    if unpacked > FREE_EXPANSION + MAX_EXPANSION * packed:
+        raise DataError(
+            f"{name} unpacks to more than the limit of {MAX_EXPANSION} times its size. "
+            "If you trust it, unpack it yourself and convert the result."
+        )
+
+
+class _Gunzip:
+    """A gzip stream that stops as soon as it outgrows the stored bytes that it came from."""
+
+    def __init__(
+        self, packed: Any, name: str, size: int | None = None, within: "_Gunzip | None" = None
+    ) -> None:
+        refuse_stand_ins(packed.peek(256) if hasattr(packed, "peek") else b"", name)
+        self._name, self._size, self._unpacked = name, size, 0
+        self._stored: Any = within._stored if within else packed
+        self._gzip = gzip.GzipFile(fileobj=packed, mode="rb")
+
+    def read(self, size: int) -> bytes:
+        data = self._gzip.read(size)
+        self._unpacked += len(data)
+        _check_expansion(self._unpacked, self._size or self._stored.tell(), self._name)
+        return data

@@ -1,0 +1,49 @@
+"""Items → the content of each data file: whole if it is small, else as a stream."""
+
+import contextlib
+import io
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+
+from loader.conversion import archives
+from loader.conversion.sources import Item
+from loader.prefetch import map_ahead, thread_pool
+from loader.readers.text import Rewound, Stream
+from loader.storage import DiskPath, Folder
+
+SMALL_FILE = 1 << 20
+_DOWNLOADS = 16
+
+
+def texts(sources: Sequence[Folder], items: Sequence[Item]) -> Iterator[tuple[bytes | Stream, str]]:
+    """Each content with its name. A stream is good until the next one is asked for."""
+    by_file = itertools.groupby(items, operator.itemgetter(0, 1))
+    files = [(sources[source].at(path), list(group)) for (source, path), group in by_file]
+    with contextlib.ExitStack() as cleanup:
+        contents: Iterator[bytes | None] = map(_read_if_small, files)
+        if not all(isinstance(source, DiskPath) for source in sources):
+            # Most files are tiny, and one request after another would be all waiting.
+            pool = cleanup.enter_context(thread_pool(_DOWNLOADS, "download"))
+            contents = map_ahead(pool, _read_if_small, files, _DOWNLOADS)
+        for (file, group), content in zip(files, contents, strict=True):
+            if content is None or archives.is_packed(file.path):
+                yield from _unpacked(file, content, group)
+            else:
+                yield content, str(file)
+
+
+def _read_if_small(entry: tuple[Folder, list[Item]]) -> bytes | None:
+    file, group = entry
+    return file.read() if group[0].size <= SMALL_FILE else None
+
+
+def _unpacked(
+    file: Folder, content: bytes | None, group: list[Item]
+) -> Iterator[tuple[bytes | Stream, str]]:
+    stream = file.open() if content is None else io.BufferedReader(io.BytesIO(content))
+    with stream, archives.blamed(file):
+        members = (archives.zip_member(stream, i.member, str(file)) for i in group if i.member)
+        for text, name in members if group[0].member else archives.texts(stream, str(file)):
+            head = text.read(SMALL_FILE)
+            yield head if len(head) < SMALL_FILE else Rewound(head, text), name

@@ -1,0 +1,115 @@
+"""The task that reads source files into chunks of positions."""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from loader import readers
+from loader.conversion import archives, exchange
+from loader.conversion.contents import SMALL_FILE, texts
+from loader.conversion.runner import Task
+from loader.conversion.sources import Item
+from loader.errors import DataError
+from loader.games import Game
+from loader.positions import Positions
+from loader.readers.records import Event, Played, Reject
+from loader.readers.text import Stream
+from loader.storage import Folder
+
+EXAMPLES = 5  # how many bad rows and warnings are quoted
+_REJECTS_A_BATCH = 16384
+_MAX_REJECT_TEXT = 1000
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """What the driver knows of a table of g games, or parts of games, one after another."""
+
+    game: Game
+    digests: np.ndarray  # uint64 (g, 2)
+    sizes: np.ndarray  # int64 (g,)
+    constants: dict[str, np.ndarray]
+
+
+@dataclass
+class Report:
+    """A task's note. Its outputs match `chunks`, where None stands for a batch of rejects."""
+
+    chunks: list[Chunk | None] = field(default_factory=list)
+    files: int = 0
+    games: int = 0
+    rejected: int = 0
+    notices: int = 0
+    first_rejects: list[str] = field(default_factory=list)
+    first_notices: list[str] = field(default_factory=list)
+
+
+def read_items(sources: Sequence[Folder], items: Sequence[Item], strict: bool) -> Task:
+    report = Report()
+    played: list[Played] = []
+    rejects: list[Reject] = []
+    waiting = 0
+    for event in _events(texts(sources, items), report):
+        if isinstance(event, Played):
+            played.append(event)
+            report.games += len(event.sizes) - event.continues
+            waiting += len(event.positions)
+            if waiting >= exchange.TASK_POSITIONS // 2:
+                yield _chunk(played, report)
+                played, waiting = [], 0
+        elif isinstance(event, Reject):
+            message = f"{event.file}, line {event.line}: {event.reason}."
+            if strict:
+                raise DataError(f"{message} Fix the row, or allow bad rows with --max-bad.")
+            report.rejected += 1
+            if len(report.first_rejects) < EXAMPLES:
+                report.first_rejects.append(message)
+            rejects.append(dataclasses.replace(event, text=event.text[:_MAX_REJECT_TEXT]))
+            if len(rejects) == _REJECTS_A_BATCH:
+                yield _reject_batch(rejects, report)
+                rejects = []
+        else:
+            report.notices += 1
+            if len(report.first_notices) < EXAMPLES:
+                report.first_notices.append(f"{event.file}, line {event.line}: {event.message}.")
+    if played:
+        yield _chunk(played, report)
+    if rejects:
+        yield _reject_batch(rejects, report)
+    return report
+
+
+def _events(files: Iterator[tuple[bytes | Stream, str]], report: Report) -> Iterator[Event]:
+    small: list[tuple[bytes, str]] = []
+    size = 0
+    for content, name in files:
+        report.files += 1
+        if isinstance(content, bytes):
+            small.append((content, name))
+            size += len(content) + len(name)
+        if small and (size >= SMALL_FILE or not isinstance(content, bytes)):
+            yield from readers.read_small(small)
+            small, size = [], 0
+        if not isinstance(content, bytes):
+            with archives.blamed(name):
+                yield from readers.read(content, name)
+    if small:
+        yield from readers.read_small(small)
+
+
+def _chunk(played: list[Played], report: Report) -> Positions:
+    table = Positions.concat([part.positions for part in played])
+    digests = np.concatenate([part.digests for part in played])
+    sizes = np.concatenate([part.sizes for part in played])
+    constants = {name: values for name, values in table.columns.items() if not values.ndim}
+    report.chunks.append(Chunk(played[0].game, digests, sizes, constants))
+    return table
+
+
+def _reject_batch(rejects: list[Reject], report: Report) -> np.ndarray:
+    report.chunks.append(None)
+    rows = [(reject.file, reject.line, reject.text, reject.reason) for reject in rejects]
+    return np.frombuffer(json.dumps(rows).encode(), np.uint8)

@@ -1,0 +1,90 @@
+"""How tasks are described, and the runner that needs no Ray.
+
+A task is a generator function. It yields its bulky outputs, which stay wherever the runner keeps
+them, and returns a small note for the driver. It may run twice, so it must be deterministic.
+"""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from loader import progress
+from loader.spool import Spool
+
+Handle = Any  # stands for an output, without holding it
+Task = Generator[Any, None, Any]
+
+
+@dataclass(frozen=True)
+class Call:
+    """function(*arguments, *the outputs that `inputs` stand for)."""
+
+    function: Callable[..., Task]
+    arguments: tuple[Any, ...]
+    inputs: Sequence[Handle] = ()
+    weight: float = 1  # its share of the progress bar
+
+
+@dataclass(frozen=True)
+class Result:
+    outputs: list[Handle]
+    note: Any
+
+
+class Runner(Protocol):
+    workers: int
+
+    def as_completed(self, calls: Sequence[Call]) -> Iterator[tuple[int, Result] | None]:
+        """Each call's number and result, in any order; None now and then while waiting."""
+
+    def fetch(self, handle: Handle) -> Any:
+        """Bring an output to the driver."""
+
+    def on_other_nodes(self, check: Callable[[], str | None]) -> dict[str, str]:
+        """Run a check on every node of a shared cluster, and return the complaints by node."""
+
+
+def run_all(runner: Runner, calls: Sequence[Call], name: str, shown: bool) -> list[Result]:
+    results = {}
+    with progress.stage(name, sum(call.weight for call in calls), shown) as advance:
+        for finished in runner.as_completed(calls):
+            if finished:
+                results[finished[0]] = finished[1]
+            advance(calls[finished[0]].weight if finished else 0)
+    return [results[number] for number in range(len(calls))]
+
+
+def outputs_then_note(function: Callable[..., Task], *arguments: Any) -> Iterator[Any]:
+    note = yield from function(*arguments)
+    yield Note(note)
+
+
+@dataclass(frozen=True)
+class Note:
+    value: Any
+
+
+class LocalRunner:
+    """Runs tasks one by one in the calling process, keeping their outputs on disk."""
+
+    workers = 0
+
+    def __init__(self, spool: Spool) -> None:
+        self._spool = spool
+
+    def as_completed(self, calls: Sequence[Call]) -> Iterator[tuple[int, Result] | None]:
+        for number, call in enumerate(calls):
+            outputs: list[Handle] = []
+            inputs = map(self.fetch, call.inputs)
+            for value in outputs_then_note(call.function, *call.arguments, *inputs):
+                if isinstance(value, Note):
+                    yield number, Result(outputs, value.value)
+                else:
+                    outputs.append(self._spool.put(value))
+                    yield None
+
+    def fetch(self, handle: Handle) -> Any:
+        return self._spool.get(handle)
+
+    def on_other_nodes(self, check: Callable[[], str | None]) -> dict[str, str]:
+        return {}

@@ -1,0 +1,98 @@
+"""Finding the files to read, and sharing them out by bytes."""
+
+import zipfile
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from loader import readers
+from loader.conversion import archives
+from loader.errors import DataError, MissingError, UsageError
+from loader.readers.divided import ENDING, SIBLING_ENDING
+from loader.storage import Folder
+
+_TASK_BYTES = 64 << 20
+_FILE_COST = 32 << 10  # opening a file takes about as long as parsing this many bytes
+_TYPICAL_EXPANSION = 20
+
+
+class Item(NamedTuple):
+    """A file to read, or one member of a zip."""
+
+    source: int  # which source's store it is on
+    path: str
+    size: int
+    member: zipfile.ZipInfo | None = None
+
+    @property
+    def weight(self) -> int:
+        if self.member:
+            return _FILE_COST + self.member.file_size
+        packed = self.path.lower().endswith((".gz", ".tgz"))
+        return _FILE_COST + self.size * (_TYPICAL_EXPANSION if packed else 1)
+
+
+def find_items(sources: Sequence[Folder]) -> list[Item]:
+    """Every data file once, however many routes lead to it, sorted by path."""
+    files: dict[str, Item] = {}
+    named = []
+    for number, source in enumerate(sources):
+        try:
+            size = source.size()
+        except MissingError as error:
+            raise UsageError(f"{source} does not exist. Check the path of the source.") from error
+        if size is None:
+            for path, size, identity in source.walk(_is_wanted):
+                if "/__MACOSX/" not in path[len(source.path) :]:
+                    files.setdefault(identity, Item(number, path, size))
+        else:
+            named.append((source.identity(), Item(number, source.path, size)))
+
+    # `convert folder/* DEST` names the siblings of data files too, and those are never data.
+    paths = {item.path for item in files.values()} | {item.path for _, item in named}
+    for identity, item in named:
+        if item.path.removesuffix(SIBLING_ENDING) + ENDING not in paths:
+            files.setdefault(identity, item)
+
+    items = [part for item in sorted(files.values()) for part in _unzipped(item, sources)]
+    if not items:
+        raise no_data(sources)
+    return items
+
+
+def no_data(sources: Sequence[Folder]) -> DataError:
+    where = str(sources[0]) + (f" or {len(sources) - 1} other sources" if sources[1:] else "")
+    return DataError(
+        f"No data was found in {where}. Looked, in every folder and every .zip or .tar.gz, for "
+        f"rows in {readers.LOOKED_FOR} (or the same with .gz). To read a file of another name, "
+        "give that file itself as the source."
+    )
+
+
+def share_out(items: Sequence[Item], workers: int) -> list[list[Item]]:
+    """Runs of items of about equal weight, the heaviest first so that none starts last."""
+    total = sum(item.weight for item in items)
+    target = min(_TASK_BYTES, max(total // (4 * max(workers, 1)), 1 << 18))
+    runs: list[list[Item]] = []
+    weights: list[int] = []
+    for item in items:
+        weight = item.weight
+        if not runs or weights[-1] + weight > target:
+            runs.append([])
+            weights.append(0)
+        runs[-1].append(item)
+        weights[-1] += weight
+    # Only runs of one oversized file move, so that reports stay close to the order of paths.
+    order = sorted(range(len(runs)), key=lambda run: -max(weights[run], target))
+    return [runs[run] for run in order]
+
+
+def _is_wanted(name: str) -> bool:
+    return archives.is_data(name) or (archives.is_archive(name) and not name.startswith("."))
+
+
+def _unzipped(item: Item, sources: Sequence[Folder]) -> Iterator[Item]:
+    if not item.path.lower().endswith(".zip"):
+        yield item
+        return
+    for member in archives.zip_members(sources[item.source].at(item.path), item.size):
+        yield item._replace(member=member)

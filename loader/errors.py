@@ -1,0 +1,51 @@
+"""The errors and warnings that users meet. Each says where, what, and how to mend it."""
+
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+
+class LoaderError(Exception):
+    """Base of every error about data or arguments."""
+
+
+class UsageError(LoaderError, ValueError):
+    """An argument cannot work."""
+
+
+class DataError(LoaderError):
+    """A source or a dataset holds something that it should not."""
+
+
+class StorageError(LoaderError):
+    """A disk or a server failed."""
+
+
+class MissingError(StorageError):
+    """A file is not there."""
+
+
+class LoaderWarning(UserWarning):
+    """The work went on, but the result may not be what was meant."""
+
+
+def whole_number(name: str, value: Any, least: int = 0, most: int | None = None) -> int:
+    """Return `value` as an int, or raise a `UsageError` that gives the allowed range."""
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        number = int(value)
+        if least <= number and (most is None or number <= most):
+            return number
+    allowed = f"of {least} or more" if most is None else f"from {least} to {most}"
+    raise UsageError(f"{name} must be a whole number {allowed}, not {value!r}.")
+
+
+def one_of(name: str, value: Any, choices: Iterable[Any]) -> None:
+    """Raise a `UsageError` that lists the choices, unless `value` is among them."""
+    choices = list(choices)
+    if value not in choices:
+        raise UsageError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}.")
+
+
+def printable(text: object) -> str:
+    """Spell out control characters, so that a file's name or text cannot drive a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))

@@ -1,0 +1,41 @@
+"""Finding out which part of a distributed job this process is."""
+
+import os
+
+import torch.distributed as dist
+
+from loader.errors import UsageError, whole_number
+
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE"),  # torchrun, Ray Train and most others
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),  # Only srun sets this: a batch script is one process.
+)
+
+
+def told(rank: int | None, world_size: int | None) -> tuple[int, int] | None:
+    """The rank and world size that the caller gave, if any."""
+    if rank is None and world_size is None:
+        return None
+    if world_size is None or (rank is None and world_size != 1):
+        raise UsageError("Give both rank and world_size, or neither to have them found.")
+    world_size = whole_number("world_size", world_size, 1)
+    return whole_number("rank", rank or 0, 0, world_size - 1), world_size
+
+
+def detected() -> tuple[int, int]:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    for rank_name, size_name in _LAUNCHERS:
+        rank, size = os.environ.get(rank_name, ""), os.environ.get(size_name, "")
+        if size == "1" and not rank:
+            break
+        if size:
+            if rank.isdecimal() and size.isdecimal() and int(rank) < int(size):
+                return int(rank), int(size)
+            raise UsageError(
+                f"The environment has {size_name}={size!r} and {rank_name}={rank!r}, which name "
+                "no rank. Initialise torch.distributed first, or pass rank and world_size."
+            )
+    return 0, 1

@@ -1,0 +1,77 @@
+"""What the pipeline needs to know about any game: its board, its moves and its symmetries.
+
+One coordinate rule holds for all: the first axis is the letter, the second the number, and
+cell = letter × N + (number − 1).
+"""
+
+import re
+import string
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
+
+import numpy as np
+
+from loader.errors import UsageError
+
+BLACK, WHITE = 1, -1
+MAX_SIZE = len(string.ascii_lowercase)
+
+
+@dataclass(frozen=True)
+class Game:
+    """A game on a square board whose moves are cells. Subclasses override what differs."""
+
+    size: int
+
+    name: ClassVar[str]
+    layout: ClassVar[str]  # how `Positions.cells` holds the history; see `loader.trails`
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.size}×{self.size}"
+
+    @property
+    def num_cells(self) -> int:
+        return self.size * self.size
+
+    @property
+    def num_moves(self) -> int:
+        return self.num_cells
+
+    @cached_property
+    def cell_maps(self) -> np.ndarray:
+        """int16 (S, N·N): where each symmetry sends each cell. The first is the identity."""
+        letter, number = np.divmod(np.arange(self.num_cells), self.size)
+        maps = []
+        for symmetry in range(8):
+            x, y = (number, letter) if symmetry & 4 else (letter, number)
+            x = self.size - 1 - x if symmetry & 1 else x
+            y = self.size - 1 - y if symmetry & 2 else y
+            maps.append(x * self.size + y)
+        return np.array(maps, np.int16)
+
+    @cached_property
+    def move_maps(self) -> np.ndarray:
+        """int16 (S, num_moves): where each symmetry sends each move."""
+        return self.cell_maps
+
+    def move_name(self, move: int) -> str:
+        return cell_name(move, self.size)
+
+
+def cell_name(cell: int, board_size: int = 15) -> str:
+    """The name of a cell, such as "j11" for 145. No letter is skipped."""
+    if not 0 <= cell < board_size * board_size:
+        raise UsageError(f"Cell {cell} is off a {board_size}×{board_size} board.")
+    letter, number = divmod(int(cell), board_size)
+    return f"{string.ascii_lowercase[letter]}{number + 1}"
+
+
+def cell_number(name: str, board_size: int = 15) -> int:
+    """The number of a cell, such as 145 for "j11"."""
+    if match := re.fullmatch("([a-z])([0-9]{1,2})", name.strip().lower()):
+        letter, number = ord(match[1]) - ord("a"), int(match[2]) - 1
+        if letter < board_size and 0 <= number < board_size:
+            return letter * board_size + number
+    last = cell_name(board_size * board_size - 1, board_size)
+    raise UsageError(f"{name[:20]!r} is not a cell from a1 to {last}")

@@ -1,0 +1,42 @@
+"""Working ahead on threads, with results in order and no thread left behind."""
+
+import contextlib
+import itertools
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from loader.storage.base import stop_retrying_on
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@contextlib.contextmanager
+def thread_pool(
+    threads: int, role: str, stop: threading.Event | None = None
+) -> Iterator[ThreadPoolExecutor]:
+    """A pool that, on leaving, drops waiting work, ends retries and joins its threads."""
+    stop = stop or threading.Event()
+    pool = ThreadPoolExecutor(threads, f"board-loader-{role}", stop_retrying_on, (stop,))
+    try:
+        yield pool
+    finally:
+        stop.set()
+        # The garbage collector may close an abandoned feed from one of the feed's own threads.
+        ours = threading.current_thread().name.startswith("board-loader-")
+        pool.shutdown(wait=not ours, cancel_futures=True)
+
+
+def map_ahead(
+    pool: ThreadPoolExecutor, function: Callable[[T], R], items: Iterable[T], ahead: int
+) -> Generator[R, None, None]:
+    """Like `map`, with `ahead` further results in the making while the caller uses one."""
+    items = iter(items)
+    pending = deque(pool.submit(function, item) for item in itertools.islice(items, ahead))
+    while pending:
+        ready = [pending.popleft().result()]
+        pending.extend(pool.submit(function, item) for item in itertools.islice(items, 1))
+        yield ready.pop()  # No reference stays here, so the caller alone decides when it is freed.

@@ -1,0 +1,64 @@
+"""Naming a game by its parsed content, whatever its file's name, place or spelling.
+
+Digests decide which games are held out, so changing them would move games between splits.
+"""
+
+import functools
+
+import numpy as np
+from numpy import uint64
+
+from loader.compiled import kernel
+from loader.games import Game
+from loader.hashing import derive_key, keyed_hash
+from loader.positions import Positions
+
+_key = functools.cache(derive_key)
+_ODD = uint64(0xD1342543DE82EF95)
+
+
+def game_digests(game: Game, table: Positions, sizes: np.ndarray, first: int = 0) -> np.ndarray:
+    """uint64 (g, 2) for games of int64 (g,) sizes.
+
+    A digest is a sum over positions. So that of a game in parts is the sum of the parts' digests,
+    each taken with `first` set to the number of positions before it.
+    """
+    rows = _hash_cells(table.cells, table["count"], _key(game.name, game.size))
+    for name, values in table.columns.items():
+        columns = np.ascontiguousarray(values).reshape(len(values) if values.ndim else 1, -1)
+        rows += _hash_values(columns.view(f"u{values.itemsize}"), _key(name))
+    return _sum_games(rows, sizes, first)
+
+
+@kernel
+def _hash_cells(cells: np.ndarray, count: np.ndarray, key: uint64) -> np.ndarray:
+    hashes, end = np.empty(len(count), np.uint64), uint64(0)
+    for i in range(len(count)):
+        state = key
+        for _ in range(np.int64(count[i])):
+            state = (state ^ (state >> uint64(32)) ^ uint64(cells[end])) * _ODD
+            end += uint64(1)
+        hashes[i] = keyed_hash(0, state)
+    return hashes
+
+
+@kernel
+def _hash_values(values: np.ndarray, key: uint64) -> np.ndarray:
+    hashes = np.empty(len(values), np.uint64)
+    for i in range(len(values)):
+        state = key
+        for j in range(values.shape[1]):
+            state = keyed_hash(values[i, j], state)
+        hashes[i] = state
+    return hashes
+
+
+@kernel
+def _sum_games(rows: np.ndarray, sizes: np.ndarray, first: int) -> np.ndarray:
+    digests, row = np.zeros((len(sizes), 2), np.uint64), 0
+    for game in range(len(sizes)):
+        for number in range(first, first + sizes[game]):
+            digests[game, 0] += keyed_hash(2 * number, rows[row])
+            digests[game, 1] += keyed_hash(2 * number + 1, rows[row])
+            row += 1
+    return digests

@@ -1,0 +1,167 @@
+"""The divided Gomoku dataset: one solver tree a file, one position and Black's reply a row."""
+
+import io
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from loader.games import BLACK, Gomoku
+from loader.games.gomoku import Rule
+from loader.positions import Positions
+from loader.readers import text
+from loader.readers.digests import game_digests
+from loader.readers.divided import parse, rows
+from loader.readers.records import Event, Notice, Played, Reject, constant
+from loader.spool import Parked, Spool
+
+ENDING = ".board2action.txt"
+SIBLING_ENDING = ".hitted_record.txt"
+GAME = Gomoku(parse.SIZE)
+
+_SOLVED = {
+    "to_play": constant(BLACK, np.int8),
+    "outcome": constant(1, np.int8),
+    "has_outcome": constant(True, np.bool_),
+    "rule": constant(Rule.FREESTYLE, np.uint8),
+}
+_MAX_HEADINGS = 5
+_PARTS_IN_MEMORY = 16
+_OPENING = re.compile(r"([a-o]\d+(?:_[a-o]\d+)+)(?!\w)", re.IGNORECASE | re.ASCII)
+_NO_OPENING = b"?\n"
+_CUT_LABEL = re.compile(rb"\b[a-oA-O]1$")
+
+
+def read(stream: text.Stream, name: str) -> Iterator[Event]:
+    """A later row can cast doubt on an earlier one's order, so positions wait for the end."""
+    file = _File(name)
+    parts: list[Positions] = []
+    parked: list[Parked] = []
+    with Spool() as spool:
+        try:
+            for piece in text.pieces(stream, name):
+                part, events = file.read(piece)
+                yield from events
+                parts.append(part)
+                if len(parts) == _PARTS_IN_MEMORY:
+                    parked.append(spool.put(Positions.concat(parts)))
+                    parts = []
+        except text.LongLineError:
+            raise text.long_line(name, file.tree[parse.LINES] + 1) from None
+        yield from file.finish()
+
+        def settled() -> Iterator[tuple[int, Positions]]:
+            first = 0
+            for part in itertools.chain(map(spool.get, parked), parts):
+                if len(part):
+                    yield first, file.settle(part, first)
+                first += len(part)
+
+        digest = np.zeros((1, 2), np.uint64)
+        for first, part in settled():
+            digest += game_digests(GAME, part, np.array([len(part)]), first)
+        for first, part in settled():
+            yield Played(GAME, part, np.array([len(part)]), digest, continues=first > 0)
+
+
+def read_small(files: Sequence[tuple[bytes, str]]) -> Iterator[Event]:
+    """Half of the dataset's files have one row, so those that need no care share one call."""
+    data = np.frombuffer(b"".join([content for content, _ in files]), np.uint8)
+    ends = np.cumsum([len(content) for content, _ in files])
+    openings = np.frombuffer(b"".join([_opening(name) for _, name in files]), np.uint8)
+    *columns, sizes = parse.parse_plain_files(data, ends, openings)
+    if sizes.any():
+        yield Played.whole_games(GAME, _table(*columns), sizes)
+    for file in np.flatnonzero(sizes == 0).tolist():
+        yield from read(io.BytesIO(files[file][0]), files[file][1])
+
+
+def _opening(name: str) -> bytes:
+    """The moves that a file's name spells out, as `parse` takes them."""
+    match = _OPENING.match(name, name.rfind("/") + 1)
+    return f"{match[1]}:\n".encode() if match and SIBLING_ENDING not in name else _NO_OPENING
+
+
+def _table(count: np.ndarray, depth: np.ndarray, move: np.ndarray, cells: np.ndarray) -> Positions:
+    return Positions({"count": count, "depth": depth, "move": move, **_SOLVED}, cells)
+
+
+class _File:
+    """What is known about one file while its pieces go by."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.is_named = _opening(name) != _NO_OPENING
+        self.opening = np.frombuffer(_opening(name), np.uint8)
+        self.tree = parse.new_tree()
+        self.headings: list[Reject] = []
+        self.rows_began = False
+
+    def read(self, piece: bytes) -> tuple[Positions, list[Event]]:
+        events: list[Event] = []
+        before = self.tree.copy()
+        if not piece.endswith(b"\n"):
+            if _CUT_LABEL.search(piece):
+                message = "the file ends without a newline, so its last move may be cut short"
+                events.append(Notice(self.name, int(before[parse.LINES]) + 1, message))
+            piece += b"\n"
+        part, faults = self._parse(piece)
+        if len(faults):
+            self.tree = before
+            tidied, rejects = self._tidy(piece, faults.tolist())
+            part, faults = self._parse(tidied)
+            if len(faults) != len(rejects):
+                raise AssertionError(f"{self.name}: the two parsers disagree about a row")
+            events += rejects
+        self.rows_began |= len(part) > 0
+        return part, events
+
+    def finish(self) -> Iterator[Event]:
+        trusted, kept = self.tree[parse.TRUSTED], self.tree[parse.KEPT]
+        if self.headings and (not kept or (self.is_named and trusted < 0)):
+            # The first row is absent, so what passed for a title may be what is left of it.
+            yield from self.headings
+        if self.is_named and trusted < 0:
+            yield Notice(
+                self.name, 1, "the first row does not match the file's name, so history is unknown"
+            )
+        if breaks := self.tree[parse.BREAKS]:
+            lost = "the file's" if breaks > 1 else "that branch's"
+            message = f"the row does not follow from those above, so {lost} history is unknown"
+            yield Notice(self.name, int(self.tree[parse.BREAK_LINE]), message)
+
+    def settle(self, part: Positions, first: int) -> Positions:
+        """Forget the order of those positions that the whole file put in doubt."""
+        if self.tree[parse.BREAKS]:
+            start, stop = self.tree[[parse.DOUBT_START, parse.DOUBT_STOP]] - first
+            part.columns["depth"][max(start, 0) : max(stop, 0)] = 0
+        return part
+
+    def _parse(self, piece: bytes) -> tuple[Positions, np.ndarray]:
+        data = np.frombuffer(piece, np.uint8)
+        *columns, faults = parse.parse(data, self.opening, self.tree)
+        return _table(*columns), faults
+
+    def _tidy(self, piece: bytes, faults: list[int]) -> tuple[bytes, list[Reject]]:
+        """Respell the lines that the kernel refused, and report those that are really bad."""
+        lines, previous, rejects = piece.split(b"\n"), -1, []
+        for fault in faults:
+            number = int(self.tree[parse.LINES]) + fault + 1
+            if len(lines[fault]) > text.MAX_LINE:
+                raise text.long_line(self.name, number)
+            self.rows_began = self.rows_began or any(lines[previous + 1 : fault])
+            line, previous = lines[fault].decode(errors="replace"), fault
+            spelling, reason = rows.tidy(line)
+            if reason and self._is_heading(line):
+                self.headings.append(Reject(self.name, number, line, reason))
+                spelling = ""
+            elif reason:
+                rejects.append(Reject(self.name, number, line, reason))
+            self.rows_began |= bool(spelling)
+            lines[fault] = spelling.encode()
+        return b"\n".join(lines), rejects
+
+    def _is_heading(self, line: str) -> bool:
+        room = not self.rows_began and len(self.headings) < _MAX_HEADINGS
+        return room and not rows.looks_like_a_row(line)

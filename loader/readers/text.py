@@ -1,0 +1,105 @@
+"""Text as people have it → UTF-8 with plain newlines, in pieces of whole lines."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from typing import Protocol
+
+from loader.errors import DataError
+
+MAX_LINE = 1 << 16  # bytes; a row has under 200
+PIECE = 1 << 20
+
+_LFS_POINTER = b"version https://git-lfs"
+_HTML = re.compile(rb"\s*(<\?xml[^>]*>\s*)?<(!doctype\s+html|html|head|body)", re.IGNORECASE)
+_MARKS = (  # UTF-32 comes first, since its mark starts with UTF-16's.
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+class Stream(Protocol):
+    """Bytes, of which `read` returns fewer than asked only at the end."""
+
+    def read(self, size: int, /) -> bytes: ...
+
+
+class Rewound:
+    """A stream whose first bytes were read, and are put back."""
+
+    def __init__(self, head: bytes, rest: Stream) -> None:
+        self._head, self._rest = head, rest
+
+    def read(self, size: int, /) -> bytes:
+        data, self._head = self._head[:size], self._head[size:]
+        return data + self._rest.read(size - len(data)) if len(data) < size else data
+
+
+class LongLineError(Exception):
+    """Raised where the line's number is not known; see `long_line`."""
+
+
+def long_line(name: str, line: int) -> DataError:
+    return DataError(
+        f"{name}, line {line}: the line is longer than the limit of {MAX_LINE:,} bytes. "
+        "Check that this is a text file with one row a line."
+    )
+
+
+def refuse_stand_ins(head: bytes, name: str) -> None:
+    """Name the two things that a failed download leaves in place of data."""
+    if head.startswith(_LFS_POINTER):
+        raise DataError(f"{name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    if _HTML.match(head):
+        raise DataError(
+            f"{name} is an HTML page, not the data. Download the raw file, not the page about it."
+        )
+
+
+def pieces(stream: Stream, name: str) -> Iterator[bytes]:
+    """Yield whole lines. Only the file's last line can lack its newline, and comes alone."""
+    rest, first = b"", True
+    for data in _utf8(stream):
+        if first:
+            data, first = data.removeprefix(codecs.BOM_UTF8), False
+            refuse_stand_ins(data, name)
+        data = rest + data
+        if b"\r" in data:
+            # A final CR is held back, since its LF may open the next read.
+            held = b"\r" if data.endswith(b"\r") else b""
+            data = data.removesuffix(held).replace(b"\r\n", b"\n").replace(b"\r", b"\n") + held
+        end = data.rfind(b"\n") + 1
+        if end:
+            yield data[:end]
+        rest = data[end:]
+        if len(rest) > MAX_LINE:
+            raise LongLineError
+    if rest:
+        yield rest.replace(b"\r", b"\n")
+
+
+def _utf8(stream: Stream) -> Iterator[bytes]:
+    data = stream.read(PIECE)
+    encoding = _wide_encoding(data)
+    decoder = codecs.getincrementaldecoder(encoding)("replace") if encoding else None
+    while True:
+        last = len(data) < PIECE
+        yield decoder.decode(data, last).encode() if decoder else data
+        if last:
+            return
+        data = stream.read(PIECE)
+
+
+def _wide_encoding(head: bytes) -> str | None:
+    if head[:1] in (b"\0", b"\xfe", b"\xff"):
+        for mark, encoding in _MARKS:
+            if head.startswith(mark):
+                return encoding
+    # Without a mark, UTF-16 shows itself by a zero in every other byte.
+    if len(head) >= 8 and not any(head[1:8:2]) and all(head[0:8:2]):
+        return "utf-16-le"
+    if len(head) >= 8 and not any(head[0:8:2]) and all(head[1:8:2]):
+        return "utf-16-be"
+    return None

@@ -1,0 +1,1 @@
+"""The stored format: manifest, blocks, and reading them back. docs/format.md defines it."""

@@ -1,0 +1,124 @@
+"""`Location`: a file or folder on any store, and the retries that remote ones share."""
+
+from __future__ import annotations
+
+import random
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import BinaryIO, NamedTuple, Self, TypeVar
+
+from loader.errors import MissingError, StorageError, UsageError
+
+T = TypeVar("T")
+
+TIMEOUT = 10.0  # seconds of silence from a server that end one attempt
+ATTEMPTS = 6
+PARTIAL = ".board-loader-partial"  # the ending of a file that is still being written
+
+_thread = threading.local()
+
+
+class Listed(NamedTuple):
+    path: str
+    size: int
+    identity: str  # as `Folder.identity` gives it
+
+
+class Location(ABC):
+    """Picklable and safe across `fork`. Every fault is a `StorageError` that names the file."""
+
+    path: str
+
+    @abstractmethod
+    def at(self, path: str) -> Self:
+        """Another path on the same store."""
+
+    @abstractmethod
+    def read(self) -> bytes:
+        """The whole file."""
+
+    @abstractmethod
+    def read_range(self, offset: int, length: int) -> tuple[bytes, int]:
+        """Up to `length` bytes, and the size of the whole file."""
+
+    def __truediv__(self, name: str) -> Self:
+        return self.at(f"{self.path.rstrip('/')}/{name}")
+
+
+class Folder(Location):
+    """A location on a store that can also be listed and written."""
+
+    @abstractmethod
+    def size(self) -> int | None:
+        """The file's size, or None for a folder. Raises `MissingError` where there is neither."""
+
+    @abstractmethod
+    def walk(self, wanted: Callable[[str], bool] = bool) -> Iterator[Listed]:
+        """Every file below whose name is wanted, in any order."""
+
+    @abstractmethod
+    def open(self) -> BinaryIO:
+        """A seekable stream of the file."""
+
+    @abstractmethod
+    def write(self, data: bytes) -> None:
+        """Write a file that nothing refers to yet, making its folders."""
+
+    @abstractmethod
+    def replace(self, data: bytes) -> None:
+        """Write so that readers see the old content or the new, and nothing else."""
+
+    @abstractmethod
+    def delete(self) -> None:
+        """Delete the file, if it is there."""
+
+    @abstractmethod
+    def prune(self) -> None:
+        """Delete the folder, if it is there and empty."""
+
+    def exists(self) -> bool:
+        try:
+            self.size()
+        except MissingError:
+            return False
+        return True
+
+    def identity(self) -> str:
+        """Equal for any two paths that lead to the same file."""
+        return str(self)
+
+
+def require_folder(location: Location, role: str) -> Folder:
+    if not isinstance(location, Folder):
+        raise UsageError(
+            f"{location} cannot be {role}, since a web server can be neither listed nor written. "
+            "Use a path on a disk, or an s3:// or gs:// URL."
+        )
+    return location
+
+
+class TransientError(Exception):
+    """A fault that another attempt may not meet."""
+
+
+def stop_retrying_on(event: threading.Event) -> None:
+    """Let `event` cut short the retries of the calling thread."""
+    _thread.stop = event
+
+
+def with_retries(location: Location, attempt: Callable[[], T]) -> T:
+    stop = getattr(_thread, "stop", None) or threading.Event()
+    tries = 0
+    while True:
+        try:
+            return attempt()
+        except TransientError as error:
+            tries += 1
+            # SystemRandom leaves the user's seeded stream alone.
+            pause = 0.05 * 2**tries * random.SystemRandom().uniform(0.5, 1)
+            if tries == ATTEMPTS or stop.wait(pause):
+                raise StorageError(
+                    f"{location}: gave up after {tries} attempts ({error}). "
+                    "Check the server and the network, then try again."
+                ) from error

@@ -1,0 +1,135 @@
+"""Local and shared disks."""
+
+import contextlib
+import operator
+import os
+import secrets
+from collections.abc import Callable, Iterator
+from typing import BinaryIO, Self
+
+from loader.errors import MissingError, StorageError
+from loader.storage.base import PARTIAL, Folder, Listed
+
+
+class DiskPath(Folder):
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def __str__(self) -> str:
+        return self.path
+
+    def at(self, path: str) -> Self:
+        return type(self)(path)
+
+    def read(self) -> bytes:
+        try:  # Not `with self._faults`, which would cost more than reading a small file does.
+            with open(self.path, "rb", buffering=0) as file:
+                return file.readall()
+        except OSError as error:
+            raise self._fault("read", error) from error
+
+    def read_range(self, offset: int, length: int) -> tuple[bytes, int]:
+        with self._faults("read"):
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                return os.pread(descriptor, length, offset), os.fstat(descriptor).st_size
+            finally:
+                os.close(descriptor)
+
+    def size(self) -> int | None:
+        with self._faults("read"):
+            return None if os.path.isdir(self.path) else os.path.getsize(self.path)
+
+    def walk(self, wanted: Callable[[str], bool] = bool) -> Iterator[Listed]:
+        if not os.path.lexists(self.path):
+            return
+        # Following links could loop, so each real folder is entered once.
+        top = os.path.realpath(self.path)
+        pending, entered = [(self.path, top)], {top}
+        with self._faults("list"):
+            while pending:
+                folder, real = pending.pop()
+                for entry in _entries(folder):
+                    is_folder = entry.is_dir()
+                    if not (is_folder or wanted(entry.name)):
+                        continue
+                    link = entry.is_symlink()
+                    target = os.path.realpath(entry) if link else f"{real}/{entry.name}"
+                    if not is_folder:
+                        yield Listed(entry.path, _size(entry), target)
+                    elif target not in entered:
+                        entered.add(target)
+                        pending.append((entry.path, target))
+
+    def open(self) -> BinaryIO:
+        with self._faults("read"):
+            return open(self.path, "rb")
+
+    def write(self, data: bytes) -> None:
+        self.replace(data)
+
+    def replace(self, data: bytes) -> None:
+        folder = os.path.dirname(self.path)
+        partial = f"{self.path}.{secrets.token_hex(4)}{PARTIAL}"
+        with self._faults("write"):
+            os.makedirs(folder, exist_ok=True)
+            try:
+                with open(partial, "wb") as file:
+                    file.write(data)
+                    file.flush()
+                    os.fsync(file.fileno())
+                os.replace(partial, self.path)
+            except BaseException:
+                self.at(partial).delete()
+                raise
+        _sync_folder(folder)
+
+    def delete(self) -> None:
+        with self._faults("delete"), contextlib.suppress(FileNotFoundError):
+            os.unlink(self.path)
+
+    def prune(self) -> None:
+        with contextlib.suppress(OSError):
+            os.rmdir(self.path)
+
+    def identity(self) -> str:
+        return os.path.realpath(self.path)
+
+    @contextlib.contextmanager
+    def _faults(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise self._fault(action, error) from error
+
+    def _fault(self, action: str, error: OSError) -> StorageError:
+        where = self.path if action == "write" else error.filename or self.path
+        if action == "read" and isinstance(error, FileNotFoundError | NotADirectoryError):
+            return MissingError(f"{where}: no such file.")
+        return StorageError(
+            f"{where}: cannot {action} it ({error.strerror or error}). "
+            "Check the disk, its free space and its permissions."
+        )
+
+
+def _entries(folder: str) -> list[os.DirEntry[str]]:
+    """Sorted, so that which of two routes to a folder is taken never depends on the system."""
+    with os.scandir(folder) as entries:
+        return sorted(entries, key=operator.attrgetter("name"))
+
+
+def _size(entry: os.DirEntry[str]) -> int:
+    try:
+        return entry.stat().st_size
+    except FileNotFoundError:  # A broken link, or just deleted: whoever reads it will be told.
+        return 0
+
+
+def _sync_folder(folder: str) -> None:
+    """Make a rename survive a power cut, on the file systems that allow it."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,33 @@
+"""A position as text."""
+
+import string
+
+import numpy as np
+
+from loader.games import BLACK, WHITE, Game
+
+_STONES = {BLACK: "X", WHITE: "O", 0: "."}
+SIDES = {BLACK: "Black", WHITE: "White"}
+
+
+def recent_moves(history: np.ndarray) -> dict[int, int]:
+    """The cells played on between the known (T, N, N) boards, numbered from 1, oldest first."""
+    flat, numbers = history.reshape(len(history), -1), {}
+    for number, age in enumerate(range(len(history) - 2, -1, -1), 1):
+        for cell in np.flatnonzero((flat[age] != 0) & (flat[age + 1] == 0)):
+            numbers[int(cell)] = number
+    return {cell: number for cell, number in numbers.items() if flat[0, cell]}
+
+
+def diagram(history: np.ndarray, game: Game, marks: dict[int, str]) -> str:
+    """The newest of the known int8 (T, N, N) boards, with letters across and numbers upwards."""
+    numbers, size = recent_moves(history), game.size
+    letters = "    " + "  ".join(string.ascii_lowercase[:size])
+    lines = [letters]
+    for y in reversed(range(size)):
+        cells = [
+            marks.get(x * size + y) or f"{_STONES[history[0, x, y]]}{numbers.get(x * size + y, '')}"
+            for x in range(size)
+        ]
+        lines.append(f"{y + 1:>2}  {''.join(f'{cell:<3}' for cell in cells)}{y + 1}")
+    return "\n".join([*lines, letters])
