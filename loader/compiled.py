@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 
@@ -41,5 +42,24 @@ def _lowest_bit(_typing: Any, word: Any) -> Any:
     return numba.int64(numba.uint64), generate
 
 
+@intrinsic
+def _copy_items(_typing: Any, target: Any, at: Any, source: Any, start: Any, count: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        to, since = (
+            builder.gep(
+                context.make_array(signature.args[i])(context, builder, arguments[i]).data,
+                [arguments[i + 1]],
+            )
+            for i in (0, 2)
+        )
+        size = context.get_abi_sizeof(context.get_data_type(target.dtype))
+        cgutils.raw_memcpy(builder, to, since, arguments[4], size)
+
+    if target.dtype == source.dtype and target.layout == source.layout == "C":
+        return numba.void(target, numba.int64, source, numba.int64, numba.int64), generate
+    return None
+
+
+copy_items: Any = _copy_items  # target[at:][:count] = source[start:][:count], with no checks
 count_bits: Any = _count_bits  # the set bits of a 64-bit word
 lowest_bit: Any = _lowest_bit  # the place of the lowest set bit

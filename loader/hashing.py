@@ -32,49 +32,37 @@ def keyed_hash(value: int, key: uint64) -> uint64:
 
 
 @inlined
-def domain_bits(size: int) -> int:
-    """The width that `permute` works in. Narrower than six bits, it would shuffle unevenly."""
-    bits = 6
-    while (1 << bits) < size:
-        bits += 1
-    return bits
-
-
-@inlined
 def _scramble(half: uint64, key: uint64) -> uint64:
     x = (half + key) * _FIRST
     return ((x ^ (x >> uint64(32))) * _SECOND) >> uint64(32)
 
 
 @inlined
-def permute(value: int, size: int, bits: int, key: uint64) -> int:
-    """Where the permutation of range(size) named by `key` sends `value`.
-
-    A six-round Feistel network permutes range(2**bits), and is applied again until the result
-    falls inside the range.
-    """
+def _feistel(value: uint64, bits: int, key: uint64) -> uint64:
+    """Six rounds, which permute range(2**bits)."""
     low_bits = uint64(bits // 2)
     low_mask = (uint64(1) << low_bits) - uint64(1)
     high_mask = (uint64(1) << uint64(bits - bits // 2)) - uint64(1)
-    result = uint64(value)
-    while True:
-        high, low, round_key = result >> low_bits, result & low_mask, key
-        for _ in range(3):
-            high ^= _scramble(low, round_key) & high_mask
-            low ^= _scramble(high, round_key + _SECOND) & low_mask
-            round_key += _GOLDEN
-        result = (high << low_bits) | low
-        if result < uint64(size):
-            return np.int64(result)  # type: ignore[return-value]
+    high, low = value >> low_bits, value & low_mask
+    for _ in range(3):
+        high ^= _scramble(low, key) & high_mask
+        low ^= _scramble(high, key + _SECOND) & low_mask
+        key += _GOLDEN
+    return (high << low_bits) | low
 
 
 @kernel
 def permute_all(values: np.ndarray, size: int, key: uint64) -> np.ndarray:
-    """`permute` for each of int64 (n,) values."""
-    bits = domain_bits(size)
+    """Where the permutation of range(size) named by `key` sends each of int64 (n,) values."""
+    bits = 6  # Any narrower, and the network would shuffle unevenly.
+    while (1 << bits) < size:
+        bits += 1
     result = np.empty(len(values), np.int64)
     for i in range(len(values)):
-        result[i] = permute(values[i], size, bits, key)
+        result[i] = _feistel(uint64(values[i]), bits, key)
+    for i in range(len(values)):
+        while result[i] >= size:  # Going on round the cycle leads back into the range.
+            result[i] = _feistel(uint64(result[i]), bits, key)
     return result
 
 

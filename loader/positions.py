@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 from numpy import uint64
 
-from loader.compiled import kernel
+from loader.compiled import copy_items, kernel
 
 CORE_COLUMNS = ("count", "depth", "move", "to_play", "outcome", "has_outcome")
 _NOT_EXTRAS = frozenset((*CORE_COLUMNS, "index", "mask", "symmetry"))  # a feed adds the last three
@@ -60,7 +60,23 @@ class Positions:
         """A copy of the given int64 (m,) rows, in that order."""
         # NumPy checks the bounds here, before the kernel trusts them.
         columns = {k: v.take(rows, axis=0) if v.ndim else v for k, v in self.columns.items()}
-        return Positions(columns, _take_cells(self.cells, self.offsets, rows, columns["count"]))
+        return Positions(
+            columns, _take_cells(self.cells, self.offsets.take(rows), columns["count"])
+        )
+
+    def take_runs(self, starts: np.ndarray, lengths: np.ndarray) -> Positions:
+        """A copy of runs of consecutive rows, given as int64 (r,) each."""
+        stops = self.offsets[starts + lengths]  # NumPy checks the bounds here.
+        columns = {
+            name: _take_runs(
+                values.ravel(), starts * values[0].size, lengths * values[0].size
+            ).reshape(-1, *values.shape[1:])
+            if values.ndim
+            else values
+            for name, values in self.columns.items()
+        }
+        firsts = self.offsets[starts]
+        return Positions(columns, _take_runs(self.cells, firsts, stops - firsts))
 
     @staticmethod
     def concat(tables: Sequence[Positions]) -> Positions:
@@ -109,25 +125,30 @@ def _offsets(count: np.ndarray) -> np.ndarray:
     return offsets
 
 
+@kernel
+def _take_runs(values: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    taken, end = np.empty(lengths.sum(), values.dtype), 0
+    for run in range(len(starts)):
+        copy_items(taken, end, values, starts[run], lengths[run])
+        end += lengths[run]
+    return taken
+
+
 _STRIDE = 32
 
 
 @kernel
-def _take_cells(
-    cells: np.ndarray, offsets: np.ndarray, rows: np.ndarray, count: np.ndarray
-) -> np.ndarray:
+def _take_cells(cells: np.ndarray, starts: np.ndarray, count: np.ndarray) -> np.ndarray:
     total = np.int64(count.sum())
     taken = np.empty(total + _STRIDE, cells.dtype)
-    end = uint64(0)
-    for i in range(len(rows)):
-        start, length = uint64(offsets[rows[i]]), uint64(count[i])
+    end = 0
+    for i in range(len(starts)):
+        start, length = starts[i], np.int64(count[i])
         # Copying a fixed stride is one instruction and no guess for the branch predictor; the
         # next position overwrites the excess.
-        if length <= _STRIDE and start + uint64(_STRIDE) <= uint64(len(cells)):
-            for j in range(_STRIDE):
-                taken[end + uint64(j)] = cells[start + uint64(j)]
+        if length <= _STRIDE and start + _STRIDE <= len(cells):
+            copy_items(taken, end, cells, start, _STRIDE)
         else:
-            for j in range(length):
-                taken[end + uint64(j)] = cells[start + uint64(j)]
-        end += length
+            copy_items(taken, end, cells, start, length)
+        end += int(length)
     return taken[:total]

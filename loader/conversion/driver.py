@@ -21,6 +21,7 @@ from loader.conversion.sources import find_items
 from loader.conversion.summary import Summary
 from loader.conversion.write import Written, write_shards
 from loader.errors import LoaderWarning, StorageError, UsageError, printable, whole_number
+from loader.prefetch import thread_pool
 from loader.shards import blocks
 from loader.shards.manifest import REJECTS, VERSION, Build, Manifest, Shard
 from loader.spool import Spool
@@ -68,9 +69,15 @@ def convert(
     sources = [require_folder(locate(path), "a source") for path in named]
     destination = Destination(_lasting_folder(dest), overwrite)
     destination.check_ours()
-    items = find_items(sources)
 
-    with destination.claimed(), _runner(workers) as runner:
+    with contextlib.ExitStack() as stack:
+        # A long listing goes on while Ray starts; a short one reports its errors before that.
+        listing = stack.enter_context(thread_pool(1, "list")).submit(find_items, sources)
+        with contextlib.suppress(TimeoutError):
+            listing.result(timeout=0.2)
+        stack.enter_context(destination.claimed())
+        runner = stack.enter_context(_runner(workers))
+        items = listing.result()
         probes = [*sources, sources[items[-1].source].at(items[-1].path)]
         _check_nodes(runner, probes, destination)
         intake = read_sources(runner, sources, items, recipe, max_bad, progress)

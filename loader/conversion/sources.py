@@ -87,7 +87,7 @@ def share_out(items: Sequence[Item], workers: int) -> list[list[Item]]:
 
 
 def _is_wanted(name: str) -> bool:
-    return archives.is_data(name) or (archives.is_archive(name) and not name.startswith("."))
+    return archives.is_data(name) or (archives.is_archive(name) and name[0] != ".")
 
 
 def _unzipped(item: Item, sources: Sequence[Folder]) -> Iterator[Item]:

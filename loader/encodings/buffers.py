@@ -6,26 +6,33 @@ from collections import deque
 
 import numpy as np
 
-_SPARES = 4
+from loader.encodings.streaming import LINE
+
+_HUGE_PAGE = 2 << 20
+_SPARES, _SPARE_BYTES = 4, 64 << 20  # how many unused buffers are kept: whichever is more
 
 
 class Buffers:
     def __init__(self) -> None:
-        self._free: deque[np.ndarray] = deque(maxlen=_SPARES)
+        self._free: dict[int, deque[np.ndarray]] = {}  # by size
 
     def take(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        """An array whose memory returns here once the array itself is gone.
+        """An array, aligned to a cache line, whose memory returns here once the array itself is gone.
 
         Pass this very object to `torch.from_numpy`. The tensor's storage then keeps it alive for
         as long as any tensor, view or autograd graph can see the memory.
         """
         size = math.prod(shape) * dtype.itemsize
+        if size not in self._free:
+            self._free[size] = deque(maxlen=max(_SPARES, _SPARE_BYTES // size))
+        free = self._free[size]
         try:
-            memory = self._free.pop()  # The latest is the likeliest to be still in the cache.
+            memory = free.pop()
         except IndexError:
-            memory = None
-        if memory is None or len(memory) != size:
-            memory = np.empty(size, np.uint8)
+            # NumPy asks for huge pages from 4 MB on, and only aligned ones can be had.
+            alignment = _HUGE_PAGE if size >= _HUGE_PAGE // 2 else LINE
+            memory = np.empty(size + 2 * alignment, np.uint8)
+            memory = memory[-memory.ctypes.data % alignment :][:size]
         array = np.ndarray(shape, dtype, memory)
-        weakref.finalize(array, self._free.append, memory).atexit = False
+        weakref.finalize(array, free.append, memory).atexit = False
         return array

@@ -7,6 +7,7 @@ from torch import Tensor
 from loader.compiled import kernel
 from loader.encodings.buffers import Buffers
 from loader.encodings.encoder import Encoder, Target
+from loader.encodings.streaming import LINE, fence, stream_line
 from loader.games import BLACK, Game
 from loader.positions import BOARDS
 
@@ -44,15 +45,44 @@ class Planes(Encoder):
         batch, size, last = len(trails), self.target.game.size, self.target.channels_last
         shape = (batch, size, size, PLANES) if last else (batch, PLANES, size, size)
         array = self._buffers.take(shape, self._one.dtype)
-        fill = _fill_channels_last if last else _fill
-        fill(trails.reshape(batch, -1), to_play, self._one, array.reshape(batch, -1))
+        _stream(trails.reshape(batch, -1), to_play, self._one, array.reshape(batch, -1), last)
         planes = torch.from_numpy(array).view(self.target.dtype)
         return planes.permute(0, 3, 1, 2) if last else planes
 
 
 @kernel
-def _fill(trails: np.ndarray, to_play: np.ndarray, one: np.integer, planes: np.ndarray) -> None:
-    """(B, 2·N·N) → (B, 17·N·N). Xt and Yt lie side by side, as the two sides' trails do."""
+def _stream(
+    trails: np.ndarray, to_play: np.ndarray, one: np.integer, planes: np.ndarray, last: bool
+) -> None:
+    """`_fill` past the cache: a few samples at a time as bytes, which are widened on the way out."""
+    group = LINE // planes.itemsize  # So many samples are a whole number of lines.
+    flags = np.empty((group, planes.shape[1]), np.int8)
+    whole = len(trails) - len(trails) % group
+    for first in range(0, whole, group):
+        _fill(trails[first : first + group], to_play[first:], np.int8(-1), flags, last)
+        target = planes[first:]
+        for at in range(0, flags.size, group):
+            stream_line(target, flags, at, one)
+    fence()
+    _fill(trails[whole:], to_play[whole:], one, planes[whole:], last)
+
+
+@kernel
+def _fill(
+    trails: np.ndarray, to_play: np.ndarray, one: np.integer, planes: np.ndarray, last: bool
+) -> None:
+    """uint8 (B, 2·N·N) → (B, 17·N·N), or (B, N·N·17) if channels come last."""
+    if last:
+        _fill_channels_last(trails, to_play, one, planes)
+    else:
+        _fill_channels_first(trails, to_play, one, planes)
+
+
+@kernel
+def _fill_channels_first(
+    trails: np.ndarray, to_play: np.ndarray, one: np.integer, planes: np.ndarray
+) -> None:
+    """Xt and Yt lie side by side, as the two sides' trails do."""
     pair = trails.shape[1]
     for i in range(len(trails)):
         trail = trails[i]
@@ -67,14 +97,13 @@ def _fill(trails: np.ndarray, to_play: np.ndarray, one: np.integer, planes: np.n
 def _fill_channels_last(
     trails: np.ndarray, to_play: np.ndarray, one: np.integer, planes: np.ndarray
 ) -> None:
-    """(B, 2·N·N) → (B, N·N·17). Most cells are empty, so zeros go first and stones after."""
+    """Most cells are empty, so zeros go first and stones after."""
     cells = trails.shape[1] // 2
-    empty = np.zeros((2, planes.shape[1]), planes.dtype)
-    empty[1, PLANES - 1 :: PLANES] = one
     for i in range(len(trails)):
-        sample, blank = planes[i], empty[1 if to_play[i] == BLACK else 0]
-        for j in range(len(sample)):
-            sample[j] = blank[j]
+        sample = planes[i]
+        sample[:] = 0
+        if to_play[i] == BLACK:
+            sample[PLANES - 1 :: PLANES] = one
         for side in range(2):
             for cell in range(cells):
                 trail = np.int64(trails[i, side * cells + cell])

@@ -9,11 +9,22 @@ Stored feed states depend on this order. Changing it takes a new `state.VERSION`
 order kept for the old one.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy import uint64
 
 from loader.compiled import kernel
-from loader.hashing import derive_key, domain_bits, hash_all, keyed_hash, permute
+from loader.hashing import derive_key, hash_all, keyed_hash, permute_all
+
+
+class Runs(NamedTuple):
+    """Samples in order, as r runs, each of consecutive entries of one block's `Order.rows`."""
+
+    block: np.ndarray  # int64 (r,)
+    first: np.ndarray  # int64 (r,)
+    length: np.ndarray  # int64 (r,)
+    real: np.ndarray  # bool (r,): False for padding
 
 
 class Order:
@@ -22,7 +33,7 @@ class Order:
     ) -> None:
         self.positions = int(block_sizes.sum())
         self._lanes = lanes if shuffle else 1
-        self._shuffle = shuffle
+        self._block_sizes, self._shuffle = block_sizes, shuffle
         self._blocks = np.arange(len(block_sizes))
         if shuffle:
             keys = hash_all(self._blocks, derive_key("blocks", seed, epoch))
@@ -31,24 +42,21 @@ class Order:
         self._row_key = derive_key("rows", seed, epoch)
         self._symmetry_key = derive_key("symmetries", seed, epoch)
 
-    def share(
-        self, steps: range, batch_size: int, rank: int, world_size: int
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """One rank's samples in the global batches that start at the places `steps`.
-
-        Returns int64 block and row, and the bool mask, each (len(steps) · batch_size,).
-        """
-        return _share(
-            np.arange(steps.start, steps.stop, steps.step),
-            batch_size * world_size,
-            rank * batch_size,
-            batch_size,
-            self._lanes,
-            self._blocks,
-            self._starts,
-            self._row_key,
-            self._shuffle,
+    def share(self, steps: range, batch_size: int, rank: int, world_size: int) -> Runs:
+        """One rank's samples in the global batches that start at the places `steps`."""
+        places = np.arange(steps.start, steps.stop, steps.step)
+        global_batch, skip = batch_size * world_size, rank * batch_size
+        at, first, length, real = _share(
+            places, global_batch, skip, batch_size, self._lanes, self._starts
         )
+        return Runs(self._blocks[at], first, length, real)
+
+    def rows(self, block: int) -> np.ndarray:
+        """int64: the rows of a block, in the order in which this epoch takes them."""
+        rows = np.arange(self._block_sizes[block])
+        if not self._shuffle:
+            return rows
+        return permute_all(rows, len(rows), hash_all(np.array([block]), self._row_key)[0])
 
     def symmetries(self, index: np.ndarray, count: int) -> np.ndarray:
         """uint8 (n,): which of `count` symmetries, a power of two, each position gets."""
@@ -57,46 +65,40 @@ class Order:
 
 @kernel
 def _share(
-    steps: np.ndarray,
-    global_batch: int,
-    skip: int,
-    batch_size: int,
-    lanes: int,
-    blocks: np.ndarray,
-    starts: np.ndarray,
-    key: uint64,
-    shuffle: bool,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    samples, positions = len(steps) * batch_size, starts[-1]
-    block, row = np.empty(samples, np.int64), np.empty(samples, np.int64)
-    mask = np.empty(samples, np.bool_)
+    steps: np.ndarray, global_batch: int, skip: int, batch_size: int, lanes: int, starts: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """`Runs`, with each block named by its place in the shuffled line, where `starts` begin."""
+    most, positions = len(steps) * batch_size, starts[-1]
+    at, first, length = np.empty(most, np.int64), np.empty(most, np.int64), np.empty(most, np.int64)
+    real = np.empty(most, np.bool_)
+    latest = np.zeros(lanes, np.int64)  # each lane's last block, which is usually its next
     shortest, longer = divmod(positions, lanes)
     each, extra = divmod(global_batch, lanes)
-    at = bits = out = 0  # blocks[at] is the block in use, of which `bits` is the domain
-    block_key = key
+    runs = 0
     for step in steps:
-        passed = 0
+        passed, (rounds, leader) = 0, divmod(step, lanes)
         for lane in range(lanes):
-            lead = (lane - step) % lanes  # from the step's first place to the lane's first in it
-            share = each + (lead < extra)
-            first, stop = max(skip - passed, 0), min(skip + batch_size - passed, share)
+            behind = lane < leader  # Then the lane has had its turn in this round.
+            share = each + (lane - leader + lanes * behind < extra)
+            turn = rounds + behind + max(skip - passed, 0)
+            stop = rounds + behind + min(skip + batch_size - passed, share)
             passed += share
-            lane_start = lane * shortest + min(lane, longer)
-            lane_length, lane_done = shortest + (lane < longer), (step + lead) // lanes
-            for turn in range(lane_done + first, lane_done + stop):
-                slot = lane_start + turn
-                mask[out] = turn < lane_length
-                if turn >= lane_length:  # Padding repeats what the lane gave a step before.
-                    slot = (slot - each - 1) % positions
-                if bits == 0 or not starts[at] <= slot < starts[at + 1]:
-                    at = _block_of(starts, slot)
-                    bits = domain_bits(starts[at + 1] - starts[at])
-                    block_key = keyed_hash(blocks[at], key)
-                block[out], row[out] = blocks[at], slot - starts[at]
-                if shuffle:
-                    row[out] = permute(row[out], starts[at + 1] - starts[at], bits, block_key)
-                out += 1
-    return block, row, mask
+            lane_start, lane_length = (
+                lane * shortest + min(lane, longer),
+                shortest + (lane < longer),
+            )
+            while turn < stop:
+                real[runs] = turn < lane_length
+                slot, limit = lane_start + turn, min(stop, lane_length) - turn
+                if not real[runs]:  # Padding repeats what the lane gave a step before.
+                    slot, limit = (slot - each - 1) % positions, stop - turn
+                if not starts[latest[lane]] <= slot < starts[latest[lane] + 1]:
+                    latest[lane] = _block_of(starts, slot)
+                at[runs], first[runs] = latest[lane], slot - starts[latest[lane]]
+                length[runs] = min(limit, starts[latest[lane] + 1] - slot)
+                turn += length[runs]
+                runs += 1
+    return at[:runs], first[:runs], length[:runs], real[:runs]
 
 
 @kernel

@@ -1,9 +1,10 @@
 """The threads of one iteration: reading blocks, gathering windows, and assembling batches."""
 
 import contextlib
+import itertools
 import threading
+from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from typing import TypeVar
 
 from loader.batch import Batch
 from loader.encodings.encoder import Encoder
@@ -16,10 +17,9 @@ from loader.prefetch import map_ahead, thread_pool
 from loader.shards.split import Split
 from loader.storage import DiskPath
 
-T = TypeVar("T")
-
 _DISK_READS, _REMOTE_READS = 4, 16  # at once
 _COPIES_AHEAD = 4
+_TASK_SAMPLES = 1024  # Smaller batches share a task, since waking a thread costs as much as 100 do.
 
 
 def batches(
@@ -37,7 +37,13 @@ def batches(
             raw_batches(split, order, sampling, steps, host.prepare) as samples,
             thread_pool(threads, "encode") as pool,
         ):
-            yield from map_ahead(pool, host.assemble, samples, threads)
+            count = -(-_TASK_SAMPLES // sampling.batch_size)
+            tasks = iter(lambda: list(itertools.islice(samples, count)), [])
+            for made in map_ahead(
+                pool, lambda task: deque(map(host.assemble, task)), tasks, threads
+            ):
+                while made:
+                    yield made.popleft()
     else:
         device = DeviceAssembler(encoder)
         with (

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from loader.compiled import kernel
-from loader.feed.order import Order
-from loader.positions import Positions, group_rows
+from loader.feed.order import Order, Runs
+from loader.positions import Positions
 from loader.shards.split import Split
 
 _WINDOW_BYTES = 4 << 20  # as stored: enough to make Python's cost for each block vanish
@@ -27,13 +27,6 @@ class Sampling:
     history: int
 
 
-@dataclass(frozen=True)
-class _Plan:
-    rows: dict[int, np.ndarray]  # of each block, int64
-    arrangement: np.ndarray  # int64 (n,): where each sample is among those rows, end to end
-    columns: dict[str, np.ndarray]
-
-
 def cut_into_windows(steps: range, split: Split, batch_size: int) -> list[range]:
     positions = max(_WINDOW_BYTES * split.positions // split.bytes, _LEAST_POSITIONS)
     length = min(max(positions // batch_size, 1), _MOST_STEPS)
@@ -45,45 +38,52 @@ def gather(
 ) -> Iterator[Positions]:
     """The samples of each window in order, with the further columns index, mask and symmetry."""
     blocks: dict[int, Future[Positions]] = {}
+    symmetries = len(split.game.cell_maps) if sampling.augment else 1
+
+    def load(block: int) -> Positions:
+        # Shuffled now, while it is in the processor's cache, a block is later only copied in runs.
+        rows = order.rows(block)
+        table = split.read_block(block).take(rows)
+        return table.with_columns(index=rows + split.block_firsts[block])
 
     def start(steps: range) -> _Plan:
-        plan = _plan(split, order, sampling, steps)
-        for block in plan.rows:
-            if block not in blocks:
-                blocks[block] = reads.submit(split.read_block, block)
+        runs = order.share(steps, sampling.batch_size, sampling.rank, sampling.world_size)
+        plan = _Plan(runs, len(split.block_sizes))
+        blocks.update({b: reads.submit(load, b) for b in plan.spans if b not in blocks})
         return plan
 
     plans = map(start, windows)
     upcoming = next(plans, None)
     while plan := upcoming:
         upcoming = next(plans, None)
-        # Taking from one block at a time keeps the random accesses inside the processor's cache.
-        taken = [blocks[block].result().take(rows) for block, rows in plan.rows.items()]
-        for block in plan.rows.keys() - (upcoming.rows if upcoming else ()):
+        parts = [blocks[block].result().slice(*span) for block, span in plan.spans.items()]
+        for block in plan.spans.keys() - (upcoming.spans if upcoming else ()):
             del blocks[block]
-        window = Positions.concat(taken).take(plan.arrangement)
-        del taken
-        depth = np.minimum(window["depth"], sampling.history - 1)
-        yield window.with_columns(depth=depth, **plan.columns)
+        window = Positions.concat(parts).take_runs(plan.starts, plan.runs.length)
+        del parts
+        yield window.with_columns(
+            depth=np.minimum(window["depth"], sampling.history - 1),
+            mask=np.repeat(plan.runs.real, plan.runs.length),
+            symmetry=order.symmetries(window["index"], symmetries),
+        )
 
 
-def _plan(split: Split, order: Order, sampling: Sampling, steps: range) -> _Plan:
-    block, row, mask = order.share(steps, sampling.batch_size, sampling.rank, sampling.world_size)
-    samples, bounds = group_rows(block, len(split.block_sizes))
-    index, grouped, arrangement = _regroup(block, row, samples, split.block_firsts)
-    rows = {b: grouped[bounds[b] : bounds[b + 1]] for b in np.flatnonzero(np.diff(bounds)).tolist()}
-    symmetry = order.symmetries(index, len(split.game.cell_maps) if sampling.augment else 1)
-    return _Plan(rows, arrangement, {"index": index, "mask": mask, "symmetry": symmetry})
+class _Plan:
+    """The span of each block that a window needs, and where its runs are in those, end to end."""
+
+    def __init__(self, runs: Runs, blocks: int) -> None:
+        low, high = _spans(runs.block, runs.first, runs.length, blocks)
+        self.runs = runs
+        self.spans = {b: (low[b], high[b]) for b in np.flatnonzero(high).tolist()}
+        self.starts = (np.cumsum(high - low) - high)[runs.block] + runs.first
 
 
 @kernel
-def _regroup(
-    block: np.ndarray, row: np.ndarray, samples: np.ndarray, block_firsts: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each sample's index; the rows in the order `samples`; and the inverse of that order."""
-    index, grouped, inverse = np.empty_like(row), np.empty_like(row), np.empty_like(row)
-    for i in range(len(row)):
-        index[i] = block_firsts[block[i]] + row[i]
-        grouped[i] = row[samples[i]]
-        inverse[samples[i]] = i
-    return index, grouped, inverse
+def _spans(
+    block: np.ndarray, first: np.ndarray, length: np.ndarray, blocks: int
+) -> tuple[np.ndarray, np.ndarray]:
+    low, high = np.zeros(blocks, np.int64), np.zeros(blocks, np.int64)
+    for run, b in enumerate(block):
+        low[b] = min(low[b], first[run]) if high[b] else first[run]
+        high[b] = max(high[b], first[run] + length[run])
+    return low, high

@@ -1,0 +1,95 @@
+import atexit
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+# Before anything imports Ray or an S3 client. Left alone they bind to the outside address and ask
+# cloud metadata services who they are. Ray does not ask when it finds this file in HOME.
+_home = Path(tempfile.mkdtemp(prefix="home-"))
+atexit.register(shutil.rmtree, _home, ignore_errors=True)
+(_home / "ray_bootstrap_config.yaml").write_text("{}")
+for _name in list(os.environ):
+    if _name.lower().endswith("_proxy") or _name.startswith(("AWS_", "RAY_ADDRESS")):
+        del os.environ[_name]
+os.environ.update(
+    HOME=str(_home),
+    RAY_USAGE_STATS_ENABLED="0",
+    RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    AWS_EC2_METADATA_DISABLED="true",
+    GLOO_SOCKET_IFNAME="lo",
+)
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
+from hypothesis import HealthCheck, settings  # noqa: E402
+
+import loader  # noqa: E402
+from loader.synthetic import write_corpus  # noqa: E402
+from tests import reference, servers  # noqa: E402
+from tests.helpers import ROWS, small_shards  # noqa: E402
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """A synthetic divided folder of ROWS rows."""
+    folder = tmp_path_factory.mktemp("corpus") / "divided"
+    write_corpus(folder, ROWS)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def games(corpus):
+    """The corpus as the plain reference reads it: (moves, label) for each row."""
+    return [
+        row for file in sorted(corpus.rglob("*.board2action.txt")) for row in reference.tree(file)
+    ]
+
+
+@pytest.fixture(scope="session")
+def dataset(corpus, tmp_path_factory):
+    """The corpus in several shards of many small blocks."""
+    folder = tmp_path_factory.mktemp("dataset") / "shards"
+    with small_shards():
+        loader.convert(corpus, folder, workers=0)
+    return folder
+
+
+@pytest.fixture
+def copy(dataset, tmp_path):
+    return Path(shutil.copytree(dataset, tmp_path / "copy"))
+
+
+@pytest.fixture(scope="session")
+def tree_file(corpus):
+    """A data file with rows on at least three levels."""
+    files = sorted(corpus.rglob("*.board2action.txt"), key=lambda file: file.stat().st_size)
+    return next(f for f in files if len({len(moves) for moves, _ in reference.tree(f)}) >= 3)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("LOADER_TEST_DATA"):
+        pytest.skip("LOADER_TEST_DATA is not set")
+    return Path(os.environ["LOADER_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def s3():
+    with servers.s3_server() as server:
+        yield server

@@ -1,0 +1,96 @@
+import contextlib
+import subprocess
+import sys
+import time
+import warnings
+from collections import Counter
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+import loader
+from loader.conversion import exchange, write
+from loader.shards import blocks
+from tests import reference
+
+ROOT = Path(__file__).parent.parent
+ROWS = 6000
+FIELDS = ("inputs", "move", "to_play", "outcome", "has_outcome", "mask", "index")
+
+
+@contextlib.contextmanager
+def small_shards(block=50, shard=1000, task=700, fan_out=3):
+    """Make a small corpus take the paths of a huge one. Only for workers=0."""
+    with (
+        mock.patch.object(blocks, "BLOCK_POSITIONS", block),
+        mock.patch.object(write, "SHARD_POSITIONS", shard),
+        mock.patch.object(exchange, "TASK_POSITIONS", task),
+        mock.patch.object(exchange, "FAN_OUT", fan_out),
+    ):
+        yield
+
+
+def convert(source, dest, **options):
+    """In this process, with warnings kept in `summary.warnings` for the test to look at."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", loader.LoaderWarning)
+        summary = loader.convert(source, dest, **{"workers": 0} | options)
+    object.__setattr__(summary, "warnings", [str(warning.message) for warning in caught])
+    return summary
+
+
+def cli(*arguments, **options):
+    command = [sys.executable, "-m", "loader", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
+
+
+def python(code, *arguments, **options):
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=240, cwd=ROOT, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def files(folder):
+    return {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("*") if f.is_file()}
+
+
+def whole(path, **options):
+    """A split as one batch, in the order of its index."""
+    size = loader.Feed(path, 1, split=options.get("split", "train")).num_positions
+    return next(iter(loader.Feed(path, size, **{"shuffle": False} | options)))
+
+
+def samples(path, split="train"):
+    """The multiset of (history, label)."""
+    batch = whole(path, split=split, encoding="boards")
+    return Counter(
+        zip((b.tobytes() for b in batch.inputs.numpy()), batch.move.tolist(), strict=True)
+    )
+
+
+def expected_samples(games, known=8):
+    return Counter((reference.history(m, known=known).tobytes(), label) for m, label in games)
+
+
+def indices(batches):
+    """The real samples of each step."""
+    return [batch.index[batch.mask].tolist() for batch in batches]
+
+
+def assert_same(batches, others):
+    batches, others = list(batches), list(others)
+    assert len(batches) == len(others) > 0
+    for batch, other in zip(batches, others, strict=True):
+        for field in FIELDS:
+            torch.testing.assert_close(getattr(batch, field), getattr(other, field), rtol=0, atol=0)
+        torch.testing.assert_close(batch.extras, other.extras, rtol=0, atol=0)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+    return result

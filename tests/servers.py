@@ -1,0 +1,147 @@
+"""Servers and launchers on loopback that tests start and end themselves."""
+
+import contextlib
+import http.server
+import itertools
+import os
+import re
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+from urllib.parse import unquote, urlsplit
+
+from tests.helpers import ROOT, wait_until
+
+BIN = Path(sys.executable).parent
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextlib.contextmanager
+def s3_server():
+    import boto3
+
+    port = free_port()
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    environment = {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ACCESS_KEY_ID": "test",
+        "AWS_SECRET_ACCESS_KEY": "test",
+        "AWS_DEFAULT_REGION": "us-east-1",
+    }
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(command, stdout=quiet, stderr=quiet) as process:
+        try:
+            wait_until(lambda: is_listening(port))
+            with mock.patch.dict(os.environ, environment):
+                client, numbers = boto3.client("s3"), itertools.count()
+
+                def bucket(folder=None):
+                    name = f"bucket{next(numbers)}"
+                    client.create_bucket(Bucket=name)
+                    for file in folder.rglob("*") if folder else ():
+                        if file.is_file():
+                            key = f"{folder.name}/{file.relative_to(folder)}"
+                            client.put_object(Bucket=name, Key=key, Body=file.read_bytes())
+                    return name
+
+                def contents(name, prefix):
+                    listed = client.list_objects_v2(Bucket=name, Prefix=f"{prefix}/")
+                    keys = [entry["Key"] for entry in listed.get("Contents", [])]
+                    return {
+                        key[len(prefix) + 1 :]: client.get_object(Bucket=name, Key=key)[
+                            "Body"
+                        ].read()
+                        for key in keys
+                        if key != f"{prefix}/"
+                    }
+
+                yield SimpleNamespace(client=client, bucket=bucket, contents=contents)
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def file_server(root, fault=lambda path: None, ranges=True):
+    """Serves `root` over HTTP, which is also how S3 is read. Yields the port.
+
+    fault(path) may return "503", "drop" (no answer), "cut" (half an answer) or "stall".
+    """
+    ended = threading.Event()
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+        disable_nagle_algorithm = True
+
+        def log_message(self, *_):
+            pass
+
+        def do_GET(self):
+            file, trouble = root / unquote(urlsplit(self.path).path)[1:], fault(self.path)
+            self.close_connection = trouble in ("drop", "cut", "stall")
+            if trouble == "stall":
+                ended.wait()
+            elif trouble == "503" or not file.is_file():
+                self.answer(503 if trouble else 404, b"")
+            elif trouble != "drop":
+                data = file.read_bytes()
+                asked = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+                if not (asked and ranges):
+                    self.answer(200, data, trouble)
+                elif part := data[int(asked[1]) : int(asked[2]) + 1]:
+                    span = f"{asked[1]}-{int(asked[1]) + len(part) - 1}"
+                    self.answer(206, part, trouble, f"bytes {span}/{len(data)}")
+                else:
+                    self.answer(416, b"", trouble, f"bytes */{len(data)}")
+
+        do_HEAD = do_GET
+
+        def answer(self, status, body, trouble=None, content_range=None):
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(body)))
+            if content_range:
+                self.send_header("Content-Range", content_range)
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body[: len(body) // 2] if trouble == "cut" else body)
+
+    class Server(http.server.ThreadingHTTPServer):
+        request_queue_size = 128
+
+    server = Server(("127.0.0.1", 0), Handler)
+    threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+    try:
+        yield server.server_port
+    finally:
+        ended.set()
+        server.shutdown()
+        server.server_close()
+
+
+def torchrun(script, *arguments, agents=2, each=2):
+    """Run several agents as if on several machines, and return what they print."""
+    shared = [f"--nnodes={agents}", f"--nproc-per-node={each}", "--master-addr=127.0.0.1"]
+    shared += [f"--master-port={free_port()}", *script, *map(str, arguments)]
+
+    def agent(rank):
+        command = [BIN / "torchrun", f"--node-rank={rank}", *shared]
+        return subprocess.run(command, capture_output=True, text=True, timeout=240, cwd=ROOT)
+
+    with ThreadPoolExecutor(agents) as pool:
+        results = list(pool.map(agent, range(agents)))
+    assert [done.returncode for done in results] == [0] * agents, [done.stderr for done in results]
+    return "".join(done.stdout for done in results)

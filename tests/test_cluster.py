@@ -1,0 +1,192 @@
+"""Real Ray clusters, job submissions, Ray Data, Ray Train and torchrun."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+
+import psutil
+import pytest
+import ray
+from ray.cluster_utils import Cluster
+
+import loader
+from loader.conversion import driver
+from tests.helpers import ROOT, ROWS, assert_same, convert, files, wait_until, whole
+from tests.servers import BIN, free_port, torchrun
+
+
+@pytest.fixture(scope="module")
+def expected(corpus, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("expected")
+    convert(corpus, folder, dedup="exact")
+    return files(folder)
+
+
+def test_a_local_ray_is_private_and_survives_killed_workers(corpus, tmp_path):
+    """A source that is a pipe holds a task in place while we look, and then kill it."""
+    pipe = tmp_path / "pipe"
+    os.mkfifo(pipe)
+    ours = ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_USAGE_STATS_ENABLED")
+    command = [
+        sys.executable,
+        "-m",
+        "loader",
+        "convert",
+        corpus,
+        pipe,
+        tmp_path / "out",
+        "--workers=2",
+    ]
+    with subprocess.Popen(
+        command, env={k: v for k, v in os.environ.items() if k not in ours}
+    ) as run:
+        try:
+            with open(pipe, "w"):
+                family = psutil.Process(run.pid).children(recursive=True)
+                sockets = [
+                    s for p in [psutil.Process(run.pid), *family] for s in p.net_connections()
+                ]
+                assert {s.laddr.ip.removeprefix("::ffff:") for s in sockets} == {"127.0.0.1"}
+                assert not any("dashboard.py" in " ".join(p.cmdline()) for p in family)
+                busy = [p for p in family if "outputs_then_note" in " ".join(p.cmdline())]
+                assert busy
+                for worker in busy:
+                    worker.kill()
+                wait_until(lambda: not any(worker.is_running() for worker in busy))
+            pipe.write_text("h8_h7:a1\n")
+            assert run.wait(120) == 0
+        finally:
+            run.send_signal(signal.SIGINT)
+    wait_until(lambda: not any(p.is_running() and p.status() != "zombie" for p in family))
+    pipe.unlink()
+    pipe.write_text("h8_h7:a1\n")
+    convert([corpus, pipe], tmp_path / "plain")
+    assert files(tmp_path / "out") == files(tmp_path / "plain")
+
+
+class TestOnTwoNodes:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def cluster(cls, s3):
+        with tempfile.TemporaryDirectory(dir="/tmp") as temp:
+            cluster, port = Cluster(), free_port()
+
+            def add_node(**options):
+                own = tempfile.mkdtemp(dir=temp, prefix="")
+                memory = {"object_store_memory": 200 << 20}
+                return cluster.add_node(num_cpus=2, temp_dir=own, **memory, **options)
+
+            try:
+                add_node(include_dashboard=True, dashboard_port=port)
+                add_node()
+                ray.init(address=cluster.address)
+                cluster.url, cluster.grow = f"http://127.0.0.1:{port}", add_node
+                yield cluster
+            finally:
+                ray.shutdown()
+                cluster.shutdown()
+
+    def submit(self, cluster, *command):
+        job = [BIN / "ray", "job", "submit", "--address", cluster.url, "--working-dir", "."]
+        return subprocess.run(
+            [*job, "--", sys.executable, *map(str, command)],
+            cwd=ROOT,
+            capture_output=True,
+            text=True,
+            timeout=240,
+        )
+
+    def test_a_submitted_job_writes_the_same_bytes(self, cluster, corpus, expected, s3):
+        bucket = s3.bucket()
+        done = self.submit(
+            cluster, "-m", "jobs.convert", corpus, f"s3://{bucket}/a", "--dedup=exact"
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert s3.contents(bucket, "a") == expected
+        assert "reading: 100%" in done.stdout
+
+    def test_a_job_uploads_only_code_and_refuses_a_relative_destination(self, cluster, corpus):
+        code = f"""import os, loader.cli
+print("uploaded", sorted(os.listdir()))
+exit(loader.cli.main(["convert", "{corpus}", "shards"]))"""
+        done = self.submit(cluster, "-c", code)
+        assert done.returncode != 0
+        assert "uploaded ['jobs', 'loader']" in done.stdout
+        assert "would vanish" in done.stdout
+
+    def test_a_node_that_cannot_see_a_path_is_named(self, cluster, corpus, tmp_path, monkeypatch):
+        monkeypatch.chdir(tmp_path)  # /proc/self/cwd is then another folder in every other process.
+        (tmp_path / "rows").write_text("h8_h7:a1\n")
+        with pytest.raises(loader.StorageError, match=r"Node .* cannot see the source"):
+            loader.convert("/proc/self/cwd/rows", tmp_path / "out")
+        with pytest.raises(loader.StorageError, match=r"Node .* cannot see the destination"):
+            loader.convert(corpus, "/proc/self/cwd/out")
+        assert not (tmp_path / "out").exists()
+
+    def test_ray_data_reads_the_shards(self, cluster, dataset):
+        shards = sorted(map(str, dataset.rglob("*.tar")))
+        records = sorted(ray.data.read_webdataset(shards).take_all(), key=lambda r: r["__key__"])
+        assert_same([loader.collate(records)], [whole(dataset)])
+
+    def test_ray_train(self, cluster, dataset, tmp_path):
+        from ray.train import RunConfig, ScalingConfig
+        from ray.train.torch import TorchTrainer
+
+        feed = loader.Feed(dataset, 100)  # Made in the driver, it finds its rank in each worker.
+
+        def train():
+            seen = [i for batch in feed for i in batch.index[batch.mask].tolist()]
+            (tmp_path / f"{feed.rank}.json").write_text(json.dumps(seen))
+
+        run = RunConfig(storage_path=str(tmp_path / "runs"))
+        TorchTrainer(train, scaling_config=ScalingConfig(num_workers=3), run_config=run).fit()
+        seen = [i for rank in range(3) for i in json.loads((tmp_path / f"{rank}.json").read_text())]
+        assert sorted(seen) == list(range(ROWS))
+
+    def test_a_killed_node_changes_nothing(self, cluster, corpus, expected, tmp_path, monkeypatch):
+        """The node dies holding what it has read, which Ray must make again."""
+        doomed, real, lost = cluster.grow(), driver.take_census, []
+
+        def kill_then_go_on(runner, corpus, *more):
+            places = ray.experimental.get_object_locations([part.handle for part in corpus.parts])
+            lost.extend(p for p in places.values() if p["node_ids"] == [doomed.node_id])
+            cluster.remove_node(doomed, allow_graceful=False)
+            return real(runner, corpus, *more)
+
+        big = tmp_path / "big"
+        big.mkdir()
+        rows = b"".join(file.read_bytes() for file in sorted(corpus.rglob("*.board2action.txt")))
+        for number in range(24):  # Large enough to be kept on a node, not in the driver.
+            (big / f"{number}.board2action.txt").write_bytes(rows * 2)
+        convert(big, tmp_path / "plain")
+        monkeypatch.setattr(driver, "take_census", kill_then_go_on)
+        loader.convert(big, tmp_path / "out")
+        assert lost
+        assert files(tmp_path / "out") == files(tmp_path / "plain")
+
+
+def test_torchrun_with_an_all_reduce_on_every_step(dataset, tmp_path):
+    (tmp_path / "count.py").write_text("""
+import sys, torch, torch.distributed as dist, loader
+dist.init_process_group("gloo")
+feed = loader.Feed(sys.argv[1], 130)
+for epoch in range(2):
+    feed.set_epoch(epoch)
+    seen = torch.zeros(feed.num_positions)
+    for batch in feed:
+        step = torch.zeros_like(seen).index_add_(0, batch.index, batch.mask.float())
+        dist.all_reduce(step)
+        seen += step
+    assert (seen == 1).all()
+sys.stdout.write(f"{feed.rank}/{feed.world_size} ")
+dist.destroy_process_group()
+""")
+    assert sorted(torchrun([tmp_path / "count.py"], dataset).split()) == [
+        "0/4",
+        "1/4",
+        "2/4",
+        "3/4",
+    ]

@@ -1,0 +1,175 @@
+"""Which samples come when, over all ranks."""
+
+import hashlib
+import itertools
+import os
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+import loader
+from loader.feed.order import Order
+from loader.storage import DiskPath
+from tests import reference
+from tests.helpers import ROWS, convert, indices, python, small_shards, whole
+
+
+def ranks(path, batch_size, world_size, **options):
+    return [
+        loader.Feed(path, batch_size, rank=r, world_size=world_size, **options)
+        for r in range(world_size)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "world_size"), [(1000, 1), (37, 3), (9, 7), (64, 8), (4000, 2)]
+)
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_each_position_comes_once(dataset, batch_size, world_size, shuffle):
+    truth, seen = whole(dataset, encoding="boards"), []
+    for feed in ranks(dataset, batch_size, world_size, shuffle=shuffle, encoding="boards"):
+        batches = list(feed)
+        assert len(batches) == len(feed) == -(-ROWS // (batch_size * world_size))
+        assert all(batch.mask.all() for batch in batches[:-1])
+        assert all(len(batch.mask) == batch_size for batch in batches)
+        for batch in batches[0], batches[-1]:  # Padding is made of real samples.
+            assert torch.equal(batch.inputs, truth.inputs[batch.index])
+            assert torch.equal(batch.move, truth.move[batch.index])
+        seen += itertools.chain(*indices(batches))
+    assert sorted(seen) == list(range(ROWS))
+
+
+@pytest.mark.parametrize("rows", [1, 3, 70])
+def test_one_shard_and_eight_ranks(tmp_path, rows):
+    (tmp_path / "rows").write_text("h8_h7:a1\n" * rows)
+    convert(tmp_path / "rows", tmp_path / "out")
+    steps = [indices(feed) for feed in ranks(tmp_path / "out", 2, 8)]
+    assert {len(rank) for rank in steps} == {-(-rows // 16)}
+    assert sorted(i for rank in steps for step in rank for i in step) == list(range(rows))
+    assert [len(list(feed)) for feed in ranks(tmp_path / "out", 2, 8, drop_last=True)] == [
+        rows // 16
+    ] * 8
+
+
+def test_drop_last(dataset):
+    batches = [batch for feed in ranks(dataset, 101, 3, drop_last=True) for batch in feed]
+    assert all(batch.mask.all() for batch in batches)
+    assert len(set(itertools.chain(*indices(batches)))) == ROWS - ROWS % 303
+
+
+def test_a_step_is_the_same_at_any_world_size(dataset):
+    def steps(world_size, **options):
+        feeds = ranks(
+            dataset, 336 // world_size, world_size, augment=True, dtype=torch.bool, **options
+        )
+        return [
+            [
+                torch.cat([getattr(b, field) for b in step])
+                for field in ("index", "mask", "move", "inputs")
+            ]
+            for step in zip(*feeds, strict=True)
+        ]
+
+    alone = steps(1, threads=1)
+    torch.testing.assert_close(steps(3, threads=3), alone)
+    torch.testing.assert_close(steps(7, backend="torch"), alone)
+
+
+def test_the_order_does_not_depend_on_hash_seeds(dataset):
+    code = "import loader, sys; print(next(iter(loader.Feed(sys.argv[1], 9, augment=True))).move)"
+    here = next(iter(loader.Feed(dataset, 9, augment=True))).move
+    assert python(code, dataset, env=os.environ | {"PYTHONHASHSEED": "123"}).strip() == str(here)
+
+
+def test_the_order_is_pinned():
+    """If this fails, stored states would resume wrongly. Do not update it; see `order`."""
+    order = Order(np.array([8192] * 100 + [77]), lanes=64, seed=5, epoch=3, shuffle=True)
+    runs = order.share(range(0, order.positions, 3000), 1000, rank=1, world_size=3)
+    rows = [order.rows(block) for block in range(101)]
+    row = np.concatenate([rows[b][first : first + n] for b, first, n, _ in zip(*runs, strict=True)])
+    block, mask = np.repeat(runs.block, runs.length), np.repeat(runs.real, runs.length)
+    everything = np.stack([block, row, mask, order.symmetries(block * 8192 + row, 8)]).astype("<i8")
+    assert hashlib.sha256(everything.tobytes()).hexdigest()[:16] == "f06789fe68673820"
+
+
+def test_unshuffled_is_the_order_of_the_index(dataset):
+    assert list(itertools.chain(*indices(loader.Feed(dataset, 77, shuffle=False)))) == list(
+        range(ROWS)
+    )
+
+
+def test_batches_do_not_repeat_between_epochs_or_seeds(dataset):
+    epochs = []
+    for seed, epoch in [(0, 0), (0, 1), (1, 0), (1, 1)]:
+        feed = loader.Feed(dataset, 128, seed=seed, encoding="boards")
+        feed.set_epoch(epoch)
+        epochs.append(list(map(set, indices(feed))))
+    for one, other in itertools.combinations(epochs, 2):
+        assert max(len(a & b) for a in one for b in other) < 20  # By chance, some 3 of 128.
+
+
+def pair_ratio(feeds, group_of):
+    """How often two of one group share a rank's batch, against a true permutation."""
+
+    def pairs(groups):
+        return sum(n * (n - 1) for n in Counter(g for g in groups if g is not None).values())
+
+    batches = [batch for feed in feeds for batch in indices(feed)]
+    chance = pairs(group_of) / (len(group_of) * (len(group_of) - 1))
+    met = sum(pairs(group_of[i] for i in batch) for batch in batches)
+    return met / sum(chance * len(batch) * (len(batch) - 1) for batch in batches)
+
+
+@pytest.mark.parametrize("world_size", [1, 8])
+def test_rows_of_one_file_meet_no_more_than_by_chance(corpus, dataset, world_size):
+    file_of = {
+        reference.history(moves).tobytes(): file
+        for file in corpus.rglob("*.board2action.txt")
+        for moves, _ in reference.tree(file)
+    }
+    groups = [
+        file_of[boards.tobytes()] for boards in whole(dataset, encoding="boards").inputs.numpy()
+    ]
+    assert pair_ratio(ranks(dataset, 64, world_size), groups) < 1.2
+
+
+def test_copies_of_one_file_shuffle_evenly(corpus, tmp_path):
+    for number in range(ROWS // 9):
+        (tmp_path / f"{number}.board2action.txt").write_text("a1_a2:a3\n")
+    with small_shards():
+        convert([corpus, tmp_path], tmp_path / "out")
+    groups = [0 if move == 2 else None for move in whole(tmp_path / "out").move.tolist()]
+    assert pair_ratio(ranks(tmp_path / "out", 64, 8), groups) < 1.2
+
+
+def test_a_rank_reads_little_more_than_its_share(dataset, monkeypatch):
+    read, real = [], DiskPath.read_range
+    monkeypatch.setattr(DiskPath, "read_range", lambda *a: read.append(a[2]) or real(*a))
+    list(loader.Feed(dataset, 64, rank=3, world_size=8))
+    assert 0 < sum(read) <= 2 * sum(f.stat().st_size for f in dataset.rglob("*.tar")) / 8
+
+
+@pytest.mark.parametrize(
+    ("environment", "expected"),
+    [
+        ({}, (0, 1)),
+        ({"RANK": "2", "WORLD_SIZE": "4"}, (2, 4)),
+        ({"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "3"}, (1, 3)),
+        ({"SLURM_PROCID": "5", "SLURM_STEP_NUM_TASKS": "8"}, (5, 8)),
+        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}, (0, 1)),
+    ],
+)
+def test_the_rank_comes_from_the_launcher_unless_told(dataset, monkeypatch, environment, expected):
+    feed, told = loader.Feed(dataset, 4), loader.Feed(dataset, 4, world_size=1)
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    assert (feed.rank, feed.world_size) == expected
+    assert (told.rank, told.world_size) == (0, 1)
+
+
+def test_half_an_environment_is_an_error(dataset, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    with pytest.raises(loader.UsageError, match="WORLD_SIZE"):
+        len(loader.Feed(dataset, 4))

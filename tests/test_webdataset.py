@@ -1,0 +1,74 @@
+"""Other people's readers on our shards, and `collate` on their records."""
+
+import dataclasses
+import tarfile
+
+import pytest
+import torch
+import webdataset
+
+import loader
+from tests.helpers import ROWS, assert_same, cli, convert, whole
+
+
+def records(folder, decode=True):
+    shards = sorted(map(str, folder.rglob("train-*.tar")))
+    pipeline = webdataset.WebDataset(shards, shardshuffle=False)
+    return pipeline.decode() if decode else pipeline
+
+
+@pytest.fixture(scope="module")
+def exported(dataset, tmp_path_factory):
+    out = tmp_path_factory.mktemp("exported")
+    assert cli("export", dataset, out, "--format", "webdataset").returncode == 0
+    return out
+
+
+@pytest.mark.parametrize("decode", [True, False])
+def test_blocks_collate_to_the_feeds_batch(dataset, decode):
+    assert_same([loader.collate(list(records(dataset, decode)))], [whole(dataset)])
+
+
+@pytest.mark.parametrize("decode", [True, False])
+def test_single_positions_do_too(dataset, exported, decode):
+    unknown = {"outcome": torch.zeros(ROWS), "has_outcome": torch.zeros(ROWS, dtype=torch.bool)}
+    expected = dataclasses.replace(whole(dataset), **unknown, extras={})
+    assert_same([loader.collate(list(records(exported, decode)))], [expected])
+
+
+def test_an_export_holds_only_the_known_boards(tmp_path):
+    (tmp_path / "rows").write_text("h8_h7:a1\n")
+    convert(tmp_path / "rows", tmp_path / "in")
+    cli("export", tmp_path / "in", tmp_path / "out", "--format", "webdataset")
+    (record,) = records(tmp_path / "out")
+    assert (record["history.npy"].dtype, record["history.npy"].shape) == ("int8", (3, 15, 15))
+    assert record["history.npy"][:, 7, 6:8].tolist() == [[-1, 1], [0, 1], [0, 0]]
+    assert (record["to_play.cls"], record["move.cls"]) == (1, 0)
+    assert (
+        cli("export", tmp_path / "in", tmp_path / "out", "--format", "webdataset").returncode == 2
+    )
+
+
+def test_collate_on_a_device(dataset, exported):
+    for folder in (dataset, exported):
+        batch = loader.collate([next(iter(records(folder)))], device="meta", dtype=torch.bfloat16)
+        assert (batch.inputs.is_meta, batch.move.is_meta) == (True, True)
+        assert (batch.inputs.dtype, batch.inputs.shape[1:]) == (torch.bfloat16, (17, 15, 15))
+
+
+def test_collate_notices_damage_and_misuse(dataset):
+    record = next(iter(records(dataset)))
+    for bad in ([], record, [{"image.png": b""}]):
+        with pytest.raises(loader.UsageError, match="record"):
+            loader.collate(bad)
+    record["move.npy"] = record["move.npy"] ^ 1
+    with pytest.raises(loader.DataError, match=r"train-000000\.tar is damaged"):
+        loader.collate([record])
+
+
+def test_headers_are_what_tarfile_would_write(dataset):
+    shard = next(dataset.rglob("*.tar"))
+    with tarfile.open(shard) as archive:
+        member = archive.next()
+    assert member.mtime == 0
+    assert member.tobuf(tarfile.USTAR_FORMAT) == shard.read_bytes()[:512]
