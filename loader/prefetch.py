@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -20,7 +22,7 @@ def thread_pool(
 ) -> Iterator[ThreadPoolExecutor]:
     """A pool that, on leaving, drops waiting work, ends retries and joins its threads."""
     stop = stop or threading.Event()
-    pool = ThreadPoolExecutor(threads, f"board-loader-{role}", stop_retrying_on, (stop,))
+    pool = ThreadPoolExecutor(threads, f"board-loader-{role}", _start_thread, (stop,))
     try:
         yield pool
     finally:
@@ -28,6 +30,14 @@ def thread_pool(
         # The garbage collector may close an abandoned feed from one of the feed's own threads.
         ours = threading.current_thread().name.startswith("board-loader-")
         pool.shutdown(wait=not ours, cancel_futures=True)
+
+
+def _start_thread(stop: threading.Event) -> None:
+    stop_retrying_on(stop)
+    if sys.platform == "linux":
+        # Otherwise a thread that is handed work may take the core from the trainer that woke it.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def map_ahead(

@@ -13,6 +13,7 @@ from loader.conversion.runner import Call, Handle, Result, outputs_then_note
 from loader.errors import LoaderError, StorageError
 
 _MAX_QUEUED = 1024
+_NOT_STARTED = ("start_api_server", "start_monitor", "start_log_monitor")
 _RETRIES = 8  # after a worker or a node dies
 
 
@@ -53,7 +54,7 @@ def private_ray(cpus: int) -> Iterator[None]:
 
     Its dashboard process would ask cloud metadata addresses where it is, even with the dashboard
     and usage statistics off. Ray has no option to omit that process, so its launch is patched
-    out, with the autoscaler's; that also saves two seconds. Should Ray rename what is patched,
+    out, with two monitors'; that also saves two seconds. Should Ray rename what is patched,
     this fails rather than start unguarded.
     """
     import ray
@@ -70,8 +71,7 @@ def private_ray(cpus: int) -> Iterator[None]:
             with (
                 mock.patch.dict(os.environ, settings),
                 mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-                mock.patch.object(node.Node, "start_api_server", lambda *_, **__: None),
-                mock.patch.object(node.Node, "start_monitor", lambda *_, **__: None),
+                mock.patch.multiple(node.Node, **dict.fromkeys(_NOT_STARTED, mock.DEFAULT)),
             ):
                 ray.init(
                     address="local",

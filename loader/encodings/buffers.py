@@ -17,7 +17,7 @@ class Buffers:
         self._free: dict[int, deque[np.ndarray]] = {}  # by size
 
     def take(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        """An array, aligned to a cache line, whose memory returns here once the array itself is gone.
+        """A line-aligned array, whose memory returns here once the array itself is gone.
 
         Pass this very object to `torch.from_numpy`. The tensor's storage then keeps it alive for
         as long as any tensor, view or autograd graph can see the memory.

@@ -17,7 +17,7 @@ PLANES = 2 * BOARDS + 1
 class Planes(Encoder):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        self._ages = target.constant(np.arange(BOARDS, dtype=np.uint8)[:, None])
+        self._bits = target.constant(1 << np.arange(BOARDS, dtype=np.uint8)[:, None])
         self._buffers = Buffers()
         # The kernels write the bits of a one as an integer, and so serve every dtype.
         one = torch.ones(1, dtype=target.dtype, device="cpu").view(torch.uint8).numpy()
@@ -29,32 +29,40 @@ class Planes(Encoder):
 
     def on_device(self, trails: Tensor, to_play: Tensor) -> Tensor:
         target, batch, size = self.target, len(trails), self.target.game.size
-        layout = torch.channels_last if target.channels_last else torch.contiguous_format
-        planes = torch.empty(
-            (batch, PLANES, size, size),
-            dtype=target.dtype,
-            device=target.device,
-            memory_format=layout,
-        )
-        stones = (trails.view(batch, 1, -1) >> self._ages).bitwise_and_(1)
+        if trails.is_cpu:
+            planes = self._as_planes(self._buffer(batch))
+        else:  # An accelerator's allocator recycles memory by itself.
+            planes = self._shaped(
+                trails.new_empty((batch, PLANES * size * size), dtype=target.dtype)
+            )
+        stones = (trails.view(batch, 1, -1) & self._bits).clamp_(max=1)
         planes[:, :-1] = stones.view(batch, PLANES - 1, size, size)
-        planes[:, -1] = (to_play == BLACK).view(batch, 1, 1)
+        planes[:, -1] = (to_play == BLACK).to(target.dtype).view(batch, 1, 1)
         return planes
 
     def on_host(self, trails: np.ndarray, to_play: np.ndarray) -> Tensor:
-        batch, size, last = len(trails), self.target.game.size, self.target.channels_last
-        shape = (batch, size, size, PLANES) if last else (batch, PLANES, size, size)
-        array = self._buffers.take(shape, self._one.dtype)
-        _stream(trails.reshape(batch, -1), to_play, self._one, array.reshape(batch, -1), last)
-        planes = torch.from_numpy(array).view(self.target.dtype)
-        return planes.permute(0, 3, 1, 2) if last else planes
+        array, last = self._buffer(len(trails)), self.target.channels_last
+        _stream(trails.reshape(len(trails), -1), to_play, self._one, array, last)
+        return self._as_planes(array)
+
+    def _buffer(self, batch: int) -> np.ndarray:
+        return self._buffers.take((batch, PLANES * self.target.game.num_cells), self._one.dtype)
+
+    def _as_planes(self, array: np.ndarray) -> Tensor:
+        return self._shaped(torch.from_numpy(array).view(self.target.dtype))
+
+    def _shaped(self, flat: Tensor) -> Tensor:
+        size = self.target.game.size
+        if self.target.channels_last:
+            return flat.view(-1, size, size, PLANES).permute(0, 3, 1, 2)
+        return flat.view(-1, PLANES, size, size)
 
 
 @kernel
 def _stream(
     trails: np.ndarray, to_play: np.ndarray, one: np.integer, planes: np.ndarray, last: bool
 ) -> None:
-    """`_fill` past the cache: a few samples at a time as bytes, which are widened on the way out."""
+    """`_fill` past the cache: a few samples at a time as bytes, widened on the way out."""
     group = LINE // planes.itemsize  # So many samples are a whole number of lines.
     flags = np.empty((group, planes.shape[1]), np.int8)
     whole = len(trails) - len(trails) % group

@@ -1,0 +1,1 @@
+"""`board-loader bench`: the feed, its stages and the machine's limits, measured in one run."""
