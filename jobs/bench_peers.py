@@ -24,8 +24,8 @@ from jobs.ranks import on_every_rank
 from loader.bench.contenders import Contenders
 from loader.bench.timing import hardware
 from loader.cli import report_errors
+from loader.layouts import boards
 from loader.positions import Positions
-from loader.trails import boards
 
 OURS = "board-loader"
 PEERS = {  # name: (module, whether its rows are move lists)
@@ -41,6 +41,7 @@ PEERS = {  # name: (module, whether its rows are move lists)
     "NumPy memmap": ("memmap", False),
     "NumPy memmap, compact": ("memmap", True),
 }
+_MOST_SECONDS = 900  # of one trial
 _LAUNCHER = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "RAY_ADDRESS", "RAY_JOB", "TORCHELASTIC")
 
 
@@ -89,6 +90,7 @@ def run_trial(
         cwd=Path(__file__).parent.parent,
         capture_output=True,
         text=True,
+        timeout=_MOST_SECONDS,
     )
     if "\nresult " not in done.stdout:
         return {"error": (done.stderr.strip() or f"exit code {done.returncode}").splitlines()[-1]}
@@ -111,7 +113,11 @@ def compare(options: Any, samples: list[Any]) -> dict[str, Any]:
             raise loader.DataError(f"{name} does not yield the same samples as {OURS}.")
         else:
             size = prepared[0]["bytes"] / samples[0]["positions"]
-            rows[name] = {"bytes": size, "workers": prepared[0]["workers"]}
+            tried = {
+                workers: on_every_rank(run_trial, name, options, samples, workers)[0].get("rate", 0)
+                for workers in (0, prepared[0]["threads"])
+            }
+            rows[name] = {"bytes": size, "workers": max(tried, key=tried.__getitem__)}
 
     trials: dict[str, list[Any]] = {name: [] for name in rows}
     for number in range(options.rounds):

@@ -1,5 +1,6 @@
 """Running a function on every rank, whether started alone, by torchrun or as a Ray job."""
 
+import logging
 import os
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,7 @@ def on_every_rank(function: Callable[..., Any], *arguments: Any) -> list[Any]:
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as On
 
-        ray.init(ignore_reinit_error=True, logging_level="error")
+        ray.init(ignore_reinit_error=True, logging_level=logging.ERROR)
         cpus = {n["NodeID"]: n["Resources"].get("CPU") for n in ray.nodes() if n["Alive"]}
         nodes = sorted(node for node in cpus if cpus[node])
         remote: Any = ray.remote(function)

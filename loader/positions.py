@@ -12,7 +12,7 @@ from numpy import uint64
 from loader.compiled import copy_items, kernel
 
 CORE_COLUMNS = ("count", "depth", "move", "to_play", "outcome", "has_outcome")
-_NOT_EXTRAS = frozenset((*CORE_COLUMNS, "index", "mask", "symmetry"))  # a feed adds the last three
+_NOT_EXTRAS = frozenset((*CORE_COLUMNS, "board", "index", "mask", "symmetry"))
 BOARDS = 8  # how many boards a position keeps: the present one and seven before it
 
 
@@ -90,6 +90,11 @@ class Positions:
             else:
                 columns[name] = np.concatenate([table[name] for table in tables])
         return Positions(columns, np.concatenate([table.cells for table in tables]))
+
+
+def index_dtype(count: int) -> type[np.unsignedinteger]:
+    """The narrowest dtype for numbers from 0 to `count`."""
+    return np.uint8 if count < 256 else np.uint16
 
 
 def extra_columns(table: Positions) -> list[str]:

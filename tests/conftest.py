@@ -1,8 +1,10 @@
 import atexit
 import os
+import random
 import shutil
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 # Before anything imports Ray or an S3 client. Left alone they bind to the outside address and ask
 # cloud metadata services who they are. Ray does not ask when it finds this file in HOME.
@@ -27,7 +29,7 @@ from hypothesis import HealthCheck, settings  # noqa: E402
 
 import loader  # noqa: E402
 from loader.synthetic import write_corpus  # noqa: E402
-from tests import reference, servers  # noqa: E402
+from tests import oracles, reference, servers  # noqa: E402
 from tests.helpers import ROWS, small_shards  # noqa: E402
 
 settings.register_profile(
@@ -93,3 +95,33 @@ def real_data():
 def s3():
     with servers.s3_server() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def played(tmp_path_factory):
+    """For each game, synthetic random play: its file, its dataset, and the oracle's samples."""
+    folder, made = tmp_path_factory.mktemp("played"), {}
+    othello, pawns = (
+        [oracles.spiel_game(n, seed=s) for s in range(60)] for n in ("othello", "breakthrough")
+    )
+    go = "".join(oracles.random_go(9, seed) for seed in range(30))
+    fives = [random.Random(seed).sample(range(400), 1 + 9 * seed) for seed in range(35)]
+    sources = {
+        "othello": ("".join("".join(m) + "\n" for m, _, _ in othello), [s for _, s, _ in othello]),
+        "breakthrough": (
+            "".join(oracles.as_pgn(m, "0-1" if won > 0 else "1-0") for m, _, won in pawns),
+            [s for _, s, _ in pawns],
+        ),
+        "go": (go, list(oracles.go_games(go.encode()))),
+        "gomoku": (
+            "".join("_".join(reference.name(m, 20) for m in moves) + "\n" for moves in fives),
+            [oracles.gomoku_game(moves, 20) for moves in fives],
+        ),
+    }
+    for name, (text, samples) in sources.items():
+        file, size = folder / f"{name}.txt", 20 if name == "gomoku" else None
+        file.write_text(text)
+        with small_shards(block=300):
+            loader.convert(file, folder / name, workers=0, holdout=0.25, max_bad=0, size=size)
+        made[name] = SimpleNamespace(file=file, dataset=folder / name, games=samples, size=size)
+    return made

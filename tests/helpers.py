@@ -94,3 +94,8 @@ def wait_until(condition, seconds=120):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.01)
     return result
+
+
+def job(name, *arguments, **options):
+    command = [sys.executable, "-m", f"jobs.{name}", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=240, cwd=ROOT, **options)

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import loader
 from loader.encodings.buffers import Buffers
-from loader.encodings.encoder import DTYPES
+from loader.encodings.encoding import DTYPES
 from tests import reference
 from tests.helpers import FIELDS, ROWS, assert_same, convert, python, whole
 

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 
 import loader
 from loader import readers
-from loader.readers import text
-from loader.readers.records import Notice, Played, Reject
+from loader.readers import File, text
+from loader.readers.events import Notice, Played, Reject
+from loader.readers.records import Choice
 from tests import reference
 from tests.helpers import convert, expected_samples, python, samples, whole
 
@@ -21,7 +22,7 @@ from tests.helpers import convert, expected_samples, python, samples, whole
 def read(lines, name):
     """(stones, depth, label) for each position, and the other events."""
     data = lines if isinstance(lines, bytes) else "".join(f"{line}\n" for line in lines).encode()
-    events, positions = list(readers.read_small([(data, name)])), []
+    events, positions = list(readers.read([File(data, name, True)], Choice())), []
     for table in (event.positions for event in events if isinstance(event, Played)):
         stones = np.split(table.cells, table.offsets[1:-1])
         columns = zip(stones, table["depth"].tolist(), table["move"].tolist(), strict=True)
@@ -141,7 +142,9 @@ def test_where_a_file_is_cut_into_pieces_changes_nothing(tree_file, monkeypatch,
 
     def outcome():
         played = [
-            e for e in readers.read(io.BytesIO(data), tree_file.name) if isinstance(e, Played)
+            e
+            for e in readers.read([File(io.BytesIO(data), tree_file.name, True)], Choice())
+            if isinstance(e, Played)
         ]
         depths = np.concatenate([part.positions["depth"] for part in played])
         return depths.tolist(), {part.digests.tobytes() for part in played}
@@ -182,6 +185,6 @@ def test_mutated_bytes_give_a_right_answer_or_a_clear_error(data):
 def test_mutated_bytes_never_read_out_of_bounds(tmp_path):
     """The same fuzzing, with kernels compiled anew to check every index."""
     checked = {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path), "FUZZ_EXAMPLES": "1500"}
-    test = "tests/test_history.py::test_mutated_bytes_give_a_right_answer_or_a_clear_error"
-    output = python(f"import pytest; exit(pytest.main([{test!r}]))", env=os.environ | checked)
-    assert "1 passed" in output
+    arguments = ["tests/test_history.py", "tests/test_records.py", "-k", "mutated and not bounds"]
+    output = python(f"import pytest; exit(pytest.main({arguments!r}))", env=os.environ | checked)
+    assert "2 passed" in output

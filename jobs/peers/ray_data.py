@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -38,7 +39,7 @@ def epoch(folder: Path, compact: bool, workers: int) -> Iterator[Tensor]:
     """Ray Data has workers of its own. Many epochs at once spare it the start of each."""
     _start()
     files = sorted(map(str, folder.glob("*.parquet"))) * (64 if workers else 1)
-    tables = ray.data.read_parquet(files, shuffle="files").iter_batches(
+    tables: Any = ray.data.read_parquet(files, shuffle="files").iter_batches(
         batch_size=work.BLOCK * 4, batch_format="pyarrow", prefetch_batches=2
     )
 

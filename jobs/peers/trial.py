@@ -75,7 +75,7 @@ def run_ours(dataset: str, rank: int, world_size: int, seconds: float) -> dict[s
 def run_peer(
     module: str, folder: str, compact: bool, seconds: float, workers: int | None, rows: str
 ) -> dict[str, Any]:
-    """Without `workers`: write the peer's files, check them, and find its best setting."""
+    """Without `workers`: write the peer's files, and fingerprint an epoch of them."""
     peer, files = importlib.import_module(f"jobs.peers.{module}"), Path(folder)
 
     def epoch(workers: int, augment: bool = True) -> Batches:
@@ -85,10 +85,8 @@ def run_peer(
         return timed(lambda: epoch(workers), seconds)
     files.mkdir()
     peer.write(np.load(rows), files, compact)
-    result = {"bytes": sum(file.stat().st_size for file in files.rglob("*"))}
-    result["fingerprint"] = fingerprint(epoch(0, augment=False))
-    rates = {n: timed(lambda n=n: epoch(n), seconds)["rate"] for n in (0, torch.get_num_threads())}  # type: ignore[misc]
-    return result | {"workers": max(rates, key=lambda n: rates[n])}
+    size = sum(file.stat().st_size for file in files.rglob("*"))
+    return {"bytes": size, "fingerprint": fingerprint(epoch(0, augment=False))}
 
 
 if __name__ == "__main__":

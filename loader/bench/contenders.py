@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import loader
-from loader.encodings.encoder import Target
+from loader.encodings.encoding import Target
 from loader.encodings.planes import Planes
 from loader.feed.device import DeviceAssembler
 from loader.feed.host import HostAssembler
@@ -16,12 +16,12 @@ from loader.feed.order import Order
 from loader.feed.parcel import pack
 from loader.feed.pipeline import raw_batches
 from loader.feed.windows import Sampling
+from loader.layouts import boards
 from loader.positions import BOARDS, Positions
 from loader.shards.manifest import read_manifest
 from loader.shards.split import Split
 from loader.storage import locate
 from loader.tools.export import position_records
-from loader.trails import boards
 
 Batches = Generator[Any, None, None]
 
@@ -39,10 +39,10 @@ class Contenders:
             yield from feed
 
     def ones(self, batch_size: int) -> Batches:
-        return _again(lambda: torch.ones(batch_size, *Planes.shape(self.game)))
+        return _again(lambda: torch.ones(batch_size, *Planes().shape(self.game)))
 
     def refill(self, batch_size: int, device: str = "cpu") -> Batches:
-        tensor = torch.empty(batch_size, *Planes.shape(self.game), device=device)
+        tensor = torch.empty(batch_size, *Planes().shape(self.game), device=device)
         return _again(lambda: tensor.fill_(1))
 
     def read(self) -> Batches:
@@ -62,12 +62,14 @@ class Contenders:
         return (pack(samples, pinned) for samples in self.raw(batch_size))
 
     def numba_encoder(self, batch_size: int) -> Batches:
-        assembler = HostAssembler(Planes(Target(self.game, torch.device("cpu"))))
+        assembler = HostAssembler(Planes().bound(Target(self.game, torch.device("cpu"))))
         samples = assembler.prepare(next(self.raw(batch_size)))
         return _again(lambda: assembler.assemble(samples))
 
     def torch_encoder(self, batch_size: int, device: str = "cpu") -> Batches:
-        assembler = DeviceAssembler(Planes(Target(self.game, torch.device(device)).resolved()))
+        assembler = DeviceAssembler(
+            Planes().bound(Target(self.game, torch.device(device)).resolved())
+        )
         delivery = assembler.send(next(self.raw(batch_size)))
         return _again(lambda: assembler.receive(delivery))
 

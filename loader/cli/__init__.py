@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import loader
-from loader.cli import bench, convert, datasets, demo
+from loader.cli import bench, convert, datasets, demo, show
 from loader.errors import DataError, LoaderError, LoaderWarning, UsageError, printable
 
 BAD_USAGE, BAD_DATA, STORAGE_FAULT, INTERRUPTED = 2, 3, 4, 130
@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         added.set_defaults(run=run)
         return added
 
-    for module in (demo, convert, datasets, bench):
+    for module in (demo, convert, show, datasets, bench):
         module.register(command)
     options = vars(parser.parse_args(argv))
     run = options.pop("run")

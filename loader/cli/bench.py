@@ -25,7 +25,7 @@ def run(
     dataset: str | None, device: str, as_json: bool, rows: int, seconds: float, rounds: int
 ) -> None:
     from loader.bench.run import measure
-    from loader.encodings.encoder import checked_device
+    from loader.encodings.encoding import checked_device
     from loader.synthetic import write_corpus
 
     if checked_device(device).type == "meta":

@@ -24,6 +24,8 @@ def register(command: Command) -> None:
         metavar="F",
         help=f"fail if a larger share of rows is bad (default: {MAX_BAD}; 0 is strict)",
     )
+    add("--game", metavar="NAME", help="gomoku, go, othello or breakthrough, where there is doubt")
+    add("--size", type=int, metavar="N", help="the board size, where there is doubt")
 
 
 def run(**options: Any) -> None:

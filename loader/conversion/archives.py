@@ -46,7 +46,7 @@ def is_data(path: str) -> bool:
     """Whether to read a file that was found rather than named. Hidden ones are litter."""
     name = path.rpartition("/")[2].lower()
     litter = name.startswith(".") or "__MACOSX/" in path
-    return not litter and readers.is_data(name.removesuffix(".gz"))
+    return not litter and readers.may_be_data(name.removesuffix(".gz"))
 
 
 @contextlib.contextmanager
@@ -68,6 +68,8 @@ def zip_members(file: Folder, size: int) -> list[zipfile.ZipInfo]:
         raise DataError(f"{file} is encrypted. Unpack it, and convert the folder.")
     # A member never yields more than it declares, so the limit can be checked before reading.
     _check_expansion(sum(member.file_size for member in members), size, file)
+    if any(readers.is_divided(member.filename) for member in members):
+        members = [member for member in members if not readers.is_loose_text(member.filename)]
     return sorted(members, key=_zip_path)
 
 
@@ -87,12 +89,27 @@ def texts(stream: BinaryIO, name: str) -> Iterator[tuple[Stream, str]]:
     if not name.lower().endswith(_TAR_ENDINGS):
         yield _gunzipped(stream, name), name
         return
+    # Whether loose text is read depends on members that may come later, so it takes a second pass.
+    kinds: set[str] = set()
+    yield from _tar_members(stream, name, kinds, loose=False)
+    if kinds == {"loose"}:
+        stream.seek(0)
+        yield from _tar_members(stream, name, kinds, loose=True)
+
+
+def _tar_members(
+    stream: BinaryIO, name: str, kinds: set[str], loose: bool
+) -> Iterator[tuple[Stream, str]]:
     unpacked = _Gunzip(stream, name)
     with tarfile.open(fileobj=unpacked, mode="r|") as archive:  # type: ignore[call-overload]
         while member := archive.next():
             archive.members.clear()  # Or it would remember every member.
             if member.isfile() and is_data(member.name):
                 path = f"{name}/{member.name}"
+                if readers.is_divided(path) or readers.is_loose_text(path):
+                    kinds.add("divided" if readers.is_divided(path) else "loose")
+                if readers.is_loose_text(path) != loose:
+                    continue
                 if member.issparse():
                     raise DataError(f"{path} is a sparse file, which no text is. Remove it.")
                 if member.name.lower().endswith(".gz"):

@@ -19,8 +19,8 @@ from loader.conversion.options import Recipe
 from loader.conversion.runner import Call, Runner, Task, run_all
 from loader.games import Game
 from loader.hashing import derive_key, hash_all, keyed_hash
+from loader.layouts import trails
 from loader.positions import Positions
-from loader.trails import trails
 
 _KEY_COLUMNS = ("high", "low", "frame", "label", "copies", "place")
 _AT_ONCE = 2048  # positions whose trails fit the processor's cache

@@ -9,15 +9,16 @@ from collections.abc import Iterator, Sequence
 from loader.conversion import archives
 from loader.conversion.sources import Item
 from loader.prefetch import map_ahead, thread_pool
-from loader.readers.text import Rewound, Stream
+from loader.readers import File
+from loader.readers.text import Rewound
 from loader.storage import DiskPath, Folder
 
 SMALL_FILE = 1 << 20
 _DOWNLOADS = 16
 
 
-def texts(sources: Sequence[Folder], items: Sequence[Item]) -> Iterator[tuple[bytes | Stream, str]]:
-    """Each content with its name. A stream is good until the next one is asked for."""
+def texts(sources: Sequence[Folder], items: Sequence[Item]) -> Iterator[File]:
+    """A file's stream is good until the next file is asked for."""
     by_file = itertools.groupby(items, operator.itemgetter(0, 1))
     files = [(sources[source].at(path), list(group)) for (source, path), group in by_file]
     with contextlib.ExitStack() as cleanup:
@@ -30,7 +31,7 @@ def texts(sources: Sequence[Folder], items: Sequence[Item]) -> Iterator[tuple[by
             if content is None or archives.is_packed(file.path):
                 yield from _unpacked(file, content, group)
             else:
-                yield content, str(file)
+                yield File(content, str(file), group[0].named)
 
 
 def _read_if_small(entry: tuple[Folder, list[Item]]) -> bytes | None:
@@ -38,12 +39,11 @@ def _read_if_small(entry: tuple[Folder, list[Item]]) -> bytes | None:
     return file.read() if group[0].size <= SMALL_FILE else None
 
 
-def _unpacked(
-    file: Folder, content: bytes | None, group: list[Item]
-) -> Iterator[tuple[bytes | Stream, str]]:
+def _unpacked(file: Folder, content: bytes | None, group: list[Item]) -> Iterator[File]:
     stream = file.open() if content is None else io.BufferedReader(io.BytesIO(content))
+    named = group[0].named and not archives.is_archive(file.path)
     with stream, archives.blamed(file):
         members = (archives.zip_member(stream, i.member, str(file)) for i in group if i.member)
         for text, name in members if group[0].member else archives.texts(stream, str(file)):
             head = text.read(SMALL_FILE)
-            yield head if len(head) < SMALL_FILE else Rewound(head, text), name
+            yield File(head if len(head) < SMALL_FILE else Rewound(head, text), name, named)

@@ -20,8 +20,11 @@ from loader.conversion.runner import LocalRunner, Runner
 from loader.conversion.sources import find_items
 from loader.conversion.summary import Summary
 from loader.conversion.write import Written, write_shards
-from loader.errors import LoaderWarning, StorageError, UsageError, printable, whole_number
+from loader.errors import LoaderWarning, StorageError, UsageError, one_of, printable, whole_number
+from loader.games import GAMES
+from loader.games.game import MAX_SIZE
 from loader.prefetch import thread_pool
+from loader.readers.records import Choice
 from loader.shards import blocks
 from loader.shards.manifest import REJECTS, VERSION, Build, Manifest, Shard
 from loader.spool import Spool
@@ -43,6 +46,8 @@ def convert(
     holdout: float = 0.0,
     holdout_by: str = "game",
     max_bad: float = MAX_BAD,
+    game: str | None = None,
+    size: int | None = None,
     progress: bool = False,
 ) -> Summary:
     """Check, shuffle and store the positions in `source` as a dataset at `dest`.
@@ -57,10 +62,13 @@ def convert(
         holdout: The share that goes to the `val` split.
         holdout_by: "game" or "position": what stays whole on one side.
         max_bad: The share of bad rows beyond which nothing is published.
+        game, size: Choose among the games and board sizes found, and settle doubt.
         progress: Show progress on standard error.
     """
     started = time.perf_counter()
     recipe = Recipe.checked(seed, dedup, holdout, holdout_by)
+    one_of("game", game, (*GAMES, None))
+    choice = Choice(game, None if size is None else whole_number("size", size, 2, MAX_SIZE))
     max_bad = share("max_bad", max_bad)
     workers = None if workers is None else whole_number("workers", workers)
     named = [source] if isinstance(source, str | os.PathLike) else list(source)
@@ -80,7 +88,7 @@ def convert(
         items = listing.result()
         probes = [*sources, sources[items[-1].source].at(items[-1].path)]
         _check_nodes(runner, probes, destination)
-        intake = read_sources(runner, sources, items, recipe, max_bad, progress)
+        intake = read_sources(runner, sources, items, recipe, choice, max_bad, progress)
         corpus = intake.corpus
         build_id = _build_id(intake, recipe)
         destination.prepare(build_id)
@@ -111,6 +119,7 @@ def convert(
         duplicates_removed=counts["duplicates_removed"],
         full_history=counts["full_history"],
         counts=counts,
+        notes=intake.notes,
         bytes=manifest.bytes,
         seconds=time.perf_counter() - started,
         shards=len(written),

@@ -1,5 +1,6 @@
 """The first stage in the driver: have every file read, and judge what came of it."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,7 +9,9 @@ from loader.conversion.options import Recipe
 from loader.conversion.read import EXAMPLES, Report, read_items
 from loader.conversion.runner import Call, Handle, Runner, run_all
 from loader.conversion.sources import Item, no_data, share_out
-from loader.errors import DataError
+from loader.errors import DataError, UsageError
+from loader.games import Game
+from loader.readers.records import Choice
 from loader.storage import Folder
 
 
@@ -17,6 +20,7 @@ class Intake:
     corpus: Corpus
     files: int
     games: int
+    notes: list[str]
     rejected: int
     reject_batches: list[Handle]
     warnings: list[str]
@@ -27,17 +31,32 @@ def read_sources(
     sources: Sequence[Folder],
     items: Sequence[Item],
     recipe: Recipe,
+    choice: Choice,
     max_bad: float,
     shown: bool,
 ) -> Intake:
     calls = [
-        Call(read_items, (sources, run, max_bad == 0), weight=sum(item.weight for item in run))
+        Call(
+            read_items,
+            (sources, run, choice, max_bad == 0),
+            weight=sum(item.weight for item in run),
+        )
         for run in share_out(items, runner.workers)
     ]
     results = run_all(runner, calls, "reading", shown)
     reports: list[Report] = [result.note for result in results]
     outputs = [pair for r in results for pair in zip(r.outputs, r.note.chunks, strict=True)]
     chunks = [(handle, chunk) for handle, chunk in outputs if chunk]
+
+    games = sum((report.games for report in reports), Counter[Game]())
+    tallies = sum((report.tallies for report in reports), Counter[str]())
+    notes = [f"{what}: {count:,}" for what, count in sorted(tallies.items())]
+    if len(games) > 1:
+        found = "; ".join(f"{count:,} of {game}" for game, count in games.most_common())
+        raise UsageError(
+            f"A dataset has one game and one board size, but the games found are: {found}. "
+            "Choose with --game and --size."
+        )
 
     good = sum(int(chunk.sizes.sum()) for _, chunk in chunks)
     rejected = sum(report.rejected for report in reports)
@@ -51,13 +70,14 @@ def read_sources(
         )
         raise DataError("\n".join([*bad_rows, verdict]))
     if not good:
-        raise no_data(sources)
+        raise DataError("\n".join([*notes, str(no_data(sources))]))
 
     notices = sum(report.notices for report in reports)
     return Intake(
         corpus=number_positions(chunks, recipe),
         files=sum(report.files for report in reports),
-        games=sum(report.games for report in reports),
+        games=games.total(),
+        notes=notes,
         rejected=rejected,
         reject_batches=[handle for handle, chunk in outputs if not chunk],
         warnings=bad_rows + _examples([r.first_notices for r in reports], notices, "warnings"),

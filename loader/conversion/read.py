@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -15,8 +16,9 @@ from loader.conversion.sources import Item
 from loader.errors import DataError
 from loader.games import Game
 from loader.positions import Positions
-from loader.readers.records import Event, Played, Reject
-from loader.readers.text import Stream
+from loader.readers import File
+from loader.readers.events import Event, Played, Reject, Tally
+from loader.readers.records import Choice
 from loader.storage import Folder
 
 EXAMPLES = 5  # how many bad rows and warnings are quoted
@@ -40,26 +42,31 @@ class Report:
 
     chunks: list[Chunk | None] = field(default_factory=list)
     files: int = 0
-    games: int = 0
+    games: Counter[Game] = field(default_factory=Counter)
+    tallies: Counter[str] = field(default_factory=Counter)
     rejected: int = 0
     notices: int = 0
     first_rejects: list[str] = field(default_factory=list)
     first_notices: list[str] = field(default_factory=list)
 
 
-def read_items(sources: Sequence[Folder], items: Sequence[Item], strict: bool) -> Task:
+def read_items(
+    sources: Sequence[Folder], items: Sequence[Item], choice: Choice, strict: bool
+) -> Task:
     report = Report()
-    played: list[Played] = []
+    played: dict[Game, list[Played]] = {}
     rejects: list[Reject] = []
     waiting = 0
-    for event in _events(texts(sources, items), report):
+    for event in _events(texts(sources, items), choice, report):
         if isinstance(event, Played):
-            played.append(event)
-            report.games += len(event.sizes) - event.continues
+            played.setdefault(event.game, []).append(event)
+            report.games[event.game] += len(event.sizes) - event.continues
             waiting += len(event.positions)
             if waiting >= exchange.TASK_POSITIONS // 2:
-                yield _chunk(played, report)
-                played, waiting = [], 0
+                yield from (_chunk(parts, report) for parts in played.values())
+                played, waiting = {}, 0
+        elif isinstance(event, Tally):
+            report.tallies[event.what] += 1
         elif isinstance(event, Reject):
             message = f"{event.file}, line {event.line}: {event.reason}."
             if strict:
@@ -75,29 +82,27 @@ def read_items(sources: Sequence[Folder], items: Sequence[Item], strict: bool) -
             report.notices += 1
             if len(report.first_notices) < EXAMPLES:
                 report.first_notices.append(f"{event.file}, line {event.line}: {event.message}.")
-    if played:
-        yield _chunk(played, report)
+    yield from (_chunk(parts, report) for parts in played.values())
     if rejects:
         yield _reject_batch(rejects, report)
     return report
 
 
-def _events(files: Iterator[tuple[bytes | Stream, str]], report: Report) -> Iterator[Event]:
-    small: list[tuple[bytes, str]] = []
+def _events(files: Iterator[File], choice: Choice, report: Report) -> Iterator[Event]:
+    small: list[File] = []
     size = 0
-    for content, name in files:
+    for file in files:
         report.files += 1
-        if isinstance(content, bytes):
-            small.append((content, name))
-            size += len(content) + len(name)
-        if small and (size >= SMALL_FILE or not isinstance(content, bytes)):
-            yield from readers.read_small(small)
+        if isinstance(file.content, bytes):
+            small.append(file)
+            size += len(file.content) + len(file.name)
+        if size >= SMALL_FILE or not isinstance(file.content, bytes):
+            yield from readers.read(small, choice)
             small, size = [], 0
-        if not isinstance(content, bytes):
-            with archives.blamed(name):
-                yield from readers.read(content, name)
-    if small:
-        yield from readers.read_small(small)
+        if not isinstance(file.content, bytes):
+            with archives.blamed(file.name):
+                yield from readers.read([file], choice)
+    yield from readers.read(small, choice)
 
 
 def _chunk(played: list[Played], report: Report) -> Positions:

@@ -21,6 +21,7 @@ class Item(NamedTuple):
     source: int  # which source's store it is on
     path: str
     size: int
+    named: bool = False  # by the user
     member: zipfile.ZipInfo | None = None
 
     @property
@@ -41,17 +42,20 @@ def find_items(sources: Sequence[Folder]) -> list[Item]:
         except MissingError as error:
             raise UsageError(f"{source} does not exist. Check the path of the source.") from error
         if size is None:
-            for path, size, identity in source.walk(_is_wanted):
+            found = list(source.walk(_is_wanted))
+            if any(readers.is_divided(file.path) for file in found):
+                found = [file for file in found if not readers.is_loose_text(file.path)]
+            for path, size, identity in found:
                 if "/__MACOSX/" not in path[len(source.path) :]:
                     files.setdefault(identity, Item(number, path, size))
         else:
-            named.append((source.identity(), Item(number, source.path, size)))
+            named.append((source.identity(), Item(number, source.path, size, named=True)))
 
     # `convert folder/* DEST` names the siblings of data files too, and those are never data.
     paths = {item.path for item in files.values()} | {item.path for _, item in named}
     for identity, item in named:
         if item.path.removesuffix(SIBLING_ENDING) + ENDING not in paths:
-            files.setdefault(identity, item)
+            files[identity] = files.get(identity, item)._replace(named=True)
 
     items = [part for item in sorted(files.values()) for part in _unzipped(item, sources)]
     if not items:
@@ -63,7 +67,7 @@ def no_data(sources: Sequence[Folder]) -> DataError:
     where = str(sources[0]) + (f" or {len(sources) - 1} other sources" if sources[1:] else "")
     return DataError(
         f"No data was found in {where}. Looked, in every folder and every .zip or .tar.gz, for "
-        f"rows in {readers.LOOKED_FOR} (or the same with .gz). To read a file of another name, "
+        f"{readers.LOOKED_FOR} (or the same with .gz). To read rows from a file of another name, "
         "give that file itself as the source."
     )
 

@@ -24,6 +24,7 @@ class Summary:
     duplicates_removed: int
     full_history: int  # positions with all eight boards known, or all since the game began
     counts: dict[str, int]  # the manifest's counts, which docs/format.md lists
+    notes: list[str]  # what was passed over or assumed
     bytes: int
     seconds: float
     shards: int
@@ -42,7 +43,7 @@ class Summary:
         }
         verb = "Wrote" if self.changed or self.shards_kept < self.shards else "Already up to date:"
         title = f"{verb} {self.destination} ({self.game} {self.board_size}×{self.board_size})"
-        return table(title, rows)
+        return "\n".join([table(title, rows), *(f"  Note: {note}" for note in self.notes)])
 
 
 def count_rows(

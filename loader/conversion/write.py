@@ -15,11 +15,11 @@ from loader.conversion.runner import Call, Runner, Task, run_all
 from loader.errors import MissingError
 from loader.games import Game
 from loader.hashing import derive_key, permute_all
+from loader.layouts import layout_of
 from loader.positions import Positions
 from loader.shards import blocks
 from loader.shards.manifest import Column, Shard
 from loader.storage import Folder
-from loader.trails import has_full_history
 
 SHARD_POSITIONS = 1 << 20
 
@@ -82,7 +82,7 @@ def _write_shard(
     if not was_there:
         (folder / file).write(data)
     yield from ()
-    full = int(has_full_history(table, game).sum())
+    full = int(layout_of(game).has_full_history(table).sum())
     return Written(
         split, shard, blocks.describe_columns(table), table.cells.dtype.name, full, was_there
     )

@@ -4,18 +4,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loader.encodings.encoder import Encoder, Target
+from loader.encodings.encoding import Encoding
 from loader.games import Game
 from loader.positions import BOARDS
 
 
-class Boards(Encoder):
-    def __init__(self, target: Target) -> None:
-        super().__init__(target)
-        self._ages = target.constant(np.arange(BOARDS, dtype=np.uint8).reshape(-1, 1, 1))
+class Boards(Encoding):
+    def set_up(self) -> None:
+        self._ages = self.target.constant(np.arange(BOARDS, dtype=np.uint8).reshape(-1, 1, 1))
 
-    @staticmethod
-    def shape(game: Game) -> tuple[int, ...]:
+    def shape(self, game: Game) -> tuple[int, ...]:
         return BOARDS, game.size, game.size
 
     def on_device(self, trails: Tensor, to_play: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from loader.compiled import kernel
 from loader.encodings.buffers import Buffers
-from loader.encodings.encoder import Encoder, Target
+from loader.encodings.encoding import Encoding
 from loader.encodings.streaming import LINE, fence, stream_line
 from loader.games import BLACK, Game
 from loader.positions import BOARDS
@@ -14,17 +14,16 @@ from loader.positions import BOARDS
 PLANES = 2 * BOARDS + 1
 
 
-class Planes(Encoder):
-    def __init__(self, target: Target) -> None:
-        super().__init__(target)
+class Planes(Encoding):
+    def set_up(self) -> None:
+        target = self.target
         self._bits = target.constant(1 << np.arange(BOARDS, dtype=np.uint8)[:, None])
         self._buffers = Buffers()
         # The kernels write the bits of a one as an integer, and so serve every dtype.
         one = torch.ones(1, dtype=target.dtype, device="cpu").view(torch.uint8).numpy()
         self._one = one.view(f"i{len(one)}")[0]
 
-    @staticmethod
-    def shape(game: Game) -> tuple[int, ...]:
+    def shape(self, game: Game) -> tuple[int, ...]:
         return PLANES, game.size, game.size
 
     def on_device(self, trails: Tensor, to_play: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from loader.batch import Batch
 from loader.encodings.boards import Boards
-from loader.encodings.encoder import DTYPES, checked_device, checked_target
+from loader.encodings.encoding import DTYPES, checked_device, checked_target
 from loader.encodings.history import stack_planes
 from loader.errors import DataError, UsageError, one_of
 from loader.feed.device import DeviceAssembler
@@ -74,7 +74,7 @@ def _boards_of_blocks(records: list[Record], device: torch.device) -> Batch:
     table = table.with_columns(
         depth=np.minimum(table["depth"], BOARDS - 1), mask=np.array(True), symmetry=np.array(0)
     )
-    assembler = DeviceAssembler(Boards(checked_target(games.pop(), device).resolved()))
+    assembler = DeviceAssembler(Boards().bound(checked_target(games.pop(), device).resolved()))
     return assembler.receive(assembler.send(table))
 
 

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from loader.batch import Batch
-from loader.encodings.encoder import Encoder
+from loader.encodings.encoding import Encoding
+from loader.feed.device_trails import DeviceTrails
 from loader.feed.parcel import SMALL, Parcel, pack
-from loader.positions import BOARDS, Positions
+from loader.positions import Positions
 
 
 @dataclass(frozen=True)
@@ -22,12 +23,11 @@ class Delivery:
 
 
 class DeviceAssembler:
-    def __init__(self, encoder: Encoder) -> None:
+    def __init__(self, encoder: Encoding) -> None:
         self._encoder, self._target = encoder, encoder.target
         game, device = self._target.game, self._target.device
-        self._cell_maps = self._target.constant(game.cell_maps.astype(np.int64).ravel())
+        self._trails = DeviceTrails(self._target)
         self._move_maps = self._target.constant(game.move_maps.astype(np.int64).ravel())
-        self._ones = self._target.constant(((2 << np.arange(BOARDS)) - 1).astype(np.uint8))
         self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def send(self, samples: Positions) -> Delivery:
@@ -53,37 +53,21 @@ class DeviceAssembler:
             buffer = buffer.to(self._target.device)
         sections = delivery.parcel.opened(buffer)
         small = dict(zip(SMALL, sections.pop("small").long(), strict=True))
-        index, cells = sections.pop("index"), sections.pop("cells")
-        trails = self._trails_from_moves(cells, small["count"], small["depth"], small["symmetry"])
+        trails = self._trails(sections.pop("cells"), sections.pop("board", None), small)
         moves = torch.add(small["move"], small["symmetry"], alpha=self._target.game.num_moves)
-        return Batch(
+        batch = Batch(
             inputs=self._encoder.on_device(trails, small["to_play"]),
             move=self._move_maps.index_select(0, moves),
             to_play=small["to_play"],
             outcome=small["outcome"].float(),
             has_outcome=small["has_outcome"].bool(),
             mask=small["mask"].bool(),
-            index=index.clone(),
-            extras={
-                name: values.to(
-                    torch.float32 if values.is_floating_point() else torch.int64, copy=True
-                )
-                for name, values in sections.items()
-            },
+            index=sections.pop("index").clone(),
+            extras={name: _widened(values) for name, values in sections.items()},
         )
+        return self._encoder.complete(batch, trails)
 
-    def _trails_from_moves(
-        self, cells: Tensor, count: Tensor, depth: Tensor, symmetry: Tensor
-    ) -> Tensor:
-        """(S,) stones of B positions, oldest first → uint8 (B, 2, N·N)."""
-        area, stones = self._target.game.num_cells, len(cells)
-        sample = torch.repeat_interleave(count, output_size=stones)
-        after = torch.arange(1, stones + 1, device=cells.device)
-        age = count.cumsum(0).index_select(0, sample).sub_(after)
-        image = torch.add(cells, symmetry.index_select(0, sample), alpha=area)
-        # The newest stone is the opponent's, which is side 1.
-        side = torch.add(~age & 1, sample, alpha=2)
-        slot = self._cell_maps.index_select(0, image).add_(side, alpha=area)
-        seen = self._ones.index_select(0, torch.minimum(age, depth.index_select(0, sample)))
-        trails = seen.new_zeros(len(count) * 2 * area)
-        return trails.scatter_(0, slot, seen).view(-1, 2, area)
+
+def _widened(values: Tensor) -> Tensor:
+    wide = torch.float32 if values.is_floating_point() else torch.int64
+    return values.to(torch.bool if values.dtype == torch.bool else wide, copy=True)

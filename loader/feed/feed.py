@@ -9,8 +9,8 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from loader.batch import Batch
-from loader.encodings import ENCODERS
-from loader.encodings.encoder import Target, checked_target
+from loader.encodings import find_encoding
+from loader.encodings.encoding import Encoding, Target, checked_target
 from loader.errors import UsageError, one_of, whole_number
 from loader.feed import pipeline, ranks
 from loader.feed.cursor import Cursor, Pass
@@ -34,7 +34,7 @@ class Feed(IterableDataset[Batch]):
         path: A dataset's folder or URL.
         batch_size: Samples a step on this rank.
         split: "train" or "val".
-        encoding: What `inputs` holds; see docs/encodings.md.
+        encoding: What `inputs` holds, by name or as an object with options; see docs/encodings.md.
         history: How many boards to show, 1 to 8. The planes of older ones are zero.
         shuffle: If False, positions come in the order of their index.
         augment: Apply one of the game's symmetries to each sample, label included.
@@ -55,7 +55,7 @@ class Feed(IterableDataset[Batch]):
         batch_size: int,
         *,
         split: str = "train",
-        encoding: str = "planes",
+        encoding: str | Encoding = "planes",
         history: int = BOARDS,
         shuffle: bool = True,
         augment: bool = False,
@@ -70,7 +70,6 @@ class Feed(IterableDataset[Batch]):
         threads: int | None = None,
         timeout: float = TIMEOUT,
     ) -> None:
-        one_of("encoding", encoding, ENCODERS)
         one_of("backend", backend, (None, "numba", "torch"))
         if not (isinstance(timeout, int | float) and timeout > 0):
             raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}.")
@@ -83,8 +82,9 @@ class Feed(IterableDataset[Batch]):
         self._parents_rank: tuple[int, int] | None = None
 
         root = locate(path, timeout)
-        self._split = Split(root, read_manifest(root), split)
-        self._encoder = ENCODERS[encoding]
+        manifest = read_manifest(root)
+        self._split, self._splits = Split(root, manifest, split), tuple(manifest.positions)
+        self._encoding = find_encoding(encoding, self._split.game)
         self._target: Target = checked_target(self._split.game, device, dtype, channels_last)
         on_cpu = self._target.device.type == "cpu"
         if backend == "numba" and not on_cpu:
@@ -103,7 +103,7 @@ class Feed(IterableDataset[Batch]):
     @property
     def input_shape(self) -> tuple[int, ...]:
         """Of one sample, such as (17, 15, 15)."""
-        return self._encoder.shape(self._split.game)
+        return self._encoding.shape(self._split.game)
 
     @property
     def num_moves(self) -> int:
@@ -114,6 +114,11 @@ class Feed(IterableDataset[Batch]):
     def num_positions(self) -> int:
         """In the split, over all ranks."""
         return self._split.positions
+
+    @property
+    def splits(self) -> tuple[str, ...]:
+        """All that the dataset has."""
+        return self._splits
 
     @property
     def batch_size(self) -> int:
@@ -204,9 +209,10 @@ class Feed(IterableDataset[Batch]):
         this = begun or self._cursor.begin(global_batch)
         steps, end = self._steps(this.start, this.workers), self._steps(0, 1).stop
         order = Order(split.block_sizes, split.lanes, self._seed, this.epoch, self._shuffle)
-        sampling = Sampling(self._batch_size, *self._rank_and_world(), self._augment, self._history)
+        history = min(self._history, self._encoding.boards)
+        sampling = Sampling(self._batch_size, *self._rank_and_world(), self._augment, history)
         threads = self._threads or min(torch.get_num_threads(), _MOST_THREADS)
-        encoder = self._encoder(self._target.resolved())
+        encoder = self._encoding.bound(self._target.resolved())
         made = pipeline.batches(split, order, sampling, steps, encoder, self._backend, threads)
         try:
             for step in steps:

@@ -4,13 +4,13 @@ import numpy as np
 import torch
 
 from loader.batch import Batch
-from loader.encodings.encoder import Encoder
+from loader.encodings.encoding import Encoding
+from loader.layouts import trails
 from loader.positions import Positions, extra_columns
-from loader.trails import trails
 
 
 class HostAssembler:
-    def __init__(self, encoder: Encoder) -> None:
+    def __init__(self, encoder: Encoding) -> None:
         self._encoder, self._game = encoder, encoder.target.game
 
     def prepare(self, window: Positions) -> Positions:
@@ -28,7 +28,7 @@ class HostAssembler:
         """`samples` is a slice of a prepared window."""
         columns, tensor = samples.columns, torch.from_numpy
         seen = trails(samples, self._game, columns["symmetry"])
-        return Batch(
+        batch = Batch(
             inputs=self._encoder.on_host(seen, columns["to_play"]),
             move=tensor(columns["move"]),
             to_play=tensor(columns["to_play"]),
@@ -38,7 +38,8 @@ class HostAssembler:
             index=tensor(columns["index"]),
             extras={name: tensor(columns[name]) for name in extra_columns(samples)},
         )
+        return self._encoder.complete(batch, tensor(seen))
 
 
 def _widened(values: np.ndarray) -> np.ndarray:
-    return values.astype(np.float32 if values.dtype.kind == "f" else np.int64)
+    return values.astype({"f": np.float32, "b": np.bool_}.get(values.dtype.kind, np.int64))

@@ -30,7 +30,8 @@ def pack(samples: Positions, pinned: bool) -> Parcel:
     for row, name in zip(small, SMALL, strict=True):
         row[:] = samples.columns[name]
     arrays = {"index": samples["index"], "small": small, "cells": samples.cells}
-    arrays |= {name: samples[name] for name in extra_columns(samples)}
+    others = [*extra_columns(samples), *samples.columns.keys() & {"board"}]
+    arrays |= {name: samples[name] for name in others}
 
     spans, size = {}, 0
     for name, array in arrays.items():

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 
 from loader.batch import Batch
-from loader.encodings.encoder import Encoder
+from loader.encodings.encoding import Encoding
 from loader.feed.device import DeviceAssembler
 from loader.feed.host import HostAssembler
 from loader.feed.order import Order
@@ -27,7 +27,7 @@ def batches(
     order: Order,
     sampling: Sampling,
     steps: range,
-    encoder: Encoder,
+    encoder: Encoding,
     backend: str,
     threads: int,
 ) -> Generator[Batch, None, None]:

@@ -4,11 +4,13 @@ One coordinate rule holds for all: the first axis is the letter, the second the 
 cell = letter × N + (number − 1).
 """
 
+import math
 import re
 import string
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -18,6 +20,30 @@ BLACK, WHITE = 1, -1
 MAX_SIZE = len(string.ascii_lowercase)
 
 
+class Illegal(IntEnum):
+    """Why a replay stopped early."""
+
+    NO = 0
+    OFF_BOARD = 1
+    OCCUPIED = 2
+    FLIPS_NOTHING = 3
+    KO = 4
+    SUICIDE = 5
+    NO_PAWN_MOVE = 6
+    GAME_OVER = 7
+
+
+class Replay(NamedTuple):
+    """A game as m turns, each with the board before it."""
+
+    boards: np.ndarray  # int8 (m, N·N), or (m, 0) where the moves say it all
+    to_play: np.ndarray  # int8 (m,): 0 for a turn that is no sample, such as a forced pass
+    moves: np.ndarray  # int16 (m,)
+    played: int  # how many actions were legal
+    illegal: int  # an `Illegal`
+    score: float = math.nan  # for Black, where the last board decides it
+
+
 @dataclass(frozen=True)
 class Game:
     """A game on a square board whose moves are cells. Subclasses override what differs."""
@@ -25,7 +51,8 @@ class Game:
     size: int
 
     name: ClassVar[str]
-    layout: ClassVar[str]  # how `Positions.cells` holds the history; see `loader.trails`
+    layout: ClassVar[str]  # how `Positions.cells` holds the history; see `loader.layouts`
+    score_column: ClassVar[str | None] = None  # in extras: the final score for the side to move
 
     def __str__(self) -> str:
         return f"{self.name} {self.size}×{self.size}"
@@ -55,8 +82,16 @@ class Game:
         """int16 (S, num_moves): where each symmetry sends each move."""
         return self.cell_maps
 
-    def move_name(self, move: int) -> str:
-        return cell_name(move, self.size)
+    def move_cells(self, move: int, to_play: int) -> list[int]:
+        """The cells that a move names: none for a pass."""
+        return [move] if move < self.num_cells else []
+
+    def move_name(self, move: int, to_play: int = BLACK) -> str:
+        return "-".join(cell_name(c, self.size) for c in self.move_cells(move, to_play)) or "pass"
+
+    def replay(self, actions: np.ndarray) -> Replay:
+        """Play a record's int64 actions, up to the first illegal one. A negative one always is."""
+        raise NotImplementedError
 
 
 def cell_name(cell: int, board_size: int = 15) -> str:
@@ -74,4 +109,4 @@ def cell_number(name: str, board_size: int = 15) -> int:
         if letter < board_size and 0 <= number < board_size:
             return letter * board_size + number
     last = cell_name(board_size * board_size - 1, board_size)
-    raise UsageError(f"{name[:20]!r} is not a cell from a1 to {last}")
+    raise UsageError(f"{name[:20]!r} is not a cell from a1 to {last}.")

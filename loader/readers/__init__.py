@@ -1,24 +1,104 @@
-"""One reader an input format: bytes → positions."""
+"""One reader an input format: bytes → positions. This file says which reads what."""
 
-from collections.abc import Iterator, Sequence
+import io
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
-from loader.readers import divided
-from loader.readers.records import Event
-from loader.readers.text import Stream
+from loader.games import Breakthrough, Othello
+from loader.readers import divided, move_lines, pgn, psq, sgf, text, wthor
+from loader.readers.events import Event, Reject, Tally
+from loader.readers.records import Choice, Record, play
 
-LOOKED_FOR = f"*{divided.ENDING}"
+Reader = Callable[[text.Stream, str, Choice], Iterator[Record | Event]]
+
+_BY_ENDING: dict[str, Reader] = {
+    divided.ENDING: divided.read,
+    ".psq": psq.read,
+    ".sgf": sgf.read,
+    ".wtb": wthor.read,
+}
+_SURE_ENDINGS = tuple(_BY_ENDING)
+_LOOSE_ENDINGS = (".txt", ".pgn")  # Only their content tells whether these hold games.
+_SIBLING = re.compile(rf"{re.escape(divided.SIBLING_ENDING)}$|^[a-o]\d+(_[a-o]\d+)+\.txt$")
+_HEAD = 1 << 13
+
+LOOKED_FOR = f"rows in *{divided.ENDING}, and game records in *.psq, *.sgf, *.wtb, *.pgn and *.txt"
 
 
-def is_data(name: str) -> bool:
-    """Whether a file that was found in a folder or an archive, named in lower case, is read."""
-    return name.endswith(divided.ENDING)
+class File(NamedTuple):
+    content: bytes | text.Stream  # bytes if it is small
+    name: str
+    named: bool  # by the user, rather than found in a folder or an archive
 
 
-def read(stream: Stream, name: str) -> Iterator[Event]:
-    """Read a file of any size."""
-    return divided.read(stream, name)
+def may_be_data(name: str) -> bool:
+    """Whether to look into a file that was found. `name` is in lower case, with no folder."""
+    if name.endswith(_SURE_ENDINGS):
+        return True
+    return name.endswith(_LOOSE_ENDINGS) and not _SIBLING.search(name)
 
 
-def read_small(files: Sequence[tuple[bytes, str]]) -> Iterator[Event]:
-    """The same for many small files at once, as (content, name)."""
-    return divided.read_small(files)
+def is_divided(name: str) -> bool:
+    return name.lower().endswith((divided.ENDING, f"{divided.ENDING}.gz"))
+
+
+def is_loose_text(name: str) -> bool:
+    """Beside divided files, such a file is one of the repository's notes, not a list of games."""
+    return name.lower().endswith((".txt", ".txt.gz")) and not is_divided(name)
+
+
+def read(files: Sequence[File], choice: Choice) -> Iterator[Event]:
+    """Small files are quicker when many are read in one call."""
+    rows, others = [], []
+    for file in files:
+        if (
+            isinstance(file.content, bytes)
+            and is_divided(file.name)
+            and choice.admits(divided.GAME)
+        ):
+            rows.append((file.content, file.name))
+        else:
+            others.append(file)
+    if rows:
+        yield from divided.read_small(rows)
+    yield from play(itertools.chain.from_iterable(_read(file, choice) for file in others), choice)
+
+
+def _read(file: File, choice: Choice) -> Iterator[Record | Event]:
+    stream = io.BytesIO(file.content) if isinstance(file.content, bytes) else file.content
+    head, name = stream.read(_HEAD), file.name.lower().removesuffix(".gz")
+    reader = next((r for ending, r in _BY_ENDING.items() if name.endswith(ending)), None)
+    if reader in (psq.read, sgf.read) and (what := text.stand_in(head)):
+        # Such a file is usually one game of thousands, so it is set aside like one bad row.
+        return iter([Reject(file.name, 1, head.decode(errors="replace"), f"the file is {what}")])
+    if reader or file.named:
+        text.refuse_stand_ins(head, file.name)
+    reader = reader or _by_content(head, file.named, choice)
+    if reader:
+        return reader(text.Rewound(head, stream), file.name, choice)
+    return iter([Tally("files passed over, being in no format that is read")])
+
+
+def _by_content(head: bytes, named: bool, choice: Choice) -> Reader | None:
+    if wthor.has_header(head):
+        return wthor.read
+    start = b"".join(text.utf8(io.BytesIO(head))).decode(errors="replace")
+    lines = [bare for line in start.splitlines() if (bare := line.strip(' \t,;"\ufeff'))][:8]
+    forced = choice.game if named else None
+    if any(psq.HEADER.match(line) for line in lines):
+        return psq.read
+    if re.match(r"\(\s*;", "".join(lines)):
+        return sgf.read
+    if any(pgn.TAG.match(line) or line.startswith("1. ") for line in lines):
+        if pgn.BREAKTHROUGH_START.search(start) or forced == Breakthrough.name:
+            return pgn.read_breakthrough
+        if pgn.OTHELLO_START.search(start) or forced == Othello.name:
+            return pgn.read_othello
+    if not any(divided.LABELLED.search(line) for line in lines):
+        if any(move_lines.GOMOKU_LINE.match(line) for line in lines):
+            return move_lines.read_gomoku
+        if any(move_lines.OTHELLO_LINE.match(line) for line in lines) or forced == Othello.name:
+            return move_lines.read_othello
+    return divided.read if named else None

@@ -1,55 +1,102 @@
-"""What a reader yields: positions by game, bad rows, and warnings."""
+"""Game records, whatever their format → positions: every move played, with that move as label."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from loader.games import Game
-from loader.positions import Positions
-from loader.readers.digests import game_digests
+from loader.games.game import Illegal, Replay
+from loader.layouts import layout_of
+from loader.positions import index_dtype
+from loader.readers.events import Event, Played, Reject, Tally
+
+NOT_A_MOVE = -1  # the action for text that names no move
+
+_TURNS_AT_ONCE = 1 << 15
+_REASONS = {
+    Illegal.OFF_BOARD: "is not a move on the board",
+    Illegal.OCCUPIED: "is on an occupied cell",
+    Illegal.FLIPS_NOTHING: "flips no disc",
+    Illegal.KO: "retakes a ko at once",
+    Illegal.SUICIDE: "is suicide",
+    Illegal.NO_PAWN_MOVE: "is not one that a pawn of the side to move can make",
+    Illegal.GAME_OVER: "comes after the end of the game",
+}
 
 
-@dataclass(frozen=True, slots=True)
-class Played:
-    """The positions of g games one after another, or the next part of one very large game.
+@dataclass(frozen=True)
+class Choice:
+    """--game and --size: they select among what is found, and settle what a file leaves open."""
 
-    A solver's file counts as a game.
-    """
+    game: str | None = None
+    size: int | None = None
 
+    def admits(self, game: Game) -> bool:
+        return self.game in (None, game.name) and self.size in (None, game.size)
+
+
+@dataclass(slots=True)
+class Record:
+    """One game as its file states it, not yet checked."""
+
+    file: str
     game: Game
-    positions: Positions
-    sizes: np.ndarray  # int64 (g,), none of them zero
-    digests: np.ndarray  # uint64 (g, 2): each whole game, named by its parsed content
-    continues: bool = False
-
-    @staticmethod
-    def whole_games(game: Game, positions: Positions, sizes: np.ndarray) -> "Played":
-        sizes = sizes[sizes > 0]
-        return Played(game, positions, sizes, game_digests(game, positions, sizes))
+    actions: list[int] | np.ndarray  # as the game's `replay` takes them
+    source: Callable[[int], tuple[int, str]]  # an action's line and text
+    score: float = math.nan  # for Black; only its sign counts, unless the game has a score column
+    extras: dict[str, np.generic] = field(default_factory=dict)  # the same names for all of a game
 
 
-@dataclass(frozen=True, slots=True)
-class Reject:
-    """A row or a move that was set aside."""
-
-    file: str
-    line: int
-    text: str
-    reason: str
+def not_chosen(game: Game) -> Tally:
+    return Tally(f"games of {game} left out by --game or --size")
 
 
-@dataclass(frozen=True, slots=True)
-class Notice:
-    """Something that the user should hear of, though nothing was set aside for it."""
+def play(items: Iterable[Record | Event], choice: Choice) -> Iterator[Event]:
+    """Replay the records among `items`, and pass the events on."""
+    waiting: dict[Game, list[tuple[Record, Replay]]] = {}
+    turns = 0
+    for record in items:
+        if not isinstance(record, Record):
+            yield record
+        elif not choice.admits(record.game):
+            yield not_chosen(record.game)
+        else:
+            replay = record.game.replay(np.asarray(record.actions, np.int64))
+            if replay.illegal:
+                line, text = record.source(replay.played)
+                reason = f"move {text[:40]} {_REASONS[Illegal(replay.illegal)]}"
+                yield Reject(record.file, line, text, f"{reason}; the game is kept up to there")
+            if replay.to_play.any():
+                waiting.setdefault(record.game, []).append((record, replay))
+                turns += len(replay.moves)
+            if turns >= _TURNS_AT_ONCE:
+                yield from (_positions(game, games) for game, games in waiting.items())
+                waiting, turns = {}, 0
+    yield from (_positions(game, games) for game, games in waiting.items())
 
-    file: str
-    line: int
-    message: str
 
+def _positions(game: Game, games: list[tuple[Record, Replay]]) -> Played:
+    records, replays = zip(*games, strict=True)
+    boards, to_play, moves = (np.concatenate([r[field] for r in replays]) for field in range(3))
+    lengths = np.array([len(replay.moves) for replay in replays])
+    at = np.flatnonzero(to_play)
+    owner = np.repeat(np.arange(len(games)), lengths)[at]
+    turn = at - (np.cumsum(lengths) - lengths)[owner]
 
-Event = Played | Reject | Notice
-
-
-def constant(value: float, dtype: type) -> np.ndarray:
-    """A column with one value for all positions."""
-    return np.array(value, dtype)
+    # What the record states comes first, since a game can also be lost on time.
+    scores = np.array([r.score if not math.isnan(r.score) else end.score for r, end in games])
+    score = np.nan_to_num(scores)[owner] * to_play[at]
+    columns = {
+        "move": moves[at].astype(index_dtype(game.num_moves)),
+        "to_play": to_play[at],
+        "outcome": np.sign(score).astype(np.int8),
+        "has_outcome": ~np.isnan(scores)[owner],
+    }
+    if game.score_column:
+        columns[game.score_column] = score.astype(np.int8)
+    for name in records[0].extras:
+        columns[name] = np.array([record.extras[name] for record in records])[owner]
+    table = layout_of(game).store(game, boards, moves, at, turn).with_columns(**columns)
+    return Played.whole_games(game, table, np.bincount(owner))

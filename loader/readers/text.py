@@ -48,20 +48,24 @@ def long_line(name: str, line: int) -> DataError:
     )
 
 
-def refuse_stand_ins(head: bytes, name: str) -> None:
+def stand_in(head: bytes) -> str | None:
     """Name the two things that a failed download leaves in place of data."""
     if head.startswith(_LFS_POINTER):
-        raise DataError(f"{name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+        return "a Git LFS pointer, not the data; run `git lfs pull`"
     if _HTML.match(head):
-        raise DataError(
-            f"{name} is an HTML page, not the data. Download the raw file, not the page about it."
-        )
+        return "an HTML page, not the data; download the raw file"
+    return None
+
+
+def refuse_stand_ins(head: bytes, name: str) -> None:
+    if what := stand_in(head):
+        raise DataError(f"{name} is {what}.")
 
 
 def pieces(stream: Stream, name: str) -> Iterator[bytes]:
     """Yield whole lines. Only the file's last line can lack its newline, and comes alone."""
     rest, first = b"", True
-    for data in _utf8(stream):
+    for data in utf8(stream):
         if first:
             data, first = data.removeprefix(codecs.BOM_UTF8), False
             refuse_stand_ins(data, name)
@@ -80,7 +84,23 @@ def pieces(stream: Stream, name: str) -> Iterator[bytes]:
         yield rest.replace(b"\r", b"\n")
 
 
-def _utf8(stream: Stream) -> Iterator[bytes]:
+def lines(stream: Stream, name: str) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, with their numbers, and without a spreadsheet's padding."""
+    number = 0
+    try:
+        for piece in pieces(stream, name):
+            for line in piece.removesuffix(b"\n").decode(errors="replace").split("\n"):
+                number += 1
+                if len(line) > MAX_LINE:
+                    raise long_line(name, number)
+                if bare := line.strip(' \t,;"\u00a0\ufeff\x1a'):
+                    yield number, bare
+    except LongLineError:
+        raise long_line(name, number + 1) from None
+
+
+def utf8(stream: Stream) -> Iterator[bytes]:
+    """The stream in chunks, turned into UTF-8 if it is UTF-16 or UTF-32."""
     data = stream.read(PIECE)
     encoding = _wide_encoding(data)
     decoder = codecs.getincrementaldecoder(encoding)("replace") if encoding else None

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from loader.games import Game
+from loader.layouts import layout_of
 from loader.positions import Positions
 from loader.shards import tar
 from loader.shards.manifest import FORMAT, VERSION, Build, Column, Shard, known_game, to_words
@@ -99,9 +100,6 @@ def _checked(table: Positions, game: Game) -> Positions:
         raise ValueError("a column has the wrong type")
     if table.offsets[-1] != len(table.cells):
         raise ValueError("its counts do not add up to its cells")
-    if (
-        table.columns["move"].max() >= game.num_moves
-        or table.cells.max(initial=0) >= game.num_cells
-    ):
-        raise ValueError("a move is off the board")
+    if table.columns["move"].max() >= game.num_moves or not layout_of(game).fits(table, game):
+        raise ValueError("a move or a stone is off the board")
     return table

@@ -69,13 +69,19 @@ class DiskPath(Folder):
         self.replace(data)
 
     def replace(self, data: bytes) -> None:
+        with self.replacing() as file:
+            file.write(data)
+
+    @contextlib.contextmanager
+    def replacing(self) -> Iterator[BinaryIO]:
+        """A stream that becomes the file once it is whole."""
         folder = os.path.dirname(self.path)
         partial = f"{self.path}.{secrets.token_hex(4)}{PARTIAL}"
         with self._faults("write"):
             os.makedirs(folder, exist_ok=True)
             try:
                 with open(partial, "wb") as file:
-                    file.write(data)
+                    yield file
                     file.flush()
                     os.fsync(file.fileno())
                 os.replace(partial, self.path)

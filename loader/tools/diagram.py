@@ -14,7 +14,9 @@ def recent_moves(history: np.ndarray) -> dict[int, int]:
     """The cells played on between the known (T, N, N) boards, numbered from 1, oldest first."""
     flat, numbers = history.reshape(len(history), -1), {}
     for number, age in enumerate(range(len(history) - 2, -1, -1), 1):
-        for cell in np.flatnonzero((flat[age] != 0) & (flat[age + 1] == 0)):
+        changed = (flat[age] != 0) & (flat[age] != flat[age + 1])
+        placed = changed & (flat[age + 1] == 0)  # Without that, a pawn captured by moving there.
+        for cell in np.flatnonzero(placed if placed.any() else changed):
             numbers[int(cell)] = number
     return {cell: number for cell, number in numbers.items() if flat[0, cell]}
 
@@ -26,8 +28,10 @@ def diagram(history: np.ndarray, game: Game, marks: dict[int, str]) -> str:
     lines = [letters]
     for y in reversed(range(size)):
         cells = [
-            marks.get(x * size + y) or f"{_STONES[history[0, x, y]]}{numbers.get(x * size + y, '')}"
-            for x in range(size)
+            _STONES[history[0, x, y]] + str(numbers.get(x * size + y, "")) for x in range(size)
         ]
+        for x in range(size):
+            if mark := marks.get(x * size + y):
+                cells[x] = cells[x].strip(".") + mark
         lines.append(f"{y + 1:>2}  {''.join(f'{cell:<3}' for cell in cells)}{y + 1}")
     return "\n".join([*lines, letters])

@@ -13,12 +13,14 @@ from loader.positions import Positions
 from loader.readers import text
 from loader.readers.digests import game_digests
 from loader.readers.divided import parse, rows
-from loader.readers.records import Event, Notice, Played, Reject, constant
+from loader.readers.events import Event, Notice, Played, Reject, constant
+from loader.readers.records import Choice, not_chosen
 from loader.spool import Parked, Spool
 
 ENDING = ".board2action.txt"
 SIBLING_ENDING = ".hitted_record.txt"
 GAME = Gomoku(parse.SIZE)
+LABELLED = re.compile(r"\d\"?\s*[:;,\t]\s*\"?[a-z]\d+$", re.IGNORECASE)  # a row, not a whole game
 
 _SOLVED = {
     "to_play": constant(BLACK, np.int8),
@@ -33,8 +35,11 @@ _NO_OPENING = b"?\n"
 _CUT_LABEL = re.compile(rb"\b[a-oA-O]1$")
 
 
-def read(stream: text.Stream, name: str) -> Iterator[Event]:
+def read(stream: text.Stream, name: str, choice: Choice) -> Iterator[Event]:
     """A later row can cast doubt on an earlier one's order, so positions wait for the end."""
+    if not choice.admits(GAME):
+        yield not_chosen(GAME)
+        return
     file = _File(name)
     parts: list[Positions] = []
     parked: list[Parked] = []
@@ -74,7 +79,7 @@ def read_small(files: Sequence[tuple[bytes, str]]) -> Iterator[Event]:
     if sizes.any():
         yield Played.whole_games(GAME, _table(*columns), sizes)
     for file in np.flatnonzero(sizes == 0).tolist():
-        yield from read(io.BytesIO(files[file][0]), files[file][1])
+        yield from read(io.BytesIO(files[file][0]), files[file][1], Choice())
 
 
 def _opening(name: str) -> bytes:

@@ -44,6 +44,13 @@ def tidy(line: str) -> tuple[str, str | None]:
     return f"{spelling}:{cell_name(move)}", None
 
 
+def plain_board(line: str) -> str:
+    """The board or the moves of a line, respelt but not checked, without any label."""
+    fields = _fields(line)
+    board = _split_label(fields)[0] if fields else []
+    return ",".join(re.sub(r"\D", "", f) if _GROUPED.fullmatch(f) else f for f in board)
+
+
 def _fields(line: str) -> list[str]:
     """Undo what a spreadsheet does: quotes, other separators, padding and empty columns."""
     line = line.replace("\0", "\ufffd")

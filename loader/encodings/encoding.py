@@ -1,14 +1,18 @@
-"""What every encoding implements: trails (see `loader.trails`) → a model's inputs."""
+"""What every encoding implements: trails (see `loader.layouts`) → a model's inputs."""
 
+import copy
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from loader.batch import Batch
 from loader.errors import UsageError, one_of
 from loader.games import Game
+from loader.positions import BOARDS
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.uint8, torch.bool)
 
@@ -56,15 +60,25 @@ def checked_target(
     return Target(game, checked_device(device), dtype, bool(channels_last))
 
 
-class Encoder(ABC):
-    """An encoding, set up for one target. Several threads may use it at once."""
+class Encoding(ABC):
+    """A way to show positions to a model. Once bound, several threads may use it at once."""
 
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    game: ClassVar[str | None] = None  # the one game that it serves, if not all
+    boards: ClassVar[int] = BOARDS  # how many it looks at
+    target: Target
 
-    @staticmethod
+    def bound(self, target: Target) -> Self:
+        """A copy with its tables on the target's device."""
+        result = copy.copy(self)
+        result.target = target
+        result.set_up()
+        return result
+
+    def set_up(self) -> None:  # noqa: B027
+        """Make what `on_device` and `on_host` need."""
+
     @abstractmethod
-    def shape(game: Game) -> tuple[int, ...]:
+    def shape(self, game: Game) -> tuple[int, ...]:
         """Of one sample's inputs."""
 
     @abstractmethod
@@ -74,3 +88,7 @@ class Encoder(ABC):
     def on_host(self, trails: np.ndarray, to_play: np.ndarray) -> Tensor:
         """The same on the CPU, where a kernel may do better."""
         return self.on_device(torch.from_numpy(trails), torch.from_numpy(to_play))
+
+    def complete(self, batch: Batch, trails: Tensor) -> Batch:
+        """Add extras, or bring the label into the frame of the inputs."""
+        return batch

@@ -1,0 +1,80 @@
+"""Breakthrough on 8×8. White starts, from ranks 1 and 2, and wins by reaching rank 8.
+
+A move is 3 × the pawn's cell + its direction: 0 towards file a, 1 straight on, 2 towards file h.
+"""
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from loader.compiled import kernel
+from loader.games.game import BLACK, WHITE, Game, Illegal, Replay
+
+SIZE, CELLS = 8, 64
+PAWNS = 16  # of each side
+
+
+class Breakthrough(Game):
+    name = "breakthrough"
+    layout = "changes"
+
+    @property
+    def num_moves(self) -> int:
+        return 3 * CELLS
+
+    @cached_property
+    def cell_maps(self) -> np.ndarray:
+        """The only symmetry is from left to right."""
+        grid = np.arange(CELLS, dtype=np.int16).reshape(SIZE, SIZE)
+        return np.stack([grid.ravel(), grid[::-1].ravel()])
+
+    @cached_property
+    def move_maps(self) -> np.ndarray:
+        directions = np.array([[0, 1, 2], [2, 1, 0]], np.int16)
+        return (3 * self.cell_maps[:, :, None] + directions[:, None, :]).reshape(2, -1)
+
+    def move_cells(self, move: int, to_play: int) -> list[int]:
+        start, direction = divmod(move, 3)
+        return [start, start + SIZE * (direction - 1) + (1 if to_play == WHITE else -1)]
+
+    def replay(self, actions: np.ndarray) -> Replay:
+        """An action is 64 × the cell left + the cell reached."""
+        return Replay(*_replay(actions))
+
+
+@kernel
+def is_legal(board: np.ndarray, colour: int, start: int, end: int) -> bool:
+    """`board` is int8 (64,), and both cells are on it."""
+    across, up = end // SIZE - start // SIZE, end % SIZE - start % SIZE
+    if board[start] != colour or abs(across) > 1 or up != (1 if colour == WHITE else -1):
+        return False
+    return bool(board[end] != colour if across else board[end] == 0)
+
+
+@kernel
+def _replay(actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, int, int, float]:
+    boards, to_play = np.empty((len(actions), CELLS), np.int8), np.empty(len(actions), np.int8)
+    moves, board = np.empty(len(actions), np.int16), np.zeros(CELLS, np.int8)
+    for rank in range(2):
+        board[rank::SIZE], board[SIZE - 1 - rank :: SIZE] = WHITE, BLACK
+    turns, illegal, colour, score = 0, Illegal.NO, WHITE, math.nan
+    for action in actions:
+        start, end = divmod(action, CELLS)
+        if not math.isnan(score):
+            illegal = Illegal.GAME_OVER
+        elif not 0 <= start < CELLS:
+            illegal = Illegal.OFF_BOARD
+        elif not is_legal(board, colour, start, end):
+            illegal = Illegal.NO_PAWN_MOVE
+        if illegal != Illegal.NO:
+            break
+        for cell in range(CELLS):
+            boards[turns, cell] = board[cell]
+        to_play[turns], moves[turns] = colour, 3 * start + end // SIZE - start // SIZE + 1
+        captures = board[end] != 0
+        board[start], board[end] = 0, colour
+        if end % SIZE in (0, SIZE - 1) or (captures and not (board == -colour).any()):
+            score = float(colour)
+        turns, colour = turns + 1, -colour
+    return boards[:turns], to_play[:turns], moves[:turns], turns, illegal.value, score

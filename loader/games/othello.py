@@ -1,0 +1,82 @@
+"""Othello. Black starts, from e4 and d5. A move is a cell; passes are implied and no samples."""
+
+import math
+
+import numpy as np
+
+from loader.compiled import kernel
+from loader.games.game import BLACK, WHITE, Game, Illegal, Replay
+
+SIZE, CELLS = 8, 64
+_D4, _D5, _E4, _E5 = 27, 28, 35, 36
+
+
+class Othello(Game):
+    name = "othello"
+    layout = "changes"
+    score_column = "disc_difference"
+
+    def replay(self, actions: np.ndarray) -> Replay:
+        return Replay(*_replay(actions))
+
+
+@kernel
+def _replay(actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, int, int, float]:
+    most = 2 * min(len(actions), CELLS)
+    boards, to_play = np.empty((most, CELLS), np.int8), np.zeros(most, np.int8)
+    moves, board = np.zeros(most, np.int16), np.zeros(CELLS, np.int8)
+    board[_D5] = board[_E4] = BLACK
+    board[_D4] = board[_E5] = WHITE
+    turns, played, illegal, colour = 0, 0, Illegal.NO, BLACK
+    for cell in actions:
+        if not 0 <= cell < CELLS or board[cell]:
+            illegal = Illegal.OCCUPIED if 0 <= cell < CELLS else Illegal.OFF_BOARD
+            break
+        _keep(boards, turns, board)
+        if not _flip(board, cell, colour, True):
+            if _can_move(board, colour):
+                illegal = Illegal.FLIPS_NOTHING
+                break
+            turns, colour = turns + 1, -colour  # A forced pass, which repeats the board.
+            _keep(boards, turns, board)
+            if not _flip(board, cell, colour, True):
+                illegal = Illegal.FLIPS_NOTHING if _can_move(board, colour) else Illegal.GAME_OVER
+                break
+        to_play[turns], moves[turns] = colour, cell
+        turns, played, colour = turns + 1, played + 1, -colour
+
+    score = math.nan
+    if not _can_move(board, BLACK) and not _can_move(board, WHITE):
+        lead = board.sum()
+        score = float(lead + np.sign(lead) * np.sum(board == 0))  # Empty cells go to the winner.
+    return boards[:turns], to_play[:turns], moves[:turns], played, illegal.value, score
+
+
+@kernel
+def _keep(boards: np.ndarray, turn: int, board: np.ndarray) -> None:
+    for cell in range(CELLS):  # Numba's assignment of a whole row takes a division for each cell.
+        boards[turn, cell] = board[cell]
+
+
+@kernel
+def _flip(board: np.ndarray, cell: int, colour: int, play: bool) -> bool:
+    """Whether a disc on this empty cell would flip any. If so, and `play`, the move is made."""
+    legal = False
+    for across in range(-1, 2):
+        for up in range(-1, 2):
+            x, y, run = cell // SIZE + across, cell % SIZE + up, 0
+            while 0 <= x < SIZE and 0 <= y < SIZE and board[x * SIZE + y] == -colour:
+                x, y, run = x + across, y + up, run + 1
+            if run and 0 <= x < SIZE and 0 <= y < SIZE and board[x * SIZE + y] == colour:
+                legal = True
+                for step in range(run + 1 if play else 0):
+                    board[cell + step * (across * SIZE + up)] = colour
+    return legal
+
+
+@kernel
+def _can_move(board: np.ndarray, colour: int) -> bool:
+    for cell in range(CELLS):  # noqa: SIM110 - Numba has no generator expressions.
+        if not board[cell] and _flip(board, cell, colour, False):
+            return True
+    return False

@@ -1,0 +1,62 @@
+"""What a reader yields: positions by game, bad rows, and warnings."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from loader.games import Game
+from loader.positions import Positions
+from loader.readers.digests import game_digests
+
+
+@dataclass(frozen=True, slots=True)
+class Played:
+    """The positions of g games one after another, or the next part of one very large game.
+
+    A solver's file counts as a game.
+    """
+
+    game: Game
+    positions: Positions
+    sizes: np.ndarray  # int64 (g,), none of them zero
+    digests: np.ndarray  # uint64 (g, 2): each whole game, named by its parsed content
+    continues: bool = False
+
+    @staticmethod
+    def whole_games(game: Game, positions: Positions, sizes: np.ndarray) -> "Played":
+        sizes = sizes[sizes > 0]
+        return Played(game, positions, sizes, game_digests(game, positions, sizes))
+
+
+@dataclass(frozen=True, slots=True)
+class Reject:
+    """A row or a move that was set aside."""
+
+    file: str
+    line: int
+    text: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Notice:
+    """Something that the user should hear of, though nothing was set aside for it."""
+
+    file: str
+    line: int
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Tally:
+    """One more of something that the summary counts."""
+
+    what: str
+
+
+Event = Played | Reject | Notice | Tally
+
+
+def constant(value: float, dtype: type) -> np.ndarray:
+    """A column with one value for all positions."""
+    return np.array(value, dtype)

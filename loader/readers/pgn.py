@@ -1,0 +1,82 @@
+"""PGN: Othello games, and Little Golem's exports of Breakthrough."""
+
+import math
+import re
+from collections.abc import Iterator
+
+from loader.games import BLACK, WHITE, Breakthrough, Othello
+from loader.readers import text
+from loader.readers.events import Event
+from loader.readers.move_lines import OTHELLO_PASSES, cell_numbers
+from loader.readers.records import NOT_A_MOVE, Choice, Record
+
+TAG = re.compile(r'\[\s*(\w+)\s+"+(.*?)"*\s*\]')
+# Chess in PGN can look like either, so a game must also begin as only that game can.
+OTHELLO_START = re.compile(
+    r"\b1\.\s*(d3|c4|f5|e6)\s+(\{[^}]*\}\s*)?(c3|c5|e3|f4|d6|f6)\b", re.IGNORECASE
+)
+BREAKTHROUGH_START = re.compile(r"\b1\.\s*[a-h]2-[a-h]3\b|brkthr", re.IGNORECASE)
+
+_MOVE_NUMBER = re.compile(r"\b\d+\.+")
+_BRACKET = re.compile(r"([{}()])")
+_RESULT = re.compile(r"\*|\d+-\d+|1/2-1/2")
+_PAWN_MOVE = re.compile(r"([a-h][1-8])[-x:]?([a-h][1-8])[*#!?]*")
+_NO_MOVES = ("resign", "resigns", "timeout", "forfeit")
+_MOST_MOVES = 1000  # No legal game comes close, so what lies beyond is past an illegal move.
+
+Moves = list[tuple[int, str]]  # line and text
+
+
+def read_othello(stream: text.Stream, name: str, choice: Choice) -> Iterator[Record | Event]:
+    cells, game = cell_numbers(8), Othello(8)
+    for result, listed in _games(stream, name):
+        moves = [move for move in listed if move[1] not in OTHELLO_PASSES]
+        discs = [int(n) for n in result.split("-")] if re.fullmatch(r"\d\d?-\d\d?", result) else []
+        # A score that leaves out empty cells, or a bare 1-0, yields to the last board.
+        score = discs[0] - discs[1] if sum(discs) == game.num_cells else math.nan
+        actions = [cells.get(move, NOT_A_MOVE) for _, move in moves]
+        yield Record(name, game, actions, moves.__getitem__, score)
+
+
+def read_breakthrough(stream: text.Stream, name: str, choice: Choice) -> Iterator[Record | Event]:
+    cells, game = cell_numbers(8), Breakthrough(8)
+    for result, moves in _games(stream, name):
+        found = (_PAWN_MOVE.fullmatch(move) for _, move in moves)
+        actions = [cells[m[1]] * game.num_cells + cells[m[2]] if m else NOT_A_MOVE for m in found]
+        score = {"1-0": WHITE, "0-1": BLACK}.get(result, math.nan)
+        yield Record(name, game, actions, moves.__getitem__, score)
+
+
+def _games(stream: text.Stream, name: str) -> Iterator[tuple[str, Moves]]:
+    """Each game's result and main line. Comments and variations are left out."""
+    result, began, closers = "", False, list[str]()
+    moves: Moves = []
+    for number, line in text.lines(stream, name):
+        if tag := TAG.match(line):
+            if moves or tag[1].lower() == "event":
+                yield result, moves
+                result, moves = "", []
+            result = tag[2].strip() if tag[1].lower() == "result" else result
+            began, closers = True, []
+        elif began or _MOVE_NUMBER.match(line):  # What comes before is a title.
+            began = True
+            for word in _MOVE_NUMBER.sub(" ", _outside_brackets(line, closers)).lower().split():
+                if _RESULT.fullmatch(word):
+                    yield result or word, moves
+                    result, moves = "", []
+                elif word not in _NO_MOVES and word[0] != "$" and len(moves) < _MOST_MOVES:
+                    moves.append((number, word))
+    yield result, moves
+
+
+def _outside_brackets(line: str, closers: list[str]) -> str:
+    """`closers` carries the brackets that are still open from one line to the next."""
+    kept = []
+    for part in _BRACKET.split(line):
+        if closers and part == closers[-1]:
+            closers.pop()
+        elif part in ("{", "(") and closers[-1:] != ["}"]:
+            closers.append("}" if part == "{" else ")")
+        elif not closers:
+            kept.append(part)
+    return " ".join(kept)

@@ -1,0 +1,99 @@
+"""SGF's syntax: a stream of games → the properties along each main line, with their lines.
+
+It works on bytes. The properties that we use are ASCII, so a file's character set matters only
+where a two-byte character ends in a backslash or a bracket, or a name was cut mid-character.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from loader.errors import DataError
+from loader.readers import text
+
+MAX_GAME = 64 << 20  # bytes, with all variations and comments
+
+_START = re.compile(rb"\(\s*;")
+_DECLARES_UTF8 = re.compile(rb"CA\s*\[\s*utf-?8", re.IGNORECASE)
+_PLAIN = rb"(?:[^\\\]]++|\\.)*+"
+# After a high byte, a bracket ends the value only if SGF goes on from there.
+_GOES_ON = rb"(?=\s*+(?:[;()\[]|[A-Za-z]++\s*+\[|\Z))"
+_TWO_BYTE = (
+    rb"(?:[^\\\]\x80-\xff]++|[\x80-\xff]\\(?=\]" + _GOES_ON + rb")"
+    rb"|[\x80-\xff]\](?!" + _GOES_ON + rb")|[\x80-\xff]|\\.)*+"
+)
+_TOKENS = {
+    utf8: re.compile(rb"\s*+(?:([();])|([A-Za-z]*+)\s*+\[(" + value + rb")\])", re.DOTALL)
+    for utf8, value in ((True, _PLAIN), (False, _TWO_BYTE))
+}
+_UNFINISHED = re.compile(rb"\s*[A-Za-z]*\s*(\[|\Z)")
+
+
+class Tree(NamedTuple):
+    source: bytes
+    line: int  # of the source's first byte
+    nodes: list[list[tuple[bytes, bytes, int]]]  # each property's name, value and offset
+    fault: int | None  # where the main line stopped being SGF
+
+    def line_at(self, offset: int) -> int:
+        return self.line + self.source.count(b"\n", 0, offset)
+
+
+def trees(stream: text.Stream, name: str) -> Iterator[Tree]:
+    """Text before and between games is passed over, as the specification asks."""
+    chunks, data, at, line = text.utf8(stream), b"", 0, 1
+    while True:
+        start = _START.search(data, at)
+        begin = start.start() if start else max(at, len(data) - 64)
+        line += data.count(b"\n", at, begin)
+        parsed = _parse(data, begin) if start else None
+        if not parsed or parsed[3]:  # The game may go on in what has not been read.
+            if len(data) - begin > MAX_GAME:
+                raise DataError(
+                    f"{name}, line {line}: the game is larger than the limit of {MAX_GAME >> 20} "
+                    "MB. Check that the file is SGF, or remove the game's variations."
+                )
+            # Doubling what is held keeps the repeated parsing of a large game linear.
+            wanted = range(1 + (len(data) - begin) // text.PIECE)
+            if more := b"".join(chunk for _, chunk in zip(wanted, chunks, strict=False)):
+                data, at = data[begin:] + more, 0
+                continue
+            if not parsed:
+                return
+        nodes, fault, at, _ = parsed
+        yield Tree(data[begin:at], line, nodes, fault)
+        line += data.count(b"\n", begin, at)
+
+
+def _parse(
+    data: bytes, begin: int
+) -> tuple[list[list[tuple[bytes, bytes, int]]], int | None, int, bool]:
+    """The main line's nodes, its fault, where the game ends, and whether the data ran out."""
+    root_end = data.find(b";B[", begin, begin + 1024)
+    utf8 = _DECLARES_UTF8.search(data, begin, root_end if root_end > 0 else begin + 1024)
+    token = _TOKENS[bool(utf8)].match
+    nodes: list[list[tuple[bytes, bytes, int]]] = []
+    at, depth, on_main_line, name, fault = begin, 0, True, b"", None
+    while True:
+        if not (match := token(data, at)):
+            if on_main_line:
+                fault, on_main_line = at - begin, False
+            if _UNFINISHED.match(data, at):
+                return nodes, fault, len(data), True
+            at += 1  # On to the game's end, so that its variations do not pass for games.
+            continue
+        mark, label, value = match.groups()
+        if mark == b"(":
+            depth += 1
+        elif mark == b")":
+            depth, on_main_line = depth - 1, False  # The main line takes every first branch.
+            if depth == 0:
+                return nodes, fault, match.end(), False
+        elif on_main_line and mark:
+            nodes.append([])
+            name = b""
+        elif on_main_line:
+            # Old files write AddBlack for AB. A value with no name adds to the last property.
+            name = label.translate(None, b"abcdefghijklmnopqrstuvwxyz") or label.upper() or name
+            nodes[-1].append((name, value, match.start(3) - begin))
+        at = match.end()

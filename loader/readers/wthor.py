@@ -1,0 +1,57 @@
+"""WTHOR's .wtb: a 16-byte header, then 68 bytes for each Othello game."""
+
+import functools
+import math
+import struct
+from collections.abc import Iterator
+
+import numpy as np
+
+from loader.errors import DataError
+from loader.games import Othello
+from loader.readers import text
+from loader.readers.events import Event
+from loader.readers.records import NOT_A_MOVE, Choice, Record
+
+_HEADER = struct.Struct("<4xI4xB3x")  # the number of games, and the board's size or 0
+_GAME = np.dtype([("names", "<u2", 3), ("score", "u1"), ("best", "u1"), ("moves", "u1", 60)])
+_GAMES_AT_ONCE = 4096
+
+# A move is 10 × number + letter, both from 1.
+_ACTIONS = np.full(256, NOT_A_MOVE)
+_ACTIONS[np.add.outer(np.arange(1, 9), np.arange(10, 90, 10)).ravel()] = np.arange(64)
+
+
+def has_header(head: bytes) -> bool:
+    """It starts with the century, year, month and day of its making."""
+    dated = len(head) >= _HEADER.size and head[0] in (19, 20) and 1 <= head[2] <= 12
+    return dated and head[12] in (0, 8)
+
+
+def read(stream: text.Stream, name: str, choice: Choice) -> Iterator[Record | Event]:
+    """A bad move's "line" is the number of its game."""
+    header, game = stream.read(_HEADER.size), Othello(8)
+    if not header:
+        return
+    if len(header) < _HEADER.size or _HEADER.unpack(header)[1] not in (0, 8):
+        raise DataError(f"{name} is not a WTHOR file of 8×8 games. Remove it from the source.")
+    stated, count = _HEADER.unpack(header)[0], 0
+    while (data := stream.read(_GAMES_AT_ONCE * _GAME.itemsize)) and not len(data) % _GAME.itemsize:
+        games = np.frombuffer(data, _GAME)
+        lengths = ((games["moves"] > 0) * np.arange(1, 61)).max(axis=1).tolist()
+        rows = zip(games["moves"], lengths, games["score"].tolist(), strict=True)
+        for moves, length, discs in rows:
+            count += 1
+            score = 2 * discs - 64 if discs <= 64 else math.nan  # Black's, with empty cells won.
+            source = functools.partial(_source, count, moves)
+            yield Record(name, game, _ACTIONS[moves[:length]], source, score)
+    if data or count != stated:
+        raise DataError(
+            f"{name} is damaged or cut short: its size does not fit the {stated:,} games that its "
+            "header states. Fetch it again."
+        )
+
+
+def _source(game: int, moves: np.ndarray, action: int) -> tuple[int, str]:
+    number, letter = divmod(int(moves[action]), 10)
+    return game, f"{'abcdefgh'[letter - 1]}{number}" if 1 <= letter <= 8 else str(moves[action])

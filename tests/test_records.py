@@ -1,0 +1,243 @@
+"""Game records, with the oddities that real ones have."""
+
+import struct
+import tarfile
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import loader
+from loader import readers
+from loader.layouts import boards
+from loader.positions import Positions
+from loader.readers import File, text
+from loader.readers.events import Played, Reject
+from loader.readers.records import Choice
+from tests import oracles
+from tests.helpers import ROWS, convert, files, whole
+
+
+def read(content, name="game", **choice):
+    data = content if isinstance(content, bytes) else content.encode()
+    events = list(readers.read([File(data, name, True)], Choice(**choice)))
+    played = [event for event in events if isinstance(event, Played)]
+    table = Positions.concat([part.positions for part in played]) if played else None
+    rejects = [event for event in events if isinstance(event, Reject)]
+    return table, played[0].game if played else None, rejects
+
+
+def names(content, *name, **choice):
+    table, game, rejects = read(content, *name, **choice)
+    assert not rejects
+    return " ".join(map(game.move_name, table["move"].tolist(), table["to_play"].tolist()))
+
+
+def wthor(*games, stated=None):
+    header = struct.pack("<4BIHH4B", 20, 1, 1, 1, stated or len(games), 0, 2001, 8, 0, 22, 0)
+    return header + b"".join(
+        bytes(6) + bytes([s, s, *moves]).ljust(62, b"\0") for s, moves in games
+    )
+
+
+PSQ = "Piskvorky 15x15, 11:11, 0\n8,8,0\n10,11,5\n1,15,9\nA.zip\nB.zip\n-1\n1,Renju2\n"
+PAWNS = '[Event "brkthr"] \n[Result "0-1"] \n1. a2-b3 b7-b6 2. b3-b4 b6-a5 3. b4xa5 resign 0-1\n'
+SGF = "(;GM[1]SZ[9]KM[7.5]RE[W+R];B[ab];W[]C[hi \\] (;B[cc\\])](;B[cd];W[tt])(;B[ee]))"
+
+
+@pytest.mark.parametrize(
+    ("content", "moves"),
+    [
+        (PSQ, "h8 j11 a15"),
+        (PSQ.replace("\n", "\r\n").encode("utf-16"), "h8 j11 a15"),
+        ("My games\nH8_I9_I7\n\nh8_a1\n", "h8 i9 i7 h8 a1"),
+        ("moves,score\nF5D6C3 ,+4\n", "f5 d6 c3"),
+        ('[Event "x"]\n[Result "*"]\n1. F5 {a\ncomment} D6 (1... F6) 2. C3 *', "f5 d6 c3"),
+        ('[Event "none"]\n[Result "*"]\n*\n' + PAWNS, "a2-b3 b7-b6 b3-b4 b6-a5 b4-a5"),
+        (wthor((40, [56, 64, 33]), (32, [])), "f5 d6 c3"),
+        (SGF, "a2 pass c4 pass"),
+        (b"\xef\xbb\xbf(;B[ss](;W[aa](;W[ab])))junk(;Black[bb])", "s19 a1 a2 b2"),
+        ("(;SZ[20];B[tt])", "t20"),
+        ("(;" + "(;B[]" * 3000 + ")" * 3001, " ".join(["pass"] * 3000)),
+        ("(;CA[Shift_JIS]PB[表]SZ[9]PW[ゾ ゾ];B[ii])".encode("shift_jis"), "i9"),
+        ("(;PB[乗]SZ[9];B[ii])".encode("gbk"), "i9"),
+        (b"(;CA[UTF-8]PB[" + "李".encode()[:2] + b"]SZ[9];B[ii])", "i9"),
+        ("(;GM[4]RU[Renju];B[hh];W[hi])", "h8 h9"),
+    ],
+    ids=range(15),
+)
+def test_formats_are_recognised_and_read(content, moves):
+    assert names(content) == moves
+
+
+def test_two_byte_characters_swallow_nothing():
+    for charset, name in (("shift_jis", "表"), ("gbk", "乗"), ("big5", "功")):
+        assert name.encode(charset).endswith(b"\\")
+        assert read(f"(;PB[{name}]SZ[9];B[aa])".encode(charset))[1].size == 9
+
+
+@pytest.mark.parametrize(
+    ("content", "kept", "line", "reason"),
+    [
+        (PSQ.replace("1,15,9", "8,8,9"), 2, 4, "occupied"),
+        (PSQ.replace("1,15,9", "0,0,9"), 2, 4, "not a move on the board"),
+        (PSQ.replace("10,11,5", "10,1"), 1, 3, "not a move on the board"),
+        (PSQ.replace("10,11,5", "oops"), 1, 3, "not a move on the board"),
+        ("h8_i9\nh8_p1_i9\n", 3, 2, "not a move on the board"),
+        ("f5d6c3a1\n", 3, 1, "flips no disc"),
+        (wthor((32, [56]), (32, [56, 99])), 2, 2, "not a move on the board"),
+        (PAWNS.replace("b4xa5", "b4-b6"), 4, 3, "pawn"),
+        ("(;B[aa]\n;W[aa])", 1, 2, "occupied"),
+        ("(;SZ[9];B[aa];W[jj])", 1, 1, "not a move on the board"),
+        ("(;AB[ab][ba];B[cc];W[aa])", 1, 1, "suicide"),
+        ("(;AB[ba][ab][bc]AW[ca][bb][db][cc];B[cb];W[bb])", 1, 1, "ko"),
+        ("(;B[aa];W[bb]\n;B[c", 2, 2, "cut short"),
+        ("(;B[aa]?;W[bb](;B[cc])(;B[dd]))", 1, 1, "malformed"),
+        ("(;GM[4];B[aa];B[bb])", 1, 1, "in turn"),
+    ],
+    ids=range(15),
+)
+def test_an_illegal_move_is_one_bad_row(content, kept, line, reason):
+    table, _, (reject,) = read(content)
+    assert (len(table), reject.line) == (kept, line)
+    assert reason in reject.reason
+
+
+@pytest.mark.parametrize("content", [wthor((32, [56]))[:-1], wthor((32, [56]), stated=2)])
+def test_a_cut_wthor_file(content):
+    with pytest.raises(loader.DataError, match="cut short"):
+        read(content)
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "outcomes"),
+    [
+        (PSQ, "0_1_2_2.psq", [-1, 1, -1]),  # The trailer's digit is 1.
+        (PSQ, "0_1_2_0.psq", [0, 0, 0]),
+        (PSQ, "0x1-23(1).psq", None),
+        (PAWNS, "a", [-1, 1, -1, 1, -1]),
+        (PAWNS.replace("0-1", "*"), "a", None),
+        (wthor((40, [56, 64])), "a", [1, -1]),
+        ("f5d6c3", "a", None),
+        (SGF, "a", [-1, 1, -1, 1]),
+        (SGF.replace("W+R", "Draw"), "a", [0] * 4),
+        (SGF.replace("W+R", "Void"), "a", None),
+    ],
+    ids=range(10),
+)
+def test_outcomes(content, name, outcomes):
+    table = read(content, name)[0]
+    assert set(table["has_outcome"]) == {outcomes is not None}
+    assert table["outcome"].tolist() == (outcomes or [0] * len(table))
+
+
+def test_extras():
+    assert read(wthor((40, [56, 64])))[0]["disc_difference"].tolist() == [16, -16]
+    assert read(PSQ)[0]["rule"].tolist() == [3] * 3
+    for stated, komi in {
+        "7.5": 7.5,
+        "750": 7.5,
+        "375": 7.5,
+        "6,5": 6.5,
+        "-59.5": -59.5,
+        "": 0,
+    }.items():
+        table = read(f"(;KM[{stated}];B[aa])")[0]
+        assert (table["komi"][0], table["has_komi"][0]) == (komi, bool(stated))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "(;SZ[9]HA[2];AB[cc][gg];W[ee];W[ef];B[];W[aa])",
+        "(;SZ[9]AB[ba:bc]AW[ca:cc][ad][bd];B[ee];AE[ee]AW[ff];W[gg];B[hh])",
+        "(;SZ[9]AW[ba][bb][ac];B[aa];B[ab];W[aa])",  # Two stones take themselves off.
+    ],
+)
+def test_set_up_stones_and_odd_turns_equal_sgfmill(content):
+    table, game, _ = read(content)
+    ours = zip(
+        (b.tobytes() for b in boards(table, game)), table["to_play"], table["move"], strict=True
+    )
+    assert [list(ours)] == list(oracles.go_games(content.encode()))
+
+
+def test_where_an_sgf_stream_is_cut_changes_nothing(played, monkeypatch):
+    content = (
+        played["go"].file.read_text()[:3000].rpartition("(;")[0] + SGF + "\n(;SZ[9];B[aa];W[aa])"
+    )
+    table, _, rejects = read(content)
+    for piece in (13, 64, 257):
+        monkeypatch.setattr(text, "PIECE", piece)
+        again, _, again_rejects = read(content)
+        assert (again["move"].tolist(), again_rejects) == (table["move"].tolist(), rejects)
+
+
+def test_a_mixed_source_lists_what_it_holds(tmp_path):
+    source = tmp_path / "in"
+    source.mkdir()
+    (source / "a.psq").write_text(PSQ)
+    (source / "b.sgf").write_text(SGF + "(;SZ[13];B[aa];W[bb])")
+    (source / "result.pgn").write_text('[White "a"]\n[Result "1-0"]\n\n1. d4 d5 1-0\n')
+    with pytest.raises(
+        loader.UsageError, match=r"gomoku 15×15.* go 9×9.* go 13×13.*--game and --size"
+    ):
+        convert(source, tmp_path / "out")
+    summary = convert(source, tmp_path / "13", size=13)
+    assert (summary.game, summary.rows_read) == ("go", 2)
+    assert "read as Go" in str(summary)
+    assert "passed over" in str(summary)
+    assert convert(source, tmp_path / "five", game="gomoku", size=13).game == "gomoku"
+
+
+def test_solver_rows_and_tournament_games_together(corpus, tmp_path):
+    (tmp_path / "0_1_2_1.psq").write_text(PSQ.replace("1,15,9", "8,8,9"))
+    summary = convert([corpus, tmp_path], tmp_path / "out")
+    batch = whole(tmp_path / "out")
+    assert np.bincount(batch.extras["rule"]).tolist() == [0, ROWS, 0, 2]
+    assert batch.outcome[batch.to_play == -1].tolist() == [-1]
+    assert pq.read_table(summary.rejects_file)["text"].to_pylist() == ["8,8,9"]
+
+
+def test_loose_text_is_games_unless_divided_files_are_beside_it(tree_file, tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/a.txt").write_text("h8_h7_i7\n")
+    for number, rows in enumerate((3, len(tree_file.read_text().splitlines()))):
+        with tarfile.open(tmp_path / "in.tar.gz", "w:gz") as archive:
+            archive.add(tmp_path / "in", "in")
+        for source in ("in", "in.tar.gz"):
+            assert convert(tmp_path / source, tmp_path / f"{number}{source[-1]}").rows_read == rows
+        assert files(tmp_path / f"{number}n") == files(tmp_path / f"{number}z")
+        (tmp_path / "in" / tree_file.name).write_bytes(tree_file.read_bytes())
+
+
+SAMPLES = {
+    "a.psq": PSQ.encode(),
+    "a.pgn": PAWNS.encode(),
+    "a.sgf": SGF.encode() + b"(;GM[4]AB[aa:cc];B[hh])",
+    "a.wtb": wthor((40, [56, 64, 33, 34])),
+    "a.txt": b"f5d6c3d3c4\n",
+    "b.txt": b"h8_h7_i7\n",
+}
+
+
+@settings(max_examples=1500)
+@given(st.sampled_from(sorted(SAMPLES)), st.data())
+def test_mutated_records_never_crash(name, data):
+    content = bytearray(SAMPLES[name])
+    junk = st.binary(max_size=3) | st.text("0189aht[]();:,-x\n\\", max_size=3).map(str.encode)
+    for _ in range(data.draw(st.integers(1, 3))):
+        at = data.draw(st.integers(0, len(content)))
+        content[at : at + data.draw(st.sampled_from([0, 1, 1, 3, 99]))] = data.draw(junk)
+    try:
+        events = list(readers.read([File(bytes(content), name, True)], Choice()))
+    except loader.DataError:
+        return
+    for part in (event for event in events if isinstance(event, Played)):
+        present = boards(part.positions, part.game)[:, 0].reshape(len(part.positions), -1)
+        for board, move, side in zip(
+            present, part.positions["move"], part.positions["to_play"], strict=True
+        ):
+            assert all(board[cell] != side for cell in part.game.move_cells(int(move), side)[-1:])
