@@ -1,0 +1,134 @@
+"""Fit Othello pattern scores to the final disc difference: python -m jobs.fit_othello DATASET.
+
+The dataset needs a val split (convert with --holdout). Each stage gets a fit of its own, and is
+set beside a fit of the classic features and a constant.
+"""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import loader
+from loader.cli import report_errors
+from loader.tools.pictures import require_matplotlib
+
+_ENTRIES = loader.OthelloPatterns.num_inputs
+_FITS = ("patterns", "features", "constant")
+
+
+class Stage(NamedTuple):
+    indices: np.ndarray  # int32 (n, 46)
+    features: np.ndarray  # float32 (n, 8), the last of which is 1
+    target: np.ndarray  # int64 (n,)
+
+
+def load(dataset: str, split: str, stages: int) -> list[Stage]:
+    """The positions with a known result, by stage."""
+    encodings = loader.OthelloPatterns(stages=stages), loader.OthelloFeatures()
+    feeds = [
+        loader.Feed(dataset, 8192, split=split, encoding=e, shuffle=False, world_size=1)
+        for e in encodings
+    ]
+    parts = []
+    for batch, classic in zip(*feeds, strict=True):
+        columns = (
+            batch.inputs.int(),
+            classic.inputs,
+            *map(batch.extras.get, ("disc_difference", "stage")),
+        )
+        parts.append([np.asarray(column)[batch.mask & batch.has_outcome] for column in columns])
+    indices, features, target, stage = map(np.concatenate, zip(*parts, strict=True))
+    features = np.pad(features, ((0, 0), (0, 1)), constant_values=1)
+    return [Stage(*(a[stage == s] for a in (indices, features, target))) for s in range(stages)]
+
+
+def ridge_scores(
+    indices: np.ndarray, target: np.ndarray, ridge: float, rounds: int = 100
+) -> np.ndarray:
+    """Minimise |scores[indices].sum(1) − target|² + ridge |scores|² by conjugate gradients.
+
+    An entry that is never seen has no gradient, so its score stays 0.
+    """
+    flat = indices.ravel().astype(np.intp)
+
+    def spread(values: np.ndarray) -> np.ndarray:
+        return np.bincount(flat, np.repeat(values, indices.shape[1]), _ENTRIES)
+
+    scale = 1 / (np.bincount(flat, minlength=_ENTRIES) + ridge)  # Counts differ a millionfold.
+    scores, residual = np.zeros(_ENTRIES), spread(target)
+    direction = scale * residual
+    size = first = residual @ direction
+    for _ in range(rounds):
+        if size <= 1e-8 * first:
+            break
+        image = spread(direction[flat].reshape(indices.shape).sum(1)) + ridge * direction
+        step = size / (direction @ image)
+        scores += step * direction
+        residual -= step * image
+        size, before = residual @ (scale * residual), size
+        direction = scale * residual + size / before * direction
+    return scores
+
+
+def fit_stage(train: Stage, val: Stage, ridge: float) -> tuple[np.ndarray, dict[str, Any]]:
+    """The scores, and each fit's mean absolute error in discs on the held-out positions."""
+    mean = train.target.mean()
+    scores = ridge_scores(train.indices, train.target - mean, ridge)
+    weights = np.linalg.lstsq(train.features.astype(float), train.target)[0]
+    guesses = scores[val.indices].sum(1) + mean, val.features @ weights, mean
+    seen = np.bincount(train.indices.ravel(), minlength=_ENTRIES) > 0
+    errors = {n: np.abs(g - val.target).mean() for n, g in zip(_FITS, guesses, strict=True)}
+    facts = {"positions": len(val.target), "unseen": 1 - seen[val.indices].mean(), "offset": mean}
+    return scores, errors | facts
+
+
+def plot(rows: list[dict[str, Any]], file: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((6.5, 3.8), layout="constrained")
+    axes = figure.subplots()
+    for name in _FITS:
+        middles = [sum(row["discs"]) / 2 for row in rows]
+        axes.plot(middles, [row[name] for row in rows], marker="o", label=name)
+    axes.set(xlabel="discs on the board", ylabel="mean absolute error, in discs", ylim=0)
+    axes.set_title("Othello: the final disc difference of held-out games")
+    axes.legend()
+    figure.savefig(file, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("dataset")
+    parser.add_argument("--out", type=Path, default=Path("othello-fit"), metavar="DIR")
+    parser.add_argument("--stages", type=int, default=10)
+    parser.add_argument("--ridge", type=float, default=100, help="default: 100")
+    options = parser.parse_args()
+    if not options.ridge > 0:
+        raise loader.UsageError(f"--ridge must be positive, not {options.ridge}.")
+    val, train = (load(options.dataset, split, options.stages) for split in ("val", "train"))
+
+    scores, rows = np.zeros((options.stages, _ENTRIES), np.float32), []
+    print("| Discs | Held out | Patterns | Features | Constant | Never seen |\n" + "|---" * 6 + "|")
+    for stage in range(options.stages):
+        if len(train[stage].target) and len(val[stage].target):
+            scores[stage], row = fit_stage(train[stage], val[stage], options.ridge)
+            first, after = (4 - (-60 * s // options.stages) for s in (stage, stage + 1))
+            rows.append({"stage": stage, "discs": [first, after - 1], **row})
+            errors = " | ".join(f"{row[name]:.2f}" for name in _FITS)
+            print(
+                f"| {first}–{after - 1} | {row['positions']:,} | {errors} | {row['unseen']:.2%} |"
+            )
+    if not rows:
+        raise loader.DataError(f"{options.dataset} has too few games with a known result.")
+    options.out.mkdir(parents=True, exist_ok=True)
+    np.save(options.out / "scores.npy", scores)
+    (options.out / "metrics.json").write_text(json.dumps(rows, indent=2) + "\n")
+    require_matplotlib()
+    plot(rows, options.out / "errors.png")
+
+
+if __name__ == "__main__":
+    raise SystemExit(report_errors(main))

@@ -1,0 +1,84 @@
+"""A residual policy network on the 17 planes, and its checkpoints."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import loader
+
+CHECKPOINT = "checkpoint.pt"
+CHECKPOINT_VERSION = 1
+
+
+def _convolution(inputs: int, outputs: int) -> nn.Module:
+    # Unlike batch norm, this leaves a sample's scores independent of its batch and the world size.
+    return nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=1), nn.GroupNorm(1, outputs))
+
+
+class Policy(nn.Module):
+    """(B, 17, N, N) → a score for each cell, and for a pass if the game has one."""
+
+    def __init__(self, blocks: int, channels: int, passes: bool) -> None:
+        super().__init__()
+        self.stem = _convolution(17, channels)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(
+                _convolution(channels, channels), nn.ReLU(), _convolution(channels, channels)
+            )
+            for _ in range(blocks)
+        )
+        self.cells = nn.Conv2d(channels, 1, 1)
+        self.passing = nn.Linear(channels, 1) if passes else None
+
+    def forward(self, planes: Tensor) -> Tensor:
+        features = self.stem(planes).relu()
+        for block in self.blocks:
+            features = (features + block(features)).relu()
+        scores = [self.cells(features).flatten(1)]
+        if self.passing:
+            scores.append(self.passing(features.mean((2, 3))))
+        return only_empty_cells(torch.cat(scores, 1).float(), planes)
+
+
+def only_empty_cells(scores: Tensor, planes: Tensor) -> Tensor:
+    occupied = (planes[:, 0] + planes[:, 1]).flatten(1) > 0
+    padded = nn.functional.pad(occupied, (0, scores.shape[1] - occupied.shape[1]))
+    return scores.masked_fill(padded, -torch.inf)
+
+
+def cut_history(planes: Tensor, boards: Tensor) -> Tensor:
+    """Keep only each sample's newest `boards` (B,), and the colour plane."""
+    age = torch.arange(17, device=planes.device) // 2 % 8
+    return planes * (age < boards[:, None])[:, :, None, None]
+
+
+def save_checkpoint(folder: Path, content: dict[str, Any]) -> None:
+    """Whenever this is killed, the folder holds the old checkpoint or the new."""
+    partial = folder / f"{CHECKPOINT}.partial"
+    with partial.open("wb") as file:
+        torch.save({"version": CHECKPOINT_VERSION, **content}, file)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(folder / CHECKPOINT)
+
+
+def load_checkpoint(folder: Path) -> dict[str, Any]:
+    file = folder / CHECKPOINT
+    if not file.is_file():
+        raise loader.UsageError(f"{file} does not exist. Name the --out folder of jobs.train.")
+    try:
+        content = torch.load(file, map_location="cpu", weights_only=True)
+        version = int(content["version"])
+    except Exception as error:  # torch raises all kinds for a damaged file.
+        raise loader.DataError(
+            f"{file} is not a whole checkpoint. Restore or delete it."
+        ) from error
+    if version > CHECKPOINT_VERSION:
+        raise loader.DataError(
+            f"{file} has version {version}, and this release reads up to {CHECKPOINT_VERSION}. "
+            "Upgrade board-loader."
+        )
+    return dict(content)

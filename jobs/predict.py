@@ -1,0 +1,94 @@
+"""Ask a trained Gomoku model for moves: python -m jobs.predict DIR BOARD.
+
+BOARD is a row's board text, a list of moves such as h8_h7, or a file with one of those a line.
+For a file, one move is written for each line that is not blank, in order.
+"""
+
+import argparse
+import itertools
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import loader
+from jobs.policy import Policy, load_checkpoint
+from loader.cli import report_errors
+from loader.games import Gomoku
+from loader.readers import text
+from loader.readers.divided.rows import plain_board
+from loader.tools.diagram import SIDES, diagram
+
+_AT_ONCE = 256
+
+
+def position(board: str, size: int) -> tuple[np.ndarray, int]:
+    """The int8 (T, N, N) history, and the side to move."""
+    spelt = plain_board(board)
+    if "," in spelt:
+        history = np.array(loader.history_from_board(spelt), np.int8)
+    else:
+        history = np.array(loader.history_from_moves(spelt, size), np.int8)
+    if history.shape[1] != size:
+        raise loader.UsageError(f"The model plays on {size}×{size}, so give a list of moves.")
+    if history[0].sum() not in (0, 1) or history[0].all():
+        raise loader.UsageError("With these numbers of stones, neither side is to play.")
+    return history, 1 - 2 * int(history[0].sum())
+
+
+@torch.no_grad()
+def chances(model: Policy, positions: list[tuple[np.ndarray, int]]) -> torch.Tensor:
+    return model(torch.stack([loader.encode(*each) for each in positions])).softmax(1)
+
+
+def answer_board(model: Policy, board: str, size: int) -> None:
+    history, to_play = position(board, size)
+    best = chances(model, [(history, to_play)])[0].topk(min(5, int((history[0] == 0).sum())))
+    print(diagram(history, Gomoku(size), {int(best.indices[0]): "*"}))
+    print(f"\n{SIDES[to_play]} to play")
+    for chance, move in zip(best.values.tolist(), best.indices.tolist(), strict=True):
+        print(f"  {loader.cell_name(move, size):<4}{chance:6.1%}")
+
+
+def answer_file(model: Policy, file: str, size: int) -> None:
+    def parsed(number: int, line: str) -> tuple[np.ndarray, int]:
+        try:
+            return position(line, size)
+        except loader.UsageError as error:
+            raise loader.DataError(f"{file}, line {number}: {error}") from None
+
+    with open(file, "rb") as stream:
+        # Lines before the first that could be a board are a title.
+        lines = itertools.dropwhile(
+            lambda line: (
+                line[0] <= 5 and not re.search(r"\d{7}|\d,\d{3},|\b[a-z]\d", line[1], re.I)
+            ),
+            text.lines(stream, file),
+        )
+        while positions := list(itertools.starmap(parsed, itertools.islice(lines, _AT_ONCE))):
+            for move in chances(model, positions).argmax(1).tolist():
+                print(loader.cell_name(move, size))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, metavar="DIR")
+    parser.add_argument("board", metavar="BOARD")
+    options = parser.parse_args()
+    checkpoint = load_checkpoint(options.folder)
+    if checkpoint["game"] != Gomoku.name:
+        raise loader.UsageError(
+            f"The model plays {checkpoint['game']}, and this reads Gomoku only."
+        )
+    model = Policy(**checkpoint["network"])
+    model.load_state_dict(checkpoint["model"])
+    is_file = os.path.exists(options.board) and not os.path.isdir(options.board)
+    if not is_file and re.search(r"[/.]", options.board):
+        raise loader.UsageError(f"{options.board} is neither a file nor a board.")
+    (answer_file if is_file else answer_board)(model, options.board, checkpoint["board_size"])
+
+
+if __name__ == "__main__":
+    raise SystemExit(report_errors(main))

@@ -1,0 +1,136 @@
+"""Fit a policy network to a dataset's moves: python -m jobs.train DATASET --out DIR.
+
+It runs alone, under torchrun, or through `ray job submit`. Started again, it goes on from DIR.
+"""
+
+import argparse
+import json
+import math
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.nn.parallel import DistributedDataParallel
+
+import loader
+from jobs.evaluate import evaluate, label_counts
+from jobs.launch import launch
+from jobs.meter import Meter
+from jobs.policy import CHECKPOINT, Policy, cut_history, load_checkpoint, save_checkpoint
+from loader.cli import report_errors
+
+DEFAULT_SAMPLES = 50_000  # Without --epochs, as many epochs as it takes to see so many.
+
+
+def train(options: argparse.Namespace, device: torch.device) -> None:
+    make_feed = partial(loader.Feed, options.dataset, batch_size=options.batch_size, device=device)
+    feed = make_feed(augment=options.augment, seed=options.seed, channels_last=True)
+    if feed.num_moves not in (feed.board_size**2, feed.board_size**2 + 1):
+        raise loader.UsageError(f"This network picks a cell, which is no move in {feed.game}.")
+    epochs = options.epochs or math.ceil(DEFAULT_SAMPLES / feed.num_positions)
+    network = {"blocks": options.blocks, "channels": options.channels}
+    network["passes"] = feed.num_moves > feed.board_size**2
+    torch.manual_seed(options.seed)
+    model = Policy(**network).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    optimizer = torch.optim.AdamW(model.parameters(), options.lr)
+    scaler = torch.amp.GradScaler(device.type, enabled=device.type == "cuda")
+    parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "feed": feed}
+    resume(options.out, network, parts, feed.rank)
+    together = DistributedDataParallel(model) if dist.is_initialized() else model
+
+    def save() -> None:
+        if feed.rank == 0:
+            facts = {"network": network, "game": feed.game, "board_size": feed.board_size}
+            save_checkpoint(options.out, facts | {k: v.state_dict() for k, v in parts.items()})
+
+    saved, meter = time.monotonic(), Meter(feed, epochs)
+    for epoch in range(feed.epoch, epochs):
+        feed.set_epoch(epoch)
+        for batch in feed:
+            meter.received()
+            # All that varies from step to step follows from the feed's state, so resuming is exact.
+            seen = epoch * feed.num_positions + feed.state_dict()["place"]
+            done = seen / (epochs * feed.num_positions)
+            optimizer.param_groups[0]["lr"] = options.lr * min(20 * done, 2 * (1 - done), 1)
+            torch.manual_seed(seen * feed.world_size + feed.rank)
+            # A third of the samples keep only the present board, and a third all eight.
+            boards = torch.randint(-4, 14, batch.move.shape, device=device).clamp(1, 8)
+
+            with torch.autocast(device.type, enabled=scaler.is_enabled()):
+                scores = together(cut_history(batch.inputs, boards))
+            loss = (F.cross_entropy(scores, batch.move, reduction="none") * batch.mask).mean()
+            optimizer.zero_grad()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+            if time.monotonic() - saved >= options.checkpoint_seconds:
+                save()
+                saved = time.monotonic()
+            meter.stepped(loss, done)
+    save()
+
+    baseline = label_counts(make_feed(encoding="cells", batch_size=4096), device)
+    metrics = evaluate(model, make_feed(), baseline)
+    if "val" in feed.splits:
+        metrics["val"] = evaluate(model, make_feed(split="val"), baseline)
+    if feed.rank == 0:
+        (options.out / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")
+        for split in feed.splits:
+            result = metrics.get(split, metrics)
+            print(
+                f"{split}: top-1 {result['top1']:.1%}, top-5 {result['top5']:.1%} of "
+                f"{result['positions']:,} positions; top-1 from the present board alone "
+                f"{result['current_board_only']['top1']:.1%}, "
+                f"baseline {result['baseline']['top1']:.1%}"
+            )
+
+
+def resume(out: Path, network: dict[str, Any], parts: dict[str, Any], rank: int) -> None:
+    """Only rank 0 touches DIR, so under torchrun the nodes need not share a disk."""
+    found: list[Any] = [None]
+    if rank == 0:
+        out.mkdir(parents=True, exist_ok=True)
+        found = [load_checkpoint(out) if (out / CHECKPOINT).exists() else None]
+    if dist.is_initialized():
+        dist.broadcast_object_list(found)
+    if checkpoint := found[0]:
+        if checkpoint["network"] != network:
+            raise loader.UsageError(
+                f"{out} holds a network with {checkpoint['network']}, not {network}. "
+                "Give the same --blocks and --channels, or another --out."
+            )
+        for name, part in parts.items():
+            part.load_state_dict(checkpoint[name])
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("dataset")
+    add("--out", type=Path, required=True, metavar="DIR")
+    add("--epochs", type=positive, help=f"default: enough for {DEFAULT_SAMPLES:,} samples")
+    add("--batch-size", type=positive, default=32, help="on each rank (default: 32)")
+    add("--blocks", type=positive, default=4, help="residual blocks (default: 4)")
+    add("--channels", type=positive, default=32, help="default: 32")
+    add("--lr", type=float, default=0.003, help="the peak learning rate (default: 0.003)")
+    add("--augment", action="store_true", help="train on all symmetries")
+    add("--seed", type=int, default=0)
+    add("--checkpoint-seconds", type=float, default=60, help="default: 60")
+    add("--workers", type=positive, help="in a Ray job (default: one a GPU, or else one a node)")
+    options = parser.parse_args()
+    launch(partial(train, options), options.out, options.workers)
+
+
+if __name__ == "__main__":
+    raise SystemExit(report_errors(main))
