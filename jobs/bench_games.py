@@ -25,7 +25,7 @@ from loader.games import Game
 from loader.layouts import boards, trails
 from loader.positions import Positions
 from loader.readers.events import Played
-from loader.readers.records import Choice
+from loader.readers.records import Choice, play
 
 _BATCH = 4096
 
@@ -40,7 +40,7 @@ def read(file: Path) -> list[Played]:
 
 
 def openspiel_replay(game: Game, played: list[Played]) -> Callable[[], None]:
-    """It is handed its own action numbers, and stores nothing. We also parse, check and store."""
+    """It is handed its own action numbers, and stores nothing. We also check, store and hash."""
     import pyspiel
 
     rules, games = pyspiel.load_game(game.name), []
@@ -87,8 +87,10 @@ def main() -> None:
     if not names:
         raise loader.UsageError(f"{file} holds {game.name}, not Othello or Breakthrough.")
 
+    records = list(readers.parse(readers.File(file.read_bytes(), str(file), True), Choice()))
     entries = {
-        "replay": Entry(partial(again, partial(read, file)), len(table), 1),
+        "replay": Entry(partial(again, lambda: list(play(records, Choice()))), len(table), 1),
+        "parse and replay": Entry(partial(again, partial(read, file)), len(table), 1),
         "replay, plain": Entry(partial(again, openspiel_replay(game, played)), len(table), 1),
     }
     sample = table.take(np.random.default_rng(0).integers(len(table), size=_BATCH))
@@ -112,8 +114,8 @@ def main() -> None:
 
     rates = race(entries, seconds=0.5, rounds=3, shown=False)
     print("| On one core | Positions/s | Plain Python, or OpenSpiel | Ratio |\n|---|---|---|---|")
-    for name in (*names, "replay"):
-        ours, theirs = rates[name].median, rates[f"{name}, plain"].median
+    for name in (*names, "replay", "parse and replay"):
+        ours, theirs = rates[name].median, rates[f"{name.split()[-1]}, plain"].median
         print(f"| {name} | {ours:,.0f} | {theirs:,.0f} | {ours / theirs:.1f}× |")
 
 

@@ -8,6 +8,7 @@ import argparse
 import itertools
 import os
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -60,13 +61,11 @@ def answer_file(model: Policy, file: str, size: int) -> None:
             raise loader.DataError(f"{file}, line {number}: {error}") from None
 
     with open(file, "rb") as stream:
-        # Lines before the first that could be a board are a title.
-        lines = itertools.dropwhile(
-            lambda line: (
-                line[0] <= 5 and not re.search(r"\d{7}|\d,\d{3},|\b[a-z]\d", line[1], re.I)
-            ),
-            text.lines(stream, file),
-        )
+        lines = text.lines(stream, file)
+        first = list(itertools.islice(lines, 2))
+        if len(first) == 2 and not re.search(r"\d", first[0][1]):  # No board lacks a digit.
+            print(f"Line {first.pop(0)[0]} is taken for a header.", file=sys.stderr)
+        lines = itertools.chain(first, lines)
         while positions := list(itertools.starmap(parsed, itertools.islice(lines, _AT_ONCE))):
             for move in chances(model, positions).argmax(1).tolist():
                 print(loader.cell_name(move, size))

@@ -23,7 +23,7 @@ from jobs.meter import Meter
 from jobs.policy import CHECKPOINT, Policy, cut_history, load_checkpoint, save_checkpoint
 from loader.cli import report_errors
 
-DEFAULT_SAMPLES = 50_000  # Without --epochs, as many epochs as it takes to see so many.
+DEFAULT_SAMPLES = 130_000  # Without --epochs, as many epochs as it takes to see so many.
 
 
 def train(options: argparse.Namespace, device: torch.device) -> None:
@@ -39,6 +39,7 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), options.lr)
     scaler = torch.amp.GradScaler(device.type, enabled=device.type == "cuda")
     parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "feed": feed}
+    parts |= {"scaler": scaler} if scaler.is_enabled() else {}
     resume(options.out, network, parts, feed.rank)
     together = DistributedDataParallel(model) if dist.is_initialized() else model
 
@@ -105,7 +106,8 @@ def resume(out: Path, network: dict[str, Any], parts: dict[str, Any], rank: int)
                 "Give the same --blocks and --channels, or another --out."
             )
         for name, part in parts.items():
-            part.load_state_dict(checkpoint[name])
+            if name in checkpoint:  # One from a CPU has no scaler.
+                part.load_state_dict(checkpoint[name])
 
 
 def positive(text: str) -> int:
@@ -121,9 +123,9 @@ def main() -> None:
     add("--out", type=Path, required=True, metavar="DIR")
     add("--epochs", type=positive, help=f"default: enough for {DEFAULT_SAMPLES:,} samples")
     add("--batch-size", type=positive, default=32, help="on each rank (default: 32)")
-    add("--blocks", type=positive, default=4, help="residual blocks (default: 4)")
+    add("--blocks", type=positive, default=3, help="residual blocks (default: 3)")
     add("--channels", type=positive, default=32, help="default: 32")
-    add("--lr", type=float, default=0.003, help="the peak learning rate (default: 0.003)")
+    add("--lr", type=float, default=0.002, help="the peak learning rate (default: 0.002)")
     add("--augment", action="store_true", help="train on all symmetries")
     add("--seed", type=int, default=0)
     add("--checkpoint-seconds", type=float, default=60, help="default: 60")

@@ -27,7 +27,8 @@ def stage(name: str, total: float, shown: bool) -> Iterator[Advance]:
 
         def report() -> None:
             share, seconds = done / total if total else 1, time.monotonic() - started
-            print(f"{name}: {share:.0%} after {seconds:.1f} s", file=sys.stderr, flush=True)
+            with contextlib.suppress(OSError):  # A log reader that died must not end the work.
+                print(f"{name}: {share:.0%} after {seconds:.1f} s", file=sys.stderr, flush=True)
 
         def advance(amount: float) -> None:
             nonlocal done, printed

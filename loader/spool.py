@@ -41,18 +41,23 @@ class Spool:
             for array in arrays:
                 np.save(self._file, array, allow_pickle=False)
         except OSError as error:
-            raise StorageError(
-                f"{tempfile.gettempdir()}: cannot write temporary data ({error}). "
-                "Free some space there, or point TMPDIR at a larger disk."
-            ) from error
+            raise _fault(error) from error
         return parked
 
     def get(self, parked: Parked) -> Any:
         """What was put."""
         assert self._file
-        self._file.seek(parked.offset)
-        first = np.load(self._file, allow_pickle=False)
-        if parked.names is None:
-            return first
-        columns = {name: np.load(self._file, allow_pickle=False) for name in parked.names}
-        return Positions(columns, first)
+        try:
+            self._file.seek(parked.offset)
+            first = np.load(self._file, allow_pickle=False)
+            columns = {name: np.load(self._file, allow_pickle=False) for name in parked.names or ()}
+        except (OSError, ValueError, EOFError) as error:
+            raise _fault(error) from error
+        return first if parked.names is None else Positions(columns, first)
+
+
+def _fault(error: Exception) -> StorageError:
+    return StorageError(
+        f"{tempfile.gettempdir()}: cannot keep temporary data ({error}). "
+        "Free some space there, or point TMPDIR at a larger disk."
+    )

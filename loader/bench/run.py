@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,10 @@ import torch
 
 from loader.bench.contenders import Contenders
 from loader.bench.timing import Entry, hardware, race
-from loader.errors import DataError
+from loader.errors import DataError, LoaderWarning
 
 _OTHER_BATCHES = (256, 4096, 16384)
+_ENOUGH_POSITIONS = 100_000
 _STEP_SECONDS = 0.01
 _FIRST_BATCH = """
 import sys, time
@@ -34,6 +36,9 @@ Ratios = dict[str, tuple[str, str]]
 def measure(dataset: str, device: str, seconds: float, rounds: int, shown: bool) -> dict[str, Any]:
     """The report as JSON-safe values. Rates are positions a second."""
     of, threads = Contenders(dataset), min(torch.get_num_threads(), 4)
+    if of.split.positions < _ENOUGH_POSITIONS:
+        message = "The dataset is small, so padding and the start of each epoch distort the rates."
+        warnings.warn(message, LoaderWarning, stacklevel=2)
     with tempfile.TemporaryDirectory(prefix="board-loader-bench-") as scratch:
         entries, ratios = _stages(of)
         for count in sorted({1, threads}):
@@ -97,7 +102,7 @@ def _stages(of: Contenders) -> tuple[dict[str, Entry], Ratios]:
 def _against_memory(
     of: Contenders, threads: int, entries: dict[str, Entry], ratios: Ratios
 ) -> None:
-    for size in (1024, *_OTHER_BATCHES):
+    for size in (1024, *(size for size in _OTHER_BATCHES if 8 * size <= of.split.positions)):
         limit, make = ("torch.ones", of.ones) if size == 1024 else ("refill", of.refill)
         pair = _named("feed", size, threads), _named(limit, size, threads)
         entries[pair[0]] = Entry(partial(of.feed, size), size, threads)
@@ -109,13 +114,15 @@ def _on_accelerator(
     of: Contenders, device: str, threads: int, entries: dict[str, Entry], ratios: Ratios
 ) -> None:
     size = _OTHER_BATCHES[-1]
-    pairs = zip(of.feed(size, device=device), of.feed(size), strict=True)
-    for there, here in itertools.islice(pairs, 8):
-        back = there.to("cpu")
-        if not all(
-            torch.equal(getattr(back, n), getattr(here, n)) for n in ("inputs", "move", "index")
-        ):
-            raise DataError(f"Batches made on {device} differ from the CPU's. Please report this.")
+    held, busy = [], torch.ones(4096, 4096, device=device)
+    for batch in itertools.islice(of.feed(size, device=device), 12):
+        busy @ busy  # With the stream lagging, a buffer handed back too early would show.
+        held.append(batch)
+    for there, here in zip(held, of.feed(size), strict=False):
+        try:
+            torch.testing.assert_close(vars(there.to("cpu")), vars(here), rtol=0, atol=0)
+        except AssertionError as error:
+            raise DataError(f"Batches made on {device} differ from the CPU's: {error}") from error
     wait = partial(torch.accelerator.synchronize, torch.device(device))
     for name, make in {
         "feed": partial(of.feed, size, device=device),

@@ -68,6 +68,7 @@ def report_errors(run: Callable[[], None]) -> int:
             return INTERRUPTED
         except BrokenPipeError:  # Such as `| head`. Python would complain again when it exits.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 128 + signal.SIGPIPE
     return 0
 
 

@@ -3,10 +3,12 @@
 import contextlib
 import gzip
 import lzma
+import re
 import struct
 import tarfile
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
@@ -19,6 +21,10 @@ from loader.storage import Folder
 MAX_EXPANSION = 500
 FREE_EXPANSION = 16 << 20  # bytes that any file may unpack to
 
+NESTED = "archives inside archives passed over (unpack the outer one to read them)"
+LOOSE_TEXT = ".txt files passed over beside divided ones (name them as sources to read them)"
+
+_LITTER = re.compile(r"(?:^|/)(?:\.[^./]|__MACOSX/)")
 _TAR_ENDINGS = (".tar.gz", ".tgz")
 _ZIP_HEADER = struct.Struct("<4s22xHH")
 _DAMAGE = (
@@ -43,10 +49,14 @@ def is_packed(name: str) -> bool:
 
 
 def is_data(path: str) -> bool:
-    """Whether to read a file that was found rather than named. Hidden ones are litter."""
+    """Whether to read a file that was found rather than named."""
     name = path.rpartition("/")[2].lower()
-    litter = name.startswith(".") or "__MACOSX/" in path
-    return not litter and readers.may_be_data(name.removesuffix(".gz"))
+    return readers.may_be_data(name.removesuffix(".gz")) and not is_litter(path)
+
+
+def is_litter(path: str) -> bool:
+    """Hidden, or in a hidden folder, which may well be a snapshot of the rest."""
+    return bool(_LITTER.search(path))
 
 
 @contextlib.contextmanager
@@ -60,15 +70,18 @@ def blamed(name: object) -> Iterator[None]:
         raise DataError(f"{name} is damaged or cut short ({error}). Fetch it again.") from error
 
 
-def zip_members(file: Folder, size: int) -> list[zipfile.ZipInfo]:
+def zip_members(file: Folder, size: int, tallies: Counter[str]) -> list[zipfile.ZipInfo]:
     with file.open() as stream, blamed(file):
         refuse_stand_ins(stream.read(256), str(file))
-        members = [m for m in zipfile.ZipFile(stream).infolist() if is_data(_zip_path(m))]
+        members = zipfile.ZipFile(stream).infolist()
+    tallies[NESTED] += sum(is_archive(member.filename) for member in members)
+    members = [member for member in members if is_data(_zip_path(member))]
     if any(member.flag_bits & 1 for member in members):
         raise DataError(f"{file} is encrypted. Unpack it, and convert the folder.")
     # A member never yields more than it declares, so the limit can be checked before reading.
     _check_expansion(sum(member.file_size for member in members), size, file)
     if any(readers.is_divided(member.filename) for member in members):
+        tallies[LOOSE_TEXT] += sum(readers.is_loose_text(member.filename) for member in members)
         members = [member for member in members if not readers.is_loose_text(member.filename)]
     return sorted(members, key=_zip_path)
 
@@ -76,6 +89,8 @@ def zip_members(file: Folder, size: int) -> list[zipfile.ZipInfo]:
 def zip_member(stream: BinaryIO, member: zipfile.ZipInfo, name: str) -> tuple[Stream, str]:
     """Open a member without `ZipFile`, which would read the whole directory again in each task."""
     name = f"{name}/{_zip_path(member)}"
+    if not 0 <= member.header_offset < 2**62:
+        raise zipfile.BadZipFile("bytes are missing before the directory")
     stream.seek(member.header_offset)
     signature, *lengths = _ZIP_HEADER.unpack(stream.read(_ZIP_HEADER.size))
     if signature != b"PK\3\4":
@@ -84,30 +99,34 @@ def zip_member(stream: BinaryIO, member: zipfile.ZipInfo, name: str) -> tuple[St
     return _gunzipped(zipfile.ZipExtFile(stream, "r", member), name, member.compress_size), name
 
 
-def texts(stream: BinaryIO, name: str) -> Iterator[tuple[Stream, str]]:
+def texts(stream: BinaryIO, name: str, tallies: Counter[str]) -> Iterator[tuple[Stream, str]]:
     """The data files in a file that is not a zip, with their names: itself, or a tar's members."""
     if not name.lower().endswith(_TAR_ENDINGS):
         yield _gunzipped(stream, name), name
         return
     # Whether loose text is read depends on members that may come later, so it takes a second pass.
-    kinds: set[str] = set()
+    kinds: Counter[str] = Counter()
     yield from _tar_members(stream, name, kinds, loose=False)
-    if kinds == {"loose"}:
+    tallies[NESTED] += kinds["archive"]
+    if kinds["divided"]:
+        tallies[LOOSE_TEXT] += kinds["loose"]
+    elif kinds["loose"]:
         stream.seek(0)
         yield from _tar_members(stream, name, kinds, loose=True)
 
 
 def _tar_members(
-    stream: BinaryIO, name: str, kinds: set[str], loose: bool
+    stream: BinaryIO, name: str, kinds: Counter[str], loose: bool
 ) -> Iterator[tuple[Stream, str]]:
     unpacked = _Gunzip(stream, name)
     with tarfile.open(fileobj=unpacked, mode="r|") as archive:  # type: ignore[call-overload]
         while member := archive.next():
             archive.members.clear()  # Or it would remember every member.
+            kinds["archive"] += is_archive(member.name)
             if member.isfile() and is_data(member.name):
                 path = f"{name}/{member.name}"
-                if readers.is_divided(path) or readers.is_loose_text(path):
-                    kinds.add("divided" if readers.is_divided(path) else "loose")
+                kinds["divided"] += readers.is_divided(path)
+                kinds["loose"] += readers.is_loose_text(path)
                 if readers.is_loose_text(path) != loose:
                     continue
                 if member.issparse():

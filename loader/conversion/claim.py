@@ -58,7 +58,8 @@ class Claim:
 
     def confirm(self) -> None:
         """Call before changing what readers see."""
-        if not self.file.exists():
+        # A renewal that stalled may bring back a claim that was taken over, so look for rivals too.
+        if not self.file.exists() or self._rivals():
             raise StorageError(
                 f"{self._folder} was taken over by another conversion while this one was stalled. "
                 "Run the same command again when that has ended."

@@ -4,6 +4,7 @@ import contextlib
 import io
 import itertools
 import operator
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from loader.conversion import archives
@@ -17,7 +18,9 @@ SMALL_FILE = 1 << 20
 _DOWNLOADS = 16
 
 
-def texts(sources: Sequence[Folder], items: Sequence[Item]) -> Iterator[File]:
+def texts(
+    sources: Sequence[Folder], items: Sequence[Item], tallies: Counter[str]
+) -> Iterator[File]:
     """A file's stream is good until the next file is asked for."""
     by_file = itertools.groupby(items, operator.itemgetter(0, 1))
     files = [(sources[source].at(path), list(group)) for (source, path), group in by_file]
@@ -29,7 +32,7 @@ def texts(sources: Sequence[Folder], items: Sequence[Item]) -> Iterator[File]:
             contents = map_ahead(pool, _read_if_small, files, _DOWNLOADS)
         for (file, group), content in zip(files, contents, strict=True):
             if content is None or archives.is_packed(file.path):
-                yield from _unpacked(file, content, group)
+                yield from _unpacked(file, content, group, tallies)
             else:
                 yield File(content, str(file), group[0].named)
 
@@ -39,11 +42,15 @@ def _read_if_small(entry: tuple[Folder, list[Item]]) -> bytes | None:
     return file.read() if group[0].size <= SMALL_FILE else None
 
 
-def _unpacked(file: Folder, content: bytes | None, group: list[Item]) -> Iterator[File]:
+def _unpacked(
+    file: Folder, content: bytes | None, group: list[Item], tallies: Counter[str]
+) -> Iterator[File]:
     stream = file.open() if content is None else io.BufferedReader(io.BytesIO(content))
     named = group[0].named and not archives.is_archive(file.path)
     with stream, archives.blamed(file):
         members = (archives.zip_member(stream, i.member, str(file)) for i in group if i.member)
-        for text, name in members if group[0].member else archives.texts(stream, str(file)):
+        for text, name in (
+            members if group[0].member else archives.texts(stream, str(file), tallies)
+        ):
             head = text.read(SMALL_FILE)
             yield File(head if len(head) < SMALL_FILE else Rewound(head, text), name, named)

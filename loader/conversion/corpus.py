@@ -24,6 +24,7 @@ class Corpus:
     held_out: int  # by game
     constants: dict[str, np.ndarray]  # the columns that have one value throughout
     digest: str
+    distinct_games: int
 
 
 def number_positions(chunks: Sequence[tuple[Handle, Chunk]], recipe: Recipe) -> Corpus:
@@ -57,7 +58,9 @@ def number_positions(chunks: Sequence[tuple[Handle, Chunk]], recipe: Recipe) -> 
         if all(chunk.constants.get(name) == value for _, chunk in chunks)
     }
     game = chunks[0][1].game
-    return Corpus(game, parts, int(ends[-1]), int(sizes[held_out].sum()), constants, digest)
+    return Corpus(
+        game, parts, int(ends[-1]), int(sizes[held_out].sum()), constants, digest, int(last.sum())
+    )
 
 
 def _numbered(

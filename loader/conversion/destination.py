@@ -10,6 +10,7 @@ from loader.shards.manifest import FORMAT, MANIFEST, REJECTS, Manifest, read_man
 from loader.storage import Folder
 from loader.storage.base import PARTIAL
 
+_OUR_MANIFEST = re.compile(rf'"format"\s*:\s*"{FORMAT}"'.encode())
 _BUILD_FILE = re.compile(rf"[0-9a-f]{{16}}/((train|val)-\d{{6}}\.tar|{re.escape(REJECTS)})")
 
 
@@ -27,7 +28,7 @@ class Destination:
                     "folder. Add one."
                 )
         with contextlib.suppress(MissingError):
-            if FORMAT.encode() in (self.folder / MANIFEST).read_range(0, 100)[0]:
+            if _OUR_MANIFEST.search((self.folder / MANIFEST).read_range(0, 100)[0]):
                 return
         for name in self._names():
             stray = name.rpartition("/")[2] == ".DS_Store"

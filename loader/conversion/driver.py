@@ -8,6 +8,7 @@ import json
 import os
 import time
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from loader.conversion import cluster
@@ -79,8 +80,9 @@ def convert(
     destination.check_ours()
 
     with contextlib.ExitStack() as stack:
+        tallies: Counter[str] = Counter()
         # A long listing goes on while Ray starts; a short one reports its errors before that.
-        listing = stack.enter_context(thread_pool(1, "list")).submit(find_items, sources)
+        listing = stack.enter_context(thread_pool(1, "list")).submit(find_items, sources, tallies)
         with contextlib.suppress(TimeoutError):
             listing.result(timeout=0.2)
         stack.enter_context(destination.claimed())
@@ -88,7 +90,7 @@ def convert(
         items = listing.result()
         probes = [*sources, sources[items[-1].source].at(items[-1].path)]
         _check_nodes(runner, probes, destination)
-        intake = read_sources(runner, sources, items, recipe, choice, max_bad, progress)
+        intake = read_sources(runner, sources, items, tallies, recipe, choice, max_bad, progress)
         corpus = intake.corpus
         build_id = _build_id(intake, recipe)
         destination.prepare(build_id)
@@ -97,7 +99,7 @@ def convert(
 
         folder = destination.folder / build_id
         written = write_shards(runner, corpus, census, recipe.seed, folder, progress)
-        if intake.rejected and not (folder / REJECTS).exists():
+        if intake.rejected:
             from loader.conversion.rejects import write_rejects  # Parquet is slow to import.
 
             write_rejects(folder / REJECTS, map(runner.fetch, intake.reject_batches))

@@ -30,6 +30,7 @@ def read_sources(
     runner: Runner,
     sources: Sequence[Folder],
     items: Sequence[Item],
+    tallies: Counter[str],
     recipe: Recipe,
     choice: Choice,
     max_bad: float,
@@ -49,7 +50,7 @@ def read_sources(
     chunks = [(handle, chunk) for handle, chunk in outputs if chunk]
 
     games = sum((report.games for report in reports), Counter[Game]())
-    tallies = sum((report.tallies for report in reports), Counter[str]())
+    tallies = sum((report.tallies for report in reports), tallies)
     notes = [f"{what}: {count:,}" for what, count in sorted(tallies.items())]
     if len(games) > 1:
         found = "; ".join(f"{count:,} of {game}" for game, count in games.most_common())
@@ -73,8 +74,11 @@ def read_sources(
         raise DataError("\n".join([*notes, str(no_data(sources))]))
 
     notices = sum(report.notices for report in reports)
+    corpus = number_positions(chunks, recipe)
+    if copies := games.total() - corpus.distinct_games:
+        notes.append(f"games or files that are exact copies of another: {copies:,}")
     return Intake(
-        corpus=number_positions(chunks, recipe),
+        corpus=corpus,
         files=sum(report.files for report in reports),
         games=games.total(),
         notes=notes,

@@ -57,7 +57,7 @@ def read_items(
     played: dict[Game, list[Played]] = {}
     rejects: list[Reject] = []
     waiting = 0
-    for event in _events(texts(sources, items), choice, report):
+    for event in _events(texts(sources, items, report.tallies), choice, report):
         if isinstance(event, Played):
             played.setdefault(event.game, []).append(event)
             report.games[event.game] += len(event.sizes) - event.continues

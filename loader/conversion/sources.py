@@ -1,6 +1,7 @@
 """Finding the files to read, and sharing them out by bytes."""
 
 import zipfile
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from loader.conversion import archives
 from loader.errors import DataError, MissingError, UsageError
 from loader.readers.divided import ENDING, SIBLING_ENDING
 from loader.storage import Folder
+from loader.storage.base import Listed
 
 _TASK_BYTES = 64 << 20
 _FILE_COST = 32 << 10  # opening a file takes about as long as parsing this many bytes
@@ -32,7 +34,7 @@ class Item(NamedTuple):
         return _FILE_COST + self.size * (_TYPICAL_EXPANSION if packed else 1)
 
 
-def find_items(sources: Sequence[Folder]) -> list[Item]:
+def find_items(sources: Sequence[Folder], tallies: Counter[str]) -> list[Item]:
     """Every data file once, however many routes lead to it, sorted by path."""
     files: dict[str, Item] = {}
     named = []
@@ -42,22 +44,23 @@ def find_items(sources: Sequence[Folder]) -> list[Item]:
         except MissingError as error:
             raise UsageError(f"{source} does not exist. Check the path of the source.") from error
         if size is None:
-            found = list(source.walk(_is_wanted))
-            if any(readers.is_divided(file.path) for file in found):
-                found = [file for file in found if not readers.is_loose_text(file.path)]
-            for path, size, identity in found:
-                if "/__MACOSX/" not in path[len(source.path) :]:
-                    files.setdefault(identity, Item(number, path, size))
+            for path, size, identity in _found(source, tallies):
+                files.setdefault(identity, Item(number, path, size))
         else:
             named.append((source.identity(), Item(number, source.path, size, named=True)))
 
     # `convert folder/* DEST` names the siblings of data files too, and those are never data.
-    paths = {item.path for item in files.values()} | {item.path for _, item in named}
+    paths = {item.path.removesuffix(".gz") for item in (*files.values(), *(i for _, i in named))}
     for identity, item in named:
-        if item.path.removesuffix(SIBLING_ENDING) + ENDING not in paths:
+        plain = item.path.removesuffix(".gz")
+        sibling = plain.removesuffix(SIBLING_ENDING) + ENDING in paths
+        if not sibling and not (plain.endswith(".tmp") and plain[:-4] in paths):
             files[identity] = files.get(identity, item)._replace(named=True)
 
-    items = [part for item in sorted(files.values()) for part in _unzipped(item, sources)]
+    # `gzip -k` leaves one file in two forms.
+    present = {item.path for item in files.values()}
+    once = [i for i in files.values() if i.path[-3:] != ".gz" or i.path[:-3] not in present]
+    items = [part for item in sorted(once) for part in _unzipped(item, sources, tallies)]
     if not items:
         raise no_data(sources)
     return items
@@ -90,13 +93,19 @@ def share_out(items: Sequence[Item], workers: int) -> list[list[Item]]:
     return [runs[run] for run in order]
 
 
-def _is_wanted(name: str) -> bool:
-    return archives.is_data(name) or (archives.is_archive(name) and name[0] != ".")
+def _found(folder: Folder, tallies: Counter[str]) -> list[Listed]:
+    listed = folder.walk(lambda name: archives.is_data(name) or archives.is_archive(name))
+    found = [file for file in listed if not archives.is_litter(file.path[len(folder.path) :])]
+    if not any(readers.is_divided(file.path) for file in found):
+        return found
+    kept = [file for file in found if not readers.is_loose_text(file.path)]
+    tallies[archives.LOOSE_TEXT] += len(found) - len(kept)
+    return kept
 
 
-def _unzipped(item: Item, sources: Sequence[Folder]) -> Iterator[Item]:
+def _unzipped(item: Item, sources: Sequence[Folder], tallies: Counter[str]) -> Iterator[Item]:
     if not item.path.lower().endswith(".zip"):
         yield item
         return
-    for member in archives.zip_members(sources[item.source].at(item.path), item.size):
+    for member in archives.zip_members(sources[item.source].at(item.path), item.size, tallies):
         yield item._replace(member=member)

@@ -32,7 +32,9 @@ PATTERNS = (
     "a1 b1 c1 d1 e1 a2 b2 c2 d2 e2",
 )
 _LONGEST = 10
-_LANES = 48  # The 46 instances, rounded up to whole vector registers.
+_LANES = 48  # the 46 instances, rounded up to whole words
+# Multiplying by the second gathers the lowest bit of each byte in the highest byte.
+_LOWEST_BITS, _GATHER = uint64(0x0101010101010101), uint64(0x0102040810204080)
 
 
 class Tables(NamedTuple):
@@ -77,10 +79,11 @@ class OthelloPatterns(Staged):
     def set_up(self) -> None:
         cells, weights, starts, _ = tables()
         self._on_device = list(map(self.target.constant, tables()))
-        self._by_cell = np.zeros((64, _LANES), np.uint16)
-        np.add.at(
-            self._by_cell, (cells, np.arange(len(starts))[:, None]), weights.astype(np.uint16)
-        )
+        by_cell = np.zeros((64, _LANES), np.int64)
+        np.add.at(by_cell, (cells, np.arange(len(starts))[:, None]), weights)
+        # What the discs of one file add to each instance, as 16-bit lanes in 64-bit words.
+        discs = np.arange(256)[:, None] >> np.arange(8) & 1
+        self._by_file = (discs @ by_cell.reshape(8, 8, -1)).astype(np.uint16).view(np.uint64)
 
     def on_device(self, trails: Tensor, to_play: Tensor) -> Tensor:
         # Integers throughout: a matrix product would be rounded under autocast or TF32.
@@ -90,20 +93,24 @@ class OthelloPatterns(Staged):
         return entries[(digits * weights).sum(2) + starts].long()
 
     def on_host(self, trails: np.ndarray, to_play: np.ndarray) -> Tensor:
-        return torch.from_numpy(_indices(trails, self._by_cell, tables().starts, tables().entries))
+        files = trails.view(np.uint64)
+        return torch.from_numpy(_indices(files, self._by_file, tables().starts, tables().entries))
 
 
 @kernel
 def _indices(
-    trails: np.ndarray, by_cell: np.ndarray, starts: np.ndarray, entries: np.ndarray
+    files: np.ndarray, by_file: np.ndarray, starts: np.ndarray, entries: np.ndarray
 ) -> np.ndarray:
-    indices, sums = np.empty((len(trails), len(starts)), np.int64), np.empty(_LANES, np.uint16)
-    for i in range(len(trails)):
+    """`files` is uint64 (B, 2, 8): each file's eight trails as one word."""
+    indices, sums = np.empty((len(files), len(starts)), np.int64), np.empty(_LANES // 4, np.uint64)
+    lanes = sums.view(np.uint16)
+    for i in range(len(files)):
         sums[:] = 0
-        for cell in range(64):
-            digit = np.uint16((trails[i, 0, cell] & 1) + 2 * (trails[i, 1, cell] & 1))
-            for lane in range(by_cell.shape[1]):
-                sums[lane] += digit * by_cell[cell, lane]
+        for file in range(8):
+            mover = (files[i, 0, file] & _LOWEST_BITS) * _GATHER >> uint64(56)
+            opponent = (files[i, 1, file] & _LOWEST_BITS) * _GATHER >> uint64(56)
+            for word in range(_LANES // 4):
+                sums[word] += by_file[file, mover, word] + uint64(2) * by_file[file, opponent, word]
         for instance in range(len(starts)):
-            indices[i, instance] = entries[uint64(starts[instance] + sums[instance])]
+            indices[i, instance] = entries[uint64(starts[instance] + lanes[instance])]
     return indices

@@ -1,6 +1,7 @@
 """`collate`: records from a WebDataset pipeline of the user's own → one batch on the device."""
 
 import dataclasses
+import functools
 import io
 import json
 from collections.abc import Iterable, Mapping
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from loader.batch import Batch
 from loader.encodings.boards import Boards
-from loader.encodings.encoding import DTYPES, checked_device, checked_target
+from loader.encodings.encoding import DTYPES, Target, checked_device, checked_target
 from loader.encodings.history import stack_planes
 from loader.errors import DataError, UsageError, one_of
 from loader.feed.device import DeviceAssembler
@@ -74,8 +75,14 @@ def _boards_of_blocks(records: list[Record], device: torch.device) -> Batch:
     table = table.with_columns(
         depth=np.minimum(table["depth"], BOARDS - 1), mask=np.array(True), symmetry=np.array(0)
     )
-    assembler = DeviceAssembler(Boards().bound(checked_target(games.pop(), device).resolved()))
+    assembler = _assembler(checked_target(games.pop(), device).resolved())
     return assembler.receive(assembler.send(table))
+
+
+@functools.cache
+def _assembler(target: Target) -> DeviceAssembler:
+    """Kept, since copying its tables to the device makes the host wait."""
+    return DeviceAssembler(Boards().bound(target))
 
 
 def _boards_of_positions(records: list[Record], device: torch.device) -> Batch:

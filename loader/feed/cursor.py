@@ -36,7 +36,7 @@ class Pass:
     epoch: int
     start: int
     workers: int
-    number: int
+    moves: int  # how often the cursor had been set when it began
 
 
 class Cursor:
@@ -45,7 +45,7 @@ class Cursor:
         self.place = 0  # the first that has not been handed out
         self._shuffled = shuffled
         self._resume = _NONE
-        self._loads = self._passes = self._epoch_before_load = 0
+        self._loads = self._moves = self._epoch_before_load = 0
         self._began_in_worker = False
         self._worker_resume: tuple[int, bool] | None = None
         self._share()
@@ -109,11 +109,10 @@ class Cursor:
                 LoaderWarning,
                 stacklevel=4,
             )
-        self._passes += 1
-        return Pass(self.epoch, self.place, worker.num_workers if worker else 1, self._passes)
+        return Pass(self.epoch, self.place, worker.num_workers if worker else 1, self._moves)
 
     def advance(self, by: Pass, place: int, finished: bool) -> None:
-        if by.number == self._passes:  # An iterator that was superseded no longer moves the cursor.
+        if by.moves == self._moves:  # One from before a new epoch or a load no longer counts.
             self.place = place
             if finished:
                 self._shared[_FINISHED] = by.epoch
@@ -167,6 +166,6 @@ class Cursor:
 
     def _move(self, epoch: int, resume: int) -> None:
         self.epoch, self._resume, self.place = epoch, resume, max(resume, 0)
-        self._passes += 1
+        self._moves += 1
         if not get_worker_info():
             self._shared[: _WORKERS_AHEAD + 1] = epoch, resume, self._loads, 0, 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from loader.encodings.encoding import Encoding, Target, checked_target
 from loader.errors import UsageError, one_of, whole_number
 from loader.feed import pipeline, ranks
 from loader.feed.cursor import Cursor, Pass
+from loader.feed.iteration import Iteration
 from loader.feed.order import Order
 from loader.feed.state import pack_state, unpack_state
 from loader.feed.windows import Sampling
@@ -79,7 +81,8 @@ class Feed(IterableDataset[Batch]):
         self._threads = None if threads is None else whole_number("threads", threads, 1)
         self._shuffle, self._augment, self._drop_last = map(bool, (shuffle, augment, drop_last))
         self._told = ranks.told(rank, world_size)
-        self._parents_rank: tuple[int, int] | None = None
+        self._pickled_rank = (0, 1)
+        self._unpickled_in = 0  # a process id
 
         root = locate(path, timeout)
         manifest = read_manifest(root)
@@ -150,14 +153,14 @@ class Feed(IterableDataset[Batch]):
         """Start the epoch again; or, once after `load_state_dict`, go on from the saved place."""
         if not get_worker_info():
             self._cursor.rewind()
-            return _Iteration(self._batches(None), self._cursor)
+            return Iteration(self._batches(None), self._cursor)
         if self._target.device.type != "cpu":
             raise UsageError(
                 f"A DataLoader worker cannot make batches on {self._target.device}. Iterate the "
                 "feed itself, which is faster, or make it with device='cpu'."
             )
         # A worker must take up a saved place now, even if it is never asked for a batch.
-        return _Iteration(self._batches(self._cursor.begin(self._global_batch)), self._cursor)
+        return Iteration(self._batches(self._cursor.begin(self._global_batch)), self._cursor)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order and the symmetries. Setting the present epoch changes nothing."""
@@ -175,12 +178,16 @@ class Feed(IterableDataset[Batch]):
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned DataLoader worker has no process group to ask.
-        return vars(self) | {"_parents_rank": self._rank_and_world()}
+        return vars(self) | {"_pickled_rank": self._rank_and_world()}
 
     def _rank_and_world(self) -> tuple[int, int]:
         """Found on each use, since a feed may be made before its process group."""
-        inherited = self._parents_rank if get_worker_info() else None
-        return self._told or inherited or ranks.detected()
+        if get_worker_info() and self._unpickled_in == os.getpid():
+            return self._pickled_rank
+        return self._told or ranks.detected()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _unpickled_in=os.getpid())
 
     @property
     def _global_batch(self) -> int:
@@ -221,33 +228,3 @@ class Feed(IterableDataset[Batch]):
                 yield ready.pop()  # Holding no reference lets the caller's release recycle it.
         finally:
             made.close()
-
-
-class _Iteration(Iterator[Batch]):
-    """The two state methods are for torchdata alone.
-
-    Without workers, a StatefulDataLoader loads its state only when it is iterated, so after the
-    user's `set_epoch`. If that state is of a finished iteration, it starts a new one, which must
-    be of the epoch that the user set.
-    """
-
-    def __init__(self, batches: Generator[Batch, None, None], cursor: Cursor) -> None:
-        self._batches, self._cursor, self._exhausted = batches, cursor, False
-
-    def __next__(self) -> Batch:
-        try:
-            return next(self._batches)
-        except StopIteration:
-            self._exhausted = True
-            raise
-
-    def close(self) -> None:
-        """End the threads now. Dropping the iterator does the same."""
-        self._batches.close()
-
-    def state_dict(self) -> dict[str, bool]:
-        return {"exhausted": self._exhausted}
-
-    def load_state_dict(self, state: dict[str, bool]) -> None:
-        if state["exhausted"]:
-            self._cursor.undo_load()

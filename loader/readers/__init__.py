@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from loader.games import Breakthrough, Othello
 from loader.readers import divided, move_lines, pgn, psq, sgf, text, wthor
-from loader.readers.events import Event, Reject, Tally
+from loader.readers.events import Event, Notice, Reject, Tally
 from loader.readers.records import Choice, Record, play
 
 Reader = Callable[[text.Stream, str, Choice], Iterator[Record | Event]]
@@ -45,7 +45,7 @@ def is_divided(name: str) -> bool:
 
 
 def is_loose_text(name: str) -> bool:
-    """Beside divided files, such a file is one of the repository's notes, not a list of games."""
+    """Beside divided files, such a file may be a list of openings, and is not read."""
     return name.lower().endswith((".txt", ".txt.gz")) and not is_divided(name)
 
 
@@ -63,10 +63,11 @@ def read(files: Sequence[File], choice: Choice) -> Iterator[Event]:
             others.append(file)
     if rows:
         yield from divided.read_small(rows)
-    yield from play(itertools.chain.from_iterable(_read(file, choice) for file in others), choice)
+    yield from play(itertools.chain.from_iterable(parse(file, choice) for file in others), choice)
 
 
-def _read(file: File, choice: Choice) -> Iterator[Record | Event]:
+def parse(file: File, choice: Choice) -> Iterator[Record | Event]:
+    """Recognise the file's format, and hand it to that reader."""
     stream = io.BytesIO(file.content) if isinstance(file.content, bytes) else file.content
     head, name = stream.read(_HEAD), file.name.lower().removesuffix(".gz")
     reader = next((r for ending, r in _BY_ENDING.items() if name.endswith(ending)), None)
@@ -78,6 +79,8 @@ def _read(file: File, choice: Choice) -> Iterator[Record | Event]:
     reader = reader or _by_content(head, file.named, choice)
     if reader:
         return reader(text.Rewound(head, stream), file.name, choice)
+    if what := text.stand_in(head):
+        return iter([Notice(file.name, 1, f"the file is {what}")])
     return iter([Tally("files passed over, being in no format that is read")])
 
 

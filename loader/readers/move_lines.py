@@ -10,7 +10,7 @@ from loader.games import Game, Gomoku, Othello
 from loader.games.game import cell_name
 from loader.games.gomoku import Rule
 from loader.readers import text
-from loader.readers.events import Event
+from loader.readers.events import Event, Tally
 from loader.readers.records import NOT_A_MOVE, Choice, Record
 
 GOMOKU_LINE = re.compile(r"[a-z]\d\d?(\s*_\s*[a-z]\d\d?)+", re.IGNORECASE)
@@ -30,7 +30,10 @@ def cell_numbers(size: int) -> dict[str, int]:
 
 def read_gomoku(stream: text.Stream, name: str, choice: Choice) -> Iterator[Record | Event]:
     """Such lines state neither the board's size, nor the rule, nor the result."""
-    for record in _read(stream, name, Gomoku(choice.size or 15)):
+    game = Gomoku(choice.size or 15)
+    for record in _read(stream, name, game):
+        if choice.admits(game):
+            yield Tally(f"lines of moves, which name no board, read as {game}")
         record.extras["rule"] = np.uint8(Rule.UNKNOWN)
         yield record
 

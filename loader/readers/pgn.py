@@ -1,5 +1,7 @@
 """PGN: Othello games, and Little Golem's exports of Breakthrough."""
 
+import functools
+import itertools
 import math
 import re
 from collections.abc import Iterator
@@ -18,10 +20,10 @@ OTHELLO_START = re.compile(
 BREAKTHROUGH_START = re.compile(r"\b1\.\s*[a-h]2-[a-h]3\b|brkthr", re.IGNORECASE)
 
 _MOVE_NUMBER = re.compile(r"\b\d+\.+")
+_WORD = re.compile(r"\d+\.+|\$\d+|([^\s!?#]+)")  # Move numbers and annotations match as "".
 _BRACKET = re.compile(r"([{}()])")
 _RESULT = re.compile(r"\*|\d+-\d+|1/2-1/2")
-_PAWN_MOVE = re.compile(r"([a-h][1-8])[-x:]?([a-h][1-8])[*#!?]*")
-_NO_MOVES = ("resign", "resigns", "timeout", "forfeit")
+_NO_MOVES = ("", "resign", "resigns", "timeout", "forfeit")
 _MOST_MOVES = 1000  # No legal game comes close, so what lies beyond is past an illegal move.
 
 Moves = list[tuple[int, str]]  # line and text
@@ -39,34 +41,46 @@ def read_othello(stream: text.Stream, name: str, choice: Choice) -> Iterator[Rec
 
 
 def read_breakthrough(stream: text.Stream, name: str, choice: Choice) -> Iterator[Record | Event]:
-    cells, game = cell_numbers(8), Breakthrough(8)
+    pawn_moves, game = _pawn_moves(), Breakthrough(8)
     for result, moves in _games(stream, name):
-        found = (_PAWN_MOVE.fullmatch(move) for _, move in moves)
-        actions = [cells[m[1]] * game.num_cells + cells[m[2]] if m else NOT_A_MOVE for m in found]
+        actions = [pawn_moves.get(move, NOT_A_MOVE) for _, move in moves]
         score = {"1-0": WHITE, "0-1": BLACK}.get(result, math.nan)
         yield Record(name, game, actions, moves.__getitem__, score)
+
+
+@functools.cache
+def _pawn_moves() -> dict[str, int]:
+    pairs = itertools.product(cell_numbers(8).items(), repeat=2)
+    return {a + by + b: 64 * i + j for (a, i), (b, j) in pairs for by in ("-", "x", ":", "")}
 
 
 def _games(stream: text.Stream, name: str) -> Iterator[tuple[str, Moves]]:
     """Each game's result and main line. Comments and variations are left out."""
     result, began, closers = "", False, list[str]()
     moves: Moves = []
+    opened = 0
+
+    def unclosed() -> Moves:
+        """A bracket that never closes hides moves, so it is reported as a bad one."""
+        return [(opened, {"}": "{", ")": "("}[closers[0]])] if closers else []
+
     for number, line in text.lines(stream, name):
         if tag := TAG.match(line):
+            moves += unclosed()
             if moves or tag[1].lower() == "event":
                 yield result, moves
                 result, moves = "", []
             result = tag[2].strip() if tag[1].lower() == "result" else result
             began, closers = True, []
         elif began or _MOVE_NUMBER.match(line):  # What comes before is a title.
-            began = True
-            for word in _MOVE_NUMBER.sub(" ", _outside_brackets(line, closers)).lower().split():
-                if _RESULT.fullmatch(word):
+            began, opened = True, opened if closers else number
+            for word in _WORD.findall(_outside_brackets(line, closers).lower()):
+                if word[:1] < "a" and _RESULT.fullmatch(word):
                     yield result or word, moves
                     result, moves = "", []
-                elif word not in _NO_MOVES and word[0] != "$" and len(moves) < _MOST_MOVES:
+                elif word not in _NO_MOVES and len(moves) < _MOST_MOVES:
                     moves.append((number, word))
-    yield result, moves
+    yield result, moves + unclosed()
 
 
 def _outside_brackets(line: str, closers: list[str]) -> str:

@@ -54,6 +54,8 @@ def _game(tree: Tree, name: str, choice: Choice) -> Iterator[Record | Event]:
     game = kind(int(size[1]))
     if not stated and not choice.game:
         yield Tally("SGF games read as Go, since they name no game (or use --game gomoku)")
+    elif not stated and choice.admits(game):
+        yield Tally(f"SGF games that name no game, read as --game {game.name}")
 
     steps = list(_steps(tree, game.size))
     actions, extras = [action for action, _ in steps], dict[str, np.generic]()

@@ -26,14 +26,16 @@ _TOKENS = {
     utf8: re.compile(rb"\s*+(?:([();])|([A-Za-z]*+)\s*+\[(" + value + rb")\])", re.DOTALL)
     for utf8, value in ((True, _PLAIN), (False, _TWO_BYTE))
 }
-_UNFINISHED = re.compile(rb"\s*[A-Za-z]*\s*(\[|\Z)")
+_UNFINISHED = re.compile(rb"\s*+[A-Za-z]*+\s*+(\[|\Z)")
+_JUNK = re.compile(rb"\s*+(?:[A-Za-z]++|.)", re.DOTALL)
+_ROOT_ONLY = (b"GM", b"FF", b"SZ")
 
 
 class Tree(NamedTuple):
     source: bytes
     line: int  # of the source's first byte
     nodes: list[list[tuple[bytes, bytes, int]]]  # each property's name, value and offset
-    fault: int | None  # where the main line stopped being SGF
+    fault: int | None  # where the game stopped being SGF
 
     def line_at(self, offset: int) -> int:
         return self.line + self.source.count(b"\n", 0, offset)
@@ -74,17 +76,23 @@ def _parse(
     token = _TOKENS[bool(utf8)].match
     nodes: list[list[tuple[bytes, bytes, int]]] = []
     at, depth, on_main_line, name, fault = begin, 0, True, b"", None
+    branch = before_branch = branch_nodes = 0  # of the latest parenthesis
     while True:
         if not (match := token(data, at)):
-            if on_main_line:
+            junk = None if _UNFINISHED.match(data, at) else _JUNK.match(data, at)
+            if fault is None and (on_main_line or not junk):
                 fault, on_main_line = at - begin, False
-            if _UNFINISHED.match(data, at):
+            if not junk:
                 return nodes, fault, len(data), True
-            at += 1  # On to the game's end, so that its variations do not pass for games.
+            at = junk.end()  # On to the game's end, so that its variations do not pass for games.
             continue
         mark, label, value = match.groups()
+        if label in _ROOT_ONLY and depth > 1 and branch_nodes == 1:
+            # That was no variation but the next game: this one lacks its closing parenthesis.
+            return nodes[:before_branch], branch - begin if fault is None else fault, branch, False
+        branch_nodes += mark == b";"
         if mark == b"(":
-            depth += 1
+            depth, branch, before_branch, branch_nodes = depth + 1, match.start(1), len(nodes), 0
         elif mark == b")":
             depth, on_main_line = depth - 1, False  # The main line takes every first branch.
             if depth == 0:

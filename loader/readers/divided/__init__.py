@@ -13,7 +13,7 @@ from loader.positions import Positions
 from loader.readers import text
 from loader.readers.digests import game_digests
 from loader.readers.divided import parse, rows
-from loader.readers.events import Event, Notice, Played, Reject, constant
+from loader.readers.events import Event, Notice, Played, Reject, Tally, constant
 from loader.readers.records import Choice, not_chosen
 from loader.spool import Parked, Spool
 
@@ -127,6 +127,8 @@ class _File:
         if self.headings and (not kept or (self.is_named and trusted < 0)):
             # The first row is absent, so what passed for a title may be what is left of it.
             yield from self.headings
+        else:
+            yield from [Tally("title or header lines passed over")] * len(self.headings)
         if self.is_named and trusted < 0:
             yield Notice(
                 self.name, 1, "the first row does not match the file's name, so history is unknown"

@@ -10,7 +10,8 @@ from loader.readers.divided.parse import EMPTY_LINE, SIZE
 UNREADABLE = "?"
 
 _ROW_LIKE = re.compile(
-    r"\d{7}|\d[.,]\d+e\+\d|\d{1,3}([,. ]\d{3}){3}|[a-z]\d+\s*[_:]\s*[a-z]\d", re.I
+    r"\d{9}|\d[.,]\d+e\+\d|\d{1,3}([,. ]\d{3}){3}|[a-z]\d+\s*:\s*[a-z]\d|^\W*([a-z]\d+_)+\w*\W*$",
+    re.IGNORECASE,
 )
 _GROUPED = re.compile(r"\d{1,3}([,.' \u00a0\u202f])\d{3}(\1\d{3})+", re.ASCII)
 _INTEGER = re.compile(r"\+?(\d{1,19})([.,]0+)?", re.ASCII)

@@ -1,0 +1,46 @@
+"""The iterator that a feed hands out."""
+
+from collections.abc import Generator, Iterator
+
+from loader.batch import Batch
+from loader.errors import UsageError
+from loader.feed.cursor import Cursor
+
+
+class Iteration(Iterator[Batch]):
+    """The two state methods are for torchdata alone.
+
+    Without workers, a StatefulDataLoader loads its state only when it is iterated, so after the
+    user's `set_epoch`. If that state is of a finished iteration, it starts a new one, which must
+    be of the epoch that the user set.
+    """
+
+    def __init__(self, batches: Generator[Batch, None, None], cursor: Cursor) -> None:
+        self._batches, self._cursor, self._exhausted = batches, cursor, False
+        self._failure = ""
+
+    def __next__(self) -> Batch:
+        if self._failure:  # Ending quietly would pass for the end of the epoch.
+            raise UsageError(
+                f"This iteration ended with {self._failure}. To go on from where it was, call "
+                "feed.load_state_dict(feed.state_dict()) and iterate again."
+            )
+        try:
+            return next(self._batches)
+        except StopIteration:
+            self._exhausted = True
+            raise
+        except BaseException as error:
+            self._failure = type(error).__name__
+            raise
+
+    def close(self) -> None:
+        """End the threads now. Dropping the iterator does the same."""
+        self._batches.close()
+
+    def state_dict(self) -> dict[str, bool]:
+        return {"exhausted": self._exhausted}
+
+    def load_state_dict(self, state: dict[str, bool]) -> None:
+        if state["exhausted"]:
+            self._cursor.undo_load()
