@@ -29,7 +29,7 @@ from hypothesis import HealthCheck, settings  # noqa: E402
 
 import loader  # noqa: E402
 from loader.synthetic import write_corpus  # noqa: E402
-from tests import oracles, reference, servers  # noqa: E402
+from tests import reference, servers  # noqa: E402
 from tests.helpers import ROWS, small_shards  # noqa: E402
 
 settings.register_profile(
@@ -100,6 +100,9 @@ def s3():
 @pytest.fixture(scope="session")
 def played(tmp_path_factory):
     """For each game, synthetic random play: its file, its dataset, and the oracle's samples."""
+    pytest.importorskip("pyspiel")
+    from tests import oracles
+
     folder, made = tmp_path_factory.mktemp("played"), {}
     othello, pawns = (
         [oracles.spiel_game(n, seed=s) for s in range(60)] for n in ("othello", "breakthrough")

@@ -14,7 +14,7 @@ from ray.cluster_utils import Cluster
 
 import loader
 from loader.conversion import driver
-from tests.helpers import ROOT, ROWS, assert_same, convert, files, wait_until, whole
+from tests.helpers import ROOT, ROWS, assert_same, cli, convert, files, wait_until, whole
 from tests.servers import BIN, free_port, torchrun
 
 
@@ -131,6 +131,13 @@ exit(loader.cli.main(["convert", "{corpus}", "shards"]))"""
         records = sorted(ray.data.read_webdataset(shards).take_all(), key=lambda r: r["__key__"])
         assert_same([loader.collate(records)], [whole(dataset)])
 
+    def test_ray_data_reads_the_parquet_export(self, cluster, dataset, tmp_path):
+        assert cli("export", dataset, tmp_path, "--format=parquet").returncode == 0
+        rows = ray.data.read_parquet(str(tmp_path)).take_all()
+        assert [row["move"] for row in sorted(rows, key=lambda r: r["index"])] == whole(
+            dataset
+        ).move.tolist()
+
     def test_ray_train(self, cluster, dataset, tmp_path):
         from ray.train import RunConfig, ScalingConfig
         from ray.train.torch import TorchTrainer
@@ -145,6 +152,12 @@ exit(loader.cli.main(["convert", "{corpus}", "shards"]))"""
         TorchTrainer(train, scaling_config=ScalingConfig(num_workers=3), run_config=run).fit()
         seen = [i for rank in range(3) for i in json.loads((tmp_path / f"{rank}.json").read_text())]
         assert sorted(seen) == list(range(ROWS))
+
+    def test_a_submitted_training_job(self, cluster, dataset, tmp_path):
+        tiny = ["--blocks=1", "--channels=2", "--epochs=1", "--batch-size=200"]
+        done = self.submit(cluster, "-m", "jobs.train", dataset, "--out", tmp_path, *tiny)
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert json.loads((tmp_path / "metrics.json").read_text())["positions"] == ROWS
 
     def test_a_killed_node_changes_nothing(self, cluster, corpus, expected, tmp_path, monkeypatch):
         """The node dies holding what it has read, which Ray must make again."""

@@ -32,7 +32,7 @@ SPELLINGS = {
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n \n,,,\n")).encode(),
     "spaces": each_line(lambda line: f" {line.replace(',', ' , ').replace(':', ' : ')}\t"),
     "upper case": lambda text: text.upper().encode(),
-    "title": lambda text: f"Gomoku positions, 2024-01-05\n\nboard:move\n{text}".encode(),
+    "title": lambda text: f"h8_h7 positions, exported 20240105\n\nboard:move\n{text}".encode(),
     "numbered header": lambda text: (",".join(map(str, range(15))) + "\n" + text).encode(),
     "quoted cells": each_line(lambda line: ",".join(f'"{cell}"' for cell in cells(line))),
     "quoted lines": each_line(lambda line: f'"{line}"'),
@@ -80,6 +80,7 @@ def test_a_repository_with_litter(corpus, tmp_path, same_as_clean):
     for name in (".DS_Store", f"._{data.name}", f"{data.name}.tmp", f"__MACOSX/{data.name}"):
         (tmp_path / "repo" / name).write_bytes(b"\0\5\26\7 litter")
     (divided / "h8_a1.txt.board2action.txt").touch()
+    shutil.copytree(data.parent, divided / ".snapshot")
     (divided / "loop").symlink_to(tmp_path / "repo")
     same_as_clean(tmp_path / "repo")
 
@@ -97,7 +98,9 @@ def test_gzipped_files(corpus, tmp_path, same_as_clean):
     (tmp_path / "gz").mkdir()
     for file in corpus.glob("*/*"):
         (tmp_path / "gz" / f"{file.name}.gz").write_bytes(gzip.compress(file.read_bytes()))
+    (tmp_path / "gz" / file.name).write_bytes(file.read_bytes())  # As `gzip -k` leaves it.
     same_as_clean(tmp_path / "gz")
+    same_as_clean(list((tmp_path / "gz").iterdir()))
 
 
 @pytest.mark.parametrize("form", ["zip", "gztar"])

@@ -96,8 +96,12 @@ def test_two_byte_characters_swallow_nothing():
         ("(;B[aa];W[bb]\n;B[c", 2, 2, "cut short"),
         ("(;B[aa]?;W[bb](;B[cc])(;B[dd]))", 1, 1, "malformed"),
         ("(;GM[4];B[aa];B[bb])", 1, 1, "in turn"),
+        ("(;SZ[9];B[aa]\n(;SZ[9];B[aa])(;SZ[9];B[aa])", 3, 2, "malformed"),
+        ("(;B[aa](;W[bb])(;W[cc])", 2, 1, "cut short"),
+        ("(;B[aa]" + " " * 20_000 + "-)", 1, 1, "malformed"),
+        ('[Event "x"]\n1. F5 D6 {note\n2. C3 *\n', 2, 2, "not a move"),
     ],
-    ids=range(15),
+    ids=range(19),
 )
 def test_an_illegal_move_is_one_bad_row(content, kept, line, reason):
     table, _, (reject,) = read(content)
@@ -208,7 +212,8 @@ def test_loose_text_is_games_unless_divided_files_are_beside_it(tree_file, tmp_p
         with tarfile.open(tmp_path / "in.tar.gz", "w:gz") as archive:
             archive.add(tmp_path / "in", "in")
         for source in ("in", "in.tar.gz"):
-            assert convert(tmp_path / source, tmp_path / f"{number}{source[-1]}").rows_read == rows
+            summary = convert(tmp_path / source, tmp_path / f"{number}{source[-1]}")
+            assert (summary.rows_read, ".txt files passed over" in str(summary)) == (rows, number)
         assert files(tmp_path / f"{number}n") == files(tmp_path / f"{number}z")
         (tmp_path / "in" / tree_file.name).write_bytes(tree_file.read_bytes())
 

@@ -1,10 +1,10 @@
 """Epochs and saved states, bare and through DataLoaders."""
 
-import copy
 import itertools
 import json
 import pickle
 import warnings
+from copy import deepcopy
 
 import pytest
 from torch.utils.data import DataLoader
@@ -112,9 +112,7 @@ def test_repeating_a_whole_shuffled_epoch_warns_once(make):
     assert ["set_epoch" in str(warning.message) for warning in caught] == [True]
 
 
-@pytest.mark.parametrize(
-    "duplicate", [copy.deepcopy, lambda feed: pickle.loads(pickle.dumps(feed))]
-)
+@pytest.mark.parametrize("duplicate", [deepcopy, lambda feed: pickle.loads(pickle.dumps(feed))])
 def test_a_copy_is_independent(make, duplicate):
     feed = make(state=state_after(make(1), 2))
     twin = duplicate(feed)
@@ -174,3 +172,27 @@ def test_stateful_dataloader(make, workers, steps):
         assert_same([*done, *after], make(4))
     feed.set_epoch(5)
     assert_same(after, make(5))
+
+
+def test_a_feed_that_was_pickled_before_its_rank_was_known(make, monkeypatch):
+    feed = pickle.loads(pickle.dumps(make()))
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    batches = DataLoader(feed, batch_size=None, num_workers=2, multiprocessing_context="fork")
+    assert_same(batches, make(rank=1, world_size=3))
+
+
+@pytest.mark.filterwarnings("ignore:Epoch 0 is being repeated")
+def test_a_peek_does_not_freeze_the_state(make):
+    feed = make()
+    for step, _ in enumerate(feed, 1):
+        assert feed.state_dict() == state_after(make(), step)
+        next(iter(feed))
+
+
+def test_an_error_never_passes_for_the_end_of_the_epoch(copy):
+    next(copy.rglob("*.tar")).unlink()
+    batches = iter(loader.Feed(copy, 64))
+    for message in ("missing", "ended with MissingError"):
+        with pytest.raises(loader.LoaderError, match=message):
+            next(batches)

@@ -1,0 +1,74 @@
+"""The demo, the benchmarks and the wheel work. No speed is asserted here."""
+
+import json
+import os
+import subprocess
+import sys
+import zipfile
+
+from tests.helpers import ROOT, ROWS, cli, job
+from tests.servers import torchrun
+
+
+def test_demo(tmp_path):
+    done = cli("demo", "--rows=3000", "--keep", tmp_path)
+    assert "Fed an epoch of 3,000 synthetic positions as (1024, 17, 15, 15)" in done.stdout
+    assert done.stdout.count(" . ") > 100
+    assert (tmp_path / "shards/manifest.json").exists()
+
+
+def test_bench(dataset):
+    done = cli("bench", dataset, "--json", "--seconds=0.01", "--rounds=1")
+    report = json.loads(done.stdout)
+    rates = {name: rate["median"] for name, rate in report["rates"].items()}
+    ours, limit = rates["feed, batch 1024, 1 thread"], rates["torch.ones, batch 1024, 1 thread"]
+    assert report["ratios"]["feed / torch.ones, batch 1024, 1 thread"] == ours / limit
+    assert (report["positions"], "stock WebDataset" in rates) == (ROWS, True)
+    assert report["limited_by"] in report["stage_nanoseconds"]
+
+
+def test_peers_are_checked_and_reported_by_rank(dataset, tmp_path):
+    options = ["--positions=2000", "--seconds=0.05", "--rounds=1", "--json", tmp_path / "a.json"]
+    options += ["--plot", tmp_path / "a.png", "--peers", "NumPy memmap, compact"]
+    torchrun(["-m", "jobs.bench_peers"], dataset, *options, agents=1)
+    report = json.loads((tmp_path / "a.json").read_text())
+    assert list(report["loaders"]) == ["board-loader", "NumPy memmap, compact"]
+    assert all(
+        len(r["ranks"]) == 2 and sum(r["ranks"]) == r["rate"] for r in report["loaders"].values()
+    )
+
+
+def test_bench_games(played):
+    done = job("bench_games", played["breakthrough"].file)
+    assert done.stdout.count("×") == 4, done.stderr
+
+
+def test_the_wheel_works_outside_the_checkout(tree_file, tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    tops = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
+    assert {top for top in tops if not top.endswith(".dist-info")} == {"loader"}
+    install = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-index",
+        "-t",
+        "site",
+        wheel,
+    ]
+    subprocess.run(install, cwd=tmp_path, check=True, capture_output=True)
+
+    def run(*command):
+        environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+        return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
+
+    run(tmp_path / "site/bin/board-loader", "convert", tree_file, "out", "--workers=0")
+    code = "import loader; print(loader.__file__, next(iter(loader.Feed('out', 4))).inputs.shape)"
+    assert (
+        run(sys.executable, "-c", code)
+        == f"{tmp_path}/site/loader/__init__.py torch.Size([4, 17, 15, 15])\n"
+    )

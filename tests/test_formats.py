@@ -1,0 +1,83 @@
+"""What a release stored must open in every later one. Never regenerate the fixtures."""
+
+import dataclasses
+import json
+import shutil
+
+import pytest
+import torch
+
+import loader
+from jobs.policy import Policy, load_checkpoint
+from loader.shards.manifest import read_manifest
+from loader.storage import locate
+from tests import oracles, reference
+from tests.helpers import ROOT, convert, expected_samples, files, indices, job, samples, whole
+
+V1 = ROOT / "tests/fixtures/v1"
+
+
+def test_version_1_datasets():
+    rows = [line.split(":") for line in (V1 / "gomoku.txt").read_text().split()]
+    games = [
+        ([reference.cell(m) for m in moves.split("_")], reference.cell(to)) for moves, to in rows
+    ]
+    assert samples(V1 / "gomoku") == expected_samples(games)
+    (game,) = oracles.go_games((V1 / "go.sgf").read_bytes())
+    batch = whole(V1 / "go", encoding="boards")
+    found = zip((b.tobytes() for b in batch.inputs.numpy()), batch.to_play, batch.move, strict=True)
+    assert sorted(found) == sorted(game)
+    assert set(batch.extras["komi"].tolist()) == {6.5}
+
+
+@pytest.mark.parametrize("source", ["gomoku.txt", "go.sgf"])
+def test_a_builds_id_never_names_two_contents(source, tmp_path):
+    """If the bytes must change, raise `driver._WRITER`."""
+    convert(V1 / source, tmp_path)
+    stored = files(V1 / source.split(".")[0])
+    assert files(tmp_path) == stored or files(tmp_path).keys() & stored.keys() == {"manifest.json"}
+
+
+def test_a_version_1_state():
+    saved = json.loads((V1 / "state.json").read_text())
+    feed = loader.Feed(V1 / "gomoku", 4, seed=7, augment=True)
+    feed.load_state_dict(saved["state"])
+    batches = list(feed)
+    assert indices(batches) == saved["indices"]
+    assert batches[0].move.tolist() == saved["moves"]
+
+
+def test_a_version_1_checkpoint(tmp_path):
+    saved = load_checkpoint(V1)
+    Policy(**saved["network"]).load_state_dict(saved["model"])
+    shutil.copy(V1 / "checkpoint.pt", tmp_path)
+    done = job(
+        "train", V1 / "gomoku", "--out", tmp_path, "--blocks=1", "--channels=2", "--epochs=2"
+    )
+    assert "epoch 2/2" in done.stdout, done.stderr
+    torch.save(saved | {"version": 2}, tmp_path / "checkpoint.pt")
+    with pytest.raises(loader.DataError, match="Upgrade"):
+        load_checkpoint(tmp_path)
+
+
+def test_a_newer_dataset_is_refused(tmp_path):
+    (tmp_path / "manifest.json").write_text('{"format": "board-loader", "version": 2}')
+    with pytest.raises(loader.DataError, match=r"version 2.*Upgrade"):
+        loader.Feed(tmp_path, 4)
+
+
+def test_a_build_and_a_column_can_be_appended(copy):
+    shutil.copytree(V1 / "gomoku", copy / "more")
+    manifest, (added,) = read_manifest(locate(copy)), read_manifest(locate(copy / "more")).builds
+    (copy / "more" / added.id).rename(copy / added.id)
+    before = samples(copy)
+    builds = [
+        dataclasses.replace(
+            b, columns=b.columns | {"age": dataclasses.replace(b.columns["rule"], constant=age)}
+        )
+        for age, b in enumerate([*manifest.builds, added])
+    ]
+    (copy / "manifest.json").write_bytes(dataclasses.replace(manifest, builds=builds).to_bytes())
+    assert samples(copy) == before + samples(V1 / "gomoku")
+    batch = whole(copy, shuffle=True)
+    assert torch.equal(batch.extras["age"] == 1, batch.index >= before.total())
