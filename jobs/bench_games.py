@@ -25,7 +25,7 @@ from loader.games import Game
 from loader.layouts import boards, trails
 from loader.positions import Positions
 from loader.readers.events import Played
-from loader.readers.records import Choice, play
+from loader.readers.records import Choice, Record
 
 _BATCH = 4096
 
@@ -40,7 +40,7 @@ def read(file: Path) -> list[Played]:
 
 
 def openspiel_replay(game: Game, played: list[Played]) -> Callable[[], None]:
-    """It is handed its own action numbers, and stores nothing. We also check, store and hash."""
+    """It is handed its own action numbers, and keeps no board. Our replay keeps every one."""
     import pyspiel
 
     rules, games = pyspiel.load_game(game.name), []
@@ -88,9 +88,13 @@ def main() -> None:
         raise loader.UsageError(f"{file} holds {game.name}, not Othello or Breakthrough.")
 
     records = list(readers.parse(readers.File(file.read_bytes(), str(file), True), Choice()))
+    games = [np.asarray(record.actions) for record in records if isinstance(record, Record)]
+    games = [actions for actions in games if len(actions)]
     entries = {
-        "replay": Entry(partial(again, lambda: list(play(records, Choice()))), len(table), 1),
-        "parse and replay": Entry(partial(again, partial(read, file)), len(table), 1),
+        "replay": Entry(
+            partial(again, lambda: [game.replay(a).played for a in games]), len(table), 1
+        ),
+        "parse, store and replay": Entry(partial(again, partial(read, file)), len(table), 1),
         "replay, plain": Entry(partial(again, openspiel_replay(game, played)), len(table), 1),
     }
     sample = table.take(np.random.default_rng(0).integers(len(table), size=_BATCH))
@@ -114,7 +118,7 @@ def main() -> None:
 
     rates = race(entries, seconds=0.5, rounds=3, shown=False)
     print("| On one core | Positions/s | Plain Python, or OpenSpiel | Ratio |\n|---|---|---|---|")
-    for name in (*names, "replay", "parse and replay"):
+    for name in (*names, "replay", "parse, store and replay"):
         ours, theirs = rates[name].median, rates[f"{name.split()[-1]}, plain"].median
         print(f"| {name} | {ours:,.0f} | {theirs:,.0f} | {ours / theirs:.1f}× |")
 

@@ -10,7 +10,7 @@ from numpy import uint64
 from torch import Tensor
 
 from loader.batch import Batch
-from loader.compiled import kernel
+from loader.compiled import kernel, lowest_bit
 from loader.encodings.encoding import Encoding
 from loader.errors import one_of
 from loader.games import BLACK, Breakthrough, Game
@@ -19,6 +19,9 @@ from loader.games.breakthrough import PAWNS
 # For each form: the mover's highest rank and the opponent's lowest, from 0.
 _RANKS = {128: (7, 0), 112: (6, 1), 104: (5, 1)}
 _WIDTH = 2 * PAWNS
+_LOWEST_BITS = uint64(0x0101010101010101)
+# Multiplying by these gathers the lowest bit of each byte in the highest byte, either way round.
+_UPWARDS, _DOWNWARDS = uint64(0x0102040810204080), uint64(0x8040201008040201)
 
 
 class BreakthroughPerspective(Encoding):
@@ -41,6 +44,7 @@ class BreakthroughPerspective(Encoding):
         self.num_inputs, self.dense = int(num_inputs), bool(dense)
         (highest, lowest), rank = _RANKS[num_inputs], np.arange(64) % 8
         shown = np.concatenate([rank <= highest, rank >= lowest])
+        self._shown = np.packbits(shown, bitorder="little").view(np.uint64)  # for each side
         self._slots = np.flatnonzero(shown)  # of each input, as side × 64 + cell
         self._inputs = np.where(shown, np.cumsum(shown) - 1, -1)  # of each slot
 
@@ -64,7 +68,9 @@ class BreakthroughPerspective(Encoding):
     def on_host(self, trails: np.ndarray, to_play: np.ndarray) -> Tensor:
         if self.dense:
             return super().on_host(trails, to_play)
-        return torch.from_numpy(_indices(trails.reshape(len(trails), -1), to_play, self._slots))
+        return torch.from_numpy(
+            _indices(trails.view(np.uint64), to_play, self._shown, self._inputs)
+        )
 
     def complete(self, batch: Batch, trails: Tensor) -> Batch:
         turned = batch.to_play == BLACK
@@ -86,13 +92,22 @@ class BreakthroughPerspective(Encoding):
 
 
 @kernel
-def _indices(trails: np.ndarray, to_play: np.ndarray, slots: np.ndarray) -> np.ndarray:
-    indices = np.empty((len(trails) + 1, _WIDTH), np.int64)  # The last write may spill a row on.
-    flat = indices.reshape(-1)
-    for i in range(len(trails)):
-        turn, at, end = 63 if to_play[i] == BLACK else 0, i * _WIDTH, (i + 1) * _WIDTH
-        for number in range(len(slots)):
-            flat[uint64(min(at, end))] = number
-            at += trails[i, uint64(slots[number] ^ turn)] & 1
-        flat[at:end] = -1
-    return indices[:-1]
+def _indices(
+    files: np.ndarray, to_play: np.ndarray, shown: np.ndarray, inputs: np.ndarray
+) -> np.ndarray:
+    """`files` is uint64 (B, 2, 8): each file's eight trails as one word."""
+    indices = np.full((len(files), _WIDTH), -1, np.int64)
+    for i in range(len(files)):
+        gather, turn = (_DOWNWARDS, 7) if to_play[i] == BLACK else (_UPWARDS, 0)
+        found = 0
+        for side in range(2):
+            pawns = uint64(0)
+            for file in range(8):
+                ranks = (files[i, side, file] & _LOWEST_BITS) * gather >> uint64(56)
+                pawns |= ranks << uint64(8 * (file ^ turn))
+            pawns &= shown[side]
+            while pawns and found < _WIDTH:
+                indices[i, uint64(found)] = inputs[uint64(64 * side + lowest_bit(pawns))]
+                pawns &= pawns - uint64(1)
+                found += 1
+    return indices

@@ -93,6 +93,7 @@ class Feed(IterableDataset[Batch]):
         if backend == "numba" and not on_cpu:
             raise UsageError(f"backend='numba' runs on the CPU only, not on {device}.")
         self._backend = backend or ("numba" if on_cpu else "torch")
+        self._bound: Encoding | None = None
         self._cursor = Cursor(self._shuffle)
 
     @property
@@ -178,7 +179,7 @@ class Feed(IterableDataset[Batch]):
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned DataLoader worker has no process group to ask.
-        return vars(self) | {"_pickled_rank": self._rank_and_world()}
+        return vars(self) | {"_pickled_rank": self._rank_and_world(), "_bound": None}
 
     def _rank_and_world(self) -> tuple[int, int]:
         """Found on each use, since a feed may be made before its process group."""
@@ -211,6 +212,13 @@ class Feed(IterableDataset[Batch]):
         worker = get_worker_info()
         return [worker.id, worker.num_workers, self._global_batch] if worker else None
 
+    def _bound_encoding(self) -> Encoding:
+        """Kept from epoch to epoch, with its tables and its recycled memory."""
+        target = self._target.resolved()
+        if self._bound is None or self._bound.target != target:
+            self._bound = self._encoding.bound(target)
+        return self._bound
+
     def _batches(self, begun: Pass | None) -> Generator[Batch, None, None]:
         split, global_batch = self._split, self._global_batch
         this = begun or self._cursor.begin(global_batch)
@@ -219,7 +227,7 @@ class Feed(IterableDataset[Batch]):
         history = min(self._history, self._encoding.boards)
         sampling = Sampling(self._batch_size, *self._rank_and_world(), self._augment, history)
         threads = self._threads or min(torch.get_num_threads(), _MOST_THREADS)
-        encoder = self._encoding.bound(self._target.resolved())
+        encoder = self._bound_encoding()
         made = pipeline.batches(split, order, sampling, steps, encoder, self._backend, threads)
         try:
             for step in steps:
