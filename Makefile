@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: test demo lint format
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 demo: .venv/.run
 	$(BIN)/board-loader demo

@@ -21,6 +21,7 @@ os.environ.update(
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     AWS_EC2_METADATA_DISABLED="true",
     GLOO_SOCKET_IFNAME="lo",
+    OMP_NUM_THREADS="1",  # Test files run side by side, and threads that spin would starve them.
 )
 
 import pytest  # noqa: E402
