@@ -16,11 +16,12 @@ from tests.helpers import ROOT, ROWS, cli, convert, files, samples, small_shards
 
 # A real conversion that, before its third shard, waits for a line on standard input.
 STALLING = """
-import sys
+import signal, sys
 from loader.cli import main
 from loader.conversion import write
 from tests.helpers import small_shards
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would ignore it.
 pack = write.blocks.pack_shard
 def stalling(file, *arguments):
     if file == "train-000002.tar":
