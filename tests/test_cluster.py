@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from unittest import mock
 
 import psutil
 import pytest
@@ -71,7 +72,12 @@ class TestOnTwoNodes:
     @pytest.fixture(scope="class")
     @classmethod
     def cluster(cls, s3):
-        with tempfile.TemporaryDirectory(dir="/tmp") as temp:
+        # Ray notes a cluster's address in RAY_TMPDIR/ray, which it expects to exist.
+        with (
+            tempfile.TemporaryDirectory(dir="/tmp") as temp,
+            mock.patch.dict(os.environ, RAY_TMPDIR=temp),
+        ):
+            os.mkdir(f"{temp}/ray")
             cluster, port = Cluster(), free_port()
 
             def add_node(**options):
