@@ -6,6 +6,7 @@ import itertools
 import os
 import re
 import socket
+import ssl
 import subprocess
 import sys
 import threading
@@ -32,6 +33,26 @@ def is_listening(port):
 
 
 @contextlib.contextmanager
+def listening(command, port):
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(command, stdout=quiet, stderr=quiet) as process:
+        try:
+            wait_until(lambda: is_listening(port))
+            yield
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def gcs_server():
+    """An emulator with one bucket. Yields a function from a key to its URL."""
+    port = free_port()
+    options = ["--host=127.0.0.1", f"--port={port}", "--in-memory", "--default-bucket=b"]
+    with listening([BIN / "gcp-storage-emulator", "start", *options], port):
+        yield f"gs://b/{{}}?endpoint_override=127.0.0.1:{port}&scheme=http&anonymous=true".format
+
+
+@contextlib.contextmanager
 def s3_server():
     import boto3
 
@@ -43,40 +64,32 @@ def s3_server():
         "AWS_SECRET_ACCESS_KEY": "test",
         "AWS_DEFAULT_REGION": "us-east-1",
     }
-    quiet = subprocess.DEVNULL
-    with subprocess.Popen(command, stdout=quiet, stderr=quiet) as process:
-        try:
-            wait_until(lambda: is_listening(port))
-            with mock.patch.dict(os.environ, environment):
-                client, numbers = boto3.client("s3"), itertools.count()
+    with listening(command, port), mock.patch.dict(os.environ, environment):
+        client, numbers = boto3.client("s3"), itertools.count()
 
-                def bucket(folder=None):
-                    name = f"bucket{next(numbers)}"
-                    client.create_bucket(Bucket=name)
-                    for file in folder.rglob("*") if folder else ():
-                        if file.is_file():
-                            key = f"{folder.name}/{file.relative_to(folder)}"
-                            client.put_object(Bucket=name, Key=key, Body=file.read_bytes())
-                    return name
+        def bucket(folder=None):
+            name = f"bucket{next(numbers)}"
+            client.create_bucket(Bucket=name)
+            for file in folder.rglob("*") if folder else ():
+                if file.is_file():
+                    key = f"{folder.name}/{file.relative_to(folder)}"
+                    client.put_object(Bucket=name, Key=key, Body=file.read_bytes())
+            return name
 
-                def contents(name, prefix):
-                    listed = client.list_objects_v2(Bucket=name, Prefix=f"{prefix}/")
-                    keys = [entry["Key"] for entry in listed.get("Contents", [])]
-                    return {
-                        key[len(prefix) + 1 :]: client.get_object(Bucket=name, Key=key)[
-                            "Body"
-                        ].read()
-                        for key in keys
-                        if key != f"{prefix}/"
-                    }
+        def contents(name, prefix):
+            listed = client.list_objects_v2(Bucket=name, Prefix=f"{prefix}/")
+            keys = [entry["Key"] for entry in listed.get("Contents", [])]
+            return {
+                key[len(prefix) + 1 :]: client.get_object(Bucket=name, Key=key)["Body"].read()
+                for key in keys
+                if key != f"{prefix}/"
+            }
 
-                yield SimpleNamespace(client=client, bucket=bucket, contents=contents)
-        finally:
-            process.kill()
+        yield SimpleNamespace(client=client, bucket=bucket, contents=contents)
 
 
 @contextlib.contextmanager
-def file_server(root, fault=lambda path: None, ranges=True):
+def file_server(root, fault=lambda path: None, ranges=True, certificate=None):
     """Serves `root` over HTTP, which is also how S3 is read. Yields the port.
 
     fault(path) may return "503", "drop" (no answer), "cut" (half an answer) or "stall".
@@ -123,6 +136,10 @@ def file_server(root, fault=lambda path: None, ranges=True):
         request_queue_size = 128
 
     server = Server(("127.0.0.1", 0), Handler)
+    if certificate:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        certificate.configure_cert(context)
+        server.socket = context.wrap_socket(server.socket, server_side=True)
     threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
     try:
         yield server.server_port

@@ -6,11 +6,13 @@ import time
 from collections import Counter
 
 import pytest
+import trustme
 from torch.utils.data import DataLoader
 
 import loader
+from loader.storage import locate
 from tests.helpers import assert_same, cli, convert, files, small_shards
-from tests.servers import file_server, free_port
+from tests.servers import file_server, free_port, gcs_server
 
 URLS = {
     "http": "http://127.0.0.1:{port}/{path}",
@@ -56,6 +58,28 @@ def test_converting_from_and_to_s3(corpus, dataset, s3, tmp_path):
         assert s3.contents(bucket, f"out {number}") == files(dataset)
     with pytest.raises(loader.StorageError, match="bucket exists"):
         convert(corpus, "s3://absent/out")
+
+
+def test_converting_replacing_and_feeding_on_gcs(corpus, dataset, tree_file):
+    with gcs_server() as url, small_shards():
+        locate(url(f"in/{tree_file.name}")).write(tree_file.read_bytes())
+        assert convert(url("in"), url("out")).full_history == len(tree_file.read_text().split())
+        convert(corpus, url("out"), overwrite=True)
+        stored = {file.path.removeprefix("b/out/") for file in locate(url("out")).walk()}
+        assert stored == files(dataset).keys()
+        assert_same(feed(url("out")), feed(dataset))
+        with pytest.raises(loader.StorageError, match="absent"):
+            feed(url("absent"))
+
+
+def test_https_checks_the_certificate(dataset, monkeypatch):
+    authority = trustme.CA()
+    with file_server(dataset, certificate=authority.issue_cert("127.0.0.1")) as port:
+        with pytest.raises(loader.StorageError, match=r"certificate.*SSL_CERT_FILE"):
+            feed(f"https://127.0.0.1:{port}")
+        with authority.cert_pem.tempfile() as trusted:
+            monkeypatch.setenv("SSL_CERT_FILE", trusted)
+            assert_same(feed(f"https://127.0.0.1:{port}"), feed(dataset))
 
 
 @pytest.mark.parametrize("scheme", URLS)

@@ -99,8 +99,8 @@ class BucketPath(Folder):
             self._call(lambda store: store.delete_file(self.path))
 
     def prune(self) -> None:
-        """Remove the marker that pyarrow leaves for a folder whose last file it deleted."""
-        if "/" in self.path and not any(self.walk()):
+        """Remove the marker that pyarrow leaves on S3 for a folder whose last file it deleted."""
+        if "/" in self.path and self.exists() and not any(self.walk()):
             with contextlib.suppress(MissingError):
                 self._call(lambda store: store.delete_dir(self.path))
 

@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import ssl
 import warnings
 from typing import Self
 from urllib.parse import SplitResult, unquote
@@ -60,7 +61,13 @@ class WebPath(Location):
                 "GET", url, headers=headers, timeout=self.timeout, retries=_REDIRECTS_ONLY
             )
         except urllib3.exceptions.HTTPError as error:
-            raise TransientError(getattr(error, "reason", None) or error) from error
+            reason = getattr(error, "reason", None) or error
+            if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in reason.args):
+                raise StorageError(
+                    f"{self}: the server's certificate is not trusted ({reason}). "
+                    "If it is from an authority of your own, name that in SSL_CERT_FILE."
+                ) from error
+            raise TransientError(reason) from error
         if response.status in (200, 206, 416):
             return response
         if response.status in (404, 410):
