@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -41,6 +42,18 @@ def test_peers_are_checked_and_reported_by_rank(dataset, tmp_path):
 def test_bench_games(played):
     done = job("bench_games", played["breakthrough"].file)
     assert done.stdout.count("×") == 4, done.stderr
+
+
+def test_a_conversion_needs_only_what_the_runtime_environment_lists(tree_file, tmp_path):
+    def without(*absent):
+        code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import loader.cli as c"
+        command = [sys.executable, "-c", f"{code}; exit(c.main())", "convert", tree_file, tmp_path]
+        return subprocess.run([*command, "--workers=0"], capture_output=True, text=True)
+
+    assert without("torch", "tqdm", "urllib3", "webdataset").returncode == 0
+    refused = without("numba")
+    assert refused.returncode == 2
+    assert re.fullmatch(r"error: numba is not installed.*runtime-env\.yaml.*\n", refused.stderr)
 
 
 def test_the_wheel_works_outside_the_checkout(tree_file, tmp_path):

@@ -14,6 +14,8 @@ from loader.cli import bench, convert, datasets, demo, show
 from loader.errors import DataError, LoaderError, LoaderWarning, UsageError, printable
 
 BAD_USAGE, BAD_DATA, STORAGE_FAULT, INTERRUPTED = 2, 3, 4, 130
+# A job runs from an uploaded folder, where pip has not brought these along.
+_DEPENDENCIES = ("numba", "numpy", "pyarrow", "ray", "torch", "tqdm", "urllib3", "webdataset")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -63,6 +65,15 @@ def report_errors(run: Callable[[], None]) -> int:
             if isinstance(error, UsageError):
                 return BAD_USAGE
             return BAD_DATA if isinstance(error, DataError) else STORAGE_FAULT
+        except ModuleNotFoundError as error:
+            if error.name not in _DEPENDENCIES:
+                raise
+            _complain(
+                "error",
+                f"{error.name} is not installed. Install it with pip; or, for a Ray job, add "
+                "--runtime-env jobs/runtime-env.yaml to `ray job submit`, with it listed there.",
+            )
+            return BAD_USAGE
         except KeyboardInterrupt:
             print("Interrupted.", file=sys.stderr)
             return INTERRUPTED
