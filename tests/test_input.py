@@ -32,7 +32,7 @@ SPELLINGS = {
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n \n,,,\n")).encode(),
     "spaces": each_line(lambda line: f" {line.replace(',', ' , ').replace(':', ' : ')}\t"),
     "upper case": lambda text: text.upper().encode(),
-    "title": lambda text: f"h8_h7 positions, exported 20240105\n\nboard:move\n{text}".encode(),
+    "title": lambda text: f"h8_h7 positions, exported 1703513714\n\nboard:move\n{text}".encode(),
     "numbered header": lambda text: (",".join(map(str, range(15))) + "\n" + text).encode(),
     "quoted cells": each_line(lambda line: ",".join(f'"{cell}"' for cell in cells(line))),
     "quoted lines": each_line(lambda line: f'"{line}"'),
@@ -90,8 +90,24 @@ def test_a_file_reached_twice_is_read_once(corpus, tree_file, tmp_path, same_as_
     same_as_clean([tree_file.parent, tmp_path / "link", tree_file, corpus / ".." / corpus.name])
 
 
-def test_siblings_that_a_shell_named_are_not_data(corpus, same_as_clean):
-    same_as_clean(sorted(corpus.glob("*/*"), reverse=True))
+def test_siblings_that_a_shell_named_are_not_data(corpus, tree_file, tmp_path, same_as_clean):
+    orphans = [tmp_path / "h8_a1.txt.hitted_record.txt", tmp_path / "h8_a2.txt"]
+    orphans[0].write_bytes(tree_file.read_bytes())
+    orphans[1].write_text("h8\na2\n")
+    same_as_clean([*sorted(corpus.glob("*/*"), reverse=True), *orphans])
+
+
+def test_rows_that_are_not_read_are_never_silent(tree_file, tmp_path):
+    (tmp_path / "in").mkdir()
+    data = shutil.copy(tree_file, tmp_path / "in")
+    shutil.copy(tree_file, f"{data}.csv")
+    assert "passed over" in str(convert(tmp_path / "in", tmp_path / "out"))
+    with gzip.open(f"{data}.gz", "wb") as longer:
+        longer.write(tree_file.read_bytes() * 2)
+    with pytest.raises(loader.DataError, match="differ"):
+        convert(tmp_path / "in", tmp_path / "out")
+    (tmp_path / "zeroed").write_bytes(bytes(3000) + b"\n" + tree_file.read_bytes())
+    assert convert(tmp_path / "zeroed", tmp_path / "again", max_bad=1).rejected == 1
 
 
 def test_gzipped_files(corpus, tmp_path, same_as_clean):
@@ -176,8 +192,8 @@ def test_a_label_that_may_be_cut_short(tmp_path):
 
 GOOD = reference.row((112, 111), 126)
 BAD_ROWS = {
-    GOOD.partition(",")[2]: "14 fields",
-    f"1073741823,{GOOD}": "16 fields",
+    GOOD.partition(",")[2]: "not 14",
+    f"1073741823,{GOOD}": "not 16",
     GOOD.replace("1073741823", "1073741820", 1): "cell a1 is 00",
     GOOD.replace("1073741823", "1.07E+09", 1): "spreadsheet",
     reference.row((112,), 126): "Black is not to play",

@@ -1,5 +1,6 @@
 """Game records, with the oddities that real ones have."""
 
+import re
 import struct
 import tarfile
 
@@ -64,9 +65,13 @@ SGF = "(;GM[1]SZ[9]KM[7.5]RE[W+R];B[ab];W[]C[hi \\] (;B[cc\\])](;B[cd];W[tt])(;B
         ("(;CA[Shift_JIS]PB[表]SZ[9]PW[ゾ ゾ];B[ii])".encode("shift_jis"), "i9"),
         ("(;PB[乗]SZ[9];B[ii])".encode("gbk"), "i9"),
         (b"(;CA[UTF-8]PB[" + "李".encode()[:2] + b"]SZ[9];B[ii])", "i9"),
-        ("(;GM[4]RU[Renju];B[hh];W[hi])", "h8 h9"),
+        ("(;GM[4]RU[Renju];B[hh];W[hi];B[resign])", "h8 h9"),
+        ("(;B[aa]C[(柯洁 [九段\\]) says [好\\]];W[bb])", "a1 b2"),
+        ("(;B[aa]C[(by [José\\]) ok];W[bb])".encode("latin-1"), "a1 b2"),
+        ("(;CA[UTF-8];B[aa]C[能];W[bb]C[能])\n(;B[cc]C[ゾ)ゾ [3k\\]])".encode("sjis"), "a1 b2 c3"),
+        ('[Event "a"] [Result "*"] 1. F5 D6 * 1. F5 F6 * {a\nnote}', "f5 d6 f5 f6"),
     ],
-    ids=range(15),
+    ids=range(19),
 )
 def test_formats_are_recognised_and_read(content, moves):
     assert names(content) == moves
@@ -100,8 +105,13 @@ def test_two_byte_characters_swallow_nothing():
         ("(;B[aa](;W[bb])(;W[cc])", 2, 1, "cut short"),
         ("(;B[aa]" + " " * 20_000 + "-)", 1, 1, "malformed"),
         ('[Event "x"]\n1. F5 D6 {note\n2. C3 *\n', 2, 2, "not a move"),
+        ("(;B[aa]C[bob [3k]) hi]\n;W[bb];B[cc])", 1, 2, "outside any game"),
+        ("(;B[aa])\n(GM[1];B[aa];W[bb])\n(;B[aa])", 2, 2, "outside any game"),
+        (b"(;B[aa]C[\xe9]?;W[bb])", 1, 1, "malformed"),
+        ("(;HA[4];W[qf];B[nc])(;HA[2];B[dd];B[pp];W[qf])", 3, 1, "handicap"),
+        ("5d6c3d3\nf5d6c3\n", 3, 1, "not a move"),
     ],
-    ids=range(19),
+    ids=range(24),
 )
 def test_an_illegal_move_is_one_bad_row(content, kept, line, reason):
     table, _, (reject,) = read(content)
@@ -128,8 +138,12 @@ def test_a_cut_wthor_file(content):
         (SGF, "a", [-1, 1, -1, 1]),
         (SGF.replace("W+R", "Draw"), "a", [0] * 4),
         (SGF.replace("W+R", "Void"), "a", None),
+        (SGF.replace("W+R", "Black+R"), "a", [1, -1, 1, -1]),
+        (PAWNS.replace('"0-1"', '"?"'), "a", [-1, 1, -1, 1, -1]),
+        ('[Site "a"] [Result "24-40"]\n1. F5 D6', "a", [-1, 1]),
+        ('[Black "a"]\n[Result "64-0"]\n\n[Black "b"]\n1. F5 D6', "a", None),
     ],
-    ids=range(10),
+    ids=range(14),
 )
 def test_outcomes(content, name, outcomes):
     table = read(content, name)[0]
@@ -140,16 +154,31 @@ def test_outcomes(content, name, outcomes):
 def test_extras():
     assert read(wthor((40, [56, 64])))[0]["disc_difference"].tolist() == [16, -16]
     assert read(PSQ)[0]["rule"].tolist() == [3] * 3
-    for stated, komi in {
-        "7.5": 7.5,
-        "750": 7.5,
-        "375": 7.5,
-        "6,5": 6.5,
-        "-59.5": -59.5,
-        "": 0,
+    for stated, rule in {
+        "Free-style": 1,
+        "Standard gomoku": 2,
+        "RIF": 3,
+        "non-standard": 0,
     }.items():
-        table = read(f"(;KM[{stated}];B[aa])")[0]
-        assert (table["komi"][0], table["has_komi"][0]) == (komi, bool(stated))
+        assert read(f"(;GM[4]RU[{stated}];B[aa])")[0]["rule"][0] == rule
+
+
+@pytest.mark.parametrize(
+    ("stated", "komi"),
+    [
+        *[(f"KM[{spelling}]", 7.5) for spelling in ("7.5", "7,5", "750", "375", "3.75")],
+        ("KM[350]", 7),
+        ("KM[-59.5]", -59.5),
+        ("KM[0]", 0),
+        ("KM[0]HA[1]AP[foxwq]", 0),
+        ("KM[0]HA[0]AP[GNU Go]AP[foxwq]", None),
+        ("KM[65]", None),
+        ("KM[]", None),
+    ],
+)
+def test_komi(stated, komi):
+    table = read(f"(;{stated};B[aa])")[0]
+    assert (table["komi"][0], table["has_komi"][0]) == (komi or 0, komi is not None)
 
 
 @pytest.mark.parametrize(
@@ -170,7 +199,10 @@ def test_set_up_stones_and_odd_turns_equal_sgfmill(content):
 
 def test_where_an_sgf_stream_is_cut_changes_nothing(played, monkeypatch):
     content = (
-        played["go"].file.read_text()[:3000].rpartition("(;")[0] + SGF + "\n(;SZ[9];B[aa];W[aa])"
+        played["go"].file.read_text()[:3000].rpartition("(;")[0]
+        + SGF
+        + "\n;B[aa]" * 30
+        + "(;SZ[9];B[aa];W[aa])"
     )
     table, _, rejects = read(content)
     for piece in (13, 64, 257):
@@ -203,6 +235,28 @@ def test_solver_rows_and_tournament_games_together(corpus, tmp_path):
     assert np.bincount(batch.extras["rule"]).tolist() == [0, ROWS, 0, 2]
     assert batch.outcome[batch.to_play == -1].tolist() == [-1]
     assert pq.read_table(summary.rejects_file)["text"].to_pylist() == ["8,8,9"]
+
+
+def test_a_game_stays_on_its_side_whatever_its_copies_state(played, tmp_path):
+    games = played["go"].file.read_text()
+    (tmp_path / "a.sgf").write_text(games + games.replace("KM[6.5]RE[", "RE[?"))
+    summary = convert(tmp_path / "a.sgf", tmp_path / "out", holdout=0.25)
+    assert summary.positions["val"] == 2 * len(whole(played["go"].dataset, split="val").move)
+    assert "exact copies" not in str(summary)
+
+
+@pytest.mark.parametrize(("name", "packing"), [("tar", ""), ("bz2", "bz2"), ("txt", "gz")])
+def test_an_archive_that_is_not_opened_is_named(name, packing, tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/a.sgf").write_text("(;B[aa])")
+    packed = tmp_path / f"in/more.{name}"
+    with tarfile.open(packed, f"w:{packing}") as archive:
+        archive.add(tmp_path / "in/a.sgf", "b.sgf")
+    summary = convert(tmp_path / "in", tmp_path / "out")
+    assert re.fullmatch(r".*more\..*unpack or rename it\.", *summary.warnings)
+    assert "games with no known result: 1" in summary.notes
+    with pytest.raises(loader.DataError, match="unpack or rename it"):
+        convert(packed, tmp_path / "named")
 
 
 def test_loose_text_is_games_unless_divided_files_are_beside_it(tree_file, tmp_path):

@@ -11,6 +11,7 @@ from loader.conversion.runner import Call, Handle, Runner, run_all
 from loader.conversion.sources import Item, no_data, share_out
 from loader.errors import DataError, UsageError
 from loader.games import Game
+from loader.readers import LOOKED_FOR
 from loader.readers.records import Choice
 from loader.storage import Folder
 
@@ -67,7 +68,8 @@ def read_sources(
             f"{rejected:,} of {good + rejected:,} rows are bad, which is more than --max-bad "
             f"{max_bad:g} allows. Nothing was published. Fix the rows, or raise --max-bad."
             if good
-            else f"No row is good. Nothing was published. Is {sources[0]} the right source?"
+            else f"No row is good. Nothing was published. Is {sources[0]} the right source? "
+            f"What is read: {LOOKED_FOR}."
         )
         raise DataError("\n".join([*bad_rows, verdict]))
     if not good:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from loader import readers
 from loader.conversion import archives
 from loader.errors import DataError, MissingError, UsageError
-from loader.readers.divided import ENDING, SIBLING_ENDING
+from loader.readers.divided import ENDING
 from loader.storage import Folder
 from loader.storage.base import Listed
 
@@ -53,13 +53,13 @@ def find_items(sources: Sequence[Folder], tallies: Counter[str]) -> list[Item]:
     paths = {item.path.removesuffix(".gz") for item in (*files.values(), *(i for _, i in named))}
     for identity, item in named:
         plain = item.path.removesuffix(".gz")
-        sibling = plain.removesuffix(SIBLING_ENDING) + ENDING in paths
-        if not sibling and not (plain.endswith(".tmp") and plain[:-4] in paths):
+        if plain + ENDING in paths or (sources[1:] and readers.is_sibling(plain, item.size)):
+            tallies["siblings of divided files passed over (give one alone to read it)"] += 1
+        elif not (plain.endswith(".tmp") and plain[:-4] in paths):
             files[identity] = files.get(identity, item)._replace(named=True)
 
-    # `gzip -k` leaves one file in two forms.
-    present = {item.path for item in files.values()}
-    once = [i for i in files.values() if i.path[-3:] != ".gz" or i.path[:-3] not in present]
+    sizes = {item.path: item.size for item in files.values()}
+    once = [item for item in files.values() if not _is_packed_copy(item, sizes, sources)]
     items = [part for item in sorted(once) for part in _unzipped(item, sources, tallies)]
     if not items:
         raise no_data(sources)
@@ -71,7 +71,7 @@ def no_data(sources: Sequence[Folder]) -> DataError:
     return DataError(
         f"No data was found in {where}. Looked, in every folder and every .zip or .tar.gz, for "
         f"{readers.LOOKED_FOR} (or the same with .gz). To read rows from a file of another name, "
-        "give that file itself as the source."
+        "give that file itself as the source, unpacking it first if it is in an archive."
     )
 
 
@@ -101,6 +101,19 @@ def _found(folder: Folder, tallies: Counter[str]) -> list[Listed]:
     kept = [file for file in found if not readers.is_loose_text(file.path)]
     tallies[archives.LOOSE_TEXT] += len(found) - len(kept)
     return kept
+
+
+def _is_packed_copy(item: Item, sizes: dict[str, int], sources: Sequence[Folder]) -> bool:
+    """`gzip -k` leaves one file in two forms. A gzip file ends with the size of its content."""
+    if not item.path.endswith(".gz") or (size := sizes.get(item.path[:-3])) is None:
+        return False
+    file = sources[item.source].at(item.path)
+    if int.from_bytes(file.read_range(max(item.size - 4, 0), 4)[0], "little") != size % 2**32:
+        raise DataError(
+            f"{file} and the file beside it without .gz differ, so one may be cut short or out of "
+            "date. Remove or rename that one."
+        )
+    return True
 
 
 def _unzipped(item: Item, sources: Sequence[Folder], tallies: Counter[str]) -> Iterator[Item]:

@@ -1,5 +1,6 @@
 """Gomoku and Renju. No stone ever leaves the board, so a position is a list of moves."""
 
+import re
 from enum import IntEnum
 
 import numpy as np
@@ -18,8 +19,9 @@ class Rule(IntEnum):
 
 def rule_named(text: str) -> Rule:
     """From the name of a rule or of a Gomocup league. Its Fastgame league plays freestyle."""
-    names = {rule.name: rule for rule in Rule} | {"FASTGAME": Rule.FREESTYLE}
-    return next((rule for name, rule in names.items() if name in text.upper()), Rule.UNKNOWN)
+    names = {rule.name: rule for rule in Rule} | {"FASTGAME": Rule.FREESTYLE, "RIF": Rule.RENJU}
+    words = re.findall("[A-Z]+", text.upper().replace("-", ""))
+    return next((names[word] for word in words if word in names), Rule.UNKNOWN)
 
 
 class Gomoku(Game):

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from loader.errors import DataError
 from loader.games import Breakthrough, Othello
 from loader.readers import divided, move_lines, pgn, psq, sgf, text, wthor
 from loader.readers.events import Event, Notice, Reject, Tally
@@ -21,6 +22,11 @@ _BY_ENDING: dict[str, Reader] = {
 }
 _SURE_ENDINGS = tuple(_BY_ENDING)
 _LOOSE_ENDINGS = (".txt", ".pgn")  # Only their content tells whether these hold games.
+_UNOPENED_ENDINGS = (".tar", ".bz2", ".xz", ".zst", ".7z", ".rar")  # Each gets a warning.
+_PACKED = re.compile(  # zip, gzip, bzip2, xz, 7z, rar, zstd, tar
+    rb"PK\x03\x04|\x1f\x8b\x08|BZh\d1AY|\xfd7zXZ|7z\xbc\xaf|Rar!\x1a|\(\xb5/\xfd|.{257}ustar[ \0]",
+    re.DOTALL,
+)
 _SIBLING = re.compile(rf"{re.escape(divided.SIBLING_ENDING)}$|^[a-o]\d+(_[a-o]\d+)+\.txt$")
 _HEAD = 1 << 13
 
@@ -35,9 +41,19 @@ class File(NamedTuple):
 
 def may_be_data(name: str) -> bool:
     """Whether to look into a file that was found. `name` is in lower case, with no folder."""
-    if name.endswith(_SURE_ENDINGS):
+    if name.endswith((*_SURE_ENDINGS, *_UNOPENED_ENDINGS)):
         return True
+    if ".board2action." in name:  # Rows under another ending are not read, but they are counted.
+        return not name.endswith(".tmp")
     return name.endswith(_LOOSE_ENDINGS) and not _SIBLING.search(name)
+
+
+def is_sibling(path: str, size: int) -> bool:
+    """Whether a file is one of the two that lie beside divided rows. One only lists an opening."""
+    name = path.rpartition("/")[2].lower().removesuffix(".gz")
+    return name.endswith(divided.SIBLING_ENDING) or (
+        bool(_SIBLING.search(name)) and size <= 2 * len(name)
+    )
 
 
 def is_divided(name: str) -> bool:
@@ -71,6 +87,11 @@ def parse(file: File, choice: Choice) -> Iterator[Record | Event]:
     stream = io.BytesIO(file.content) if isinstance(file.content, bytes) else file.content
     head, name = stream.read(_HEAD), file.name.lower().removesuffix(".gz")
     reader = next((r for ending, r in _BY_ENDING.items() if name.endswith(ending)), None)
+    if not reader and _PACKED.match(head):
+        fault = "is an archive, but not named .zip, .gz or .tar.gz; unpack or rename it"
+        if file.named:
+            raise DataError(f"{file.name} {fault}.")
+        return iter([Notice(file.name, 1, f"the file {fault}")])
     if reader in (psq.read, sgf.read) and (what := text.stand_in(head)):
         # Such a file is usually one game of thousands, so it is set aside like one bad row.
         return iter([Reject(file.name, 1, head.decode(errors="replace"), f"the file is {what}")])

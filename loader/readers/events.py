@@ -55,6 +55,7 @@ class Tally:
 
 
 Event = Played | Reject | Notice | Tally
+HEADING = Tally("title or header lines passed over")
 
 
 def constant(value: float, dtype: type) -> np.ndarray:

@@ -10,7 +10,7 @@ from loader.games import Game, Gomoku, Othello
 from loader.games.game import cell_name
 from loader.games.gomoku import Rule
 from loader.readers import text
-from loader.readers.events import Event, Tally
+from loader.readers.events import HEADING, Event, Tally
 from loader.readers.records import NOT_A_MOVE, Choice, Record
 
 GOMOKU_LINE = re.compile(r"[a-z]\d\d?(\s*_\s*[a-z]\d\d?)+", re.IGNORECASE)
@@ -18,7 +18,7 @@ OTHELLO_LINE = re.compile(r"(d3|c4|f5|e6)(\s*[a-h][1-8]){2}", re.IGNORECASE)
 OTHELLO_PASSES = ("pa", "ps", "pass", "--")
 
 _TOKEN = re.compile(r"[a-z]\d+|pass|p[as]|--|[^\s_,;\"]+", re.ASCII)
-_MOVES_BEGIN = re.compile(r"[a-z]\d+[\s_]*([a-z]\d|$)", re.ASCII)
+_HOLDS_MOVES = re.compile(r"^[a-z]\d+$|[a-z]\d+[\s_]*[a-z]\d", re.ASCII)
 _FINAL_SCORE = re.compile(r"[\s,;\"]+[-+]?\d+([-:]\d+)?$")
 _MAX_HEADINGS = 5
 
@@ -32,9 +32,9 @@ def read_gomoku(stream: text.Stream, name: str, choice: Choice) -> Iterator[Reco
     """Such lines state neither the board's size, nor the rule, nor the result."""
     game = Gomoku(choice.size or 15)
     for record in _read(stream, name, game):
-        if choice.admits(game):
+        if isinstance(record, Record) and choice.admits(game):
             yield Tally(f"lines of moves, which name no board, read as {game}")
-        record.extras["rule"] = np.uint8(Rule.UNKNOWN)
+            record.extras["rule"] = np.uint8(Rule.UNKNOWN)
         yield record
 
 
@@ -42,14 +42,15 @@ def read_othello(stream: text.Stream, name: str, choice: Choice) -> Iterator[Rec
     return _read(stream, name, Othello(8))
 
 
-def _read(stream: text.Stream, name: str, game: Game) -> Iterator[Record]:
+def _read(stream: text.Stream, name: str, game: Game) -> Iterator[Record | Event]:
     cells, headings = cell_numbers(game.size), 0
     for number, line in text.lines(stream, name):
         line = line.lower()
         if headings < _MAX_HEADINGS and not (
-            _MOVES_BEGIN.match(line) or len(re.findall(r"[a-z]\d", line)) > 3
+            _HOLDS_MOVES.search(line) or len(re.findall(r"[a-z]\d", line)) > 3
         ):
             headings += 1
+            yield HEADING
             continue
         headings = _MAX_HEADINGS
         if isinstance(game, Othello):

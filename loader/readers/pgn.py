@@ -56,7 +56,7 @@ def _pawn_moves() -> dict[str, int]:
 
 def _games(stream: text.Stream, name: str) -> Iterator[tuple[str, Moves]]:
     """Each game's result and main line. Comments and variations are left out."""
-    result, began, closers = "", False, list[str]()
+    tags, began, closers = dict[str, str](), False, list[str]()
     moves: Moves = []
     opened = 0
 
@@ -64,23 +64,28 @@ def _games(stream: text.Stream, name: str) -> Iterator[tuple[str, Moves]]:
         """A bracket that never closes hides moves, so it is reported as a bad one."""
         return [(opened, {"}": "{", ")": "("}[closers[0]])] if closers else []
 
+    def ended(last_word: str = "") -> Iterator[tuple[str, Moves]]:
+        stated = tags.get("result", "*")
+        if listed := moves + ([] if last_word else unclosed()):
+            yield stated if stated != "*" and _RESULT.fullmatch(stated) else last_word, listed
+        tags.clear()
+        moves.clear()
+
     for number, line in text.lines(stream, name):
-        if tag := TAG.match(line):
-            moves += unclosed()
-            if moves or tag[1].lower() == "event":
-                yield result, moves
-                result, moves = "", []
-            result = tag[2].strip() if tag[1].lower() == "result" else result
-            began, closers = True, []
-        elif began or _MOVE_NUMBER.match(line):  # What comes before is a title.
+        while tag := TAG.match(line):
+            key, line, began = tag[1].lower(), line[tag.end() :].lstrip(), True
+            if moves or closers or key in tags or key == "event":
+                yield from ended()
+                closers.clear()
+            tags[key] = tag[2].strip()
+        if began or _MOVE_NUMBER.match(line):  # What comes before is a title.
             began, opened = True, opened if closers else number
             for word in _WORD.findall(_outside_brackets(line, closers).lower()):
                 if word[:1] < "a" and _RESULT.fullmatch(word):
-                    yield result or word, moves
-                    result, moves = "", []
+                    yield from ended(word)
                 elif word not in _NO_MOVES and len(moves) < _MOST_MOVES:
                     moves.append((number, word))
-    yield result, moves + unclosed()
+    yield from ended()
 
 
 def _outside_brackets(line: str, closers: list[str]) -> str:

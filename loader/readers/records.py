@@ -71,6 +71,8 @@ def play(items: Iterable[Record | Event], choice: Choice) -> Iterator[Event]:
             if replay.to_play.any():
                 waiting.setdefault(record.game, []).append((record, replay))
                 turns += len(replay.moves)
+                if math.isnan(record.score) and math.isnan(replay.score):
+                    yield Tally("games with no known result")
             if turns >= _TURNS_AT_ONCE:
                 yield from (_positions(game, games) for game, games in waiting.items())
                 waiting, turns = {}, 0

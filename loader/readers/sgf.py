@@ -18,7 +18,9 @@ from loader.readers.sgf_syntax import Tree, trees
 _GAMES: dict[str, tuple[type[Game], int]] = {"1": (Go, 19), "4": (Gomoku, 15)}  # by GM, with SZ
 _SET_UP = {b"AE": go.CLEAR, b"AB": go.ADD_BLACK, b"AW": go.ADD_WHITE}
 _MOVES = {b"B": go.BLACK_MOVE, b"W": go.WHITE_MOVE}
-_FACTS = (b"GM", b"SZ", b"KM", b"RE", b"RU")
+_FACTS = (b"GM", b"SZ", b"KM", b"RE", b"RU", b"HA")
+_FOX = (b"foxwq", b"YuanYu")  # as `AP`
+_MOST_KOMI = 50  # A whole number from here on is in some server's unknown unit.
 
 Property = tuple[bytes, bytes, int]
 
@@ -28,7 +30,7 @@ def read(stream: text.Stream, name: str, choice: Choice) -> Iterator[Record | Ev
     found = not head.strip()
     for tree in trees(text.Rewound(head, stream), name):
         found = True
-        yield from _game(tree, name, choice)
+        yield from _game(tree, name, choice) if isinstance(tree, Tree) else [tree]
     if not found:
         yield Reject(name, 1, head.decode(errors="replace"), "the file holds no SGF game")
 
@@ -65,7 +67,14 @@ def _game(tree: Tree, name: str, choice: Choice) -> Iterator[Record | Event]:
         where = tree.line_at(len(tree.source) - len(rest))
         problem = (where, rest[:40].decode(errors="replace"), "the SGF is malformed or cut short")
     if kind is Go:
+        if actions and actions[0] // go.KIND == go.WHITE_MOVE and _handicap(facts) > 1:
+            reason = "the handicap stones are not given, so every board would be wrong"
+            if choice.admits(game):
+                yield Reject(name, tree.line, f"HA[{facts['HA']}]", reason)
+            return
         komi = _komi(facts.get("KM", ""))
+        if komi == 0 and not _handicap(facts) and _is_from_fox(tree):
+            komi = None  # It writes 0 for even games too, many of which end in half a point.
         extras = {"komi": np.float32(komi or 0), "has_komi": np.bool_(komi is not None)}
     else:
         extras = {"rule": np.uint8(rule_named(facts.get("RU", "")))}
@@ -96,7 +105,7 @@ def _steps(tree: Tree, size: int) -> Iterator[tuple[int, Property]]:
                     for y in range(ys[0], ys[1] + 1):
                         yield _SET_UP[stone[0]] * go.KIND + x * size + y, stone
         for move in node:
-            if move[0] in _MOVES:
+            if move[0] in _MOVES and move[1] != b"resign":  # as Little Golem ends a game
                 cell = points.get(move[1].strip().lower())
                 yield NOT_A_MOVE if cell is None else _MOVES[move[0]] * go.KIND + cell, move
 
@@ -117,13 +126,23 @@ def _komi(stated: str) -> float | None:
     if not re.fullmatch(r"[-+]?\d{1,4}([.,]\d*)?", stated, re.ASCII):
         return None
     komi = float(stated.replace(",", "."))
-    if abs(komi) >= 200 and komi % 25 == 0:
-        komi /= 100
+    if 200 <= abs(komi) <= 1000 and komi % 25 == 0:
+        komi = 7.0 if komi == 350 else komi / 100
+    if abs(komi) >= _MOST_KOMI and komi.is_integer():
+        return None
     return 2 * komi if komi % 0.5 == 0.25 else komi
+
+
+def _handicap(facts: dict[str, str]) -> int:
+    return int(facts["HA"]) if re.fullmatch(r"\d{1,3}", facts.get("HA", ""), re.ASCII) else 0
+
+
+def _is_from_fox(tree: Tree) -> bool:
+    return any(key == b"AP" and value.startswith(_FOX) for key, value, _ in tree.nodes[0])
 
 
 def _score(result: str) -> float:
     result = result.upper()
-    if result[:2] in ("B+", "W+"):
+    if re.match(r"(B|W|BLACK|WHITE)\s*(\+|$)", result):
         return BLACK if result[0] == "B" else WHITE
     return 0 if result in ("0", "DRAW", "JIGO") else math.nan

@@ -2,6 +2,7 @@
 
 It works on bytes. The properties that we use are ASCII, so a file's character set matters only
 where a two-byte character ends in a backslash or a bracket, or a name was cut mid-character.
+Each value is judged by its own bytes, since `CA` is often absent or wrong.
 """
 
 import re
@@ -10,22 +11,25 @@ from typing import NamedTuple
 
 from loader.errors import DataError
 from loader.readers import text
+from loader.readers.events import Reject
 
 MAX_GAME = 64 << 20  # bytes, with all variations and comments
 
 _START = re.compile(rb"\(\s*;")
-_DECLARES_UTF8 = re.compile(rb"CA\s*\[\s*utf-?8", re.IGNORECASE)
-_PLAIN = rb"(?:[^\\\]]++|\\.)*+"
-# After a high byte, a bracket ends the value only if SGF goes on from there.
-_GOES_ON = rb"(?=\s*+(?:[;()\[]|[A-Za-z]++\s*+\[|\Z))"
-_TWO_BYTE = (
-    rb"(?:[^\\\]\x80-\xff]++|[\x80-\xff]\\(?=\]" + _GOES_ON + rb")"
-    rb"|[\x80-\xff]\](?!" + _GOES_ON + rb")|[\x80-\xff]|\\.)*+"
+_MOVE = rb";\s*+[BW]\s*+\["
+_UTF8 = (
+    rb"(?:[^\\\]\x80-\xff]++|\\[\0-\x7f]?+|[\xc2-\xdf][\x80-\xbf]"
+    rb"|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3})*+"
 )
-_TOKENS = {
-    utf8: re.compile(rb"\s*+(?:([();])|([A-Za-z]*+)\s*+\[(" + value + rb")\])", re.DOTALL)
-    for utf8, value in ((True, _PLAIN), (False, _TWO_BYTE))
-}
+# In other text, a bracket after a high byte ends the value only if SGF goes on from there: to the
+# next value, or past the game's end with no bracket left to close.
+_GOES_ON = rb"(?:[\s;(]*+(?:[A-Za-z]*+\s*+|\)[^\[\]]*+)(?:\[|\Z))"
+_OTHER = (
+    rb"(?:[^\\\]\x80-\xff]++|[\x80-\xff]\\(?=\]%(on)b)"
+    rb"|[\x80-\xff]\](?!%(on)b|[^\]]*?%(move)b)|[\x80-\xff]|\\.)*+"
+) % {b"on": _GOES_ON, b"move": _MOVE}
+_TOKEN = re.compile(rb"\s*+(?:([();])|([A-Za-z]*+)\s*+\[(%b|%b)\])" % (_UTF8, _OTHER), re.DOTALL)
+_STRAY = re.compile(_MOVE + rb"[a-z]{0,2}\]")
 _UNFINISHED = re.compile(rb"\s*+[A-Za-z]*+\s*+(\[|\Z)")
 _JUNK = re.compile(rb"\s*+(?:[A-Za-z]++|.)", re.DOTALL)
 _ROOT_ONLY = (b"GM", b"FF", b"SZ")
@@ -41,11 +45,18 @@ class Tree(NamedTuple):
         return self.line + self.source.count(b"\n", 0, offset)
 
 
-def trees(stream: text.Stream, name: str) -> Iterator[Tree]:
-    """Text before and between games is passed over, as the specification asks."""
-    chunks, data, at, line = text.utf8(stream), b"", 0, 1
+def trees(stream: text.Stream, name: str) -> Iterator[Tree | Reject]:
+    """Text between games is passed over, as the specification asks, unless it holds moves."""
+    chunks, data, at, line, reported = text.utf8(stream), b"", 0, 1, False
     while True:
         start = _START.search(data, at)
+        stray = _STRAY.search(data, at, start.start() if start else len(data))
+        if stray and not reported:
+            reason = "moves stand outside any game, so a parenthesis or a bracket is misplaced"
+            yield Reject(
+                name, line + data.count(b"\n", at, stray.start()), stray[0].decode(), reason
+            )
+            reported = True
         begin = start.start() if start else max(at, len(data) - 64)
         line += data.count(b"\n", at, begin)
         parsed = _parse(data, begin) if start else None
@@ -64,21 +75,18 @@ def trees(stream: text.Stream, name: str) -> Iterator[Tree]:
                 return
         nodes, fault, at, _ = parsed
         yield Tree(data[begin:at], line, nodes, fault)
-        line += data.count(b"\n", begin, at)
+        line, reported = line + data.count(b"\n", begin, at), fault is not None
 
 
 def _parse(
     data: bytes, begin: int
 ) -> tuple[list[list[tuple[bytes, bytes, int]]], int | None, int, bool]:
     """The main line's nodes, its fault, where the game ends, and whether the data ran out."""
-    root_end = data.find(b";B[", begin, begin + 1024)
-    utf8 = _DECLARES_UTF8.search(data, begin, root_end if root_end > 0 else begin + 1024)
-    token = _TOKENS[bool(utf8)].match
     nodes: list[list[tuple[bytes, bytes, int]]] = []
     at, depth, on_main_line, name, fault = begin, 0, True, b"", None
     branch = before_branch = branch_nodes = 0  # of the latest parenthesis
     while True:
-        if not (match := token(data, at)):
+        if not (match := _TOKEN.match(data, at)):
             junk = None if _UNFINISHED.match(data, at) else _JUNK.match(data, at)
             if fault is None and (on_main_line or not junk):
                 fault, on_main_line = at - begin, False

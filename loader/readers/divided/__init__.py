@@ -13,7 +13,7 @@ from loader.positions import Positions
 from loader.readers import text
 from loader.readers.digests import game_digests
 from loader.readers.divided import parse, rows
-from loader.readers.events import Event, Notice, Played, Reject, Tally, constant
+from loader.readers.events import HEADING, Event, Notice, Played, Reject, constant
 from loader.readers.records import Choice, not_chosen
 from loader.spool import Parked, Spool
 
@@ -32,7 +32,7 @@ _MAX_HEADINGS = 5
 _PARTS_IN_MEMORY = 16
 _OPENING = re.compile(r"([a-o]\d+(?:_[a-o]\d+)+)(?!\w)", re.IGNORECASE | re.ASCII)
 _NO_OPENING = b"?\n"
-_CUT_LABEL = re.compile(rb"\b[a-oA-O]1$")
+_CUT_LABEL = re.compile(rb"\b[a-oA-O]1[ \t]*$")
 
 
 def read(stream: text.Stream, name: str, choice: Choice) -> Iterator[Event]:
@@ -128,7 +128,7 @@ class _File:
             # The first row is absent, so what passed for a title may be what is left of it.
             yield from self.headings
         else:
-            yield from [Tally("title or header lines passed over")] * len(self.headings)
+            yield from [HEADING] * len(self.headings)
         if self.is_named and trusted < 0:
             yield Notice(
                 self.name, 1, "the first row does not match the file's name, so history is unknown"

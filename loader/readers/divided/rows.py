@@ -20,7 +20,8 @@ _PADDING = " ;\t\"'\u00a0\u200b\ufeff\x1a"
 
 def looks_like_a_row(line: str) -> bool:
     """False for a title or a header."""
-    return bool(_ROW_LIKE.search(line))
+    titled = re.search("[a-z]{3}", line, re.IGNORECASE) and len(re.findall(r"\d{9,}", line)) == 1
+    return "\0" in line or (bool(_ROW_LIKE.search(line)) and not titled)
 
 
 def tidy(line: str) -> tuple[str, str | None]:
@@ -108,7 +109,7 @@ def _lines(fields: list[str]) -> tuple[set[int], str]:
 def board_lines(fields: list[str]) -> list[int]:
     """The 15 numbers of a board, without the bits above the thirtieth."""
     if len(fields) != SIZE:
-        raise UsageError(f"the board has {len(fields)} fields, not {SIZE}")
+        raise UsageError(f"the board must have {SIZE} fields, not {len(fields)}")
     lines = []
     for number, field in enumerate(fields, 1):
         digits = re.sub(r"\D", "", field) if _GROUPED.fullmatch(field) else field
