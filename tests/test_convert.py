@@ -118,9 +118,10 @@ def test_a_game_is_whole_on_one_side_and_stays_there(corpus, tmp_path):
     convert(data, tmp_path / "all", holdout=0.4)
     convert(data[::2], tmp_path / "half", holdout=0.4)
     val, sides = samples(tmp_path / "all", "val"), defaultdict(Counter)
-    for file in data:
+    # A small file's rows may also be in a larger one, so those are accounted for first.
+    for file in sorted(data, key=lambda file: -file.stat().st_size):
         rows = expected_samples(reference.tree(file))
-        sides[rows <= val] += rows
+        sides[rows <= val - sides[True]] += rows
     assert (sides[True], sides[False]) == (val, samples(tmp_path / "all"))
     assert samples(tmp_path / "half", "val") <= val
 
@@ -164,5 +165,6 @@ def test_info(corpus, tmp_path):
 def test_exit_codes(corpus, tmp_path):
     (tmp_path / "file").touch()
     assert cli("convert", tmp_path / "absent", tmp_path / "out").returncode == 2
+    assert cli("info", tmp_path / "absent").returncode == 2
     assert cli("convert", tmp_path / "file", tmp_path / "out", "--workers=0").returncode == 3
     assert cli("convert", corpus, tmp_path / "file/out", "--workers=0").returncode == 4

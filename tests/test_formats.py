@@ -38,6 +38,16 @@ def test_a_builds_id_never_names_two_contents(source, tmp_path):
     assert files(tmp_path) == stored or files(tmp_path).keys() & stored.keys() == {"manifest.json"}
 
 
+@pytest.mark.parametrize(("by", "held_out"), [("game", "abegikno"), ("position", "ao")])
+def test_what_is_held_out_is_pinned(by, held_out, tmp_path):
+    """Otherwise converting again after an upgrade would leak a model's val split into train."""
+    (tmp_path / "games").write_text("".join(f"{letter}1_h8\n" for letter in "abcdefghijklmno"))
+    convert(tmp_path / "games", tmp_path / "out", holdout=0.5, holdout_by=by)
+    batch = whole(tmp_path / "out", split="val", encoding="cells")
+    first_moves = batch.inputs[batch.to_play == -1].argmin(1)
+    assert "".join(sorted(loader.cell_name(move)[0] for move in first_moves)) == held_out
+
+
 def test_a_version_1_state():
     saved = json.loads((V1 / "state.json").read_text())
     feed = loader.Feed(V1 / "gomoku", 4, seed=7, augment=True)

@@ -1,6 +1,7 @@
 """Naming a game by its parsed content, whatever its file's name, place or spelling.
 
-Digests decide which games are held out, so changing them would move games between splits.
+A digest's first word decides whether the game is held out, so changing it would move games between
+splits. It covers the play alone, so that copies which state other results or rules stay together.
 """
 
 import functools
@@ -13,6 +14,7 @@ from loader.games import Game
 from loader.hashing import derive_key, keyed_hash
 from loader.positions import Positions
 
+_PLAY = ("count", "board", "to_play", "move")  # with the cells
 _key = functools.cache(derive_key)
 _ODD = uint64(0xD1342543DE82EF95)
 
@@ -23,11 +25,13 @@ def game_digests(game: Game, table: Positions, sizes: np.ndarray, first: int = 0
     A digest is a sum over positions. So that of a game in parts is the sum of the parts' digests,
     each taken with `first` set to the number of positions before it.
     """
-    rows = _hash_cells(table.cells, table["count"], _key(game.name, game.size))
+    play = _hash_cells(table.cells, table["count"], _key(game.name, game.size))
+    facts = np.zeros_like(play)
     for name, values in table.columns.items():
         columns = np.ascontiguousarray(values).reshape(len(values) if values.ndim else 1, -1)
+        rows = play if name in _PLAY else facts
         rows += _hash_values(columns.view(f"u{values.itemsize}"), _key(name))
-    return _sum_games(rows, sizes, first)
+    return _sum_games(play, facts, sizes, first)
 
 
 @kernel
@@ -54,11 +58,11 @@ def _hash_values(values: np.ndarray, key: uint64) -> np.ndarray:
 
 
 @kernel
-def _sum_games(rows: np.ndarray, sizes: np.ndarray, first: int) -> np.ndarray:
+def _sum_games(play: np.ndarray, facts: np.ndarray, sizes: np.ndarray, first: int) -> np.ndarray:
     digests, row = np.zeros((len(sizes), 2), np.uint64), 0
     for game in range(len(sizes)):
         for number in range(first, first + sizes[game]):
-            digests[game, 0] += keyed_hash(2 * number, rows[row])
-            digests[game, 1] += keyed_hash(2 * number + 1, rows[row])
+            digests[game, 0] += keyed_hash(2 * number, play[row])
+            digests[game, 1] += keyed_hash(2 * number + 1, play[row] + facts[row])
             row += 1
     return digests
