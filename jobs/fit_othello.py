@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import loader
+from jobs.arguments import count, positive
 from loader.cli import report_errors
 from loader.tools.pictures import require_matplotlib
 
@@ -81,8 +82,11 @@ def fit_stage(train: Stage, val: Stage, ridge: float) -> tuple[np.ndarray, dict[
     guesses = scores[val.indices].sum(1) + mean, val.features @ weights, mean
     seen = np.bincount(train.indices.ravel(), minlength=_ENTRIES) > 0
     errors = {n: np.abs(g - val.target).mean() for n, g in zip(_FITS, guesses, strict=True)}
-    facts = {"positions": len(val.target), "unseen": 1 - seen[val.indices].mean(), "offset": mean}
-    return scores, errors | facts
+    unseen = {
+        "unseen": 1 - seen[np.unique(val.indices)].mean(),
+        "unseen_lookups": 1 - seen[val.indices].mean(),
+    }
+    return scores, errors | unseen | {"positions": len(val.target), "offset": mean}
 
 
 def plot(rows: list[dict[str, Any]], file: Path) -> None:
@@ -103,27 +107,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("dataset")
     parser.add_argument("--out", type=Path, default=Path("othello-fit"), metavar="DIR")
-    parser.add_argument("--stages", type=int, default=10)
-    parser.add_argument("--ridge", type=float, default=100, help="default: 100")
+    parser.add_argument("--stages", type=count, default=10)
+    parser.add_argument("--ridge", type=positive, default=100, help="default: 100")
     options = parser.parse_args()
-    if not options.ridge > 0:
-        raise loader.UsageError(f"--ridge must be positive, not {options.ridge}.")
     val, train = (load(options.dataset, split, options.stages) for split in ("val", "train"))
+    options.out.mkdir(parents=True, exist_ok=True)
 
     scores, rows = np.zeros((options.stages, _ENTRIES), np.float32), []
-    print("| Discs | Held out | Patterns | Features | Constant | Never seen |\n" + "|---" * 6 + "|")
+    print("| Discs | Held out | Patterns | Features | Constant | Never seen | Of look-ups |")
+    print("|---" * 7 + "|")
     for stage in range(options.stages):
         if len(train[stage].target) and len(val[stage].target):
             scores[stage], row = fit_stage(train[stage], val[stage], options.ridge)
             first, after = (4 - (-60 * s // options.stages) for s in (stage, stage + 1))
             rows.append({"stage": stage, "discs": [first, after - 1], **row})
             errors = " | ".join(f"{row[name]:.2f}" for name in _FITS)
-            print(
-                f"| {first}–{after - 1} | {row['positions']:,} | {errors} | {row['unseen']:.2%} |"
-            )
+            unseen = f"{row['unseen']:.1%} | {row['unseen_lookups']:.2%}"
+            print(f"| {first}–{after - 1} | {row['positions']:,} | {errors} | {unseen} |")
     if not rows:
         raise loader.DataError(f"{options.dataset} has too few games with a known result.")
-    options.out.mkdir(parents=True, exist_ok=True)
     np.save(options.out / "scores.npy", scores)
     (options.out / "metrics.json").write_text(json.dumps(rows, indent=2) + "\n")
     require_matplotlib()

@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 import loader
+from jobs.arguments import count, positive
 from jobs.evaluate import evaluate, label_counts
 from jobs.launch import launch
 from jobs.meter import Meter
@@ -44,6 +45,8 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
     together = DistributedDataParallel(model) if dist.is_initialized() else model
 
     def save() -> None:
+        if not all(weights.isfinite().all() for weights in model.parameters()):
+            raise loader.UsageError("Training diverged, and is not saved. Lower --lr.")
         if feed.rank == 0:
             facts = {"network": network, "game": feed.game, "board_size": feed.board_size}
             save_checkpoint(options.out, facts | {k: v.state_dict() for k, v in parts.items()})
@@ -105,15 +108,18 @@ def resume(out: Path, network: dict[str, Any], parts: dict[str, Any], rank: int)
                 f"{out} holds a network with {checkpoint['network']}, not {network}. "
                 "Give the same --blocks and --channels, or another --out."
             )
-        for name, part in parts.items():
-            if name in checkpoint:  # One from a CPU has no scaler.
-                part.load_state_dict(checkpoint[name])
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise ValueError(text)
-    return int(text)
+        try:
+            for name, part in parts.items():
+                if name in checkpoint:  # One from a CPU has no scaler.
+                    part.load_state_dict(checkpoint[name])
+        except loader.UsageError as error:
+            raise loader.UsageError(
+                f"{out} holds a run on another dataset or with another --seed. "
+                "Give the same ones, or another --out."
+            ) from error
+        if rank == 0:
+            epoch, place = checkpoint["feed"]["epoch"], checkpoint["feed"]["place"]
+            print(f"Going on from {out}, {place:,} positions into epoch {epoch + 1}.", flush=True)
 
 
 def main() -> None:
@@ -121,15 +127,15 @@ def main() -> None:
     add = parser.add_argument
     add("dataset")
     add("--out", type=Path, required=True, metavar="DIR")
-    add("--epochs", type=positive, help=f"default: enough for {DEFAULT_SAMPLES:,} samples")
-    add("--batch-size", type=positive, default=32, help="on each rank (default: 32)")
-    add("--blocks", type=positive, default=3, help="residual blocks (default: 3)")
-    add("--channels", type=positive, default=32, help="default: 32")
-    add("--lr", type=float, default=0.002, help="the peak learning rate (default: 0.002)")
+    add("--epochs", type=count, help=f"default: enough for {DEFAULT_SAMPLES:,} samples")
+    add("--batch-size", type=count, default=32, help="on each rank (default: 32)")
+    add("--blocks", type=count, default=3, help="residual blocks (default: 3)")
+    add("--channels", type=count, default=32, help="default: 32")
+    add("--lr", type=positive, default=0.002, help="the peak learning rate (default: 0.002)")
     add("--augment", action="store_true", help="train on all symmetries")
     add("--seed", type=int, default=0)
     add("--checkpoint-seconds", type=float, default=60, help="default: 60")
-    add("--workers", type=positive, help="in a Ray job (default: one a GPU, or else one a node)")
+    add("--workers", type=count, help="in a Ray job (default: one a GPU, or else one a node)")
     options = parser.parse_args()
     launch(partial(train, options), options.out, options.workers)
 

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import loader
+from jobs.arguments import count
 from loader.cli import report_errors
 
 _MOVERS_INPUTS = 48  # of the 104
@@ -78,11 +79,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("dataset")
     parser.add_argument("--out", type=Path, metavar="DIR", help="for metrics.json and the weights")
-    parser.add_argument("--epochs", type=int, default=3)
-    parser.add_argument("--attacks-hidden", type=int, default=48)
-    parser.add_argument("--perspective-hidden", type=int, default=320, help="320 to 720 suit")
+    parser.add_argument("--epochs", type=count, default=3)
+    parser.add_argument("--attacks-hidden", type=count, default=48)
+    parser.add_argument("--perspective-hidden", type=count, default=320, help="320 to 720 suit")
     options = parser.parse_args()
     loader.Feed(options.dataset, 1, split="val")  # If there is none, say so before training.
+    if options.out:
+        options.out.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
     models = nn.ModuleDict(
         {
@@ -112,7 +115,6 @@ def main() -> None:
     for name, row in metrics.items():
         print(f"| {name} | {row['positions']:,} | {row['accuracy']:.1%} | {row['log_loss']:.3f} |")
     if options.out:
-        options.out.mkdir(parents=True, exist_ok=True)
         (options.out / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")
         torch.save(models.state_dict(), options.out / "weights.pt")
 

@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+from loader.errors import UsageError
 
 
 @dataclass(kw_only=True, eq=False)
@@ -24,6 +27,8 @@ class Batch:
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Batch:
         """The batch on another device. Dtypes stay, since casting labels would corrupt them."""
+        if isinstance(device, torch.dtype):
+            raise UsageError("Batch.to takes a device. For another dtype, use Feed(dtype=...).")
         return self._map(lambda tensor: tensor.to(device=device, non_blocking=non_blocking))
 
     def pin_memory(self) -> Batch:
@@ -32,3 +37,10 @@ class Batch:
     def _map(self, change: Callable[[Tensor], Tensor]) -> Batch:
         tensors = {name: change(value) for name, value in vars(self).items() if name != "extras"}
         return Batch(**tensors, extras={name: change(v) for name, v in self.extras.items()})
+
+
+def _refuse_to_collate(_batches: list[Batch], **_: object) -> None:
+    raise UsageError("A feed's batches are whole already. Use DataLoader(feed, batch_size=None).")
+
+
+default_collate_fn_map[Batch] = _refuse_to_collate

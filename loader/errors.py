@@ -1,6 +1,7 @@
 """The errors and warnings that users meet. Each says where, what, and how to mend it."""
 
-import numbers
+import contextlib
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -25,18 +26,28 @@ class MissingError(StorageError):
     """A file is not there."""
 
 
+class NoDatasetError(MissingError, UsageError):
+    """A path leads to no dataset, which is more often a slip than a fault worth retrying."""
+
+
 class LoaderWarning(UserWarning):
     """The work went on, but the result may not be what was meant."""
 
 
 def whole_number(name: str, value: Any, least: int = 0, most: int | None = None) -> int:
     """Return `value` as an int, or raise a `UsageError` that gives the allowed range."""
-    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
-        number = int(value)
-        if least <= number and (most is None or number <= most):
+    with contextlib.suppress(TypeError):
+        number = operator.index(value)  # Which also takes an element of an array or a tensor.
+        if least <= number and (most is None or number <= most) and not isinstance(value, bool):
             return number
     allowed = f"of {least} or more" if most is None else f"from {least} to {most}"
     raise UsageError(f"{name} must be a whole number {allowed}, not {value!r}.")
+
+
+def switch(name: str, value: Any) -> bool:
+    """Return `value` as a bool. Text such as "false" would count as True, so it is refused."""
+    one_of(name, value, (True, False))
+    return bool(value)
 
 
 def one_of(name: str, value: Any, choices: Iterable[Any]) -> None:

@@ -59,6 +59,8 @@ def history_from_moves(moves: str | Iterable[str | int], board_size: int = SIZE)
 
 
 def _stones(board: str) -> tuple[list[int], list[int]]:
+    if not isinstance(board, str):
+        raise UsageError(f"board must be a row's text, not a {type(board).__name__}.")
     try:
         return stones_of(board_lines([f.strip() for f in board.partition(":")[0].split(",")]))
     except UsageError as error:
@@ -66,12 +68,13 @@ def _stones(board: str) -> tuple[list[int], list[int]]:
 
 
 def _cells(moves: str | Iterable[str | int], size: int) -> list[int]:
+    if not isinstance(moves, Iterable):
+        raise UsageError(f'moves must be text such as "h8_h7", or a list, not {moves!r}.')
     listed = moves.replace("_", " ").split() if isinstance(moves, str) else list(moves)
     cells: dict[int, None] = {}
     for move in listed:
-        cell = cell_number(move, size) if isinstance(move, str) else int(move)
-        name = cell_name(cell, size)  # Which also refuses a number off the board.
+        cell = cell_number(move if isinstance(move, str) else cell_name(move, size), size)
         if cell in cells:
-            raise UsageError(f"Move {name} is played twice.")
+            raise UsageError(f"Move {cell_name(cell, size)} is played twice.")
         cells[cell] = None
     return list(cells)

@@ -174,3 +174,12 @@ def test_a_claim_from_a_dead_machine_lapses(corpus, tmp_path, monkeypatch):
     left.write(json.dumps({"machine": "elsewhere", "pid": 1}).encode())
     convert(corpus, tmp_path)
     assert not left.exists()
+
+
+def test_an_emptied_manifest_is_mended_with_overwrite(corpus, dataset, copy):
+    (copy / "manifest.json").write_bytes(b"")
+    with pytest.raises(loader.UsageError, match="--overwrite"):
+        convert(corpus, copy)
+    with small_shards():
+        convert(corpus, copy, overwrite=True)
+    assert files(copy) == files(dataset)

@@ -59,6 +59,31 @@ def test_the_lightning_recipe(sizes, tmp_path):
     assert "repeated" not in done.stderr
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_the_lightning_recipe_resumes_from_any_step(sizes):
+    scope = {}
+    exec(examples("docs/recipes.md")[2].partition("lightning.Trainer(")[0], scope)
+    lightning = scope["lightning"]
+
+    def fit(checkpoint=None, **options):
+        class Recording(scope["Model"]):
+            def training_step(self, batch):
+                steps.append(batch.index.tolist())
+                return super().training_step(batch)
+
+        steps = []
+        trainer = lightning.Trainer(max_epochs=2, logger=False, accelerator="cpu", **options)
+        trainer.fit(Recording(), ckpt_path=checkpoint)
+        return steps
+
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(
+        ".", "{step}", every_n_train_steps=1, save_top_k=-1
+    )
+    unbroken = fit(callbacks=saver)
+    for step in (3, len(unbroken) // 2, len(unbroken) // 2 + 1):
+        assert fit(f"step={step}.ckpt", enable_checkpointing=False) == unbroken[step:]
+
+
 def test_every_public_name_exists_and_is_documented():
     text = "".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
     for name in loader.__all__:

@@ -41,6 +41,7 @@ def test_each_position_comes_once(dataset, batch_size, world_size, shuffle):
     assert sorted(seen) == list(range(ROWS))
 
 
+@pytest.mark.filterwarnings("ignore:drop_last leaves no step")
 @pytest.mark.parametrize("rows", [1, 3, 70])
 def test_one_shard_and_eight_ranks(tmp_path, rows):
     (tmp_path / "rows").write_text("h8_h7:a1\n" * rows)

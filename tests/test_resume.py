@@ -60,7 +60,8 @@ def test_the_saved_place_serves_once_and_another_epoch_drops_it(make):
     feed = make(state=state)
     iter(feed)  # Frameworks do this to see whether it is iterable.
     assert indices(itertools.islice(feed, 1)) == indices(make(1))[4:5]
-    assert indices(feed) == indices(make(1))
+    with pytest.warns(loader.LoaderWarning, match="starts again"):
+        assert indices(feed) == indices(make(1))
     feed.load_state_dict(state)
     feed.set_epoch(2)
     assert indices(feed) == indices(make(2))
@@ -172,6 +173,24 @@ def test_stateful_dataloader(make, workers, steps):
         assert_same([*done, *after], make(4))
     feed.set_epoch(5)
     assert_same(after, make(5))
+
+
+def test_a_state_that_overrides_a_later_epoch_warns(make):
+    before = StatefulDataLoader(make(), batch_size=None)
+    next(iter(before))
+    after = StatefulDataLoader(make(1), batch_size=None)
+    after.load_state_dict(before.state_dict())
+    with pytest.warns(loader.LoaderWarning, match="finishes epoch 0"):
+        assert indices(after) == indices(make())[1:]
+
+
+def test_slips_are_explained(make):
+    with pytest.raises(loader.UsageError, match="batch_size=None"):
+        next(iter(DataLoader(make())))
+    with pytest.raises(loader.UsageError, match="shuffle"):
+        make(shuffle="false")
+    with pytest.warns(loader.LoaderWarning, match="no step"):
+        assert not list(make(batch_size=ROWS + 1, drop_last=True))
 
 
 def test_a_feed_that_was_pickled_before_its_rank_was_known(make, monkeypatch):

@@ -87,6 +87,17 @@ def test_a_killed_run_reaches_the_same_weights_and_can_change_world_size(small, 
     assert "--blocks" in job("train", small, "--out", out).stderr
 
 
+def test_a_run_that_cannot_work_says_why(small, dataset, trained, tmp_path):
+    for arguments, code, reason in (
+        ((small, "--out", tmp_path, "--lr=1e30", "--epochs=1"), 2, "diverged"),
+        ((dataset, "--out", trained), 2, "another --out"),
+        ((small, "--out", trained / "metrics.json"), 4, "metrics.json: File exists"),
+    ):
+        done = job("train", *TINY, *arguments)
+        assert (done.returncode, reason in done.stderr) == (code, True), done.stderr
+    assert not list(tmp_path.iterdir())
+
+
 def test_predict(trained, tmp_path):
     games = ["h8_h7", "h8_h7_i7", "h8_i9_i7_g9_a1_a2"]
     boards = [*games, reference.row((112, 111), 0), reference.row((112, 111, 126), 0).split(":")[0]]

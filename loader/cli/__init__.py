@@ -80,6 +80,11 @@ def report_errors(run: Callable[[], None]) -> int:
         except BrokenPipeError:  # Such as `| head`. Python would complain again when it exits.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 128 + signal.SIGPIPE
+        except OSError as error:
+            if not error.filename:
+                raise
+            _complain("error", f"{error.filename}: {error.strerror}. Check that path.")
+            return STORAGE_FAULT
     return 0
 
 

@@ -7,7 +7,9 @@ from loader.storage import locate, require_folder
 
 
 def register(command: Command) -> None:
-    add = command("verify", "Check every byte of a dataset.", verify).add_argument
+    add = command(
+        "verify", "Check every byte of a dataset's manifest and shards.", verify
+    ).add_argument
     add("dataset", metavar="DATASET")
 
     add = command("export", "Write a dataset in a form for other tools.", export).add_argument

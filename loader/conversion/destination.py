@@ -32,7 +32,8 @@ class Destination:
                 return
         for name in self._names():
             stray = name.rpartition("/")[2] == ".DS_Store"
-            if not (stray or _is_ours(name) or name.startswith(claim.PREFIX)):
+            damaged = name == MANIFEST and any(map(_BUILD_FILE.fullmatch, self._names()))
+            if not (stray or damaged or _is_ours(name) or name.startswith(claim.PREFIX)):
                 raise UsageError(
                     f"{self.folder} holds no dataset, but other files, such as {name}. The last "
                     "argument is the destination: name a new or empty folder."

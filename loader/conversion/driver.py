@@ -9,7 +9,7 @@ import os
 import time
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from loader.conversion import cluster
 from loader.conversion.census import Census, take_census
@@ -21,7 +21,15 @@ from loader.conversion.runner import LocalRunner, Runner
 from loader.conversion.sources import find_items
 from loader.conversion.summary import Summary
 from loader.conversion.write import Written, write_shards
-from loader.errors import LoaderWarning, StorageError, UsageError, one_of, printable, whole_number
+from loader.errors import (
+    LoaderWarning,
+    StorageError,
+    UsageError,
+    one_of,
+    printable,
+    switch,
+    whole_number,
+)
 from loader.games import GAMES
 from loader.games.game import MAX_SIZE
 from loader.prefetch import thread_pool
@@ -72,11 +80,13 @@ def convert(
     choice = Choice(game, None if size is None else whole_number("size", size, 2, MAX_SIZE))
     max_bad = share("max_bad", max_bad)
     workers = None if workers is None else whole_number("workers", workers)
-    named = [source] if isinstance(source, str | os.PathLike) else list(source)
+    named = (
+        list(source) if isinstance(source, Iterable) and not isinstance(source, str) else [source]
+    )
     if not named:
         raise UsageError("No source was given.")
     sources = [require_folder(locate(path), "a source") for path in named]
-    destination = Destination(_lasting_folder(dest), overwrite)
+    destination = Destination(_lasting_folder(dest), switch("overwrite", overwrite))
     destination.check_ours()
 
     with contextlib.ExitStack() as stack:
@@ -183,7 +193,8 @@ def _check_splits(census: Census, recipe: Recipe, games: int) -> None:
         if recipe.holdout_by == "game":
             remedy = (
                 f"The source has {games:,} game{'s' * (games != 1)} (a file of rows counts as "
-                f"one). {change} --holdout, or use --holdout-by position."
+                f"one). {f'{change} --holdout, or use' if games > 1 else 'Use'} "
+                "--holdout-by position."
             )
         raise UsageError(f"--holdout {recipe.holdout} leaves the {empty} split empty. {remedy}")
 

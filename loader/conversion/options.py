@@ -1,9 +1,10 @@
 """The options that decide a dataset's content, and so are part of its identity."""
 
 import numbers
+import warnings
 from dataclasses import dataclass
 
-from loader.errors import UsageError, one_of, whole_number
+from loader.errors import LoaderWarning, UsageError, one_of, whole_number
 
 DEDUP = ("none", "exact", "symmetry")
 HOLDOUT_BY = ("game", "position")
@@ -25,6 +26,9 @@ class Recipe:
         if share("holdout", holdout) == 1:
             raise UsageError("holdout must be below 1, or nothing would be left to train on.")
         by = holdout_by if holdout else HOLDOUT_BY[0]
+        if by != holdout_by:
+            message = "--holdout-by does nothing without --holdout, so there is no val split."
+            warnings.warn(message, LoaderWarning, stacklevel=3)
         return Recipe(whole_number("seed", seed), dedup, float(holdout), by)
 
     @property

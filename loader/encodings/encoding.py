@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from loader.batch import Batch
-from loader.errors import UsageError, one_of
+from loader.errors import UsageError, one_of, switch
 from loader.games import Game
 from loader.positions import BOARDS
 
@@ -57,7 +57,7 @@ def checked_target(
     channels_last: bool = False,
 ) -> Target:
     one_of("dtype", dtype, DTYPES)
-    return Target(game, checked_device(device), dtype, bool(channels_last))
+    return Target(game, checked_device(device), dtype, switch("channels_last", channels_last))
 
 
 class Encoding(ABC):

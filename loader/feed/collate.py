@@ -39,7 +39,7 @@ def collate(
             `board-loader export --format webdataset` writes. The batch holds all their positions.
     """
     one_of("dtype", dtype, DTYPES)
-    listed = [] if isinstance(records, Mapping) else list(records)
+    listed = list(records) if isinstance(records, Iterable) else []
     if not listed or not all(isinstance(record, Mapping) for record in listed):
         raise UsageError(
             "collate takes a list of one or more records, each a dict as WebDataset yields it. "

@@ -45,8 +45,9 @@ class Cursor:
         self.place = 0  # the first that has not been handed out
         self._shuffled = shuffled
         self._resume = _NONE
-        self._loads = self._moves = self._epoch_before_load = 0
+        self._loads = self._moves = self.epoch_before_load = 0
         self._began_in_worker = False
+        self._resuming = False  # whether an iteration from a saved place has steps left
         self._worker_resume: tuple[int, bool] | None = None
         self._share()
 
@@ -66,7 +67,7 @@ class Cursor:
 
     def load(self, epoch: int, place: int, of_this_worker: bool) -> None:
         self._settle()
-        self._epoch_before_load = self.epoch
+        self.epoch_before_load = self.epoch
         if get_worker_info():
             self.epoch, self.place, self._worker_resume = epoch, place, (place, of_this_worker)
         else:
@@ -76,7 +77,7 @@ class Cursor:
 
     def undo_load(self) -> None:
         if not get_worker_info():
-            self._move(self._epoch_before_load, _NONE)
+            self._move(self.epoch_before_load, _NONE)
 
     def known_place(self) -> int:
         self._settle()
@@ -94,11 +95,20 @@ class Cursor:
         self.place = max(self._resume, 0)
         self._shared[_WORKERS_AHEAD] = 0
 
-    def begin(self, global_batch: int) -> Pass:
+    def begin(self, global_batch: int, end: int) -> Pass:
+        """No step starts at the place `end` or later."""
         if worker := get_worker_info():
             self.place = self._begin_in_worker(worker.id, worker.num_workers, global_batch)
         else:
             self.rewind()
+            if self._resuming:
+                warnings.warn(
+                    "The saved place was used up by an iteration that did not finish, so epoch "
+                    f"{self.epoch} starts again. To look at a batch, do so before load_state_dict.",
+                    LoaderWarning,
+                    stacklevel=5,
+                )
+            self._resuming = 0 < self.place < end
             self._resume = self._shared[_RESUME] = _NONE
         repeated = self.place == 0 and self._shared[_FINISHED] == self.epoch
         if repeated and self._shuffled and not self._shared[_WARNED]:
@@ -107,7 +117,7 @@ class Cursor:
                 f"Epoch {self.epoch} is being repeated, in the very same order. "
                 "Call feed.set_epoch(epoch) before each epoch.",
                 LoaderWarning,
-                stacklevel=4,
+                stacklevel=5,
             )
         return Pass(self.epoch, self.place, worker.num_workers if worker else 1, self._moves)
 
@@ -115,7 +125,7 @@ class Cursor:
         if by.moves == self._moves:  # One from before a new epoch or a load no longer counts.
             self.place = place
             if finished:
-                self._shared[_FINISHED] = by.epoch
+                self._shared[_FINISHED], self._resuming = by.epoch, False
 
     def _begin_in_worker(self, worker: int, workers: int, global_batch: int) -> int:
         shared, parent = self._shared, multiprocessing.parent_process()
@@ -166,6 +176,6 @@ class Cursor:
 
     def _move(self, epoch: int, resume: int) -> None:
         self.epoch, self._resume, self.place = epoch, resume, max(resume, 0)
-        self._moves += 1
+        self._moves, self._resuming = self._moves + 1, False
         if not get_worker_info():
             self._shared[: _WORKERS_AHEAD + 1] = epoch, resume, self._loads, 0, 0

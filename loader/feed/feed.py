@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from loader.batch import Batch
 from loader.encodings import find_encoding
 from loader.encodings.encoding import Encoding, Target, checked_target
-from loader.errors import UsageError, one_of, whole_number
+from loader.errors import LoaderWarning, UsageError, one_of, switch, whole_number
 from loader.feed import pipeline, ranks
 from loader.feed.cursor import Cursor, Pass
 from loader.feed.iteration import Iteration
@@ -79,7 +80,8 @@ class Feed(IterableDataset[Batch]):
         self._history = whole_number("history", history, 1, BOARDS)
         self._seed = whole_number("seed", seed)
         self._threads = None if threads is None else whole_number("threads", threads, 1)
-        self._shuffle, self._augment, self._drop_last = map(bool, (shuffle, augment, drop_last))
+        self._shuffle, self._augment = switch("shuffle", shuffle), switch("augment", augment)
+        self._drop_last = switch("drop_last", drop_last)
         self._told = ranks.told(rank, world_size)
         self._pickled_rank = (0, 1)
         self._unpickled_in = 0  # a process id
@@ -161,7 +163,7 @@ class Feed(IterableDataset[Batch]):
                 "feed itself, which is faster, or make it with device='cpu'."
             )
         # A worker must take up a saved place now, even if it is never asked for a batch.
-        return Iteration(self._batches(self._cursor.begin(self._global_batch)), self._cursor)
+        return Iteration(self._batches(self._begin()), self._cursor)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order and the symmetries. Setting the present epoch changes nothing."""
@@ -199,6 +201,9 @@ class Feed(IterableDataset[Batch]):
         stop = self.num_positions - (self._global_batch - 1 if self._drop_last else 0)
         return range(start, stop, self._global_batch * workers)
 
+    def _begin(self) -> Pass:
+        return self._cursor.begin(self._global_batch, self._steps(0, 1).stop)
+
     def _identity(self) -> dict[str, Any]:
         """All that the order depends on, besides the epoch."""
         return {
@@ -221,8 +226,11 @@ class Feed(IterableDataset[Batch]):
 
     def _batches(self, begun: Pass | None) -> Generator[Batch, None, None]:
         split, global_batch = self._split, self._global_batch
-        this = begun or self._cursor.begin(global_batch)
+        this = begun or self._begin()
         steps, end = self._steps(this.start, this.workers), self._steps(0, 1).stop
+        if end <= 0:
+            message = f"drop_last leaves no step: {self!r} is less than one global batch."
+            warnings.warn(message, LoaderWarning, stacklevel=3)
         order = Order(split.block_sizes, split.lanes, self._seed, this.epoch, self._shuffle)
         history = min(self._history, self._encoding.boards)
         sampling = Sampling(self._batch_size, *self._rank_and_world(), self._augment, history)

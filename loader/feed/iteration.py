@@ -1,9 +1,10 @@
 """The iterator that a feed hands out."""
 
+import warnings
 from collections.abc import Generator, Iterator
 
 from loader.batch import Batch
-from loader.errors import UsageError
+from loader.errors import LoaderWarning, UsageError
 from loader.feed.cursor import Cursor
 
 
@@ -44,3 +45,11 @@ class Iteration(Iterator[Batch]):
     def load_state_dict(self, state: dict[str, bool]) -> None:
         if state["exhausted"]:
             self._cursor.undo_load()
+        elif self._cursor.epoch_before_load > self._cursor.epoch:
+            warnings.warn(
+                f"A StatefulDataLoader loads its state only when iterated, so this pass finishes "
+                f"epoch {self._cursor.epoch}, though the feed was set to epoch "
+                f"{self._cursor.epoch_before_load}. Go on from the epoch in which it was saved.",
+                LoaderWarning,
+                stacklevel=2,
+            )

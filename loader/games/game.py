@@ -14,7 +14,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from loader.errors import UsageError
+from loader.errors import UsageError, whole_number
 
 BLACK, WHITE = 1, -1
 MAX_SIZE = len(string.ascii_lowercase)
@@ -96,17 +96,16 @@ class Game:
 
 def cell_name(cell: int, board_size: int = 15) -> str:
     """The name of a cell, such as "j11" for 145. No letter is skipped."""
-    if not 0 <= cell < board_size * board_size:
-        raise UsageError(f"Cell {cell} is off a {board_size}×{board_size} board.")
-    letter, number = divmod(int(cell), board_size)
+    size = whole_number("board_size", board_size, 1, MAX_SIZE)
+    letter, number = divmod(whole_number(f"A cell on {size}×{size}", cell, 0, size**2 - 1), size)
     return f"{string.ascii_lowercase[letter]}{number + 1}"
 
 
 def cell_number(name: str, board_size: int = 15) -> int:
     """The number of a cell, such as 145 for "j11"."""
-    if match := re.fullmatch("([a-z])([0-9]{1,2})", name.strip().lower()):
+    size, text = whole_number("board_size", board_size, 1, MAX_SIZE), str(name)
+    if match := re.fullmatch("([a-z])([0-9]{1,2})", text.strip().lower()):
         letter, number = ord(match[1]) - ord("a"), int(match[2]) - 1
-        if letter < board_size and 0 <= number < board_size:
-            return letter * board_size + number
-    last = cell_name(board_size * board_size - 1, board_size)
-    raise UsageError(f"{name[:20]!r} is not a cell from a1 to {last}.")
+        if letter < size and 0 <= number < size:
+            return letter * size + number
+    raise UsageError(f"{text[:20]!r} is not a cell from a1 to {cell_name(size**2 - 1, size)}.")

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from loader.errors import DataError, MissingError
+from loader.errors import DataError, MissingError, NoDatasetError
 from loader.games import GAMES, Game
 from loader.games.game import MAX_SIZE
 from loader.positions import CORE_COLUMNS
@@ -98,7 +98,7 @@ def read_manifest(root: Location) -> Manifest:
     try:
         data = file.read()
     except MissingError as error:
-        raise MissingError(
+        raise NoDatasetError(
             f"{file} does not exist, so {root} is not a dataset. "
             "Check the path, or make one with `board-loader convert SOURCE DEST`."
         ) from error

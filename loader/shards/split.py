@@ -74,8 +74,7 @@ class Split:
             data, size = file.read_range(offset, end - start)
         except MissingError as error:
             raise MissingError(
-                f"{file} is missing. If the dataset was just replaced, open it again. "
-                f"Otherwise: {_REMEDY}"
+                f"{file} is missing. {_REMEDY} If the dataset was just replaced, open it again."
             ) from error
         if size != expected:
             _damaged(file, f"it has {size:,} bytes, not {expected:,}")
