@@ -77,10 +77,20 @@ def test_formats_are_recognised_and_read(content, moves):
     assert names(content) == moves
 
 
-def test_two_byte_characters_swallow_nothing():
-    for charset, name in (("shift_jis", "表"), ("gbk", "乗"), ("big5", "功")):
-        assert name.encode(charset).endswith(b"\\")
-        assert read(f"(;PB[{name}]SZ[9];B[aa])".encode(charset))[1].size == 9
+# In each two-byte set, the first character ends in a backslash and the second in a bracket.
+CHARSETS = {"sjis": "表ゾ囲ｱ", "gbk": "乗乚好", "big5": "功也好", "utf-8": "段é", "latin-1": "éü"}
+
+
+@settings(max_examples=300)
+@pytest.mark.parametrize("charset", CHARSETS)
+@given(data=st.data())
+def test_text_in_any_character_set_swallows_nothing(charset, data):
+    def words():
+        pieces = st.sampled_from([*CHARSETS[charset], *"() a\n", ":;", "\\\\", " [3k\\]"])
+        return "".join(data.draw(st.lists(pieces, max_size=8)))
+
+    games = (f"(;PB[{words()}]SZ[9];B[aa]C[{words()}];W[bb]C[{words()}])" for _ in range(2))
+    assert names("".join(games).encode(charset), "a.sgf", size=9) == "a1 b2 a1 b2"
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,6 @@
 """SGF's syntax: a stream of games → the properties along each main line, with their lines.
 
-It works on bytes. The properties that we use are ASCII, so a file's character set matters only
-where a two-byte character ends in a backslash or a bracket, or a name was cut mid-character.
-Each value is judged by its own bytes, since `CA` is often absent or wrong.
+It works on bytes, since the properties that we use are ASCII.
 """
 
 import re
@@ -12,24 +10,13 @@ from typing import NamedTuple
 from loader.errors import DataError
 from loader.readers import text
 from loader.readers.events import Reject
+from loader.readers.sgf_values import MOVE, UTF8, value_end
 
 MAX_GAME = 64 << 20  # bytes, with all variations and comments
 
 _START = re.compile(rb"\(\s*;")
-_MOVE = rb";\s*+[BW]\s*+\["
-_UTF8 = (
-    rb"(?:[^\\\]\x80-\xff]++|\\[\0-\x7f]?+|[\xc2-\xdf][\x80-\xbf]"
-    rb"|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3})*+"
-)
-# In other text, a bracket after a high byte ends the value only if SGF goes on from there: to the
-# next value, or past the game's end with no bracket left to close.
-_GOES_ON = rb"(?:[\s;(]*+(?:[A-Za-z]*+\s*+|\)[^\[\]]*+)(?:\[|\Z))"
-_OTHER = (
-    rb"(?:[^\\\]\x80-\xff]++|[\x80-\xff]\\(?=\]%(on)b)"
-    rb"|[\x80-\xff]\](?!%(on)b|[^\]]*?%(move)b)|[\x80-\xff]|\\.)*+"
-) % {b"on": _GOES_ON, b"move": _MOVE}
-_TOKEN = re.compile(rb"\s*+(?:([();])|([A-Za-z]*+)\s*+\[(%b|%b)\])" % (_UTF8, _OTHER), re.DOTALL)
-_STRAY = re.compile(_MOVE + rb"[a-z]{0,2}\]")
+# A mark; or a property's name and, if that is UTF-8, its value.
+_TOKEN = re.compile(rb"\s*+(?:([();])|([A-Za-z]*+)\s*+\[(?:(%b)\])?+)" % UTF8)
 _UNFINISHED = re.compile(rb"\s*+[A-Za-z]*+\s*+(\[|\Z)")
 _JUNK = re.compile(rb"\s*+(?:[A-Za-z]++|.)", re.DOTALL)
 _ROOT_ONLY = (b"GM", b"FF", b"SZ")
@@ -50,7 +37,7 @@ def trees(stream: text.Stream, name: str) -> Iterator[Tree | Reject]:
     chunks, data, at, line, reported = text.utf8(stream), b"", 0, 1, False
     while True:
         start = _START.search(data, at)
-        stray = _STRAY.search(data, at, start.start() if start else len(data))
+        stray = MOVE.search(data, at, start.start() if start else len(data))
         if stray and not reported:
             reason = "moves stand outside any game, so a parenthesis or a bracket is misplaced"
             yield Reject(
@@ -86,7 +73,9 @@ def _parse(
     at, depth, on_main_line, name, fault = begin, 0, True, b"", None
     branch = before_branch = branch_nodes = 0  # of the latest parenthesis
     while True:
-        if not (match := _TOKEN.match(data, at)):
+        match = _TOKEN.match(data, at)
+        end = match and (value_end(data, match.end()) if match.lastindex == 2 else match.end())
+        if not (match and end):
             junk = None if _UNFINISHED.match(data, at) else _JUNK.match(data, at)
             if fault is None and (on_main_line or not junk):
                 fault, on_main_line = at - begin, False
@@ -111,5 +100,6 @@ def _parse(
         elif on_main_line:
             # Old files write AddBlack for AB. A value with no name adds to the last property.
             name = label.translate(None, b"abcdefghijklmnopqrstuvwxyz") or label.upper() or name
-            nodes[-1].append((name, value, match.start(3) - begin))
-        at = match.end()
+            value = data[match.end() : end - 1] if value is None else value
+            nodes[-1].append((name, value, end - 1 - len(value) - begin))
+        at = end
