@@ -15,6 +15,8 @@ from loader.storage.base import stop_retrying_on
 T = TypeVar("T")
 R = TypeVar("R")
 
+THREAD_PREFIX = "board-loader-"
+
 
 @contextlib.contextmanager
 def thread_pool(
@@ -22,20 +24,27 @@ def thread_pool(
 ) -> Iterator[ThreadPoolExecutor]:
     """A pool that, on leaving, drops waiting work, ends retries and joins its threads."""
     stop = stop or threading.Event()
-    pool = ThreadPoolExecutor(threads, f"board-loader-{role}", _start_thread, (stop,))
+    pool = ThreadPoolExecutor(threads, THREAD_PREFIX + role, _start_thread, (stop,))
     try:
         yield pool
     finally:
         stop.set()
-        # The garbage collector may close an abandoned feed from one of the feed's own threads.
-        ours = threading.current_thread().name.startswith("board-loader-")
-        pool.shutdown(wait=not ours, cancel_futures=True)
+        pool.shutdown(wait=not is_our_thread(), cancel_futures=True)
+
+
+def is_our_thread() -> bool:
+    """The garbage collector may close an abandoned feed from one, which cannot join itself."""
+    return threading.current_thread().name.startswith(THREAD_PREFIX)
 
 
 def _start_thread(stop: threading.Event) -> None:
     stop_retrying_on(stop)
+    yield_to_the_trainer()
+
+
+def yield_to_the_trainer() -> None:
+    """Otherwise a thread that is handed work may take the core from the trainer that woke it."""
     if sys.platform == "linux":
-        # Otherwise a thread that is handed work may take the core from the trainer that woke it.
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 

@@ -161,6 +161,16 @@ def test_no_thread_is_left(dataset, backend, how):
     assert not ours()
 
 
+def test_python_exits_cleanly_in_the_middle_of_an_epoch(dataset):
+    code = """
+import atexit, sys, threading, loader
+atexit.register(lambda: print(threading.active_count()))
+feeds = [iter(loader.Feed(sys.argv[1], 500, backend=b)) for b in ("numba", "torch")]
+batches = list(map(next, feeds))
+"""
+    assert python(code, dataset) == "1\n"
+
+
 def test_memory_is_flat_and_neither_ray_nor_webdataset_is_needed(dataset):
     code = """
 import resource, sys

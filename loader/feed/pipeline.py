@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterator
 
 from loader.batch import Batch
 from loader.encodings.encoding import Encoding
+from loader.feed.crew import Crew
 from loader.feed.device import DeviceAssembler
 from loader.feed.host import HostAssembler
 from loader.feed.order import Order
@@ -31,26 +32,21 @@ def batches(
     backend: str,
     threads: int,
 ) -> Generator[Batch, None, None]:
+    # The reads end first, which frees a crew that waits for them.
     if backend == "numba":
-        host = HostAssembler(encoder)
+        host, count = HostAssembler(encoder), -(-_TASK_SAMPLES // sampling.batch_size)
         with (
+            Crew(threads, ahead=threads) as crew,
             raw_batches(split, order, sampling, steps, host.prepare) as samples,
-            thread_pool(threads, "encode") as pool,
         ):
-            count = -(-_TASK_SAMPLES // sampling.batch_size)
             tasks = iter(lambda: list(itertools.islice(samples, count)), [])
-            for made in map_ahead(
-                pool, lambda task: deque(map(host.assemble, task)), tasks, threads
-            ):
+            for made in crew.map(lambda task: deque(map(host.assemble, task)), tasks):
                 while made:
                     yield made.popleft()
     else:
         device = DeviceAssembler(encoder)
-        with (
-            raw_batches(split, order, sampling, steps) as samples,
-            thread_pool(1, "copy") as pool,
-        ):
-            yield from map(device.receive, map_ahead(pool, device.send, samples, _COPIES_AHEAD))
+        with Crew(1, _COPIES_AHEAD) as crew, raw_batches(split, order, sampling, steps) as samples:
+            yield from map(device.receive, crew.map(device.send, samples))
 
 
 @contextlib.contextmanager
