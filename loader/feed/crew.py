@@ -22,7 +22,7 @@ class Crew:
     def __init__(self, threads: int, ahead: int) -> None:
         self._size, self._ahead = threads, ahead
         self._threads: list[threading.Thread] = []
-        self._permits: SimpleQueue[None] = SimpleQueue()
+        self._permits: SimpleQueue[object] = SimpleQueue()
         self._fetching, self._dismissed = threading.Lock(), False
         # In the items' order, for each a queue that will get (result, None) or (None, error).
         self._slots: SimpleQueue[SimpleQueue[Any]] = SimpleQueue()
@@ -48,14 +48,17 @@ class Crew:
             thread.start()
             self._threads.append(thread)
         self._permit(self._ahead)
+        spent = None
         while True:
-            *ready, error = self._slots.get().get()
+            result, error = self._slots.get().get()
             if isinstance(error, StopIteration):
                 return
             if error:
                 raise error
-            self._permits.put(None)
-            yield ready.pop()  # No reference stays here, so the caller decides when it is freed.
+            # The last result goes along, to be freed there: freeing a tensor gives up the GIL,
+            # and the trainer would wait to get it back from the thread that it just woke.
+            self._permits.put(spent)
+            yield (spent := result)
 
     def _permit(self, count: int) -> None:
         for _ in range(count):
@@ -63,7 +66,10 @@ class Crew:
 
     def _work(self, function: Callable[[T], R], items: Iterator[T]) -> None:
         yield_to_the_trainer()
-        while self._permits.get() is None and not self._dismissed:
+        while True:
+            self._permits.get()
+            if self._dismissed:
+                return
             slot: SimpleQueue[Any] = SimpleQueue()
             try:
                 with self._fetching:

@@ -239,8 +239,8 @@ class Feed(IterableDataset[Batch]):
         made = pipeline.batches(split, order, sampling, steps, encoder, self._backend, threads)
         try:
             for step in steps:
-                ready = [next(made)]
+                batch = next(made)
                 self._cursor.advance(this, step + steps.step, step + global_batch >= end)
-                yield ready.pop()  # Holding no reference lets the caller's release recycle it.
+                yield batch
         finally:
             made.close()

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import threading
-from collections import deque
 from collections.abc import Callable, Generator, Iterator
 
 from loader.batch import Batch
@@ -40,9 +39,8 @@ def batches(
             raw_batches(split, order, sampling, steps, host.prepare) as samples,
         ):
             tasks = iter(lambda: list(itertools.islice(samples, count)), [])
-            for made in crew.map(lambda task: deque(map(host.assemble, task)), tasks):
-                while made:
-                    yield made.popleft()
+            for made in crew.map(lambda task: list(map(host.assemble, task)), tasks):
+                yield from made
     else:
         device = DeviceAssembler(encoder)
         with Crew(1, _COPIES_AHEAD) as crew, raw_batches(split, order, sampling, steps) as samples:
