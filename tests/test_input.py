@@ -43,6 +43,7 @@ SPELLINGS = {
     "thousands": each_line(
         lambda line: ",".join([*(f'"{int(c):,}"' for c in cells(line)[:-1]), cells(line)[-1]])
     ),
+    "exponents": lambda text: text.replace("1073741823,", "1.073741823E+09,").encode(),
     "high bits": each_line(
         lambda line: ",".join([str(int(cells(line)[0]) | 3 << 30), *cells(line)[1:]])
     ),

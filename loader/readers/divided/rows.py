@@ -9,6 +9,7 @@ from loader.readers.divided.parse import EMPTY_LINE, SIZE
 
 UNREADABLE = "?"
 
+_UNROUNDED = re.compile(r"(\d)[.,](\d{9})e\+?0?9", re.IGNORECASE | re.ASCII)  # all ten digits
 _ROW_LIKE = re.compile(
     r"\d{9}|\d[.,]\d+e\+\d|\d{1,3}([,. ]\d{3}){3}|[a-z]\d+\s*:\s*[a-z]\d|^\W*([a-z]\d+_)+\w*\W*$",
     re.IGNORECASE,
@@ -113,10 +114,14 @@ def board_lines(fields: list[str]) -> list[int]:
     lines = []
     for number, field in enumerate(fields, 1):
         digits = re.sub(r"\D", "", field) if _GROUPED.fullmatch(field) else field
-        if match := _INTEGER.fullmatch(digits):
+        if whole := _UNROUNDED.fullmatch(field):
+            lines.append(int(whole[1] + whole[2]) & EMPTY_LINE)
+        elif match := _INTEGER.fullmatch(digits):
             lines.append(int(match[1]) & EMPTY_LINE)
         elif re.fullmatch(r"[\d.,]+e\+?\d+", field, re.IGNORECASE):
-            raise UsageError(f"field {number} was rounded to {field[:20]} by a spreadsheet")
+            raise UsageError(
+                f"field {number} may have been rounded to {field[:20]} by a spreadsheet"
+            )
         else:
             raise UsageError(f"field {number}, {field[:20]!r}, is not a whole number")
     return lines
