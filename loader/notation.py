@@ -6,7 +6,7 @@ import numpy as np
 
 from loader.errors import UsageError, whole_number
 from loader.games import BLACK, WHITE
-from loader.games.game import MAX_SIZE, cell_name, cell_number
+from loader.games.game import MAX_SIZE, cell_name, cell_number, checked_cell
 from loader.positions import BOARDS
 from loader.readers.divided.parse import EMPTY_LINE, SIZE
 from loader.readers.divided.rows import board_lines, stones_of
@@ -73,7 +73,7 @@ def _cells(moves: str | Iterable[str | int], size: int) -> list[int]:
     listed = moves.replace("_", " ").split() if isinstance(moves, str) else list(moves)
     cells: dict[int, None] = {}
     for move in listed:
-        cell = cell_number(move if isinstance(move, str) else cell_name(move, size), size)
+        cell = cell_number(move, size) if isinstance(move, str) else checked_cell(move, size)
         if cell in cells:
             raise UsageError(f"Move {cell_name(cell, size)} is played twice.")
         cells[cell] = None

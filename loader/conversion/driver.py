@@ -191,10 +191,10 @@ def _check_splits(census: Census, recipe: Recipe, games: int) -> None:
         empty, change = ("val", "Raise") if train else ("train", "Lower")
         remedy = f"{change} --holdout."
         if recipe.holdout_by == "game":
+            use = f"{change} --holdout, or use" if games > 1 else "Use"
             remedy = (
                 f"The source has {games:,} game{'s' * (games != 1)} (a file of rows counts as "
-                f"one). {f'{change} --holdout, or use' if games > 1 else 'Use'} "
-                "--holdout-by position."
+                f"one). {use} --holdout-by position."
             )
         raise UsageError(f"--holdout {recipe.holdout} leaves the {empty} split empty. {remedy}")
 

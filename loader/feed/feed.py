@@ -196,13 +196,17 @@ class Feed(IterableDataset[Batch]):
     def _global_batch(self) -> int:
         return self._batch_size * self.world_size
 
+    @property
+    def _end(self) -> int:
+        """No step starts at this place or later."""
+        return self.num_positions - (self._global_batch - 1 if self._drop_last else 0)
+
     def _steps(self, start: int, workers: int) -> range:
         """The first place of each step."""
-        stop = self.num_positions - (self._global_batch - 1 if self._drop_last else 0)
-        return range(start, stop, self._global_batch * workers)
+        return range(start, self._end, self._global_batch * workers)
 
     def _begin(self) -> Pass:
-        return self._cursor.begin(self._global_batch, self._steps(0, 1).stop)
+        return self._cursor.begin(self._global_batch, self._end)
 
     def _identity(self) -> dict[str, Any]:
         """All that the order depends on, besides the epoch."""
@@ -227,7 +231,7 @@ class Feed(IterableDataset[Batch]):
     def _batches(self, begun: Pass | None) -> Generator[Batch, None, None]:
         split, global_batch = self._split, self._global_batch
         this = begun or self._begin()
-        steps, end = self._steps(this.start, this.workers), self._steps(0, 1).stop
+        steps, end = self._steps(this.start, this.workers), self._end
         if end <= 0:
             message = f"drop_last leaves no step: {self!r} is less than one global batch."
             warnings.warn(message, LoaderWarning, stacklevel=3)

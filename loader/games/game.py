@@ -94,10 +94,14 @@ class Game:
         raise NotImplementedError
 
 
+def checked_cell(cell: int, size: int) -> int:
+    return whole_number(f"A cell on {size}×{size}", cell, 0, size**2 - 1)
+
+
 def cell_name(cell: int, board_size: int = 15) -> str:
     """The name of a cell, such as "j11" for 145. No letter is skipped."""
     size = whole_number("board_size", board_size, 1, MAX_SIZE)
-    letter, number = divmod(whole_number(f"A cell on {size}×{size}", cell, 0, size**2 - 1), size)
+    letter, number = divmod(checked_cell(cell, size), size)
     return f"{string.ascii_lowercase[letter]}{number + 1}"
 
 

@@ -41,7 +41,7 @@ class File(NamedTuple):
 
 def may_be_data(name: str) -> bool:
     """Whether to look into a file that was found. `name` is in lower case, with no folder."""
-    if name.endswith((*_SURE_ENDINGS, *_UNOPENED_ENDINGS)):
+    if name.endswith(_SURE_ENDINGS) or name.endswith(_UNOPENED_ENDINGS):
         return True
     if ".board2action." in name:  # Rows under another ending are not read, but they are counted.
         return not name.endswith(".tmp")

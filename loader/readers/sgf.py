@@ -74,7 +74,7 @@ def _game(tree: Tree, name: str, choice: Choice) -> Iterator[Record | Event]:
             return
         komi = _komi(facts.get("KM", ""))
         if komi == 0 and not _handicap(facts) and _is_from_fox(tree):
-            komi = None  # It writes 0 for even games too, many of which end in half a point.
+            komi = None  # It writes 0 for even games too, some of which end in half a point.
         extras = {"komi": np.float32(komi or 0), "has_komi": np.bool_(komi is not None)}
     else:
         extras = {"rule": np.uint8(rule_named(facts.get("RU", "")))}

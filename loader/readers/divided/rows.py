@@ -114,10 +114,10 @@ def board_lines(fields: list[str]) -> list[int]:
     lines = []
     for number, field in enumerate(fields, 1):
         digits = re.sub(r"\D", "", field) if _GROUPED.fullmatch(field) else field
-        if whole := _UNROUNDED.fullmatch(field):
-            lines.append(int(whole[1] + whole[2]) & EMPTY_LINE)
-        elif match := _INTEGER.fullmatch(digits):
+        if match := _INTEGER.fullmatch(digits):
             lines.append(int(match[1]) & EMPTY_LINE)
+        elif match := _UNROUNDED.fullmatch(field):
+            lines.append(int(match[1] + match[2]) & EMPTY_LINE)
         elif re.fullmatch(r"[\d.,]+e\+?\d+", field, re.IGNORECASE):
             raise UsageError(
                 f"field {number} may have been rounded to {field[:20]} by a spreadsheet"
