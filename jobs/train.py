@@ -108,17 +108,17 @@ def resume(out: Path, network: dict[str, Any], parts: dict[str, Any], rank: int)
                 f"{out} holds a network with {checkpoint['network']}, not {network}. "
                 "Give the same --blocks and --channels, or another --out."
             )
-        try:
-            for name, part in parts.items():
-                if name in checkpoint:  # One from a CPU has no scaler.
-                    part.load_state_dict(checkpoint[name])
-        except loader.UsageError as error:
+        saved, ours = checkpoint["feed"], parts["feed"].state_dict()
+        if any(saved.get(key, ours[key]) != ours[key] for key in ("dataset", "seed")):
             raise loader.UsageError(
                 f"{out} holds a run on another dataset or with another --seed. "
                 "Give the same ones, or another --out."
-            ) from error
+            )
+        for name, part in parts.items():
+            if name in checkpoint:  # One from a CPU has no scaler.
+                part.load_state_dict(checkpoint[name])
         if rank == 0:
-            epoch, place = checkpoint["feed"]["epoch"], checkpoint["feed"]["place"]
+            epoch, place = saved["epoch"], saved["place"]
             print(f"Going on from {out}, {place:,} positions into epoch {epoch + 1}.", flush=True)
 
 
