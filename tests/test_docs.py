@@ -60,12 +60,15 @@ def test_the_lightning_recipe(sizes, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_the_lightning_recipe_resumes_from_any_step(sizes):
-    scope = {}
-    exec(examples("docs/recipes.md")[2].partition("lightning.Trainer(")[0], scope)
-    lightning = scope["lightning"]
+def test_the_lightning_recipe_resumes(sizes):
+    import lightning
 
-    def fit(checkpoint=None, **options):
+    scope = {}
+
+    def fit(checkpoint=None, batch_size=256, **options):
+        recipe = examples("docs/recipes.md")[2].replace("256", str(batch_size))
+        exec(recipe.partition("lightning.Trainer(")[0], scope)
+
         class Recording(scope["Model"]):
             def training_step(self, batch):
                 steps.append(batch.index.tolist())
@@ -82,6 +85,13 @@ def test_the_lightning_recipe_resumes_from_any_step(sizes):
     unbroken = fit(callbacks=saver)
     for step in (3, len(unbroken) // 2, len(unbroken) // 2 + 1):
         assert fit(f"step={step}.ckpt", enable_checkpointing=False) == unbroken[step:]
+
+    at_the_end = lightning.pytorch.callbacks.ModelCheckpoint(".", "{epoch}", save_top_k=-1)
+    fit(callbacks=at_the_end)
+    for size in (100, 700):
+        whole_run = fit(batch_size=size, enable_checkpointing=False)
+        resumed = fit("epoch=0.ckpt", size, enable_checkpointing=False)
+        assert resumed == whole_run[len(whole_run) // 2 :]
 
 
 def test_every_public_name_exists_and_is_documented():

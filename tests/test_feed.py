@@ -1,7 +1,12 @@
 """What is in a batch."""
 
 import gc
+import os
+import re
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +19,7 @@ import loader
 from loader.encodings.buffers import Buffers
 from loader.encodings.encoding import DTYPES
 from tests import reference
-from tests.helpers import FIELDS, ROWS, assert_same, convert, python, whole
+from tests.helpers import FIELDS, ROWS, assert_same, convert, files, python, whole
 
 
 @pytest.fixture(scope="module")
@@ -159,6 +164,22 @@ def test_no_thread_is_left(dataset, backend, how):
     except KeyboardInterrupt:
         pass
     assert not ours()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_sigkill_leaves_nothing(copy):
+    before = files(copy)
+    code = "import sys, loader\nfor _ in loader.Feed(sys.argv[1], 500): input('fed')"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code, copy], **pipes) as process:
+        assert process.stdout.read(3) == b"fed"
+        maps = Path(f"/proc/{process.pid}/maps").read_text()
+        shared = re.findall(r"/dev/shm/\S+", maps)
+        process.kill()
+    assert shared
+    assert not any(map(os.path.exists, shared))
+    assert files(copy) == before
+    assert sum(int(batch.mask.sum()) for batch in loader.Feed(copy, 500)) == ROWS
 
 
 def test_python_exits_cleanly_in_the_middle_of_an_epoch(dataset):

@@ -81,6 +81,13 @@ def test_formats_are_recognised_and_read(content, moves):
 CHARSETS = {"sjis": "表ゾ囲ｱ", "gbk": "乗乚好", "big5": "功也好", "utf-8": "段é", "latin-1": "éü"}
 
 
+def test_two_byte_characters_swallow_nothing():
+    for charset in ("sjis", "gbk", "big5"):
+        for name, last_byte in zip(CHARSETS[charset], (b"\\", b"]"), strict=False):
+            assert name.encode(charset).endswith(last_byte)
+            assert read(f"(;PB[{name}]SZ[9];B[aa])".encode(charset))[1].size == 9
+
+
 @settings(max_examples=300)
 @pytest.mark.parametrize("charset", CHARSETS)
 @given(data=st.data())
@@ -255,7 +262,9 @@ def test_a_game_stays_on_its_side_whatever_its_copies_state(played, tmp_path):
     assert "exact copies" not in str(summary)
 
 
-@pytest.mark.parametrize(("name", "packing"), [("tar", ""), ("bz2", "bz2"), ("txt", "gz")])
+@pytest.mark.parametrize(
+    ("name", "packing"), [("tar", ""), ("bz2", "bz2"), ("xz", "xz"), ("txt", "gz")]
+)
 def test_an_archive_that_is_not_opened_is_named(name, packing, tmp_path):
     (tmp_path / "in").mkdir()
     (tmp_path / "in/a.sgf").write_text("(;B[aa])")
