@@ -13,19 +13,19 @@ from typing import Any
 
 import numpy as np
 import torch
+from loader.encodings.base import OutputSpec
 
 import loader
-from jobs import plain_encodings
+from jobs.peers import plain_encodings
 from loader import readers
-from loader.bench.timing import Entry, race
+from loader.bench.timing import Entry, time_in_turns
 from loader.cli import report_errors
+from loader.dataset.layouts import boards, history_bits
+from loader.dataset.table import Positions
 from loader.encodings import ENCODINGS
-from loader.encodings.encoding import Target
 from loader.games import Game
-from loader.layouts import boards, trails
-from loader.positions import Positions
-from loader.readers.events import Played
-from loader.readers.records import Choice, Record
+from loader.readers.events import ParsedGames
+from loader.readers.records import GameFilter, Record
 
 _BATCH = 4096
 
@@ -34,12 +34,12 @@ def again(work: Callable[[], Any]) -> Generator[Any, None, None]:
     return (work() for _ in itertools.count())
 
 
-def read(file: Path) -> list[Played]:
-    events = readers.read([readers.File(file.read_bytes(), str(file), True)], Choice())
-    return [event for event in events if isinstance(event, Played)]
+def read(file: Path) -> list[ParsedGames]:
+    events = readers.read([readers.File(file.read_bytes(), str(file), True)], GameFilter())
+    return [event for event in events if isinstance(event, ParsedGames)]
 
 
-def openspiel_replay(game: Game, played: list[Played]) -> Callable[[], None]:
+def openspiel_replay(game: Game, played: list[ParsedGames]) -> Callable[[], None]:
     """It is handed its own action numbers, and keeps no board. Our replay keeps every one."""
     import pyspiel
 
@@ -87,7 +87,7 @@ def main() -> None:
     if not names:
         raise loader.UsageError(f"{file} holds {game.name}, not Othello or Breakthrough.")
 
-    records = list(readers.parse(readers.File(file.read_bytes(), str(file), True), Choice()))
+    records = list(readers.parse(readers.File(file.read_bytes(), str(file), True), GameFilter()))
     games = [np.asarray(record.actions) for record in records if isinstance(record, Record)]
     games = [actions for actions in games if len(actions)]
     entries = {
@@ -102,11 +102,11 @@ def main() -> None:
     to_play = sample["to_play"].astype(np.int64)
     lists = list(zip(boards(sample, game)[:64, 0].tolist(), to_play.tolist(), strict=False))
     for name in names:
-        encoding = ENCODINGS[name]().bound(Target(game, torch.device("cpu")))
+        encoding = ENCODINGS[name]().bound(OutputSpec(game, torch.device("cpu")))
         plain = getattr(plain_encodings, name.replace("-", "_"))
 
         def fast(encoding: Any = encoding) -> Any:
-            return encoding.on_host(trails(sample, game), to_play)
+            return encoding.on_host(history_bits(sample, game), to_play)
 
         def slow(plain: Any = plain) -> Any:
             return [plain(*position) for position in lists]
@@ -116,7 +116,7 @@ def main() -> None:
         entries[name] = Entry(partial(again, fast), _BATCH, 1)
         entries[f"{name}, plain"] = Entry(partial(again, slow), len(lists), 1)
 
-    rates = race(entries, seconds=0.5, rounds=3, shown=False)
+    rates = time_in_turns(entries, seconds=0.5, rounds=3, shown=False)
     print("| On one core | Positions/s | Plain Python, or OpenSpiel | Ratio |\n|---|---|---|---|")
     for name in (*names, "replay", "parse, store and replay"):
         ours, theirs = rates[name].median, rates[f"{name.split()[-1]}, plain"].median

@@ -20,12 +20,12 @@ import torch
 
 import loader
 from jobs.peers import trial, work
-from jobs.ranks import on_every_rank
-from loader.bench.contenders import Contenders
+from jobs.peers.ranks import on_every_rank
 from loader.bench.timing import hardware
+from loader.bench.workloads import Workloads
 from loader.cli import report_errors
-from loader.layouts import boards
-from loader.positions import Positions
+from loader.dataset.layouts import boards
+from loader.dataset.table import Positions
 
 OURS = "board-loader"
 PEERS = {  # name: (module, whether its rows are move lists)
@@ -47,7 +47,7 @@ _LAUNCHER = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "RAY_ADDRESS", "RAY_JOB"
 
 def write_sample(_rank: int, _world_size: int, dataset: str, positions: int) -> dict[str, Any]:
     """Store the dataset's first positions in both forms, and fingerprint them as we feed them."""
-    of = Contenders(dataset)
+    of = Workloads(dataset)
     needed = int(of.split.block_firsts.searchsorted(positions))
     table = Positions.concat([of.split.read_block(block) for block in range(needed)])
     table = table.slice(0, positions)
@@ -60,7 +60,7 @@ def write_sample(_rank: int, _world_size: int, dataset: str, positions: int) -> 
     lists = np.full((len(table), 1 + table["count"].max()), work.NO_STONE, np.uint8)
     lists[:, 0] = table["move"]
     owner = np.repeat(np.arange(len(table)), table["count"])
-    lists[owner, table.offsets[owner + 1] - np.arange(len(owner))] = table.cells
+    lists[owner, table.offsets()[owner + 1] - np.arange(len(owner))] = table["cells"]
     cells = boards(table, of.game).reshape(len(table), -1).view(np.uint8)
     folder = tempfile.mkdtemp(prefix="board-loader-peers-")
     np.save(f"{folder}/True.npy", lists)

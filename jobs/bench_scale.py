@@ -24,16 +24,17 @@ import psutil
 import torch
 
 from loader import Feed
-from loader.bench.contenders import Contenders
-from loader.bench.timing import Entry, race
-from loader.shards.manifest import MANIFEST, read_manifest
+from loader.bench.timing import Entry, time_in_turns
+from loader.bench.workloads import Workloads
+from loader.dataset.manifest import MANIFEST, read_manifest
+from loader.dataset.snapshot import Snapshot
 from loader.storage import locate
 
 _DELAY = 0.02
 
 
 def one_rank_of_eight(dataset: str) -> str:
-    process, manifest = psutil.Process(), read_manifest(locate(dataset))
+    process, snapshot = psutil.Process(), Snapshot.open(locate(dataset))
     before = peak = process.memory_info().rss
     feed = Feed(dataset, 1024, augment=True, rank=3, world_size=8)
     for epoch in range(2):  # The first also reads compiled code.
@@ -41,7 +42,7 @@ def one_rank_of_eight(dataset: str) -> str:
         read = process.io_counters().read_chars
         for step, _batch in enumerate(feed):
             peak = max(peak, process.memory_info().rss if step % 10 == 0 else 0)
-    share = (process.io_counters().read_chars - read) / (manifest.bytes / 8)
+    share = (process.io_counters().read_chars - read) / (snapshot.bytes / 8)
     megabytes = (peak - before) / 1e6
     return f"Rank 3 of 8 read {share:.2f}× its share, in {megabytes:.0f} MB beyond the imports."
 
@@ -135,11 +136,11 @@ def from_s3(program: str, dataset: str) -> Iterator[str]:
     with slow_s3(program, dataset) as url:
         counts = sorted({1, torch.get_num_threads()})
         entries: dict[Any, Entry] = {
-            (path, threads): Entry(partial(Contenders(path).feed, 1024), 1024, threads)
+            (path, threads): Entry(partial(Workloads(path).feed, 1024), 1024, threads)
             for threads in counts
             for path in (dataset, url)
         }
-        rates: Any = race(entries, seconds=3, rounds=3, shown=False)
+        rates: Any = time_in_turns(entries, seconds=3, rounds=3, shown=False)
     for threads in counts:
         local, remote = rates[dataset, threads].median, rates[url, threads].median
         yield (

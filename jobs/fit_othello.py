@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import loader
-from jobs.arguments import count, positive
+from jobs.training.arguments import count, positive
 from loader.cli import report_errors
-from loader.tools.pictures import require_matplotlib
+from loader.cli.pictures import require_matplotlib
 
 _ENTRIES = loader.OthelloPatterns.num_inputs
 _FITS = ("patterns", "features", "constant")

@@ -15,12 +15,12 @@ import numpy as np
 import torch
 
 import loader
-from jobs.policy import Policy, load_checkpoint
+from jobs.training.policy import Policy, load_checkpoint
 from loader.cli import report_errors
+from loader.cli.diagram import SIDES, diagram
 from loader.games import Gomoku
 from loader.readers import text
 from loader.readers.divided.rows import plain_board
-from loader.tools.diagram import SIDES, diagram
 
 _AT_ONCE = 256
 

@@ -17,11 +17,11 @@ import torch.nn.functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 import loader
-from jobs.arguments import count, positive
-from jobs.evaluate import evaluate, label_counts
-from jobs.launch import launch
-from jobs.meter import Meter
-from jobs.policy import CHECKPOINT, Policy, cut_history, load_checkpoint, save_checkpoint
+from jobs.training.arguments import count, positive
+from jobs.training.evaluate import evaluate, label_counts
+from jobs.training.launch import launch
+from jobs.training.meter import Meter
+from jobs.training.policy import CHECKPOINT, Policy, cut_history, load_checkpoint, save_checkpoint
 from loader.cli import report_errors
 
 DEFAULT_SAMPLES = 130_000  # Without --epochs, as many epochs as it takes to see so many.

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import loader
-from jobs.arguments import count
+from jobs.training.arguments import count
 from loader.cli import report_errors
 
 _MOVERS_INPUTS = 48  # of the 104

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from torch.utils.data._utils.collate import default_collate_fn_map
 
 from loader.errors import UsageError
 
@@ -37,10 +36,3 @@ class Batch:
     def _map(self, change: Callable[[Tensor], Tensor]) -> Batch:
         tensors = {name: change(value) for name, value in vars(self).items() if name != "extras"}
         return Batch(**tensors, extras={name: change(v) for name, v in self.extras.items()})
-
-
-def _refuse_to_collate(_batches: list[Batch], **_: object) -> None:
-    raise UsageError("A feed's batches are whole already. Use DataLoader(feed, batch_size=None).")
-
-
-default_collate_fn_map[Batch] = _refuse_to_collate

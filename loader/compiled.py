@@ -9,8 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
+from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
+
+CACHE_LINE = 64  # bytes
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -44,22 +47,79 @@ def _lowest_bit(_typing: Any, word: Any) -> Any:
 
 @intrinsic
 def _copy_items(_typing: Any, target: Any, at: Any, source: Any, start: Any, count: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        to, since = (
-            builder.gep(
-                context.make_array(signature.args[i])(context, builder, arguments[i]).data,
-                [arguments[i + 1]],
-            )
-            for i in (0, 2)
-        )
-        size = context.get_abi_sizeof(context.get_data_type(target.dtype))
-        cgutils.raw_memcpy(builder, to, since, arguments[4], size)
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        to = _pointer(context, builder, target, *arguments[0:2])
+        since = _pointer(context, builder, source, *arguments[2:4])
+        cgutils.raw_memcpy(builder, to, since, arguments[4], target.dtype.bitwidth // 8)
 
     if target.dtype == source.dtype and target.layout == source.layout == "C":
         return numba.void(target, numba.int64, source, numba.int64, numba.int64), generate
     return None
 
 
-copy_items: Any = _copy_items  # target[at:][:count] = source[start:][:count], with no checks
+@intrinsic
+def _copy_from(_typing: Any, target: Any, at: Any, address: Any, start: Any, count: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        to = _pointer(context, builder, target, *arguments[0:2])
+        since = builder.gep(builder.inttoptr(arguments[2], to.type), [arguments[3]])
+        cgutils.raw_memcpy(builder, to, since, arguments[4], target.dtype.bitwidth // 8)
+
+    return numba.void(target, *[numba.int64] * 4), generate
+
+
+@intrinsic
+def _test_bytes(_typing: Any, source: Any, start: Any, mask: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        vector = ir.VectorType(ir.IntType(8), 64)
+        since = _pointer(context, builder, source, *arguments[0:2])
+        values = builder.load(builder.bitcast(since, vector.as_pointer()), align=1)
+        masked = builder.and_(values, _repeated(builder, arguments[2], vector))
+        return builder.bitcast(builder.icmp_unsigned("!=", masked, vector(None)), ir.IntType(64))
+
+    return numba.uint64(source, numba.int64, numba.uint8), generate
+
+
+@intrinsic
+def _stream_bits(_typing: Any, target: Any, at: Any, word: Any, one: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        items = CACHE_LINE * 8 // target.dtype.bitwidth
+        line = ir.VectorType(ir.IntType(target.dtype.bitwidth), items)
+        to = builder.bitcast(_pointer(context, builder, target, *arguments[0:2]), line.as_pointer())
+        ones, word = _repeated(builder, arguments[3], line), arguments[2]
+        for number in range(64 // items):
+            bits = builder.trunc(builder.lshr(word, word.type(number * items)), ir.IntType(items))
+            flags = builder.bitcast(bits, ir.VectorType(ir.IntType(1), items))
+            values = builder.select(flags, ones, line(None))
+            store = builder.store(values, builder.gep(to, [word.type(number)]), align=CACHE_LINE)
+            store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+
+    return numba.void(target, numba.int64, numba.uint64, target.dtype), generate
+
+
+@intrinsic
+def _fence(_typing: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, _arguments: Any) -> Any:
+        builder.fence("seq_cst")
+
+    return numba.void(), generate
+
+
+def _pointer(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
+    return builder.gep(context.make_array(array_type)(context, builder, array).data, [index])
+
+
+def _repeated(builder: Any, value: Any, vector: Any) -> Any:
+    first = builder.insert_element(vector(None), value, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), vector.count)(None))
+
+
+# None of these checks its bounds.
 count_bits: Any = _count_bits  # the set bits of a 64-bit word
-lowest_bit: Any = _lowest_bit  # the place of the lowest set bit
+lowest_bit: Any = _lowest_bit  # the number of the lowest set bit
+copy_items: Any = _copy_items  # target[at:][:count] = source[start:][:count]
+copy_from: Any = _copy_from  # the same, from the array that starts at an address
+test_bytes: Any = _test_bytes  # a word whose bit i says whether source[start + i] & mask is not 0
+# Sets target[at:][:64] to `one` or zero by the bits of a word. It must start on a cache line. These
+# are streaming stores, which bypass the cache, and so need not read the lines that they replace.
+stream_bits: Any = _stream_bits
+fence: Any = _fence  # makes streaming stores visible to other threads

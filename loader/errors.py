@@ -1,7 +1,10 @@
 """The errors and warnings that users meet. Each says where, what, and how to mend it."""
 
 import contextlib
+import inspect
+import numbers
 import operator
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -34,7 +37,15 @@ class LoaderWarning(UserWarning):
     """The work went on, but the result may not be what was meant."""
 
 
-def whole_number(name: str, value: Any, least: int = 0, most: int | None = None) -> int:
+def warn(message: str) -> None:
+    """Give a `LoaderWarning` that points at the user's line, however deep it arises."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("loader."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, LoaderWarning, stacklevel=level)
+
+
+def check_int(name: str, value: Any, least: int = 0, most: int | None = None) -> int:
     """Return `value` as an int, or raise a `UsageError` that gives the allowed range."""
     with contextlib.suppress(TypeError):
         number = operator.index(value)  # Which also takes an element of an array or a tensor.
@@ -44,13 +55,19 @@ def whole_number(name: str, value: Any, least: int = 0, most: int | None = None)
     raise UsageError(f"{name} must be a whole number {allowed}, not {value!r}.")
 
 
-def switch(name: str, value: Any) -> bool:
+def check_bool(name: str, value: Any) -> bool:
     """Return `value` as a bool. Text such as "false" would count as True, so it is refused."""
-    one_of(name, value, (True, False))
+    check_choice(name, value, (True, False))
     return bool(value)
 
 
-def one_of(name: str, value: Any, choices: Iterable[Any]) -> None:
+def check_fraction(name: str, value: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
+        raise UsageError(f"{name} must be a share from 0 to 1, such as 0.05, not {value!r}.")
+    return float(value)
+
+
+def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:
     """Raise a `UsageError` that lists the choices, unless `value` is among them."""
     choices = list(choices)
     if value not in choices:

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from loader.errors import UsageError, whole_number
+from loader.dataset.schema import HISTORY_LENGTH
+from loader.errors import UsageError, check_int
 from loader.games import BLACK, WHITE
 from loader.games.game import MAX_SIZE, cell_name, cell_number, checked_cell
-from loader.positions import BOARDS
 from loader.readers.divided.parse import EMPTY_LINE, SIZE
 from loader.readers.divided.rows import board_lines, stones_of
 
@@ -50,11 +50,11 @@ def history_from_moves(moves: str | Iterable[str | int], board_size: int = SIZE)
 
     `moves` is text such as "h8_h7", or names, or cell numbers. After an even count, Black plays.
     """
-    cells = np.zeros(whole_number("board_size", board_size, 1, MAX_SIZE) ** 2, np.int8)
+    cells = np.zeros(check_int("board_size", board_size, 1, MAX_SIZE) ** 2, np.int8)
     history = [cells.copy()]
     for turn, cell in enumerate(_cells(moves, board_size)):
         cells[cell] = WHITE if turn % 2 else BLACK
-        history = [cells.copy(), *history[: BOARDS - 1]]
+        history = [cells.copy(), *history[: HISTORY_LENGTH - 1]]
     return [board.reshape(board_size, board_size).tolist() for board in history]
 
 

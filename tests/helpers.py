@@ -10,8 +10,8 @@ from unittest import mock
 import torch
 
 import loader
-from loader.conversion import exchange, write
-from loader.shards import blocks
+from loader.conversion import exchange, shuffle
+from loader.dataset import build
 from tests import reference
 
 ROOT = Path(__file__).parent.parent
@@ -23,8 +23,8 @@ FIELDS = ("inputs", "move", "to_play", "outcome", "has_outcome", "mask", "index"
 def small_shards(block=50, shard=1000, task=700, fan_out=3):
     """Make a small corpus take the paths of a huge one. Only for workers=0."""
     with (
-        mock.patch.object(blocks, "BLOCK_POSITIONS", block),
-        mock.patch.object(write, "SHARD_POSITIONS", shard),
+        mock.patch.object(build, "BLOCK_POSITIONS", block),
+        mock.patch.object(shuffle, "SHARD_POSITIONS", shard),
         mock.patch.object(exchange, "TASK_POSITIONS", task),
         mock.patch.object(exchange, "FAN_OUT", fan_out),
     ):

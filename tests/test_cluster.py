@@ -52,7 +52,7 @@ def test_a_local_ray_is_private_and_survives_killed_workers(corpus, tmp_path):
                 ]
                 assert {s.laddr.ip.removeprefix("::ffff:") for s in sockets} == {"127.0.0.1"}
                 assert not any("dashboard.py" in " ".join(p.cmdline()) for p in family)
-                busy = [p for p in family if "outputs_then_note" in " ".join(p.cmdline())]
+                busy = [p for p in family if "run_task" in " ".join(p.cmdline())]
                 assert busy
                 for worker in busy:
                     worker.kill()
@@ -167,7 +167,7 @@ exit(loader.cli.main(["convert", "{corpus}", "shards"]))"""
 
     def test_a_killed_node_changes_nothing(self, cluster, corpus, expected, tmp_path, monkeypatch):
         """The node dies holding what it has read, which Ray must make again."""
-        doomed, real, lost = cluster.grow(), driver.take_census, []
+        doomed, real, lost = cluster.grow(), driver.deduplicate, []
 
         def kill_then_go_on(runner, corpus, *more):
             places = ray.experimental.get_object_locations([part.handle for part in corpus.parts])
@@ -181,7 +181,7 @@ exit(loader.cli.main(["convert", "{corpus}", "shards"]))"""
         for number in range(24):  # Large enough to be kept on a node, not in the driver.
             (big / f"{number}.board2action.txt").write_bytes(rows * 2)
         convert(big, tmp_path / "plain")
-        monkeypatch.setattr(driver, "take_census", kill_then_go_on)
+        monkeypatch.setattr(driver, "deduplicate", kill_then_go_on)
         loader.convert(big, tmp_path / "out")
         assert lost
         assert files(tmp_path / "out") == files(tmp_path / "plain")

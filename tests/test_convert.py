@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import loader
-from loader.conversion.sources import Item, share_out
+from loader.conversion.sources import Item, split_into_tasks
 from tests import reference
 from tests.helpers import ROWS, cli, convert, expected_samples, files, samples, small_shards
 
@@ -166,7 +166,7 @@ def test_info(corpus, tmp_path):
 def test_work_is_shared_out_by_bytes():
     sizes = [170] * 3000 + [2 << 20] * 100 + [2 << 30]
     items = [Item(0, f"{number:04d}", size) for number, size in enumerate(sizes)]
-    first, *others = share_out(items, workers=4)
+    first, *others = split_into_tasks(items, workers=4)
     assert first == items[-1:]
     assert [item for run in others for item in run] == items[:-1]
     weights = [sum(item.weight for item in run) for run in others[:-1]]

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 import loader
-from loader.conversion import claim
+from loader.dataset import claim
 from loader.storage import locate
 from tests.helpers import ROOT, ROWS, cli, convert, files, samples, small_shards, whole
 
@@ -18,17 +18,17 @@ from tests.helpers import ROOT, ROWS, cli, convert, files, samples, small_shards
 STALLING = """
 import signal, sys
 from loader.cli import main
-from loader.conversion import write
+from loader.conversion import shuffle
 from tests.helpers import small_shards
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would ignore it.
-pack = write.blocks.pack_shard
-def stalling(file, *arguments):
-    if file == "train-000002.tar":
+write = shuffle.write_shard
+def stalling(folder, split, number, *more):
+    if number == 2:
         print("stalled", flush=True)
         sys.stdin.readline()
-    return pack(file, *arguments)
-write.blocks.pack_shard = stalling
+    return write(folder, split, number, *more)
+shuffle.write_shard = stalling
 with small_shards():
     sys.exit(main(["convert", "--workers=0", *sys.argv[1:]]))
 """

@@ -7,12 +7,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from loader.encodings.base import OutputSpec
 
 import loader
-from jobs import plain_encodings as plain
+from jobs.peers import plain_encodings as plain
 from loader.encodings import find_encoding
-from loader.encodings.encoding import Target
-from loader.encodings.othello_patterns import tables
+from loader.encodings.othello import pattern_tables
 from loader.games import Breakthrough, Othello
 from tests import reference
 from tests.helpers import assert_same, whole
@@ -27,11 +27,11 @@ SPARSE = {
 
 def both_ways(encoding, game, boards, to_play):
     """By the kernel and by torch, which must agree."""
-    bound = find_encoding(encoding, game).bound(Target(game, torch.device("cpu")))
+    bound = find_encoding(encoding, game).bound(OutputSpec(game, torch.device("cpu")))
     flat, sides = np.reshape(boards, (-1, 1, 64)), np.array(to_play)
-    trails = (flat == np.stack([sides, -sides], 1)[:, :, None]).astype(np.uint8)
-    result = bound.on_host(trails, sides)
-    assert torch.equal(result, bound.on_device(torch.from_numpy(trails), torch.from_numpy(sides)))
+    bits = (flat == np.stack([sides, -sides], 1)[:, :, None]).astype(np.uint8)
+    result = bound.on_host(bits, sides)
+    assert torch.equal(result, bound.on_device(torch.from_numpy(bits), torch.from_numpy(sides)))
     return result.tolist()
 
 
@@ -56,9 +56,21 @@ def test_any_board_equals_the_reference(seed, side):
 
 
 def test_the_pattern_table():
-    assert len(tables().entries) == 167_265
-    assert np.array_equal(np.unique(tables().entries), np.arange(113_877))
-    assert list(Counter(tables().starts.tolist()).values()) == [4, 4, 4, 4, 4, 4, 4, 2, 4, 4, 8]
+    assert len(pattern_tables().entries) == 167_265
+    assert np.array_equal(np.unique(pattern_tables().entries), np.arange(113_877))
+    assert list(Counter(pattern_tables().starts.tolist()).values()) == [
+        4,
+        4,
+        4,
+        4,
+        4,
+        4,
+        4,
+        2,
+        4,
+        4,
+        8,
+    ]
 
 
 @pytest.mark.parametrize("name", SPARSE)

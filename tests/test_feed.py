@@ -13,11 +13,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from loader.encodings.base import DTYPES
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import loader
 from loader.encodings.buffers import Buffers
-from loader.encodings.encoding import DTYPES
 from tests import reference
 from tests.helpers import FIELDS, ROWS, assert_same, convert, files, python, whole
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import loader
-from jobs.policy import Policy, load_checkpoint
-from loader.shards.manifest import read_manifest
+from jobs.training.policy import Policy, load_checkpoint
+from loader.dataset.manifest import read_manifest
 from loader.storage import locate
 from tests import oracles, reference
 from tests.helpers import ROOT, convert, expected_samples, files, indices, job, samples, whole

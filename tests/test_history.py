@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 import loader
 from loader import readers
 from loader.readers import File, text
-from loader.readers.events import Notice, Played, Reject
-from loader.readers.records import Choice
+from loader.readers.events import Diagnostic, ParsedGames, Reject
+from loader.readers.records import GameFilter
 from tests import reference
 from tests.helpers import convert, expected_samples, python, samples, whole
 
@@ -22,12 +22,12 @@ from tests.helpers import convert, expected_samples, python, samples, whole
 def read(lines, name):
     """(stones, depth, label) for each position, and the other events."""
     data = lines if isinstance(lines, bytes) else "".join(f"{line}\n" for line in lines).encode()
-    events, positions = list(readers.read([File(data, name, True)], Choice())), []
-    for table in (event.positions for event in events if isinstance(event, Played)):
-        stones = np.split(table.cells, table.offsets[1:-1])
+    events, positions = list(readers.read([File(data, name, True)], GameFilter())), []
+    for table in (event.positions for event in events if isinstance(event, ParsedGames)):
+        stones = np.split(table["cells"], table.offsets()[1:-1])
         columns = zip(stones, table["depth"].tolist(), table["move"].tolist(), strict=True)
         positions += [(tuple(s.tolist()), depth, move) for s, depth, move in columns]
-    return positions, [event for event in events if not isinstance(event, Played)]
+    return positions, [event for event in events if not isinstance(event, ParsedGames)]
 
 
 def assert_never_differs(positions, truth):
@@ -95,7 +95,7 @@ def test_a_lost_inner_row_costs_only_its_branch():
         [reference.row(m, 100) for m in games], "a1_a2.txt.board2action.txt"
     )
     assert [depth for _, depth, _ in positions] == [2, 4, 6, 6, 4, 0, 0, 0, 0, 4, 6, 6]
-    assert isinstance(notice, Notice)
+    assert isinstance(notice, Diagnostic)
     assert notice.line == 8
 
 
@@ -143,8 +143,8 @@ def test_where_a_file_is_cut_into_pieces_changes_nothing(tree_file, monkeypatch,
     def outcome():
         played = [
             e
-            for e in readers.read([File(io.BytesIO(data), tree_file.name, True)], Choice())
-            if isinstance(e, Played)
+            for e in readers.read([File(io.BytesIO(data), tree_file.name, True)], GameFilter())
+            if isinstance(e, ParsedGames)
         ]
         depths = np.concatenate([part.positions["depth"] for part in played])
         return depths.tolist(), {part.digests.tobytes() for part in played}

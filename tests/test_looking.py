@@ -10,7 +10,7 @@ import pytest
 
 import loader
 from loader.cli import main
-from loader.shards.split import Split
+from loader.dataset.snapshot import Split
 from tests.helpers import ROWS, convert, whole
 
 GAMES = ["gomoku", "go", "othello", "breakthrough"]

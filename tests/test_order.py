@@ -11,6 +11,7 @@ import torch
 
 import loader
 from loader.feed.order import Order
+from loader.hashing import hash_all, permute_all
 from loader.storage import DiskPath
 from tests import reference
 from tests.helpers import ROWS, convert, indices, python, small_shards, whole
@@ -86,12 +87,15 @@ def test_the_order_does_not_depend_on_hash_seeds(dataset):
 
 def test_the_order_is_pinned():
     """If this fails, stored states would resume wrongly. Do not update it; see `order`."""
-    order = Order(np.array([8192] * 100 + [77]), lanes=64, seed=5, epoch=3, shuffle=True)
-    runs = order.share(range(0, order.positions, 3000), 1000, rank=1, world_size=3)
-    rows = [order.rows(block) for block in range(101)]
+    sizes = np.array([8192] * 100 + [77])
+    order = Order(sizes, lanes=64, seed=5, epoch=3, shuffle=True)
+    runs = order.runs(range(0, order.positions, 3000), 1000, rank=1, world_size=3)
+    keys = order.row_keys(np.arange(101))
+    rows = [permute_all(np.arange(n), n, key) for n, key in zip(sizes, keys, strict=True)]
     row = np.concatenate([rows[b][first : first + n] for b, first, n, _ in zip(*runs, strict=True)])
     block, mask = np.repeat(runs.block, runs.length), np.repeat(runs.real, runs.length)
-    everything = np.stack([block, row, mask, order.symmetries(block * 8192 + row, 8)]).astype("<i8")
+    symmetry = (hash_all(block * 8192 + row, order.symmetry_key) % 8).astype(int)
+    everything = np.stack([block, row, mask, symmetry]).astype("<i8")
     assert hashlib.sha256(everything.tobytes()).hexdigest()[:16] == "f06789fe68673820"
 
 

@@ -12,19 +12,19 @@ from hypothesis import strategies as st
 
 import loader
 from loader import readers
-from loader.layouts import boards
-from loader.positions import Positions
+from loader.dataset.layouts import boards
+from loader.dataset.table import Positions
 from loader.readers import File, text
-from loader.readers.events import Played, Reject
-from loader.readers.records import Choice
+from loader.readers.events import ParsedGames, Reject
+from loader.readers.records import GameFilter
 from tests import oracles
 from tests.helpers import ROWS, convert, files, whole
 
 
 def read(content, name="game", **choice):
     data = content if isinstance(content, bytes) else content.encode()
-    events = list(readers.read([File(data, name, True)], Choice(**choice)))
-    played = [event for event in events if isinstance(event, Played)]
+    events = list(readers.read([File(data, name, True)], GameFilter(**choice)))
+    played = [event for event in events if isinstance(event, ParsedGames)]
     table = Positions.concat([part.positions for part in played]) if played else None
     rejects = [event for event in events if isinstance(event, Reject)]
     return table, played[0].game if played else None, rejects
@@ -310,10 +310,10 @@ def test_mutated_records_never_crash(name, data):
         at = data.draw(st.integers(0, len(content)))
         content[at : at + data.draw(st.sampled_from([0, 1, 1, 3, 99]))] = data.draw(junk)
     try:
-        events = list(readers.read([File(bytes(content), name, True)], Choice()))
+        events = list(readers.read([File(bytes(content), name, True)], GameFilter()))
     except loader.DataError:
         return
-    for part in (event for event in events if isinstance(event, Played)):
+    for part in (event for event in events if isinstance(event, ParsedGames)):
         present = boards(part.positions, part.game)[:, 0].reshape(len(part.positions), -1)
         for board, move, side in zip(
             present, part.positions["move"], part.positions["to_play"], strict=True

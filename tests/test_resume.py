@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import loader
-from loader.shards.split import Split
+from loader.dataset.snapshot import Split
 from tests.helpers import ROWS, assert_same, convert, indices
 
 
@@ -146,7 +146,7 @@ def test_a_dataloader_gives_the_feeds_batches(make, workers):
 
 
 def test_spawned_workers_learn_the_rank_from_their_parent(make, monkeypatch):
-    monkeypatch.setattr("loader.feed.ranks.detected", lambda: (1, 3))
+    monkeypatch.setattr("loader.feed.ranks.detected_rank", lambda: (1, 3))
     batches = DataLoader(make(), batch_size=None, num_workers=2, multiprocessing_context="spawn")
     assert_same(batches, make(rank=1, world_size=3))
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from jobs import fit_othello
-from jobs.policy import Policy, cut_history
+from jobs.training.policy import Policy, cut_history
 from tests import reference
 from tests.helpers import ROOT, convert, job, wait_until, whole
 from tests.servers import torchrun

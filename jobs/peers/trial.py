@@ -90,7 +90,7 @@ def run_peer(
 
 
 if __name__ == "__main__":
-    torch.empty(31 << 20, dtype=torch.uint8)  # See `loader.bench.timing.race`.
+    torch.empty(31 << 20, dtype=torch.uint8)  # See `loader.bench.timing.time_in_turns`.
     settings = json.loads(sys.argv[1])
     outcome = run_peer(**settings) if "module" in settings else run_ours(**settings)
     print("\nresult", json.dumps(outcome | {"threads": torch.get_num_threads()}), flush=True)

@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-from loader.bench.contenders import Contenders
-from loader.bench.timing import Entry, hardware, race
+from loader.bench.timing import Entry, hardware, time_in_turns
+from loader.bench.workloads import Workloads
 from loader.errors import DataError, LoaderWarning
 
 _OTHER_BATCHES = (256, 4096, 16384)
@@ -35,7 +35,7 @@ Ratios = dict[str, tuple[str, str]]
 
 def measure(dataset: str, device: str, seconds: float, rounds: int, shown: bool) -> dict[str, Any]:
     """The report as JSON-safe values. Rates are positions a second."""
-    of, threads = Contenders(dataset), min(torch.get_num_threads(), 4)
+    of, threads = Workloads(dataset), min(torch.get_num_threads(), 4)
     if of.split.positions < _ENOUGH_POSITIONS:
         message = "The dataset is small, so padding and the start of each epoch distort the rates."
         warnings.warn(message, LoaderWarning, stacklevel=2)
@@ -51,7 +51,7 @@ def measure(dataset: str, device: str, seconds: float, rounds: int, shown: bool)
             ratios["feed / stock WebDataset"] = (_named("feed", 1024, threads), "stock WebDataset")
         if torch.device(device).type != "cpu":
             _on_accelerator(of, device, threads, entries, ratios)
-        rates = race(entries, seconds, rounds, shown)
+        rates = time_in_turns(entries, seconds, rounds, shown)
 
     # A stage's own cost is what it adds to the one before.
     read, gathered, encoded = (1e9 / rates[n].median for n in ("read", "gather", "Numba encoder"))
@@ -83,7 +83,7 @@ def _named(what: str, batch_size: int, threads: int) -> str:
     return f"{what}, batch {batch_size}, {threads} thread{'s' * (threads > 1)}"
 
 
-def _stages(of: Contenders) -> tuple[dict[str, Entry], Ratios]:
+def _stages(of: Workloads) -> tuple[dict[str, Entry], Ratios]:
     """All on one core."""
     entries = {
         "read": Entry(of.read, of.split.positions // len(of.split.block_sizes), 1),
@@ -99,9 +99,7 @@ def _stages(of: Contenders) -> tuple[dict[str, Entry], Ratios]:
     }
 
 
-def _against_memory(
-    of: Contenders, threads: int, entries: dict[str, Entry], ratios: Ratios
-) -> None:
+def _against_memory(of: Workloads, threads: int, entries: dict[str, Entry], ratios: Ratios) -> None:
     for size in (1024, *(size for size in _OTHER_BATCHES if 8 * size <= of.split.positions)):
         limit, make = ("torch.ones", of.ones) if size == 1024 else ("refill", of.refill)
         pair = _named("feed", size, threads), _named(limit, size, threads)
@@ -111,7 +109,7 @@ def _against_memory(
 
 
 def _on_accelerator(
-    of: Contenders, device: str, threads: int, entries: dict[str, Entry], ratios: Ratios
+    of: Workloads, device: str, threads: int, entries: dict[str, Entry], ratios: Ratios
 ) -> None:
     size = _OTHER_BATCHES[-1]
     held, busy = [], torch.ones(4096, 4096, device=device)
@@ -134,7 +132,7 @@ def _on_accelerator(
         ratios[f"{device} {name} / fill, batch {size}"] = (f"{device} {name}", f"{device} fill")
 
 
-def _waiting_share(of: Contenders, device: str, steps: int) -> float:
+def _waiting_share(of: Workloads, device: str, steps: int) -> float:
     """Of a training loop whose step releases the GIL."""
     with contextlib.closing(of.feed(1024, device=device)) as batches:
         _batch = next(batches)

@@ -15,12 +15,12 @@ import torch
 
 from loader import progress
 
-Contender = Callable[[], Generator[Any, None, None]]  # makes batches for ever
+Workload = Callable[[], Generator[Any, None, None]]  # makes batches for ever
 
 
 @dataclass(frozen=True)
 class Entry:
-    make: Contender
+    make: Workload
     batch_size: int
     threads: int
     finish: Callable[[], object] = lambda: None  # waits for a device
@@ -39,7 +39,9 @@ class Rate:
         return Rate(statistics.median(rates), min(rates), max(rates))
 
 
-def race(entries: dict[str, Entry], seconds: float, rounds: int, shown: bool) -> dict[str, Rate]:
+def time_in_turns(
+    entries: dict[str, Entry], seconds: float, rounds: int, shown: bool
+) -> dict[str, Rate]:
     # glibc returns freed memory to the system unless it has seen a larger block freed. Without
     # this, torch.ones would often pay for page faults, and flatter us tenfold.
     torch.empty(31 << 20, dtype=torch.uint8)

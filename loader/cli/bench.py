@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import loader
-from loader.cli.command import Command
-from loader.errors import UsageError, printable, whole_number
+from loader.cli.common import Command
+from loader.errors import UsageError, check_int, printable
 
 
 def register(command: Command) -> None:
@@ -25,12 +25,12 @@ def run(
     dataset: str | None, device: str, as_json: bool, rows: int, seconds: float, rounds: int
 ) -> None:
     from loader.bench.run import measure
-    from loader.encodings.encoding import checked_device
+    from loader.encodings.base import checked_device
     from loader.synthetic import write_corpus
 
     if checked_device(device).type == "meta":
         raise UsageError("The meta device computes nothing, so there is nothing to measure.")
-    whole_number("--rounds", rounds, 1)
+    check_int("--rounds", rounds, 1)
     with tempfile.TemporaryDirectory(prefix="board-loader-bench-") as scratch:
         path = dataset or f"{scratch}/shards"
         if not dataset:

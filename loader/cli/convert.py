@@ -1,14 +1,24 @@
-"""`board-loader convert`."""
+"""The commands that make a dataset: convert, and demo, which does so from a synthetic corpus."""
 
+import tempfile
+import time
+from pathlib import Path
 from typing import Any
 
 import loader
-from loader.cli.command import Command
+from loader.cli.common import Command
 from loader.conversion.options import DEDUP, HOLDOUT_BY, MAX_BAD
 
 
 def register(command: Command) -> None:
-    add = command("convert", "Check, shuffle and store positions as a dataset.", run).add_argument
+    purpose = "Generate a synthetic corpus, convert it on Ray, and feed an epoch."
+    add = command("demo", purpose, demo).add_argument
+    add("--rows", type=int, default=200_000, metavar="N", help="its size (default: 200000)")
+    add("--keep", type=Path, metavar="DIR", help="keep it, in DIR/divided and DIR/shards")
+
+    add = command(
+        "convert", "Check, shuffle and store positions as a dataset.", convert
+    ).add_argument
     add("source", nargs="+", metavar="SOURCE", help="folders, files or archives")
     add("dest", metavar="DEST", help="a new folder, or an s3:// or gs:// URL")
     add("--workers", type=int, metavar="N", help="tasks at once (default: one a core; 0: no Ray)")
@@ -28,5 +38,32 @@ def register(command: Command) -> None:
     add("--size", type=int, metavar="N", help="the board size, where there is doubt")
 
 
-def run(**options: Any) -> None:
+def convert(**options: Any) -> None:
     print(loader.convert(**options, progress=True))
+
+
+def demo(rows: int, keep: Path | None) -> None:
+    from loader.cli.diagram import diagram
+    from loader.games import Gomoku
+    from loader.synthetic import write_corpus
+
+    with tempfile.TemporaryDirectory(prefix="board-loader-demo-") as scratch:
+        divided, shards = ((keep or Path(scratch)) / name for name in ("divided", "shards"))
+        print(f"Generating {rows:,} synthetic rows. A first run also compiles.", flush=True)
+        write_corpus(divided, rows, shown=True)
+        print(loader.convert(divided, shards, progress=True), flush=True)
+
+        sample = next(iter(loader.Feed(shards, 1, encoding="boards")))
+        game, move, history = Gomoku(15), int(sample.move), sample.inputs[0].numpy()
+        label = game.move_name(move)
+        print(f"\nA synthetic position. Black (X) is to play, and the label (*) is {label}.")
+        print(diagram(history, game, {move: "*"}))
+
+        feed = loader.Feed(shards, 1024, augment=True)
+        shape = tuple(next(iter(feed)).inputs.shape)  # This also compiles, outside the timing.
+        started = time.perf_counter()
+        positions = sum(int(batch.mask.sum()) for batch in feed)
+        rate = positions / (time.perf_counter() - started)
+        print(
+            f"\nFed an epoch of {positions:,} synthetic positions as {shape}: {rate:,.0f} a second."
+        )

@@ -1,15 +1,30 @@
-"""The commands that read a whole dataset: verify and export."""
+"""The commands that read a dataset: info, show, verify and export."""
 
-from loader.cli.command import Command
+import json
+from typing import TYPE_CHECKING, Any
+
+from loader.cli.common import Command
 from loader.errors import DataError, printable
 from loader.progress import size_text
-from loader.storage import locate, require_folder
+from loader.storage import locate, require_writable
+
+if TYPE_CHECKING:
+    from loader.dataset.snapshot import Snapshot
 
 
 def register(command: Command) -> None:
-    add = command(
-        "verify", "Check every byte of a dataset's manifest and shards.", verify
-    ).add_argument
+    add = command("info", "Describe a dataset.", info).add_argument
+    add("dataset", metavar="DATASET")
+    add("--json", action="store_true", dest="as_json", help="print JSON")
+    add("--png", metavar="FILE", help="draw the label heat map and the histograms")
+
+    add = command("show", "Show one position.", show).add_argument
+    add("dataset", metavar="DATASET")
+    add("index", type=int, metavar="INDEX", help="as in batch.index")
+    add("--split", default="train", help="default: train")
+    add("--png", metavar="FILE", help="draw it beside its 17 planes")
+
+    add = command("verify", "Check every byte of a dataset.", verify).add_argument
     add("dataset", metavar="DATASET")
 
     add = command("export", "Write a dataset in a form for other tools.", export).add_argument
@@ -18,26 +33,81 @@ def register(command: Command) -> None:
     add("--format", choices=["webdataset", "parquet"], required=True, dest="form")
 
 
-def verify(dataset: str) -> None:
-    from loader.shards.manifest import read_manifest
-    from loader.tools.verify import find_damage
+def info(dataset: str, as_json: bool, png: str | None) -> None:
+    from loader.cli.pictures import dataset_picture
+    from loader.conversion.summary import count_rows, table
+    from loader.dataset.inspection import take_survey
 
-    root = locate(dataset)
-    manifest = read_manifest(root)
-    if damage := find_damage(root, manifest, shown=True):
+    snapshot = _open(dataset)
+    game, positions, counts = snapshot.game, snapshot.split_sizes, snapshot.counts
+    rejects = list(map(str, snapshot.reject_files))
+    survey, total = take_survey(snapshot), snapshot.positions
+    stones = survey.stone_range()
+    sampled = f" (in a sample of {survey.positions:,})" if survey.positions < total else ""
+    if png:
+        _save(png, dataset_picture(survey, game, f"{total:,} positions of {game}{sampled}"))
+    if as_json:
+        facts: dict[str, Any] = {"game": game.name, "board_size": game.size, "positions": positions}
+        facts |= counts | {"bytes": snapshot.bytes, "rejects": rejects}
+        print(json.dumps(facts | {"stones": stones | {"sampled": survey.positions}}, indent=2))
+        return
+    rows = count_rows(positions, counts, ", ".join(rejects))
+    rows["stones"] = (
+        f"{stones['mean']:.1f} a position, from {stones['min']} to {stones['max']}{sampled}"
+    )
+    rows["bytes"] = f"{size_text(snapshot.bytes)}, {snapshot.bytes / total:.1f} a position"
+    print(table(f"{snapshot.root} ({game})", rows))
+
+
+def show(dataset: str, index: int, split: str, png: str | None) -> None:
+    from loader.cli.diagram import SIDES, diagram
+    from loader.cli.pictures import position_picture
+    from loader.dataset.layouts import boards, known_boards
+    from loader.games.gomoku import Rule
+
+    snapshot = _open(dataset)
+    game, position = snapshot.game, snapshot.split(split).read_position(index)
+    history = boards(position, game)[0, : known_boards(position)[0]]
+    to_play, move, outcome = (int(position[name][0]) for name in ("to_play", "move", "outcome"))
+    label, cells = game.move_name(move, to_play), game.move_cells(move, to_play)
+    title = f"{split} {index}: {SIDES[to_play]} to play, label {label}"
+    if png:
+        _save(png, position_picture(history, to_play, cells, game, title))
+
+    result = ("loses", "draws", "wins")[outcome + 1] if position["has_outcome"][0] else "unknown"
+    facts = {"move": move, "outcome": result, "known boards": len(history)}
+    facts |= {name: position[name][0] for name in position.extras}
+    if "rule" in facts:
+        facts["rule"] = Rule(position["rule"][0]).name.lower()
+    print(f"{title}\n{diagram(history, game, dict.fromkeys(cells, '*'))}")
+    print("X is Black, O White, * the label. Recent moves are numbered, the latest highest.")
+    print(printable(", ".join(f"{name} {value}" for name, value in facts.items())))
+
+
+def verify(dataset: str) -> None:
+    from loader.dataset.inspection import find_damage
+
+    snapshot = _open(dataset)
+    if damage := find_damage(snapshot, shown=True):
         raise DataError("\n".join(map(str, damage)))
-    total = sum(manifest.positions.values())
-    print(f"{printable(root)} is whole: {total:,} positions, {size_text(manifest.bytes)}.")
+    size = f"{snapshot.positions:,} positions, {size_text(snapshot.bytes)}"
+    print(f"{printable(snapshot.root)} is whole: {size}.")
 
 
 def export(dataset: str, out: str, form: str) -> None:
-    from loader.shards.manifest import read_manifest
-    from loader.tools.export import export as write
+    from loader.dataset.export import export as write
 
-    root, folder = locate(dataset), require_folder(locate(out), "a destination")
-    manifest = read_manifest(root)
-    files = write(root, manifest, folder, form, shown=True)
-    total = sum(manifest.positions.values())
-    print(
-        f"Wrote {total:,} positions to {printable(folder)}, in {files:,} file{'s' * (files != 1)}."
-    )
+    folder, snapshot = require_writable(locate(out), "a destination"), _open(dataset)
+    files = write(snapshot, folder, form, shown=True)
+    where = f"{printable(folder)}, in {files:,} file{'s' * (files != 1)}"
+    print(f"Wrote {snapshot.positions:,} positions to {where}.")
+
+
+def _open(dataset: str) -> "Snapshot":
+    from loader.dataset.snapshot import Snapshot
+
+    return Snapshot.open(locate(dataset))
+
+
+def _save(file: str, picture: bytes) -> None:
+    require_writable(locate(file), "a picture's file").replace(picture)

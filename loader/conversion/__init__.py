@@ -1,4 +1,4 @@
 """Sources → a dataset: planning here in the driver, and the tasks that Ray runs.
 
-read files → number positions → census (if asked) → shuffle → write shards → publish
+read files → number positions → deduplicate (if asked) → shuffle → write shards → publish
 """

@@ -14,8 +14,8 @@ from typing import Any, BinaryIO
 
 from loader import readers
 from loader.errors import DataError, StorageError
-from loader.readers.text import Stream, refuse_stand_ins
-from loader.storage import Folder
+from loader.readers.text import Stream, refuse_failed_download
+from loader.storage import WritablePath
 
 # Real rows shrink some 40 times, and one row repeated 300 times; a bomb shrinks 1,000 times.
 MAX_EXPANSION = 500
@@ -24,7 +24,7 @@ FREE_EXPANSION = 16 << 20  # bytes that any file may unpack to
 NESTED = "archives inside archives passed over (unpack the outer one to read them)"
 LOOSE_TEXT = ".txt files passed over beside divided ones (name them as sources to read them)"
 
-_LITTER = re.compile(r"(?:^|/)(?:\.[^./]|__MACOSX/)")
+_HIDDEN = re.compile(r"(?:^|/)(?:\.[^./]|__MACOSX/)")
 _TAR_ENDINGS = (".tar.gz", ".tgz")
 _ZIP_HEADER = struct.Struct("<4s22xHH")
 _DAMAGE = (
@@ -51,16 +51,16 @@ def is_packed(name: str) -> bool:
 def is_data(path: str) -> bool:
     """Whether to read a file that was found rather than named."""
     name = path.rpartition("/")[2].lower()
-    return readers.may_be_data(name.removesuffix(".gz")) and not is_litter(path)
+    return readers.may_be_data(name.removesuffix(".gz")) and not is_hidden(path)
 
 
-def is_litter(path: str) -> bool:
+def is_hidden(path: str) -> bool:
     """Hidden, or in a hidden folder, which may well be a snapshot of the rest."""
-    return bool(_LITTER.search(path))
+    return bool(_HIDDEN.search(path))
 
 
 @contextlib.contextmanager
-def blamed(name: object) -> Iterator[None]:
+def translate_errors(name: object) -> Iterator[None]:
     """Turn the many errors of unpacking and reading into ours, naming the file."""
     try:
         yield
@@ -70,18 +70,18 @@ def blamed(name: object) -> Iterator[None]:
         raise DataError(f"{name} is damaged or cut short ({error}). Fetch it again.") from error
 
 
-def zip_members(file: Folder, size: int, tallies: Counter[str]) -> list[zipfile.ZipInfo]:
-    with file.open() as stream, blamed(file):
-        refuse_stand_ins(stream.read(256), str(file))
+def zip_members(file: WritablePath, size: int, counts: Counter[str]) -> list[zipfile.ZipInfo]:
+    with file.open() as stream, translate_errors(file):
+        refuse_failed_download(stream.read(256), str(file))
         members = zipfile.ZipFile(stream).infolist()
-    tallies[NESTED] += sum(is_archive(member.filename) for member in members)
+    counts[NESTED] += sum(is_archive(member.filename) for member in members)
     members = [member for member in members if is_data(_zip_path(member))]
     if any(member.flag_bits & 1 for member in members):
         raise DataError(f"{file} is encrypted. Unpack it, and convert the folder.")
     # A member never yields more than it declares, so the limit can be checked before reading.
     _check_expansion(sum(member.file_size for member in members), size, file)
     if any(readers.is_divided(member.filename) for member in members):
-        tallies[LOOSE_TEXT] += sum(readers.is_loose_text(member.filename) for member in members)
+        counts[LOOSE_TEXT] += sum(readers.is_loose_text(member.filename) for member in members)
         members = [member for member in members if not readers.is_loose_text(member.filename)]
     return sorted(members, key=_zip_path)
 
@@ -99,7 +99,7 @@ def zip_member(stream: BinaryIO, member: zipfile.ZipInfo, name: str) -> tuple[St
     return _gunzipped(zipfile.ZipExtFile(stream, "r", member), name, member.compress_size), name
 
 
-def texts(stream: BinaryIO, name: str, tallies: Counter[str]) -> Iterator[tuple[Stream, str]]:
+def texts(stream: BinaryIO, name: str, counts: Counter[str]) -> Iterator[tuple[Stream, str]]:
     """The data files in a file that is not a zip, with their names: itself, or a tar's members."""
     if not name.lower().endswith(_TAR_ENDINGS):
         yield _gunzipped(stream, name), name
@@ -107,9 +107,9 @@ def texts(stream: BinaryIO, name: str, tallies: Counter[str]) -> Iterator[tuple[
     # Whether loose text is read depends on members that may come later, so it takes a second pass.
     kinds: Counter[str] = Counter()
     yield from _tar_members(stream, name, kinds, loose=False)
-    tallies[NESTED] += kinds["archive"]
+    counts[NESTED] += kinds["archive"]
     if kinds["divided"]:
-        tallies[LOOSE_TEXT] += kinds["loose"]
+        counts[LOOSE_TEXT] += kinds["loose"]
     elif kinds["loose"]:
         stream.seek(0)
         yield from _tar_members(stream, name, kinds, loose=True)
@@ -163,7 +163,7 @@ class _Gunzip:
     def __init__(
         self, packed: Any, name: str, size: int | None = None, within: "_Gunzip | None" = None
     ) -> None:
-        refuse_stand_ins(packed.peek(256) if hasattr(packed, "peek") else b"", name)
+        refuse_failed_download(packed.peek(256) if hasattr(packed, "peek") else b"", name)
         self._name, self._size, self._unpacked = name, size, 0
         self._stored: Any = within._stored if within else packed
         self._gzip = gzip.GzipFile(fileobj=packed, mode="rb")

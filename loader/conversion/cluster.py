@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
-from loader.conversion.runner import Call, Handle, Result, outputs_then_note
+from loader.conversion.runner import Call, Handle, TaskResult, run_task
 from loader.errors import LoaderError, StorageError
 
 _MAX_QUEUED = 1024
@@ -95,10 +95,10 @@ class RayRunner:
         self.workers = workers or max(1, int(ray.cluster_resources().get("CPU", 1)))
         # On a shared cluster, the length of the queue is what holds us to `workers`.
         self._max_queued = workers if workers and shared else _MAX_QUEUED
-        self._remote = ray.remote(max_retries=_RETRIES)(outputs_then_note)
+        self._remote = ray.remote(max_retries=_RETRIES)(run_task)
         self._running: dict[Any, tuple[int, Any]] = {}
 
-    def as_completed(self, calls: Sequence[Call]) -> Iterator[tuple[int, Result] | None]:
+    def as_completed(self, calls: Sequence[Call]) -> Iterator[tuple[int, TaskResult] | None]:
         submitted = 0
         while submitted < len(calls) or self._running:
             while submitted < len(calls) and len(self._running) < self._max_queued:
@@ -111,8 +111,8 @@ class RayRunner:
                 yield None
                 continue
             number, stream = self._running.pop(ready[0])
-            *outputs, note = stream
-            yield number, Result(outputs, self.fetch(note).value)
+            *outputs, returned = stream
+            yield number, TaskResult(outputs, self.fetch(returned).value)
 
     def fetch(self, handle: Handle) -> Any:
         errors = self._ray.exceptions

@@ -9,17 +9,17 @@ from collections.abc import Iterator, Sequence
 
 from loader.conversion import archives
 from loader.conversion.sources import Item
-from loader.prefetch import map_ahead, thread_pool
 from loader.readers import File
 from loader.readers.text import Rewound
-from loader.storage import DiskPath, Folder
+from loader.storage import DiskPath, WritablePath
+from loader.threads import OrderedMap
 
 SMALL_FILE = 1 << 20
 _DOWNLOADS = 16
 
 
 def texts(
-    sources: Sequence[Folder], items: Sequence[Item], tallies: Counter[str]
+    sources: Sequence[WritablePath], items: Sequence[Item], counts: Counter[str]
 ) -> Iterator[File]:
     """A file's stream is good until the next file is asked for."""
     by_file = itertools.groupby(items, operator.itemgetter(0, 1))
@@ -28,29 +28,27 @@ def texts(
         contents: Iterator[bytes | None] = map(_read_if_small, files)
         if not all(isinstance(source, DiskPath) for source in sources):
             # Most files are tiny, and one request after another would be all waiting.
-            pool = cleanup.enter_context(thread_pool(_DOWNLOADS, "download"))
-            contents = map_ahead(pool, _read_if_small, files, _DOWNLOADS)
+            downloads = OrderedMap(_read_if_small, files, "download", _DOWNLOADS, io=True)
+            contents = cleanup.enter_context(downloads)
         for (file, group), content in zip(files, contents, strict=True):
             if content is None or archives.is_packed(file.path):
-                yield from _unpacked(file, content, group, tallies)
+                yield from _unpacked(file, content, group, counts)
             else:
                 yield File(content, str(file), group[0].named)
 
 
-def _read_if_small(entry: tuple[Folder, list[Item]]) -> bytes | None:
+def _read_if_small(entry: tuple[WritablePath, list[Item]]) -> bytes | None:
     file, group = entry
     return file.read() if group[0].size <= SMALL_FILE else None
 
 
 def _unpacked(
-    file: Folder, content: bytes | None, group: list[Item], tallies: Counter[str]
+    file: WritablePath, content: bytes | None, group: list[Item], counts: Counter[str]
 ) -> Iterator[File]:
     stream = file.open() if content is None else io.BufferedReader(io.BytesIO(content))
     named = group[0].named and not archives.is_archive(file.path)
-    with stream, archives.blamed(file):
+    with stream, archives.translate_errors(file):
         members = (archives.zip_member(stream, i.member, str(file)) for i in group if i.member)
-        for text, name in (
-            members if group[0].member else archives.texts(stream, str(file), tallies)
-        ):
+        for text, name in members if group[0].member else archives.texts(stream, str(file), counts):
             head = text.read(SMALL_FILE)
             yield File(head if len(head) < SMALL_FILE else Rewound(head, text), name, named)

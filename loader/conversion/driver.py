@@ -12,32 +12,33 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from loader.conversion import cluster
-from loader.conversion.census import Census, take_census
-from loader.conversion.corpus import Corpus
-from loader.conversion.destination import Destination
-from loader.conversion.intake import Intake, read_sources
-from loader.conversion.options import MAX_BAD, Recipe, share
+from loader.conversion.deduplicate import Deduplication, deduplicate
+from loader.conversion.options import MAX_BAD, BuildOptions
+from loader.conversion.read import ReadResult, read_sources
 from loader.conversion.runner import LocalRunner, Runner
+from loader.conversion.shuffle import write_shards
 from loader.conversion.sources import find_items
 from loader.conversion.summary import Summary
-from loader.conversion.write import Written, write_shards
+from loader.dataset.build import WrittenShard, describe_build, new_manifest
+from loader.dataset.manifest import REJECTS, VERSION
+from loader.dataset.publish import Destination
+from loader.dataset.snapshot import Snapshot
+from loader.dataset.spool import Spool
 from loader.errors import (
     LoaderWarning,
     StorageError,
     UsageError,
-    one_of,
+    check_bool,
+    check_choice,
+    check_fraction,
+    check_int,
     printable,
-    switch,
-    whole_number,
 )
 from loader.games import GAMES
 from loader.games.game import MAX_SIZE
-from loader.prefetch import thread_pool
-from loader.readers.records import Choice
-from loader.shards import blocks
-from loader.shards.manifest import REJECTS, VERSION, Build, Manifest, Shard
-from loader.spool import Spool
-from loader.storage import DiskPath, Folder, PathLike, locate, require_folder
+from loader.readers.records import GameFilter
+from loader.storage import DiskPath, PathLike, WritablePath, locate, require_writable
+from loader.threads import OrderedMap
 
 # Raise this whenever the same positions and options come to give other bytes: a build's id must
 # never name two contents.
@@ -71,68 +72,70 @@ def convert(
         holdout: The share that goes to the `val` split.
         holdout_by: "game" or "position": what stays whole on one side.
         max_bad: The share of bad rows beyond which nothing is published.
-        game, size: Choose among the games and board sizes found, and settle doubt.
+        game, size: Keep only this game or board size, when the source holds several.
         progress: Show progress on standard error.
     """
     started = time.perf_counter()
-    recipe = Recipe.checked(seed, dedup, holdout, holdout_by)
-    one_of("game", game, (*GAMES, None))
-    choice = Choice(game, None if size is None else whole_number("size", size, 2, MAX_SIZE))
-    max_bad = share("max_bad", max_bad)
-    workers = None if workers is None else whole_number("workers", workers)
+    options = BuildOptions.checked(seed, dedup, holdout, holdout_by)
+    check_choice("game", game, (*GAMES, None))
+    choice = GameFilter(game, None if size is None else check_int("size", size, 2, MAX_SIZE))
+    max_bad = check_fraction("max_bad", max_bad)
+    workers = None if workers is None else check_int("workers", workers)
     named = (
         list(source) if isinstance(source, Iterable) and not isinstance(source, str) else [source]
     )
     if not named:
         raise UsageError("No source was given.")
-    sources = [require_folder(locate(path), "a source") for path in named]
-    destination = Destination(_lasting_folder(dest), switch("overwrite", overwrite))
+    sources = [require_writable(locate(path), "a source") for path in named]
+    destination = Destination(_lasting_folder(dest), check_bool("overwrite", overwrite))
     destination.check_ours()
 
     with contextlib.ExitStack() as stack:
-        tallies: Counter[str] = Counter()
+        passed_over: Counter[str] = Counter()
         # A long listing goes on while Ray starts; a short one reports its errors before that.
-        listing = stack.enter_context(thread_pool(1, "list")).submit(find_items, sources, tallies)
-        with contextlib.suppress(TimeoutError):
-            listing.result(timeout=0.2)
+        find = functools.partial(find_items, counts=passed_over)
+        listing = stack.enter_context(OrderedMap(find, [sources], "list", io=True))
+        listing.wait(0.2)
         stack.enter_context(destination.claimed())
         runner = stack.enter_context(_runner(workers))
-        items = listing.result()
+        items = next(listing)
         probes = [*sources, sources[items[-1].source].at(items[-1].path)]
         _check_nodes(runner, probes, destination)
-        intake = read_sources(runner, sources, items, tallies, recipe, choice, max_bad, progress)
-        corpus = intake.corpus
-        build_id = _build_id(intake, recipe)
+        found = read_sources(
+            runner, sources, items, passed_over, options, choice, max_bad, progress
+        )
+        corpus, build_id = found.corpus, _build_id(found, options)
         destination.prepare(build_id)
-        census = take_census(runner, corpus, recipe, progress)
-        _check_splits(census, recipe, intake.games)
+        kept = deduplicate(runner, corpus, options, progress)
+        _check_splits(kept, options, found.games)
 
         folder = destination.folder / build_id
-        written = write_shards(runner, corpus, census, recipe.seed, folder, progress)
-        if intake.rejected:
+        written = write_shards(runner, corpus, kept, options.seed, folder, progress)
+        if found.rejected:
             from loader.conversion.rejects import write_rejects  # Parquet is slow to import.
 
-            write_rejects(folder / REJECTS, map(runner.fetch, intake.reject_batches))
-        manifest = _manifest(build_id, recipe, corpus, _counts(intake, census, written), written)
-        changed = destination.publish(manifest)
+            write_rejects(folder / REJECTS, map(runner.fetch, found.reject_batches))
+        counts = _counts(found, kept, written)
+        build = describe_build(build_id, dataclasses.asdict(options), counts, written)
+        snapshot = Snapshot(destination.folder, new_manifest(corpus.game, build, corpus.positions))
+        changed = destination.publish(snapshot.manifest)
 
-    for message in intake.warnings:
+    for message in found.warnings:
         warnings.warn(printable(message), LoaderWarning, stacklevel=2)
-    counts = manifest.counts
     return Summary(
         destination=str(destination.folder),
         game=corpus.game.name,
         board_size=corpus.game.size,
-        files=intake.files,
+        files=found.files,
         rows_read=counts["rows_read"],
-        positions=manifest.positions,
-        rejected=intake.rejected,
-        rejects_file=str(folder / REJECTS) if intake.rejected else None,
+        positions=snapshot.split_sizes,
+        rejected=found.rejected,
+        rejects_file=str(folder / REJECTS) if found.rejected else None,
         duplicates_removed=counts["duplicates_removed"],
         full_history=counts["full_history"],
         counts=counts,
-        notes=intake.notes,
-        bytes=manifest.bytes,
+        notes=found.notes,
+        bytes=snapshot.bytes,
         seconds=time.perf_counter() - started,
         shards=len(written),
         shards_kept=sum(shard.was_there for shard in written),
@@ -150,8 +153,8 @@ def _runner(workers: int | None) -> Iterator[Runner]:
             yield runner
 
 
-def _lasting_folder(dest: PathLike) -> Folder:
-    folder = require_folder(locate(dest), "a destination")
+def _lasting_folder(dest: PathLike) -> WritablePath:
+    folder = require_writable(locate(dest), "a destination")
     if cluster.inside_job() and isinstance(folder, DiskPath):
         relative = "://" not in str(dest) and not os.path.isabs(os.path.expanduser(dest))
         if relative or "/runtime_resources/working_dir_files/" in folder.path:
@@ -162,7 +165,7 @@ def _lasting_folder(dest: PathLike) -> Folder:
     return folder
 
 
-def _check_nodes(runner: Runner, sources: list[Folder], destination: Destination) -> None:
+def _check_nodes(runner: Runner, sources: list[WritablePath], destination: Destination) -> None:
     # Seeing this run's own claim proves that a node has the same disk, and not just the same path.
     wanted = [(source, f"the source {source}") for source in sources]
     wanted.append((destination.claim.file, f"the destination {destination.folder}"))
@@ -175,7 +178,7 @@ def _check_nodes(runner: Runner, sources: list[Folder], destination: Destination
         )
 
 
-def _first_unseen(wanted: list[tuple[Folder, str]]) -> str | None:
+def _first_unseen(wanted: list[tuple[WritablePath, str]]) -> str | None:
     for location, description in wanted:
         try:
             if not location.exists():
@@ -185,55 +188,33 @@ def _first_unseen(wanted: list[tuple[Folder, str]]) -> str | None:
     return None
 
 
-def _check_splits(census: Census, recipe: Recipe, games: int) -> None:
-    train, val = census.split_sizes
-    if recipe.holdout and not (train and val):
+def _check_splits(kept: Deduplication, options: BuildOptions, games: int) -> None:
+    train, val = kept.split_sizes
+    if options.holdout and not (train and val):
         empty, change = ("val", "Raise") if train else ("train", "Lower")
         remedy = f"{change} --holdout."
-        if recipe.holdout_by == "game":
+        if options.holdout_by == "game":
             use = f"{change} --holdout, or use" if games > 1 else "Use"
             remedy = (
                 f"The source has {games:,} game{'s' * (games != 1)} (a file of rows counts as "
                 f"one). {use} --holdout-by position."
             )
-        raise UsageError(f"--holdout {recipe.holdout} leaves the {empty} split empty. {remedy}")
+        raise UsageError(f"--holdout {options.holdout} leaves the {empty} split empty. {remedy}")
 
 
-def _build_id(intake: Intake, recipe: Recipe) -> str:
-    identity = [VERSION, _WRITER, intake.corpus.digest, intake.rejected, dataclasses.asdict(recipe)]
+def _build_id(found: ReadResult, options: BuildOptions) -> str:
+    identity = [VERSION, _WRITER, found.corpus.digest, found.rejected, dataclasses.asdict(options)]
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
 
 
-def _counts(intake: Intake, census: Census, written: list[Written]) -> dict[str, int]:
-    kept = sum(shard.shard.positions for shard in written)
-    if kept != sum(census.split_sizes):
-        raise AssertionError(f"{kept} positions were written, not {sum(census.split_sizes)}")
+def _counts(found: ReadResult, kept: Deduplication, written: list[WrittenShard]) -> dict[str, int]:
+    stored = sum(each.shard.positions for each in written)
+    if stored != sum(kept.split_sizes):
+        raise AssertionError(f"{stored} positions were written, not {sum(kept.split_sizes)}")
     return {
-        "games": intake.games,
-        "rows_read": intake.corpus.positions + intake.rejected,
-        "rejected": intake.rejected,
-        "duplicates_removed": intake.corpus.positions - kept,
-        "full_history": sum(shard.full_history for shard in written),
-    } | census.counts
-
-
-def _manifest(
-    build_id: str, recipe: Recipe, corpus: Corpus, counts: dict[str, int], written: list[Written]
-) -> Manifest:
-    splits: dict[str, list[Shard]] = {}
-    for shard in written:
-        splits.setdefault(shard.split, []).append(shard.shard)
-    build = Build(
-        id=build_id,
-        options=dataclasses.asdict(recipe),
-        block_positions=blocks.BLOCK_POSITIONS,
-        cells=written[0].cells,
-        columns=written[0].columns,
-        counts=counts,
-        splits=splits,
-    )
-    # More lanes let more ranks share the reading, but each lane keeps a block in memory.
-    lanes = 64
-    while lanes < 1024 and corpus.positions > 64 * lanes * blocks.BLOCK_POSITIONS:
-        lanes *= 2
-    return Manifest(corpus.game, lanes, [build])
+        "games": found.games,
+        "rows_read": found.corpus.positions + found.rejected,
+        "rejected": found.rejected,
+        "duplicates_removed": found.corpus.positions - stored,
+        "full_history": sum(each.full_history for each in written),
+    } | kept.counts

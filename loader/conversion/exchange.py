@@ -1,4 +1,4 @@
-"""Moving positions between tasks, so that each ends up in the bucket that its `place` names.
+"""Moving positions between tasks, so that each ends up in the bucket that its sort key names.
 
 No task takes much more than TASK_POSITIONS or makes more than FAN_OUT parts. With more buckets than
 that, the exchange takes further rounds: memory stays bounded, and parts never get so small that
@@ -11,11 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from loader.conversion.runner import Call, Handle, Runner, Task, run_all
-from loader.positions import Positions, group_rows
+from loader.dataset.table import Positions, group_rows
 
 TASK_POSITIONS = 1 << 20
 FAN_OUT = 32
-BUCKET_SHIFT = 40  # place = bucket << BUCKET_SHIFT | anything that orders the bucket
+BUCKET_SHIFT = 40  # sort_key = bucket << BUCKET_SHIFT | anything that orders the bucket
 
 Step = Callable[[Positions], Positions]
 
@@ -30,7 +30,7 @@ class Part:
 def exchange(
     runner: Runner, parts: Sequence[Part], route: Step, buckets: int, name: str, shown: bool
 ) -> list[list[Part]]:
-    """The parts of each bucket. `route` gives a table its int64 column `place`."""
+    """The parts of each bucket. `route` gives a table its int64 scratch `sort_key`."""
     spans = {range(buckets): list(parts)}
     first_step: Step | None = route
     while first_step or any(len(span) > 1 for span in spans):
@@ -41,11 +41,11 @@ def exchange(
             for group in _groups(members):
                 arguments = ([part.prepare for part in group], first_step, pieces)
                 weight = sum(part.positions for part in group)
-                calls.append(Call(_deal, arguments, [part.handle for part in group], weight))
+                calls.append(Call(_partition, arguments, [part.handle for part in group], weight))
             narrower += pieces
         spans, first_step = {span: [] for span in narrower}, None
         for result in run_all(runner, calls, name, shown):
-            for handle, (span, positions) in zip(result.outputs, result.note, strict=True):
+            for handle, (span, positions) in zip(result.outputs, result.returned, strict=True):
                 spans[span].append(Part(handle, positions))
     return list(spans.values())
 
@@ -63,7 +63,7 @@ def _groups(parts: Sequence[Part]) -> Iterator[list[Part]]:
         yield group
 
 
-def _deal(
+def _partition(
     prepares: list[Step | None], route: Step | None, spans: list[range], *tables: Positions
 ) -> Task:
     prepared = [step(t) if step else t for step, t in zip(prepares, tables, strict=True)]
@@ -71,11 +71,11 @@ def _deal(
     del prepared
     if route:
         table = route(table)
-    span_of = ((table["place"] >> BUCKET_SHIFT) - spans[0].start) // len(spans[0])
+    span_of = ((table.scratch["sort_key"] >> BUCKET_SHIFT) - spans[0].start) // len(spans[0])
     rows, bounds = group_rows(span_of, len(spans))
-    dealt = []
+    made = []
     for number in np.flatnonzero(np.diff(bounds)):
         part = table.take(rows[bounds[number] : bounds[number + 1]])
-        dealt.append((spans[number], len(part)))
+        made.append((spans[number], len(part)))
         yield part
-    return dealt
+    return made

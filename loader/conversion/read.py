@@ -1,120 +1,95 @@
-"""The task that reads source files into chunks of positions."""
+"""The first stage, as the driver sees it: have every file read, and judge what came of it."""
 
-import dataclasses
-import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-import numpy as np
-
-from loader import readers
-from loader.conversion import archives, exchange
-from loader.conversion.contents import SMALL_FILE, texts
-from loader.conversion.runner import Task
-from loader.conversion.sources import Item
-from loader.errors import DataError
+from loader.conversion.numbering import Corpus, number_positions
+from loader.conversion.options import BuildOptions
+from loader.conversion.read_task import EXAMPLES, ReadStats, read_items
+from loader.conversion.runner import Call, Handle, Runner, run_all
+from loader.conversion.sources import Item, no_data, split_into_tasks
+from loader.errors import DataError, UsageError
 from loader.games import Game
-from loader.positions import Positions
-from loader.readers import File
-from loader.readers.events import Event, Played, Reject, Tally
-from loader.readers.records import Choice
-from loader.storage import Folder
-
-EXAMPLES = 5  # how many bad rows and warnings are quoted
-_REJECTS_A_BATCH = 16384
-_MAX_REJECT_TEXT = 1000
+from loader.readers import LOOKED_FOR
+from loader.readers.records import GameFilter
+from loader.storage import WritablePath
 
 
 @dataclass(frozen=True)
-class Chunk:
-    """What the driver knows of a table of g games, or parts of games, one after another."""
-
-    game: Game
-    digests: np.ndarray  # uint64 (g, 2)
-    sizes: np.ndarray  # int64 (g,)
-    constants: dict[str, np.ndarray]
-
-
-@dataclass
-class Report:
-    """A task's note. Its outputs match `chunks`, where None stands for a batch of rejects."""
-
-    chunks: list[Chunk | None] = field(default_factory=list)
-    files: int = 0
-    games: Counter[Game] = field(default_factory=Counter)
-    tallies: Counter[str] = field(default_factory=Counter)
-    rejected: int = 0
-    notices: int = 0
-    first_rejects: list[str] = field(default_factory=list)
-    first_notices: list[str] = field(default_factory=list)
+class ReadResult:
+    corpus: Corpus
+    files: int
+    games: int
+    notes: list[str]
+    rejected: int
+    reject_batches: list[Handle]
+    warnings: list[str]
 
 
-def read_items(
-    sources: Sequence[Folder], items: Sequence[Item], choice: Choice, strict: bool
-) -> Task:
-    report = Report()
-    played: dict[Game, list[Played]] = {}
-    rejects: list[Reject] = []
-    waiting = 0
-    for event in _events(texts(sources, items, report.tallies), choice, report):
-        if isinstance(event, Played):
-            played.setdefault(event.game, []).append(event)
-            report.games[event.game] += len(event.sizes) - event.continues
-            waiting += len(event.positions)
-            if waiting >= exchange.TASK_POSITIONS // 2:
-                yield from (_chunk(parts, report) for parts in played.values())
-                played, waiting = {}, 0
-        elif isinstance(event, Tally):
-            report.tallies[event.what] += 1
-        elif isinstance(event, Reject):
-            message = f"{event.file}, line {event.line}: {event.reason}."
-            if strict:
-                raise DataError(f"{message} Fix the row, or allow bad rows with --max-bad.")
-            report.rejected += 1
-            if len(report.first_rejects) < EXAMPLES:
-                report.first_rejects.append(message)
-            rejects.append(dataclasses.replace(event, text=event.text[:_MAX_REJECT_TEXT]))
-            if len(rejects) == _REJECTS_A_BATCH:
-                yield _reject_batch(rejects, report)
-                rejects = []
-        else:
-            report.notices += 1
-            if len(report.first_notices) < EXAMPLES:
-                report.first_notices.append(f"{event.file}, line {event.line}: {event.message}.")
-    yield from (_chunk(parts, report) for parts in played.values())
-    if rejects:
-        yield _reject_batch(rejects, report)
-    return report
+def read_sources(
+    runner: Runner,
+    sources: Sequence[WritablePath],
+    items: Sequence[Item],
+    counts: Counter[str],
+    options: BuildOptions,
+    choice: GameFilter,
+    max_bad: float,
+    shown: bool,
+) -> ReadResult:
+    calls = [
+        Call(
+            read_items,
+            (sources, run, choice, max_bad == 0),
+            weight=sum(item.weight for item in run),
+        )
+        for run in split_into_tasks(items, runner.workers)
+    ]
+    results = run_all(runner, calls, "reading", shown)
+    stats: list[ReadStats] = [result.returned for result in results]
+    outputs = [pair for r in results for pair in zip(r.outputs, r.returned.chunks, strict=True)]
+    chunks = [(handle, chunk) for handle, chunk in outputs if chunk]
+
+    games = sum((task.games for task in stats), Counter[Game]())
+    counts = sum((task.counts for task in stats), counts)
+    notes = [f"{what}: {count:,}" for what, count in sorted(counts.items())]
+    if len(games) > 1:
+        found = "; ".join(f"{count:,} of {game}" for game, count in games.most_common())
+        raise UsageError(
+            f"A dataset has one game and one board size, but the games found are: {found}. "
+            "Choose with --game and --size."
+        )
+
+    good = sum(int(chunk.sizes.sum()) for _, chunk in chunks)
+    rejected = sum(task.rejected for task in stats)
+    bad_rows = _examples([task.first_rejects for task in stats], rejected, "bad rows")
+    if rejected and (not good or rejected > max_bad * (good + rejected)):
+        verdict = (
+            f"{rejected:,} of {good + rejected:,} rows are bad, which is more than --max-bad "
+            f"{max_bad:g} allows. Nothing was published. Fix the rows, or raise --max-bad."
+            if good
+            else f"No row is good. Nothing was published. Is {sources[0]} the right source? "
+            f"What is read: {LOOKED_FOR}."
+        )
+        raise DataError("\n".join([*bad_rows, verdict]))
+    if not good:
+        raise DataError("\n".join([*notes, str(no_data(sources))]))
+
+    notices = sum(task.notices for task in stats)
+    corpus = number_positions(chunks, options)
+    if copies := games.total() - corpus.distinct_games:
+        notes.append(f"games or files that are exact copies of another: {copies:,}")
+    return ReadResult(
+        corpus=corpus,
+        files=sum(task.files for task in stats),
+        games=games.total(),
+        notes=notes,
+        rejected=rejected,
+        reject_batches=[handle for handle, chunk in outputs if not chunk],
+        warnings=bad_rows + _examples([r.first_notices for r in stats], notices, "warnings"),
+    )
 
 
-def _events(files: Iterator[File], choice: Choice, report: Report) -> Iterator[Event]:
-    small: list[File] = []
-    size = 0
-    for file in files:
-        report.files += 1
-        if isinstance(file.content, bytes):
-            small.append(file)
-            size += len(file.content) + len(file.name)
-        if size >= SMALL_FILE or not isinstance(file.content, bytes):
-            yield from readers.read(small, choice)
-            small, size = [], 0
-        if not isinstance(file.content, bytes):
-            with archives.blamed(file.name):
-                yield from readers.read([file], choice)
-    yield from readers.read(small, choice)
-
-
-def _chunk(played: list[Played], report: Report) -> Positions:
-    table = Positions.concat([part.positions for part in played])
-    digests = np.concatenate([part.digests for part in played])
-    sizes = np.concatenate([part.sizes for part in played])
-    constants = {name: values for name, values in table.columns.items() if not values.ndim}
-    report.chunks.append(Chunk(played[0].game, digests, sizes, constants))
-    return table
-
-
-def _reject_batch(rejects: list[Reject], report: Report) -> np.ndarray:
-    report.chunks.append(None)
-    rows = [(reject.file, reject.line, reject.text, reject.reason) for reject in rejects]
-    return np.frombuffer(json.dumps(rows).encode(), np.uint8)
+def _examples(by_task: list[list[str]], total: int, kind: str) -> list[str]:
+    lines = [line for lines in by_task for line in lines][:EXAMPLES]
+    return lines + ([f"And {total - len(lines):,} more {kind}."] if total > len(lines) else [])

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from loader.storage import Folder
+from loader.storage import WritablePath
 
 _GROUP = 1 << 18
 _SCHEMA = pa.schema(
@@ -16,7 +16,7 @@ _SCHEMA = pa.schema(
 )
 
 
-def write_rejects(file: Folder, batches: Iterable[np.ndarray]) -> None:
+def write_rejects(file: WritablePath, batches: Iterable[np.ndarray]) -> None:
     """Each batch is the uint8 JSON of a list of rows. Only the compressed file is held whole."""
     rows = (row for batch in batches for row in json.loads(batch.tobytes()))
     sink = pa.BufferOutputStream()

@@ -1,7 +1,7 @@
 """How tasks are described, and the runner that needs no Ray.
 
 A task is a generator function. It yields its bulky outputs, which stay wherever the runner keeps
-them, and returns a small note for the driver. It may run twice, so it must be deterministic.
+them, and returns something small to the driver. It may run twice, so it must be deterministic.
 """
 
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from loader import progress
-from loader.spool import Spool
+from loader.dataset.spool import Spool
 
 Handle = Any  # stands for an output, without holding it
 Task = Generator[Any, None, Any]
@@ -26,15 +26,15 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Result:
+class TaskResult:
     outputs: list[Handle]
-    note: Any
+    returned: Any
 
 
 class Runner(Protocol):
     workers: int
 
-    def as_completed(self, calls: Sequence[Call]) -> Iterator[tuple[int, Result] | None]:
+    def as_completed(self, calls: Sequence[Call]) -> Iterator[tuple[int, TaskResult] | None]:
         """Each call's number and result, in any order; None now and then while waiting."""
 
     def fetch(self, handle: Handle) -> Any:
@@ -44,7 +44,7 @@ class Runner(Protocol):
         """Run a check on every node of a shared cluster, and return the complaints by node."""
 
 
-def run_all(runner: Runner, calls: Sequence[Call], name: str, shown: bool) -> list[Result]:
+def run_all(runner: Runner, calls: Sequence[Call], name: str, shown: bool) -> list[TaskResult]:
     results = {}
     with progress.stage(name, sum(call.weight for call in calls), shown) as advance:
         for finished in runner.as_completed(calls):
@@ -54,13 +54,13 @@ def run_all(runner: Runner, calls: Sequence[Call], name: str, shown: bool) -> li
     return [results[number] for number in range(len(calls))]
 
 
-def outputs_then_note(function: Callable[..., Task], *arguments: Any) -> Iterator[Any]:
-    note = yield from function(*arguments)
-    yield Note(note)
+def run_task(function: Callable[..., Task], *arguments: Any) -> Iterator[Any]:
+    """Yield the task's outputs and then its return value, as Ray carries only what is yielded."""
+    yield Returned((yield from function(*arguments)))
 
 
 @dataclass(frozen=True)
-class Note:
+class Returned:
     value: Any
 
 
@@ -72,13 +72,13 @@ class LocalRunner:
     def __init__(self, spool: Spool) -> None:
         self._spool = spool
 
-    def as_completed(self, calls: Sequence[Call]) -> Iterator[tuple[int, Result] | None]:
+    def as_completed(self, calls: Sequence[Call]) -> Iterator[tuple[int, TaskResult] | None]:
         for number, call in enumerate(calls):
             outputs: list[Handle] = []
             inputs = map(self.fetch, call.inputs)
-            for value in outputs_then_note(call.function, *call.arguments, *inputs):
-                if isinstance(value, Note):
-                    yield number, Result(outputs, value.value)
+            for value in run_task(call.function, *call.arguments, *inputs):
+                if isinstance(value, Returned):
+                    yield number, TaskResult(outputs, value.value)
                 else:
                     outputs.append(self._spool.put(value))
                     yield None

@@ -9,7 +9,7 @@ from loader import readers
 from loader.conversion import archives
 from loader.errors import DataError, MissingError, UsageError
 from loader.readers.divided import ENDING
-from loader.storage import Folder
+from loader.storage import WritablePath
 from loader.storage.base import Listed
 
 _TASK_BYTES = 64 << 20
@@ -34,7 +34,7 @@ class Item(NamedTuple):
         return _FILE_COST + self.size * (_TYPICAL_EXPANSION if packed else 1)
 
 
-def find_items(sources: Sequence[Folder], tallies: Counter[str]) -> list[Item]:
+def find_items(sources: Sequence[WritablePath], counts: Counter[str]) -> list[Item]:
     """Every data file once, however many routes lead to it, sorted by path."""
     files: dict[str, Item] = {}
     named = []
@@ -44,7 +44,7 @@ def find_items(sources: Sequence[Folder], tallies: Counter[str]) -> list[Item]:
         except MissingError as error:
             raise UsageError(f"{source} does not exist. Check the path of the source.") from error
         if size is None:
-            for path, size, identity in _found(source, tallies):
+            for path, size, identity in _found(source, counts):
                 files.setdefault(identity, Item(number, path, size))
         else:
             named.append((source.identity(), Item(number, source.path, size, named=True)))
@@ -54,19 +54,19 @@ def find_items(sources: Sequence[Folder], tallies: Counter[str]) -> list[Item]:
     for identity, item in named:
         plain = item.path.removesuffix(".gz")
         if plain + ENDING in paths or (sources[1:] and readers.is_sibling(plain, item.size)):
-            tallies["siblings of divided files passed over (give one alone to read it)"] += 1
+            counts["siblings of divided files passed over (give one alone to read it)"] += 1
         elif not (plain.endswith(".tmp") and plain[:-4] in paths):
             files[identity] = files.get(identity, item)._replace(named=True)
 
     sizes = {item.path: item.size for item in files.values()}
     once = [item for item in files.values() if not _is_packed_copy(item, sizes, sources)]
-    items = [part for item in sorted(once) for part in _unzipped(item, sources, tallies)]
+    items = [part for item in sorted(once) for part in _unzipped(item, sources, counts)]
     if not items:
         raise no_data(sources)
     return items
 
 
-def no_data(sources: Sequence[Folder]) -> DataError:
+def no_data(sources: Sequence[WritablePath]) -> DataError:
     where = str(sources[0]) + (f" or {len(sources) - 1} other sources" if sources[1:] else "")
     return DataError(
         f"No data was found in {where}. Looked, in every folder and every .zip or .tar.gz, for "
@@ -75,7 +75,7 @@ def no_data(sources: Sequence[Folder]) -> DataError:
     )
 
 
-def share_out(items: Sequence[Item], workers: int) -> list[list[Item]]:
+def split_into_tasks(items: Sequence[Item], workers: int) -> list[list[Item]]:
     """Runs of items of about equal weight, the heaviest first so that none starts last."""
     total = sum(item.weight for item in items)
     target = min(_TASK_BYTES, max(total // (4 * max(workers, 1)), 1 << 18))
@@ -93,17 +93,17 @@ def share_out(items: Sequence[Item], workers: int) -> list[list[Item]]:
     return [runs[run] for run in order]
 
 
-def _found(folder: Folder, tallies: Counter[str]) -> list[Listed]:
+def _found(folder: WritablePath, counts: Counter[str]) -> list[Listed]:
     listed = folder.walk(lambda name: archives.is_data(name) or archives.is_archive(name))
-    found = [file for file in listed if not archives.is_litter(file.path[len(folder.path) :])]
+    found = [file for file in listed if not archives.is_hidden(file.path[len(folder.path) :])]
     if not any(readers.is_divided(file.path) for file in found):
         return found
     kept = [file for file in found if not readers.is_loose_text(file.path)]
-    tallies[archives.LOOSE_TEXT] += len(found) - len(kept)
+    counts[archives.LOOSE_TEXT] += len(found) - len(kept)
     return kept
 
 
-def _is_packed_copy(item: Item, sizes: dict[str, int], sources: Sequence[Folder]) -> bool:
+def _is_packed_copy(item: Item, sizes: dict[str, int], sources: Sequence[WritablePath]) -> bool:
     """`gzip -k` leaves one file in two forms. A gzip file ends with the size of its content."""
     if not item.path.endswith(".gz") or (size := sizes.get(item.path[:-3])) is None:
         return False
@@ -116,9 +116,9 @@ def _is_packed_copy(item: Item, sizes: dict[str, int], sources: Sequence[Folder]
     return True
 
 
-def _unzipped(item: Item, sources: Sequence[Folder], tallies: Counter[str]) -> Iterator[Item]:
+def _unzipped(item: Item, sources: Sequence[WritablePath], counts: Counter[str]) -> Iterator[Item]:
     if not item.path.lower().endswith(".zip"):
         yield item
         return
-    for member in archives.zip_members(sources[item.source].at(item.path), item.size, tallies):
+    for member in archives.zip_members(sources[item.source].at(item.path), item.size, counts):
         yield item._replace(member=member)

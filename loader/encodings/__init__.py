@@ -1,30 +1,28 @@
-"""Raw history → tensors: one file an encoding."""
+"""History bits → a model's inputs."""
 
-from loader.encodings.boards import Boards
-from loader.encodings.breakthrough_attacks import BreakthroughAttacks
-from loader.encodings.breakthrough_perspective import BreakthroughPerspective
-from loader.encodings.cells import Cells
-from loader.encodings.encoding import Encoding
-from loader.encodings.othello_features import OthelloFeatures
-from loader.encodings.othello_patterns import OthelloPatterns
+from loader.encodings.base import Encoding
+from loader.encodings.boards import Boards, Cells
+from loader.encodings.breakthrough import BreakthroughAttacks, BreakthroughPerspective
+from loader.encodings.othello import OthelloFeatures, OthelloPatterns
 from loader.encodings.planes import Planes
-from loader.errors import UsageError, one_of
+from loader.errors import UsageError, check_choice
 from loader.games import Game
 
-ENCODINGS: dict[str, type[Encoding]] = {
-    "planes": Planes,
-    "boards": Boards,
-    "cells": Cells,
-    "othello-patterns": OthelloPatterns,
-    "othello-features": OthelloFeatures,
-    "breakthrough-attacks": BreakthroughAttacks,
-    "breakthrough-perspective": BreakthroughPerspective,
-}
+_KINDS: tuple[type[Encoding], ...] = (
+    Planes,
+    Boards,
+    Cells,
+    OthelloPatterns,
+    OthelloFeatures,
+    BreakthroughAttacks,
+    BreakthroughPerspective,
+)
+ENCODINGS = {kind.name: kind for kind in _KINDS}
 
 
 def find_encoding(encoding: str | Encoding, game: Game) -> Encoding:
     if not isinstance(encoding, Encoding):
-        one_of("encoding", encoding, ENCODINGS)
+        check_choice("encoding", encoding, ENCODINGS)
         encoding = ENCODINGS[encoding]()
     if encoding.game not in (None, game.name):
         fitting = [name for name, kind in ENCODINGS.items() if kind.game in (None, game.name)]

@@ -1,22 +1,45 @@
-"""`boards`: int8 (B, 8, N, N), newest first, as `loader.encode_batch` takes them."""
+"""The encodings that give boards as they are."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from loader.encodings.encoding import Encoding
-from loader.games import Game
-from loader.positions import BOARDS
+from loader.dataset.schema import HISTORY_LENGTH
+from loader.encodings.base import Encoding
+from loader.games import BLACK, Game
 
 
 class Boards(Encoding):
+    """int8 (B, 8, N, N), newest first, as `loader.encode_batch` takes them."""
+
+    name = "boards"
+
     def set_up(self) -> None:
-        self._ages = self.target.constant(np.arange(BOARDS, dtype=np.uint8).reshape(-1, 1, 1))
+        self._ages = self.output.constant(
+            np.arange(HISTORY_LENGTH, dtype=np.uint8).reshape(-1, 1, 1)
+        )
 
     def shape(self, game: Game) -> tuple[int, ...]:
-        return BOARDS, game.size, game.size
+        return HISTORY_LENGTH, game.size, game.size
 
-    def on_device(self, trails: Tensor, to_play: Tensor) -> Tensor:
-        mover, opponent = (trails[:, None] >> self._ages).bitwise_and_(1).view(torch.int8).unbind(2)
+    def on_device(self, history: Tensor, to_play: Tensor) -> Tensor:
+        mover, opponent = (
+            (history[:, None] >> self._ages).bitwise_and_(1).view(torch.int8).unbind(2)
+        )
         boards = (mover - opponent).mul_(to_play.to(torch.int8).view(-1, 1, 1))
-        return boards.view(-1, *self.shape(self.target.game))
+        return boards.view(-1, *self.shape(self.output.game))
+
+
+class Cells(Encoding):
+    """int64 (B, N·N) in cell order, with 0 for Black, 1 for White and 2 for empty."""
+
+    name = "cells"
+    history_length = 1
+
+    def shape(self, game: Game) -> tuple[int, ...]:
+        return (game.num_cells,)
+
+    def on_device(self, history: Tensor, to_play: Tensor) -> Tensor:
+        mover, opponent = (history & 1).unbind(1)
+        black = mover.where((to_play == BLACK)[:, None], opponent)
+        return (2 - (mover | opponent) - black).long()

@@ -1,4 +1,4 @@
-"""Shards → batches.
+"""Stored blocks → batches.
 
-order (pure) → windows of raw positions (prefetched) → host or device assembly → Batch
+order → segments of raw history (gather) → a backend and the assembler → Batch
 """

@@ -1,6 +1,5 @@
 """`collate`: records from a WebDataset pipeline of the user's own → one batch on the device."""
 
-import dataclasses
 import functools
 import io
 import json
@@ -12,14 +11,18 @@ import torch
 from torch import Tensor
 
 from loader.batch import Batch
-from loader.encodings.boards import Boards
-from loader.encodings.encoding import DTYPES, Target, checked_device, checked_target
-from loader.encodings.history import stack_planes
-from loader.errors import DataError, UsageError, one_of
-from loader.feed.device import DeviceAssembler
+from loader.dataset import blocks
+from loader.dataset.schema import HISTORY_LENGTH, ColumnType, common_types
+from loader.dataset.table import Positions
+from loader.encodings.base import DTYPES, OutputSpec, checked_device
+from loader.encodings.encode import stack_planes
+from loader.encodings.planes import Planes
+from loader.errors import DataError, UsageError, check_choice
+from loader.feed.assembler import Assembler
+from loader.feed.backends import choose_backend
+from loader.feed.backends.base import Backend, default_threads
+from loader.feed.gather import all_rows
 from loader.games import BLACK, WHITE
-from loader.positions import BOARDS, Positions
-from loader.shards import blocks
 
 Record = Mapping[str, Any]
 
@@ -29,16 +32,20 @@ def collate(
     device: torch.device | str | int = "cpu",
     *,
     dtype: torch.dtype = torch.float32,
+    backend: str | None = None,
 ) -> Batch:
-    """Copy raw history to `device`, and encode it there as planes, by equality and stack.
+    """Copy raw history to `device`, and encode it there as planes.
 
     Call it in the training process.
 
     Args:
         records: Decoded or not: the blocks of a dataset's shards, or the single positions that
             `board-loader export --format webdataset` writes. The batch holds all their positions.
+        backend: As for `Feed`. Single positions hold whole boards, which torch always encodes.
     """
-    one_of("dtype", dtype, DTYPES)
+    check_choice("dtype", dtype, DTYPES)
+    checked = checked_device(device)
+    kind = choose_backend(backend, checked)
     listed = list(records) if isinstance(records, Iterable) else []
     if not listed or not all(isinstance(record, Mapping) for record in listed):
         raise UsageError(
@@ -46,71 +53,74 @@ def collate(
             "Group them with .batched(n, collation_fn=list), or pass [record]."
         )
     if all(blocks.META in record for record in listed):
-        batch = _boards_of_blocks(listed, checked_device(device))
-    elif all("history.npy" in record for record in listed):
-        batch = _boards_of_positions(listed, checked_device(device))
-    else:
-        raise UsageError(
-            f"The records must all be blocks (with {blocks.META}) or all single positions (with "
-            f"history.npy). The first has {', '.join(map(str, listed[0]))}."
-        )
-    return dataclasses.replace(batch, inputs=stack_planes(batch.inputs, batch.to_play).to(dtype))
+        return _collate_blocks(listed, kind, checked, dtype)
+    if all("history.npy" in record for record in listed):
+        return _collate_positions(listed, checked, dtype)
+    raise UsageError(
+        f"The records must all be blocks (with {blocks.META}) or all single positions (with "
+        f"history.npy). The first has {', '.join(map(str, listed[0]))}."
+    )
 
 
-def _boards_of_blocks(records: list[Record], device: torch.device) -> Batch:
-    games, tables = set(), []
+def _collate_blocks(
+    records: list[Record], kind: type[Backend], device: torch.device, dtype: torch.dtype
+) -> Batch:
+    games, tables = set(), list[tuple[int, Positions]]()
     for record in records:
         try:
             meta = record[blocks.META]
             meta = json.loads(meta) if isinstance(meta, bytes | str) else meta
             arrays = {name: _array(record[f"{name}.npy"]) for name in meta["stored"]}
             game, table = blocks.from_record(meta, arrays)
-        except (ValueError, KeyError, TypeError) as error:
+            tables.append((int(meta["first"]), table))
+        except blocks.MALFORMED as error:
             raise _damaged(record, error) from error
         games.add(game)
-        tables.append(table.with_columns(index=meta["first"] + np.arange(len(table))))
     if len(games) > 1:
         raise UsageError(f"The records mix {' and '.join(sorted(map(str, games)))}.")
-    table = Positions.concat(tables)
-    table = table.with_columns(
-        depth=np.minimum(table["depth"], BOARDS - 1), mask=np.array(True), symmetry=np.array(0)
-    )
-    assembler = _assembler(checked_target(games.pop(), device).resolved())
-    return assembler.receive(assembler.send(table))
+    types = common_types([table.types for _, table in tables])
+    output = OutputSpec(games.pop(), device, dtype).resolved()
+    made = _backend(kind, output, tuple(types.items()), default_threads())
+    stored = made.store([(first, table.astype(types)) for first, table in tables])
+    return made.whole_batch(all_rows(stored))
 
 
-@functools.cache
-def _assembler(target: Target) -> DeviceAssembler:
-    """Kept, since copying its tables to the device makes the host wait."""
-    return DeviceAssembler(Boards().bound(target))
+@functools.lru_cache(maxsize=8)
+def _backend(
+    kind: type[Backend], output: OutputSpec, types: tuple[tuple[str, ColumnType], ...], threads: int
+) -> Backend:
+    """Kept for its recycled memory, and since copying tables to a device makes the host wait."""
+    return kind(Assembler(Planes(threads).bound(output), dict(types)), HISTORY_LENGTH)
 
 
-def _boards_of_positions(records: list[Record], device: torch.device) -> Batch:
+def _collate_positions(records: list[Record], device: torch.device, dtype: torch.dtype) -> Batch:
+    """These records name no game, and have no outcome, extras or symmetry to assemble."""
     boards: np.ndarray = np.empty(0, np.int8)
     numbers = np.empty((3, len(records)), np.int64)
     for i, record in enumerate(records):
         try:
-            history = _array(record["history.npy"])[:BOARDS]
+            history = _array(record["history.npy"])[:HISTORY_LENGTH]
             if i == 0:
-                boards = np.zeros((len(records), BOARDS, *history.shape[-1:] * 2), np.int8)
+                boards = np.zeros((len(records), HISTORY_LENGTH, *history.shape[-1:] * 2), np.int8)
             if history.shape[1:] != boards.shape[2:] or not len(history):
-                raise ValueError(
-                    f"its history is {history.shape}, not (T, {boards.shape[2]}, {boards.shape[2]})"
-                )
+                size = boards.shape[2]
+                raise ValueError(f"its history is {history.shape}, not (T, {size}, {size})")
+            if history.dtype != np.int8 and not np.isin(history, (BLACK, WHITE, 0)).all():
+                raise ValueError("a cell is not 0, 1 or -1")
             boards[i, : len(history)] = history
             key = str(record.get("__key__", "")).rpartition("/")[2]
             to_play = int(record["to_play.cls"])
             if to_play not in (BLACK, WHITE):
                 raise ValueError(f"to_play is {to_play}, not 1 or -1")
             numbers[:, i] = to_play, int(record["move.cls"]), int(key) if key.isdecimal() else -1
-        except (ValueError, KeyError, TypeError, IndexError) as error:
+        except (*blocks.MALFORMED, IndexError) as error:
             raise _damaged(record, error) from error
     if boards.min() < WHITE or boards.max() > BLACK:
         wrong = ((boards < WHITE) | (boards > BLACK)).any(axis=(1, 2, 3)).argmax()
         raise _damaged(records[wrong], ValueError("a cell is not 0, 1 or -1"))
     side, move, index = _sent(numbers, device)
     return Batch(
-        inputs=_sent(boards, device),
+        inputs=stack_planes(_sent(boards, device), side).to(dtype),
         move=move,
         to_play=side,
         outcome=torch.zeros_like(move, dtype=torch.float32),

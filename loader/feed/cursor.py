@@ -1,181 +1,117 @@
-"""Where a feed stands: its epoch and its place, also when DataLoader workers do the iterating.
+"""Where a feed stands, and the state in which users save that."""
 
-Workers hold copies of the feed. A new worker goes by its copy; a persistent one, from its second
-iteration on, by a few words of shared memory, through which workers also report back.
-"""
-
-import multiprocessing
-import os
-import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch.utils.data import get_worker_info
+from loader.errors import UsageError, check_int, warn
 
-from loader.errors import LoaderWarning, UsageError
-
-_NONE = -1
-_MAX_WORKERS = 1024
-(
-    _EPOCH,
-    _RESUME,  # the place that the next iteration starts from, or _NONE
-    _LOADS,  # counts calls of `load`
-    _RESUMED_BY,  # how many workers the iteration had that took up that place, or 0
-    _WORKERS_AHEAD,  # whether workers have iterated since the parent last knew the place
-    _FINISHED,  # the last epoch whose last batch was handed out
-    _WARNED,
-    _TAKEN,  # from here on, for each worker: the last load that it took up
-) = range(8)
+STATE_VERSION = 1
 
 
 @dataclass(frozen=True)
 class Pass:
-    """One iteration by one process: every `workers`-th global batch from `start` on."""
+    """One iteration by one process: every `stride`-th global batch from the place `start` on."""
 
     epoch: int
     start: int
-    workers: int
-    moves: int  # how often the cursor had been set when it began
+    stride: int
+    jumps: int  # the cursor's count of them when this began
 
 
 class Cursor:
+    """An epoch and a *place* in it: how many positions all ranks together have handed out."""
+
     def __init__(self, shuffled: bool) -> None:
-        self.epoch = 0
-        self.place = 0  # the first that has not been handed out
-        self._shuffled = shuffled
-        self._resume = _NONE
-        self._loads = self._moves = self.epoch_before_load = 0
-        self._began_in_worker = False
+        self.epoch = self.place = 0
+        self.epoch_before_load = 0
+        self._saved_place: int | None = None  # where the next iteration starts, if not at 0
+        self._jumps = 0  # counts new epochs and loaded states
         self._resuming = False  # whether an iteration from a saved place has steps left
-        self._worker_resume: tuple[int, bool] | None = None
-        self._share()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if not self._memory.is_shared():  # A plain copy, which must not speak for the original.
-            self._share()
-
-    def __getstate__(self) -> dict[str, Any]:
-        self._own()
-        return vars(self)
+        self._finished_epoch: int | None = None
+        self._warns_of_repeats = shuffled
 
     def set_epoch(self, epoch: int) -> None:
-        self._settle()
         if epoch != self.epoch:
-            self._move(epoch, _NONE)
+            self._jump(epoch, None)
 
-    def load(self, epoch: int, place: int, of_this_worker: bool) -> None:
-        self._settle()
-        self.epoch_before_load = self.epoch
-        if get_worker_info():
-            self.epoch, self.place, self._worker_resume = epoch, place, (place, of_this_worker)
-        else:
-            self._loads += 1
-            self._move(epoch, place)
-            self._shared[_FINISHED] = _NONE
+    def load(self, epoch: int, place: int) -> None:
+        self.epoch_before_load, self._finished_epoch = self.epoch, None
+        self._jump(epoch, place)
 
     def undo_load(self) -> None:
-        if not get_worker_info():
-            self._move(self.epoch_before_load, _NONE)
-
-    def known_place(self) -> int:
-        self._settle()
-        if self._shared[_WORKERS_AHEAD] and not get_worker_info():
-            raise UsageError(
-                "DataLoader workers have been iterating this feed, so this process does not know "
-                "how far they are. Iterate the feed itself, which needs no workers to be fast, or "
-                "save the state of a torchdata StatefulDataLoader."
-            )
-        return self.place
+        self._jump(self.epoch_before_load, None)
 
     def rewind(self) -> None:
-        """A new iteration is about to begin in the parent."""
-        self._settle()
-        self.place = max(self._resume, 0)
-        self._shared[_WORKERS_AHEAD] = 0
+        """Go to where the next iteration will start."""
+        self.place = self._saved_place or 0
 
     def begin(self, global_batch: int, end: int) -> Pass:
-        """No step starts at the place `end` or later."""
-        if worker := get_worker_info():
-            self.place = self._begin_in_worker(worker.id, worker.num_workers, global_batch)
-        else:
-            self.rewind()
-            if self._resuming:
-                warnings.warn(
-                    "The saved place was used up by an iteration that did not finish, so epoch "
-                    f"{self.epoch} starts again. To look at a batch, do so before load_state_dict.",
-                    LoaderWarning,
-                    stacklevel=5,
-                )
-            self._resuming = 0 < self.place < end
-            self._resume = self._shared[_RESUME] = _NONE
-        repeated = self.place == 0 and self._shared[_FINISHED] == self.epoch
-        if repeated and self._shuffled and not self._shared[_WARNED]:
-            self._shared[_WARNED] = 1
-            warnings.warn(
-                f"Epoch {self.epoch} is being repeated, in the very same order. "
-                "Call feed.set_epoch(epoch) before each epoch.",
-                LoaderWarning,
-                stacklevel=5,
+        """Start an iteration, which uses up a saved place. No step starts at `end` or later."""
+        self.rewind()
+        if self._resuming:
+            warn(
+                "The saved place was used up by an iteration that did not finish, so epoch "
+                f"{self.epoch} starts again. To look at a batch, do so before load_state_dict."
             )
-        return Pass(self.epoch, self.place, worker.num_workers if worker else 1, self._moves)
+        self._resuming, self._saved_place = 0 < self.place < end, None
+        self._warn_if_repeated()
+        return Pass(self.epoch, self.place, 1, self._jumps)
 
     def advance(self, by: Pass, place: int, finished: bool) -> None:
-        if by.moves == self._moves:  # One from before a new epoch or a load no longer counts.
+        if by.jumps == self._jumps:  # A pass from before a new epoch or a load no longer counts.
             self.place = place
             if finished:
-                self._shared[_FINISHED], self._resuming = by.epoch, False
+                self._finished_epoch, self._resuming = by.epoch, False
 
-    def _begin_in_worker(self, worker: int, workers: int, global_batch: int) -> int:
-        shared, parent = self._shared, multiprocessing.parent_process()
-        needs_parent = self._began_in_worker or self._resume != _NONE
-        if needs_parent and parent and parent.pid != self._owner:
-            raise UsageError(
-                "This feed was made in another process than its DataLoader. "
-                "Make it there, or call set_epoch there before the first iteration."
+    def _jump(self, epoch: int, saved_place: int | None) -> None:
+        self.epoch, self._saved_place, self.place = epoch, saved_place, saved_place or 0
+        self._jumps, self._resuming = self._jumps + 1, False
+
+    def _warn_if_repeated(self) -> None:
+        if self._warns_of_repeats and self.place == 0 and self._finished_epoch == self.epoch:
+            self._warns_of_repeats = False
+            warn(
+                f"Epoch {self.epoch} is being repeated, in the very same order. "
+                "Call feed.set_epoch(epoch) before each epoch."
             )
-        shared[_WORKERS_AHEAD] = 1
-        if self._began_in_worker and not self._worker_resume:
-            self.epoch, self._resume, self._loads = shared[_EPOCH : _LOADS + 1].tolist()
-        self._began_in_worker = True
 
-        start = 0
-        if self._worker_resume:
-            (start, own), self._worker_resume = self._worker_resume, None
-            if own:
-                return start
-        elif self._resume != _NONE:
-            fresh = shared[_TAKEN + worker] != self._loads and shared[_RESUMED_BY] in (0, workers)
-            if fresh:
-                shared[_TAKEN + worker], shared[_RESUMED_BY] = self._loads, workers
-                start = self._resume
-        return start + worker * global_batch
 
-    @property
-    def _shared(self) -> Any:
-        return self._memory.numpy()
+def pack_state(
+    identity: dict[str, Any], epoch: int, place: int, worker: list[int] | None
+) -> dict[str, Any]:
+    """In a DataLoader worker, whose place is its own, `worker` is [id, workers, global batch]."""
+    state = {"version": STATE_VERSION, **identity, "epoch": epoch, "place": place}
+    return state | {"worker": worker} if worker else state
 
-    def _share(self) -> None:
-        # torch unlinks the memory at once, so not even SIGKILL leaves it behind.
-        memory = torch.zeros(_TAKEN + _MAX_WORKERS, dtype=torch.int64, device="cpu")
-        self._memory, self._owner = memory.share_memory_(), os.getpid()
-        self._shared[: _LOADS + 1] = self.epoch, self._resume, self._loads
-        self._shared[_FINISHED] = _NONE
 
-    def _settle(self) -> None:
-        """In the parent: learn whether workers took up the saved place."""
-        self._own()
-        if self._shared[_RESUMED_BY] and not get_worker_info():
-            self._resume = _NONE
-
-    def _own(self) -> None:
-        """Ranks that inherited one feed must not steer each other's workers."""
-        if self._owner != os.getpid() and not get_worker_info():
-            self._share()
-
-    def _move(self, epoch: int, resume: int) -> None:
-        self.epoch, self._resume, self.place = epoch, resume, max(resume, 0)
-        self._moves, self._resuming = self._moves + 1, False
-        if not get_worker_info():
-            self._shared[: _WORKERS_AHEAD + 1] = epoch, resume, self._loads, 0, 0
+def unpack_state(
+    state: Any, identity: dict[str, Any], positions: int, worker: list[int] | None
+) -> tuple[int, int]:
+    """The epoch and the place, if the state is one that this feed can go on from."""
+    if not isinstance(state, Mapping) or not isinstance(state.get("version"), int):
+        raise UsageError("This is not a feed's state. Pass what feed.state_dict() returned.")
+    if state["version"] > STATE_VERSION:
+        raise UsageError(
+            f"The state has version {state['version']}, and this release of board-loader reads "
+            f"up to {STATE_VERSION}. Upgrade board-loader."
+        )
+    if missing := {*identity, "epoch", "place"} - state.keys():
+        raise UsageError(f"The state lacks {min(missing)!r}. Pass all that state_dict() returned.")
+    for name, value in identity.items():
+        if state[name] != value:
+            remedy = (
+                "It is from another dataset; to start on this one, call set_epoch instead."
+                if name == "dataset"
+                else f"Make the feed with {name}={state[name]!r}."
+            )
+            raise UsageError(
+                f"The state has {name} {state[name]!r}, but this feed has {value!r}. {remedy}"
+            )
+    if "worker" in state and list(state["worker"]) != worker:
+        raise UsageError(
+            "The state is that of one DataLoader worker, and loads only through a "
+            "StatefulDataLoader with the same num_workers and the same global batch."
+        )
+    epoch = check_int("The state's epoch", state["epoch"], 0, 2**63 - 1)
+    return epoch, check_int("The state's place", state["place"], 0, positions)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
@@ -11,21 +10,20 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from loader.batch import Batch
+from loader.dataset.schema import HISTORY_LENGTH
+from loader.dataset.snapshot import Snapshot
 from loader.encodings import find_encoding
-from loader.encodings.encoding import Encoding, Target, checked_target
-from loader.errors import LoaderWarning, UsageError, one_of, switch, whole_number
-from loader.feed import pipeline, ranks
-from loader.feed.cursor import Cursor, Pass
-from loader.feed.iteration import Iteration
+from loader.encodings.base import DTYPES, Encoding, OutputSpec, checked_device
+from loader.errors import UsageError, check_bool, check_choice, check_int, warn
+from loader.feed import ranks
+from loader.feed.assembler import Assembler
+from loader.feed.backends import choose_backend
+from loader.feed.backends.base import Backend, default_threads
+from loader.feed.cursor import Cursor, Pass, pack_state, unpack_state
 from loader.feed.order import Order
-from loader.feed.state import pack_state, unpack_state
-from loader.feed.windows import Sampling
-from loader.positions import BOARDS
-from loader.shards.manifest import read_manifest
-from loader.shards.split import Split
+from loader.feed.pipeline import Pipeline, Sampling
+from loader.feed.workers import SharedCursor, refuse_batching_twice
 from loader.storage import TIMEOUT, PathLike, locate
-
-_MOST_THREADS = 4  # by default: memory is the limit by then, and each thread holds a batch
 
 
 class Feed(IterableDataset[Batch]):
@@ -59,7 +57,7 @@ class Feed(IterableDataset[Batch]):
         *,
         split: str = "train",
         encoding: str | Encoding = "planes",
-        history: int = BOARDS,
+        history: int = HISTORY_LENGTH,
         shuffle: bool = True,
         augment: bool = False,
         seed: int = 0,
@@ -73,30 +71,30 @@ class Feed(IterableDataset[Batch]):
         threads: int | None = None,
         timeout: float = TIMEOUT,
     ) -> None:
-        one_of("backend", backend, (None, "numba", "torch"))
+        check_choice("dtype", dtype, DTYPES)
         if not (isinstance(timeout, int | float) and timeout > 0):
             raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-        self._batch_size = whole_number("batch_size", batch_size, 1)
-        self._history = whole_number("history", history, 1, BOARDS)
-        self._seed = whole_number("seed", seed)
-        self._threads = None if threads is None else whole_number("threads", threads, 1)
-        self._shuffle, self._augment = switch("shuffle", shuffle), switch("augment", augment)
-        self._drop_last = switch("drop_last", drop_last)
-        self._told = ranks.told(rank, world_size)
+        self._batch_size = check_int("batch_size", batch_size, 1)
+        self._history = check_int("history", history, 1, HISTORY_LENGTH)
+        self._seed = check_int("seed", seed)
+        self._threads = None if threads is None else check_int("threads", threads, 1)
+        self._shuffle, self._augment = (
+            check_bool("shuffle", shuffle),
+            check_bool("augment", augment),
+        )
+        self._drop_last = check_bool("drop_last", drop_last)
+        self._explicit_rank = ranks.explicit_rank(rank, world_size)
         self._pickled_rank = (0, 1)
         self._unpickled_in = 0  # a process id
 
-        root = locate(path, timeout)
-        manifest = read_manifest(root)
-        self._split, self._splits = Split(root, manifest, split), tuple(manifest.positions)
-        self._encoding = find_encoding(encoding, self._split.game)
-        self._target: Target = checked_target(self._split.game, device, dtype, channels_last)
-        on_cpu = self._target.device.type == "cpu"
-        if backend == "numba" and not on_cpu:
-            raise UsageError(f"backend='numba' runs on the CPU only, not on {device}.")
-        self._backend = backend or ("numba" if on_cpu else "torch")
-        self._bound: Encoding | None = None
-        self._cursor = Cursor(self._shuffle)
+        snapshot = Snapshot.open(locate(path, timeout))
+        self._split, self._splits = snapshot.split(split), tuple(snapshot.split_sizes)
+        self._encoding = find_encoding(encoding, snapshot.game)
+        channels_last = check_bool("channels_last", channels_last)
+        self._output = OutputSpec(snapshot.game, checked_device(device), dtype, channels_last)
+        self._backend_type = choose_backend(backend, self._output.device)
+        self._backend: Backend | None = None
+        self._cursor = SharedCursor(self._shuffle)
 
     @property
     def game(self) -> str:
@@ -154,12 +152,13 @@ class Feed(IterableDataset[Batch]):
 
     def __iter__(self) -> Iterator[Batch]:
         """Start the epoch again; or, once after `load_state_dict`, go on from the saved place."""
+        refuse_batching_twice()
         if not get_worker_info():
             self._cursor.rewind()
             return Iteration(self._batches(None), self._cursor)
-        if self._target.device.type != "cpu":
+        if self._output.device.type != "cpu":
             raise UsageError(
-                f"A DataLoader worker cannot make batches on {self._target.device}. Iterate the "
+                f"A DataLoader worker cannot make batches on {self._output.device}. Iterate the "
                 "feed itself, which is faster, or make it with device='cpu'."
             )
         # A worker must take up a saved place now, even if it is never asked for a batch.
@@ -167,7 +166,7 @@ class Feed(IterableDataset[Batch]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order and the symmetries. Setting the present epoch changes nothing."""
-        self._cursor.set_epoch(whole_number("epoch", epoch, 0, 2**63 - 1))
+        self._cursor.set_epoch(check_int("epoch", epoch, 0, 2**63 - 1))
 
     def state_dict(self) -> dict[str, Any]:
         """A few JSON-safe values, equal on all ranks, that count the batches handed out so far."""
@@ -181,16 +180,16 @@ class Feed(IterableDataset[Batch]):
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned DataLoader worker has no process group to ask.
-        return vars(self) | {"_pickled_rank": self._rank_and_world(), "_bound": None}
+        return vars(self) | {"_pickled_rank": self._rank_and_world(), "_backend": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _unpickled_in=os.getpid())
 
     def _rank_and_world(self) -> tuple[int, int]:
         """Found on each use, since a feed may be made before its process group."""
         if get_worker_info() and self._unpickled_in == os.getpid():
             return self._pickled_rank
-        return self._told or ranks.detected()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _unpickled_in=os.getpid())
+        return self._explicit_rank or ranks.detected_rank()
 
     @property
     def _global_batch(self) -> int:
@@ -201,9 +200,9 @@ class Feed(IterableDataset[Batch]):
         """No step starts at this place or later."""
         return self.num_positions - (self._global_batch - 1 if self._drop_last else 0)
 
-    def _steps(self, start: int, workers: int) -> range:
+    def _steps(self, start: int, stride: int) -> range:
         """The first place of each step."""
-        return range(start, self._end, self._global_batch * workers)
+        return range(start, self._end, self._global_batch * stride)
 
     def _begin(self) -> Pass:
         return self._cursor.begin(self._global_batch, self._end)
@@ -221,26 +220,24 @@ class Feed(IterableDataset[Batch]):
         worker = get_worker_info()
         return [worker.id, worker.num_workers, self._global_batch] if worker else None
 
-    def _bound_encoding(self) -> Encoding:
+    def _current_backend(self) -> Backend:
         """Kept from epoch to epoch, with its tables and its recycled memory."""
-        target = self._target.resolved()
-        if self._bound is None or self._bound.target != target:
-            self._bound = self._encoding.bound(target)
-        return self._bound
+        output = self._output.resolved()
+        if self._backend is None or self._backend.output != output:
+            assembler = Assembler(self._encoding.bound(output), self._split.types)
+            self._backend = self._backend_type(assembler, self._history)
+        return self._backend
 
     def _batches(self, begun: Pass | None) -> Generator[Batch, None, None]:
         split, global_batch = self._split, self._global_batch
         this = begun or self._begin()
-        steps, end = self._steps(this.start, this.workers), self._end
+        steps, end = self._steps(this.start, this.stride), self._end
         if end <= 0:
-            message = f"drop_last leaves no step: {self!r} is less than one global batch."
-            warnings.warn(message, LoaderWarning, stacklevel=3)
+            warn(f"drop_last leaves no step: {self!r} is less than one global batch.")
         order = Order(split.block_sizes, split.lanes, self._seed, this.epoch, self._shuffle)
-        history = min(self._history, self._encoding.boards)
-        sampling = Sampling(self._batch_size, *self._rank_and_world(), self._augment, history)
-        threads = self._threads or min(torch.get_num_threads(), _MOST_THREADS)
-        encoder = self._bound_encoding()
-        made = pipeline.batches(split, order, sampling, steps, encoder, self._backend, threads)
+        sampling = Sampling(self._batch_size, *self._rank_and_world(), self._augment)
+        pipeline = Pipeline(split, order, sampling, steps)
+        made = pipeline.batches(self._current_backend(), self._threads or default_threads())
         try:
             for step in steps:
                 batch = next(made)
@@ -248,3 +245,48 @@ class Feed(IterableDataset[Batch]):
                 yield batch
         finally:
             made.close()
+
+
+class Iteration(Iterator[Batch]):
+    """The iterator that a feed hands out. Its two state methods are for torchdata alone.
+
+    Without workers, a StatefulDataLoader loads its state only when it is iterated, so after the
+    user's `set_epoch`. If that state is of a finished iteration, it starts a new one, which must
+    be of the epoch that the user set.
+    """
+
+    def __init__(self, batches: Generator[Batch, None, None], cursor: Cursor) -> None:
+        self._batches, self._cursor, self._exhausted = batches, cursor, False
+        self._failure = ""
+
+    def __next__(self) -> Batch:
+        if self._failure:  # Ending quietly would pass for the end of the epoch.
+            raise UsageError(
+                f"This iteration ended with {self._failure}. To go on from where it was, call "
+                "feed.load_state_dict(feed.state_dict()) and iterate again."
+            )
+        try:
+            return next(self._batches)
+        except StopIteration:
+            self._exhausted = True
+            raise
+        except BaseException as error:
+            self._failure = type(error).__name__
+            raise
+
+    def close(self) -> None:
+        """End the threads now. Dropping the iterator does the same."""
+        self._batches.close()
+
+    def state_dict(self) -> dict[str, bool]:
+        return {"exhausted": self._exhausted}
+
+    def load_state_dict(self, state: dict[str, bool]) -> None:
+        if state["exhausted"]:
+            self._cursor.undo_load()
+        elif self._cursor.epoch_before_load > self._cursor.epoch:
+            warn(
+                "A StatefulDataLoader loads its state only when iterated, so this pass finishes "
+                f"epoch {self._cursor.epoch}, though the feed was set to epoch "
+                f"{self._cursor.epoch_before_load}. Go on from the epoch in which it was saved."
+            )

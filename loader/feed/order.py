@@ -1,25 +1,25 @@
 """The order of an epoch: a pure function of the seed, the epoch and a place in that epoch.
 
-The blocks are shuffled and laid end to end, and that line is cut into *lanes* of equal length.
-Place p belongs to lane p mod lanes, and is that lane's next position, in a shuffled order within
-each block. A global batch is a run of places, so it draws evenly on as many blocks as there are
-lanes. Sorted by lane, it is cut into one part a rank; so each rank reads only its own lanes.
+The blocks are shuffled, and so are the rows of each. They are laid end to end, and that line is cut
+into parts of equal length, the *lanes*. An epoch takes one position from each lane in turn, so
+place p belongs to lane p mod lanes. A global batch is a range of places, and so draws evenly on as
+many blocks as there are lanes. It is sorted by lane and cut into one part for each rank, which is
+why a rank reads only its own lanes.
 
-Stored feed states depend on this order. Changing it takes a new `state.VERSION`, with this
+Stored feed states depend on this order. Changing it takes a new `cursor.STATE_VERSION`, with this
 order kept for the old one.
 """
 
 from typing import NamedTuple
 
 import numpy as np
-from numpy import uint64
 
 from loader.compiled import kernel
-from loader.hashing import derive_key, hash_all, keyed_hash, permute_all
+from loader.hashing import derive_key, hash_all
 
 
 class Runs(NamedTuple):
-    """Samples in order, as r runs, each of consecutive entries of one block's `Order.rows`."""
+    """Samples in order, as r runs, each of consecutive rows of one block once it is shuffled."""
 
     block: np.ndarray  # int64 (r,)
     first: np.ndarray  # int64 (r,)
@@ -33,16 +33,16 @@ class Order:
     ) -> None:
         self.positions = int(block_sizes.sum())
         self._lanes = lanes if shuffle else 1
-        self._block_sizes, self._shuffle = block_sizes, shuffle
+        self.shuffle = shuffle
         self._blocks = np.arange(len(block_sizes))
         if shuffle:
             keys = hash_all(self._blocks, derive_key("blocks", seed, epoch))
             self._blocks = np.argsort(keys)  # The hash is one-to-one, so there are no ties.
         self._starts = np.concatenate([[0], np.cumsum(block_sizes[self._blocks])])
         self._row_key = derive_key("rows", seed, epoch)
-        self._symmetry_key = derive_key("symmetries", seed, epoch)
+        self.symmetry_key = derive_key("symmetries", seed, epoch)
 
-    def share(self, steps: range, batch_size: int, rank: int, world_size: int) -> Runs:
+    def runs(self, steps: range, batch_size: int, rank: int, world_size: int) -> Runs:
         """One rank's samples in the global batches that start at the places `steps`."""
         places = np.arange(steps.start, steps.stop, steps.step)
         global_batch, skip = batch_size * world_size, rank * batch_size
@@ -51,23 +51,19 @@ class Order:
         )
         return Runs(self._blocks[at], first, length, real)
 
-    def rows(self, block: int) -> np.ndarray:
-        """int64: the rows of a block, in the order in which this epoch takes them."""
-        rows = np.arange(self._block_sizes[block])
-        if not self._shuffle:
-            return rows
-        return permute_all(rows, len(rows), hash_all(np.array([block]), self._row_key)[0])
-
-    def symmetries(self, index: np.ndarray, count: int) -> np.ndarray:
-        """uint8 (n,): which of `count` symmetries, a power of two, each position gets."""
-        return _symmetries(index, count, self._symmetry_key)
+    def row_keys(self, blocks: np.ndarray) -> np.ndarray:
+        """uint64 (b,): the keys of the permutations that shuffle these blocks' rows."""
+        return hash_all(blocks, self._row_key)
 
 
 @kernel
 def _share(
     steps: np.ndarray, global_batch: int, skip: int, batch_size: int, lanes: int, starts: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """`Runs`, with each block named by its place in the shuffled line, where `starts` begin."""
+    """The `Runs` of the rank that takes `batch_size` samples of each step, after the first `skip`.
+
+    Blocks are numbered along the shuffled line, on which block b begins at starts[b].
+    """
     most, positions = len(steps) * batch_size, starts[-1]
     at, first, length = np.empty(most, np.int64), np.empty(most, np.int64), np.empty(most, np.int64)
     real = np.empty(most, np.bool_)
@@ -79,7 +75,8 @@ def _share(
         passed, (rounds, leader) = 0, divmod(step, lanes)
         for lane in range(lanes):
             behind = lane < leader  # Then the lane has had its turn in this round.
-            share = each + (lane - leader + lanes * behind < extra)
+            share = each + (lane - leader + lanes * behind < extra)  # of the global batch
+            # Of that share, this rank takes the lane's positions from `turn` up to `stop`.
             turn = rounds + behind + max(skip - passed, 0)
             stop = rounds + behind + min(skip + batch_size - passed, share)
             passed += share
@@ -108,11 +105,3 @@ def _block_of(starts: np.ndarray, slot: int) -> int:
         middle = (low + high) // 2
         low, high = (middle, high) if starts[middle] <= slot else (low, middle)
     return low
-
-
-@kernel
-def _symmetries(index: np.ndarray, count: int, key: uint64) -> np.ndarray:
-    result = np.empty(len(index), np.uint8)
-    for i in range(len(index)):
-        result[i] = keyed_hash(index[i], key) & uint64(count - 1)
-    return result

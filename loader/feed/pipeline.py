@@ -1,72 +1,137 @@
-"""The threads of one iteration: reading blocks, gathering windows, and assembling batches."""
+"""The threads of one iteration: some read blocks, one gathers segments, and some make batches."""
 
 import contextlib
 import itertools
-import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from loader.batch import Batch
-from loader.encodings.encoding import Encoding
-from loader.feed.crew import Crew
-from loader.feed.device import DeviceAssembler
-from loader.feed.host import HostAssembler
-from loader.feed.order import Order
-from loader.feed.windows import Sampling, cut_into_windows, gather
-from loader.positions import Positions
-from loader.prefetch import map_ahead, thread_pool
-from loader.shards.split import Split
+from loader.dataset.snapshot import Split
+from loader.dataset.table import Positions
+from loader.feed.backends.base import Backend
+from loader.feed.gather import Block, Segment
+from loader.feed.order import Order, Runs
 from loader.storage import DiskPath
+from loader.threads import OrderedMap
 
 _DISK_READS, _REMOTE_READS = 4, 16  # at once
-_COPIES_AHEAD = 4
-_TASK_SAMPLES = 1024  # Smaller batches share a task, since waking a thread costs as much as 100 do.
+_BLOCKS_AHEAD = 64  # Lanes of equal length tend to need their next blocks at the same time.
+_MOST_STEPS = 4096  # in a segment
+# Waking a thread costs as much as encoding 100 samples, so small batches are grouped.
+_TASK_SAMPLES = 1024
 
 
-def batches(
-    split: Split,
-    order: Order,
-    sampling: Sampling,
-    steps: range,
-    encoder: Encoding,
-    backend: str,
-    threads: int,
-) -> Generator[Batch, None, None]:
-    # The reads end first, which frees a crew that waits for them.
-    if backend == "numba":
-        host, count = HostAssembler(encoder), -(-_TASK_SAMPLES // sampling.batch_size)
+@dataclass(frozen=True)
+class Sampling:
+    """How one rank draws its samples."""
+
+    batch_size: int
+    rank: int
+    world_size: int
+    augment: bool
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """A segment whose blocks are yet to be read."""
+
+    numbers: list[int]  # of its blocks, in the split
+    runs: Runs  # with the blocks numbered as in that list
+
+
+class Pipeline:
+    """One rank's batches for the global batches that start at the places `steps`."""
+
+    def __init__(self, split: Split, order: Order, sampling: Sampling, steps: range) -> None:
+        self._split, self._order, self._sampling, self._steps = split, order, sampling, steps
+
+    def batches(self, backend: Backend, threads: int) -> Generator[Batch, None, None]:
+        size, threads = self._sampling.batch_size, backend.threads(threads)
+
+        def prepare_all(task: list[tuple[Any, int]]) -> list[Any]:
+            return [backend.prepare(gathered, start, start + size) for gathered, start in task]
+
+        with self.gathered(backend) as segments:
+            starts = (
+                (made, start) for made, length in segments for start in range(0, length, size)
+            )
+            if not threads:
+                for made, start in starts:
+                    yield backend.finish(backend.prepare(made, start, start + size))
+                return
+            tasks = iter(lambda: list(itertools.islice(starts, -(-_TASK_SAMPLES // size))), [])
+            ahead = max(threads, backend.least_ahead)
+            with OrderedMap(prepare_all, tasks, "batch", threads, ahead, segments) as prepared:
+                yield from map(backend.finish, itertools.chain.from_iterable(prepared))
+
+    @contextlib.contextmanager
+    def gathered(self, backend: Backend) -> Iterator[OrderedMap[tuple[Any, int]]]:
+        """What `backend.gather` makes of each segment, with its number of samples."""
+        length = min(max(backend.segment_samples // self._sampling.batch_size, 1), _MOST_STEPS)
+        plans = (
+            self._plan(self._steps[i : i + length]) for i in range(0, len(self._steps), length)
+        )
+
+        def read(item: _Plan | int) -> _Plan | tuple[int, Positions]:
+            return item if isinstance(item, _Plan) else (item, self._split.read_block(item))
+
+        def gather(segment: Segment) -> tuple[Any, int]:
+            return backend.gather(segment), len(segment)
+
+        count = _DISK_READS if isinstance(self._split.root, DiskPath) else _REMOTE_READS
         with (
-            Crew(threads, ahead=threads) as crew,
-            raw_batches(split, order, sampling, steps, host.prepare) as samples,
+            OrderedMap(
+                read, _reads_then_plan(plans), "read", count, _BLOCKS_AHEAD, io=True
+            ) as reads,
+            OrderedMap(
+                gather, self._segments(reads, backend), "gather", upstream=reads
+            ) as segments,
         ):
-            tasks = iter(lambda: list(itertools.islice(samples, count)), [])
-            for made in crew.map(lambda task: list(map(host.assemble, task)), tasks):
-                yield from made
-    else:
-        device = DeviceAssembler(encoder)
-        with Crew(1, _COPIES_AHEAD) as crew, raw_batches(split, order, sampling, steps) as samples:
-            yield from map(device.receive, crew.map(device.send, samples))
+            yield segments
+
+    def _plan(self, steps: range) -> _Plan:
+        sampling = self._sampling
+        runs = self._order.runs(steps, sampling.batch_size, sampling.rank, sampling.world_size)
+        numbers, renumbered = np.unique(runs.block, return_inverse=True)
+        return _Plan(numbers.tolist(), runs._replace(block=renumbered))
+
+    def _segments(
+        self, reads: Iterator[_Plan | tuple[int, Positions]], backend: Backend
+    ) -> Iterator[Segment]:
+        """A block is kept for as long as one segment after another needs it."""
+        held: dict[int, Block] = {}
+        arrived: dict[int, Positions] = {}
+        for item in reads:
+            if isinstance(item, _Plan):
+                held |= self._stored(arrived, backend)
+                held, arrived = {number: held[number] for number in item.numbers}, {}
+                yield self._segment(item, held)
+            else:
+                arrived[item[0]] = item[1]
+
+    def _stored(self, tables: dict[int, Positions], backend: Backend) -> dict[int, Block]:
+        firsts = self._split.block_firsts
+        blocks = backend.store([(int(firsts[number]), table) for number, table in tables.items()])
+        return dict(zip(tables, blocks, strict=True))
+
+    def _segment(self, plan: _Plan, blocks: dict[int, Block]) -> Segment:
+        order = self._order
+        return Segment(
+            [blocks[number] for number in plan.numbers],
+            plan.runs,
+            order.row_keys(np.array(plan.numbers)) if order.shuffle else None,
+            order.symmetry_key,
+            len(self._split.game.cell_maps) if self._sampling.augment else 1,
+        )
 
 
-@contextlib.contextmanager
-def raw_batches(
-    split: Split,
-    order: Order,
-    sampling: Sampling,
-    steps: range,
-    prepare: Callable[[Positions], Positions] = lambda window: window,
-) -> Iterator[Iterator[Positions]]:
-    """The samples of each step, still as raw history."""
-    size, stop = sampling.batch_size, threading.Event()
-    reads = _DISK_READS if isinstance(split.root, DiskPath) else _REMOTE_READS
-    # The reads end first, which frees a gatherer that waits for them.
-    with thread_pool(1, "gather", stop) as gatherer, thread_pool(reads, "read", stop) as readers:
-        spans = cut_into_windows(steps, split, size)
-        gathered = gather(split, order, sampling, spans, readers)
-
-        def next_window(_span: range) -> Positions:
-            window = prepare(next(gathered))
-            window.offsets  # noqa: B018 - Worked out here, so that the caller's thread need not.
-            return window
-
-        windows = map_ahead(gatherer, next_window, spans, 1)
-        yield (w.slice(start, start + size) for w in windows for start in range(0, len(w), size))
+def _reads_then_plan(plans: Iterator[_Plan]) -> Iterator[_Plan | int]:
+    """Each plan, after the numbers of those of its blocks that the plan before did not have."""
+    before: set[int] = set()
+    for plan in plans:
+        yield from (number for number in plan.numbers if number not in before)
+        yield plan
+        before = set(plan.numbers)

@@ -4,7 +4,7 @@ import os
 
 import torch.distributed as dist
 
-from loader.errors import UsageError, whole_number
+from loader.errors import UsageError, check_int
 
 _LAUNCHERS = (
     ("RANK", "WORLD_SIZE"),  # torchrun, Ray Train and most others
@@ -14,17 +14,17 @@ _LAUNCHERS = (
 )
 
 
-def told(rank: int | None, world_size: int | None) -> tuple[int, int] | None:
+def explicit_rank(rank: int | None, world_size: int | None) -> tuple[int, int] | None:
     """The rank and world size that the caller gave, if any."""
     if rank is None and world_size is None:
         return None
     if world_size is None or (rank is None and world_size != 1):
         raise UsageError("Give both rank and world_size, or neither to have them found.")
-    world_size = whole_number("world_size", world_size, 1)
-    return whole_number("rank", rank or 0, 0, world_size - 1), world_size
+    world_size = check_int("world_size", world_size, 1)
+    return check_int("rank", rank or 0, 0, world_size - 1), world_size
 
 
-def detected() -> tuple[int, int]:
+def detected_rank() -> tuple[int, int]:
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     for rank_name, size_name in _LAUNCHERS:

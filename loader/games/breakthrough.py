@@ -18,6 +18,7 @@ PAWNS = 16  # of each side
 class Breakthrough(Game):
     name = "breakthrough"
     layout = "changes"
+    sizes = range(SIZE, SIZE + 1)
 
     @property
     def num_moves(self) -> int:

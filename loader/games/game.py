@@ -9,12 +9,12 @@ import re
 import string
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cached_property
+from functools import cache, cached_property
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from loader.errors import UsageError, whole_number
+from loader.errors import UsageError, check_int
 
 BLACK, WHITE = 1, -1
 MAX_SIZE = len(string.ascii_lowercase)
@@ -51,8 +51,18 @@ class Game:
     size: int
 
     name: ClassVar[str]
-    layout: ClassVar[str]  # how `Positions.cells` holds the history; see `loader.layouts`
+    layout: ClassVar[str]  # how its history is stored; see `loader.dataset.layouts`
+    sizes: ClassVar[range] = range(1, MAX_SIZE + 1)  # of the boards that it is played on
     score_column: ClassVar[str | None] = None  # in extras: the final score for the side to move
+
+    def __post_init__(self) -> None:
+        # A sample's symmetry is the low bits of a hash, which is even only for a power of two.
+        symmetries = len(self.cell_maps)
+        if symmetries not in (1, 2, 4, 8) or len(self.move_maps) != symmetries:
+            raise UsageError(
+                f"{self.name} has {symmetries} symmetries of cells and {len(self.move_maps)} of "
+                "moves. Give it 1, 2, 4 or 8 of each."
+            )
 
     def __str__(self) -> str:
         return f"{self.name} {self.size}×{self.size}"
@@ -68,14 +78,7 @@ class Game:
     @cached_property
     def cell_maps(self) -> np.ndarray:
         """int16 (S, N·N): where each symmetry sends each cell. The first is the identity."""
-        letter, number = np.divmod(np.arange(self.num_cells), self.size)
-        maps = []
-        for symmetry in range(8):
-            x, y = (number, letter) if symmetry & 4 else (letter, number)
-            x = self.size - 1 - x if symmetry & 1 else x
-            y = self.size - 1 - y if symmetry & 2 else y
-            maps.append(x * self.size + y)
-        return np.array(maps, np.int16)
+        return _square_symmetries(self.size)
 
     @cached_property
     def move_maps(self) -> np.ndarray:
@@ -94,20 +97,32 @@ class Game:
         raise NotImplementedError
 
 
+@cache
+def _square_symmetries(size: int) -> np.ndarray:
+    letter, number = np.divmod(np.arange(size * size), size)
+    maps = []
+    for symmetry in range(8):
+        x, y = (number, letter) if symmetry & 4 else (letter, number)
+        x = size - 1 - x if symmetry & 1 else x
+        y = size - 1 - y if symmetry & 2 else y
+        maps.append(x * size + y)
+    return np.array(maps, np.int16)
+
+
 def checked_cell(cell: int, size: int) -> int:
-    return whole_number(f"A cell on {size}×{size}", cell, 0, size**2 - 1)
+    return check_int(f"A cell on {size}×{size}", cell, 0, size**2 - 1)
 
 
 def cell_name(cell: int, board_size: int = 15) -> str:
     """The name of a cell, such as "j11" for 145. No letter is skipped."""
-    size = whole_number("board_size", board_size, 1, MAX_SIZE)
+    size = check_int("board_size", board_size, 1, MAX_SIZE)
     letter, number = divmod(checked_cell(cell, size), size)
     return f"{string.ascii_lowercase[letter]}{number + 1}"
 
 
 def cell_number(name: str, board_size: int = 15) -> int:
     """The number of a cell, such as 145 for "j11"."""
-    size, text = whole_number("board_size", board_size, 1, MAX_SIZE), str(name)
+    size, text = check_int("board_size", board_size, 1, MAX_SIZE), str(name)
     if match := re.fullmatch("([a-z])([0-9]{1,2})", text.strip().lower()):
         letter, number = ord(match[1]) - ord("a"), int(match[2]) - 1
         if letter < size and 0 <= number < size:

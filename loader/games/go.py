@@ -26,7 +26,8 @@ class Go(Game):
 
     @cached_property
     def move_maps(self) -> np.ndarray:
-        return np.pad(self.cell_maps, ((0, 0), (0, 1)), constant_values=self.num_cells)
+        passes = np.full((len(self.cell_maps), 1), self.num_cells, np.int16)
+        return np.hstack([self.cell_maps, passes])
 
     @cached_property
     def _neighbours(self) -> np.ndarray:

@@ -14,6 +14,7 @@ _D4, _D5, _E4, _E5 = 27, 28, 35, 36
 class Othello(Game):
     name = "othello"
     layout = "changes"
+    sizes = range(SIZE, SIZE + 1)
     score_column = "disc_difference"
 
     def replay(self, actions: np.ndarray) -> Replay:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from loader.errors import DataError
 from loader.games import Breakthrough, Othello
 from loader.readers import divided, move_lines, pgn, psq, sgf, text, wthor
-from loader.readers.events import Event, Notice, Reject, Tally
-from loader.readers.records import Choice, Record, play
+from loader.readers.events import Count, Diagnostic, Event, Reject
+from loader.readers.records import GameFilter, Record, play
 
-Reader = Callable[[text.Stream, str, Choice], Iterator[Record | Event]]
+Reader = Callable[[text.Stream, str, GameFilter], Iterator[Record | Event]]
 
 _BY_ENDING: dict[str, Reader] = {
     divided.ENDING: divided.read,
@@ -65,7 +65,7 @@ def is_loose_text(name: str) -> bool:
     return name.lower().endswith((".txt", ".txt.gz")) and not is_divided(name)
 
 
-def read(files: Sequence[File], choice: Choice) -> Iterator[Event]:
+def read(files: Sequence[File], choice: GameFilter) -> Iterator[Event]:
     """Small files are quicker when many are read in one call."""
     rows, others = [], []
     for file in files:
@@ -82,7 +82,7 @@ def read(files: Sequence[File], choice: Choice) -> Iterator[Event]:
     yield from play(itertools.chain.from_iterable(parse(file, choice) for file in others), choice)
 
 
-def parse(file: File, choice: Choice) -> Iterator[Record | Event]:
+def parse(file: File, choice: GameFilter) -> Iterator[Record | Event]:
     """Recognise the file's format, and hand it to that reader."""
     stream = io.BytesIO(file.content) if isinstance(file.content, bytes) else file.content
     head, name = stream.read(_HEAD), file.name.lower().removesuffix(".gz")
@@ -91,21 +91,21 @@ def parse(file: File, choice: Choice) -> Iterator[Record | Event]:
         fault = "is an archive, but not named .zip, .gz or .tar.gz; unpack or rename it"
         if file.named:
             raise DataError(f"{file.name} {fault}.")
-        return iter([Notice(file.name, 1, f"the file {fault}")])
-    if reader in (psq.read, sgf.read) and (what := text.stand_in(head)):
+        return iter([Diagnostic(file.name, 1, f"the file {fault}")])
+    if reader in (psq.read, sgf.read) and (what := text.failed_download(head)):
         # Such a file is usually one game of thousands, so it is set aside like one bad row.
         return iter([Reject(file.name, 1, head.decode(errors="replace"), f"the file is {what}")])
     if reader or file.named:
-        text.refuse_stand_ins(head, file.name)
+        text.refuse_failed_download(head, file.name)
     reader = reader or _by_content(head, file.named, choice)
     if reader:
         return reader(text.Rewound(head, stream), file.name, choice)
-    if what := text.stand_in(head):
-        return iter([Notice(file.name, 1, f"the file is {what}")])
-    return iter([Tally("files passed over, being in no format that is read")])
+    if what := text.failed_download(head):
+        return iter([Diagnostic(file.name, 1, f"the file is {what}")])
+    return iter([Count("files passed over, being in no format that is read")])
 
 
-def _by_content(head: bytes, named: bool, choice: Choice) -> Reader | None:
+def _by_content(head: bytes, named: bool, choice: GameFilter) -> Reader | None:
     if wthor.has_header(head):
         return wthor.read
     start = b"".join(text.utf8(io.BytesIO(head))).decode(errors="replace")

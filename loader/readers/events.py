@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from loader.dataset.digests import game_digests
+from loader.dataset.table import Positions
 from loader.games import Game
-from loader.positions import Positions
-from loader.readers.digests import game_digests
 
 
 @dataclass(frozen=True, slots=True)
-class Played:
+class ParsedGames:
     """The positions of g games one after another, or the next part of one very large game.
 
     A solver's file counts as a game.
@@ -23,9 +23,9 @@ class Played:
     continues: bool = False
 
     @staticmethod
-    def whole_games(game: Game, positions: Positions, sizes: np.ndarray) -> "Played":
+    def whole_games(game: Game, positions: Positions, sizes: np.ndarray) -> "ParsedGames":
         sizes = sizes[sizes > 0]
-        return Played(game, positions, sizes, game_digests(game, positions, sizes))
+        return ParsedGames(game, positions, sizes, game_digests(game, positions, sizes))
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +39,7 @@ class Reject:
 
 
 @dataclass(frozen=True, slots=True)
-class Notice:
+class Diagnostic:
     """Something that the user should hear of, though nothing was set aside for it."""
 
     file: str
@@ -48,14 +48,14 @@ class Notice:
 
 
 @dataclass(frozen=True, slots=True)
-class Tally:
+class Count:
     """One more of something that the summary counts."""
 
     what: str
 
 
-Event = Played | Reject | Notice | Tally
-HEADING = Tally("title or header lines passed over")
+Event = ParsedGames | Reject | Diagnostic | Count
+HEADING = Count("title or header lines passed over")
 
 
 def constant(value: float, dtype: type) -> np.ndarray:

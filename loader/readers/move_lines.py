@@ -10,8 +10,8 @@ from loader.games import Game, Gomoku, Othello
 from loader.games.game import cell_name
 from loader.games.gomoku import Rule
 from loader.readers import text
-from loader.readers.events import HEADING, Event, Tally
-from loader.readers.records import NOT_A_MOVE, Choice, Record
+from loader.readers.events import HEADING, Count, Event
+from loader.readers.records import NOT_A_MOVE, GameFilter, Record
 
 GOMOKU_LINE = re.compile(r"[a-z]\d\d?(\s*_\s*[a-z]\d\d?)+", re.IGNORECASE)
 OTHELLO_LINE = re.compile(r"(d3|c4|f5|e6)(\s*[a-h][1-8]){2}", re.IGNORECASE)
@@ -28,17 +28,17 @@ def cell_numbers(size: int) -> dict[str, int]:
     return {cell_name(cell, size): cell for cell in range(size * size)}
 
 
-def read_gomoku(stream: text.Stream, name: str, choice: Choice) -> Iterator[Record | Event]:
+def read_gomoku(stream: text.Stream, name: str, choice: GameFilter) -> Iterator[Record | Event]:
     """Such lines state neither the board's size, nor the rule, nor the result."""
     game = Gomoku(choice.size or 15)
     for record in _read(stream, name, game):
         if isinstance(record, Record) and choice.admits(game):
-            yield Tally(f"lines of moves, which name no board, read as {game}")
+            yield Count(f"lines of moves, which name no board, read as {game}")
             record.extras["rule"] = np.uint8(Rule.UNKNOWN)
         yield record
 
 
-def read_othello(stream: text.Stream, name: str, choice: Choice) -> Iterator[Record | Event]:
+def read_othello(stream: text.Stream, name: str, choice: GameFilter) -> Iterator[Record | Event]:
     return _read(stream, name, Othello(8))
 
 

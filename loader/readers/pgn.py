@@ -10,7 +10,7 @@ from loader.games import BLACK, WHITE, Breakthrough, Othello
 from loader.readers import text
 from loader.readers.events import Event
 from loader.readers.move_lines import OTHELLO_PASSES, cell_numbers
-from loader.readers.records import NOT_A_MOVE, Choice, Record
+from loader.readers.records import NOT_A_MOVE, GameFilter, Record
 
 TAG = re.compile(r'\[\s*(\w+)\s+"+(.*?)"*\s*\]')
 # Chess in PGN can look like either, so a game must also begin as only that game can.
@@ -29,7 +29,7 @@ _MOST_MOVES = 1000  # No legal game comes close, so what lies beyond is past an 
 Moves = list[tuple[int, str]]  # line and text
 
 
-def read_othello(stream: text.Stream, name: str, choice: Choice) -> Iterator[Record | Event]:
+def read_othello(stream: text.Stream, name: str, choice: GameFilter) -> Iterator[Record | Event]:
     cells, game = cell_numbers(8), Othello(8)
     for result, listed in _games(stream, name):
         moves = [move for move in listed if move[1] not in OTHELLO_PASSES]
@@ -40,7 +40,9 @@ def read_othello(stream: text.Stream, name: str, choice: Choice) -> Iterator[Rec
         yield Record(name, game, actions, moves.__getitem__, score)
 
 
-def read_breakthrough(stream: text.Stream, name: str, choice: Choice) -> Iterator[Record | Event]:
+def read_breakthrough(
+    stream: text.Stream, name: str, choice: GameFilter
+) -> Iterator[Record | Event]:
     pawn_moves, game = _pawn_moves(), Breakthrough(8)
     for result, moves in _games(stream, name):
         actions = [pawn_moves.get(move, NOT_A_MOVE) for _, move in moves]

@@ -11,7 +11,7 @@ from loader.games.game import MAX_SIZE
 from loader.games.gomoku import Rule, rule_named
 from loader.readers import text
 from loader.readers.events import Event, Reject
-from loader.readers.records import NOT_A_MOVE, Choice, Record
+from loader.readers.records import NOT_A_MOVE, GameFilter, Record
 
 HEADER = re.compile(r"piskvorky\s+(\d{1,3})\s*x\s*(\d{1,3})", re.IGNORECASE)
 
@@ -24,7 +24,7 @@ _SCORES = {"0": 0, "1": BLACK, "2": WHITE}
 _MOST_LINES = 10_000
 
 
-def read(stream: text.Stream, name: str, choice: Choice) -> Iterator[Record | Event]:
+def read(stream: text.Stream, name: str, choice: GameFilter) -> Iterator[Record | Event]:
     lines = [line for _, line in zip(range(_MOST_LINES), text.lines(stream, name), strict=False)]
     if not lines:
         return

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from loader.dataset.layouts import layout_of
+from loader.dataset.table import index_dtype
 from loader.games import Game
 from loader.games.game import Illegal, Replay
-from loader.layouts import layout_of
-from loader.positions import index_dtype
-from loader.readers.events import Event, Played, Reject, Tally
+from loader.readers.events import Count, Event, ParsedGames, Reject
 
 NOT_A_MOVE = -1  # the action for text that names no move
 
@@ -27,7 +27,7 @@ _REASONS = {
 
 
 @dataclass(frozen=True)
-class Choice:
+class GameFilter:
     """--game and --size: they select among what is found, and settle what a file leaves open."""
 
     game: str | None = None
@@ -49,11 +49,11 @@ class Record:
     extras: dict[str, np.generic] = field(default_factory=dict)  # the same names for all of a game
 
 
-def not_chosen(game: Game) -> Tally:
-    return Tally(f"games of {game} left out by --game or --size")
+def not_chosen(game: Game) -> Count:
+    return Count(f"games of {game} left out by --game or --size")
 
 
-def play(items: Iterable[Record | Event], choice: Choice) -> Iterator[Event]:
+def play(items: Iterable[Record | Event], choice: GameFilter) -> Iterator[Event]:
     """Replay the records among `items`, and pass the events on."""
     waiting: dict[Game, list[tuple[Record, Replay]]] = {}
     turns = 0
@@ -72,14 +72,14 @@ def play(items: Iterable[Record | Event], choice: Choice) -> Iterator[Event]:
                 waiting.setdefault(record.game, []).append((record, replay))
                 turns += len(replay.moves)
                 if math.isnan(record.score) and math.isnan(replay.score):
-                    yield Tally("games with no known result")
+                    yield Count("games with no known result")
             if turns >= _TURNS_AT_ONCE:
                 yield from (_positions(game, games) for game, games in waiting.items())
                 waiting, turns = {}, 0
     yield from (_positions(game, games) for game, games in waiting.items())
 
 
-def _positions(game: Game, games: list[tuple[Record, Replay]]) -> Played:
+def _positions(game: Game, games: list[tuple[Record, Replay]]) -> ParsedGames:
     records, replays = zip(*games, strict=True)
     boards, to_play, moves = (np.concatenate([r[field] for r in replays]) for field in range(3))
     lengths = np.array([len(replay.moves) for replay in replays])
@@ -100,5 +100,5 @@ def _positions(game: Game, games: list[tuple[Record, Replay]]) -> Played:
         columns[game.score_column] = score.astype(np.int8)
     for name in records[0].extras:
         columns[name] = np.array([record.extras[name] for record in records])[owner]
-    table = layout_of(game).store(game, boards, moves, at, turn).with_columns(**columns)
-    return Played.whole_games(game, table, np.bincount(owner))
+    table = layout_of(game).store(boards, moves, at, turn).with_columns(**columns)
+    return ParsedGames.whole_games(game, table, np.bincount(owner))

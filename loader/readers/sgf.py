@@ -11,8 +11,8 @@ from loader.games import BLACK, WHITE, Game, Go, Gomoku, go
 from loader.games.game import MAX_SIZE
 from loader.games.gomoku import rule_named
 from loader.readers import text
-from loader.readers.events import Event, Reject, Tally
-from loader.readers.records import NOT_A_MOVE, Choice, Record
+from loader.readers.events import Count, Event, Reject
+from loader.readers.records import NOT_A_MOVE, GameFilter, Record
 from loader.readers.sgf_syntax import Tree, trees
 
 _GAMES: dict[str, tuple[type[Game], int]] = {"1": (Go, 19), "4": (Gomoku, 15)}  # by GM, with SZ
@@ -25,7 +25,7 @@ _MOST_KOMI = 50  # A whole number from here on is in some server's unknown unit.
 Property = tuple[bytes, bytes, int]
 
 
-def read(stream: text.Stream, name: str, choice: Choice) -> Iterator[Record | Event]:
+def read(stream: text.Stream, name: str, choice: GameFilter) -> Iterator[Record | Event]:
     head = stream.read(256)
     found = not head.strip()
     for tree in trees(text.Rewound(head, stream), name):
@@ -35,7 +35,7 @@ def read(stream: text.Stream, name: str, choice: Choice) -> Iterator[Record | Ev
         yield Reject(name, 1, head.decode(errors="replace"), "the file holds no SGF game")
 
 
-def _game(tree: Tree, name: str, choice: Choice) -> Iterator[Record | Event]:
+def _game(tree: Tree, name: str, choice: GameFilter) -> Iterator[Record | Event]:
     facts = {
         key.decode(): value.decode("latin-1").strip()
         for node in reversed(tree.nodes)
@@ -45,7 +45,7 @@ def _game(tree: Tree, name: str, choice: Choice) -> Iterator[Record | Event]:
     stated = facts.get("GM")
     number = stated or ("4" if choice.game == Gomoku.name else "1")
     if number not in _GAMES:
-        yield Tally("SGF games passed over, being neither Go nor Gomoku")
+        yield Count("SGF games passed over, being neither Go nor Gomoku")
         return
     kind, usual = _GAMES[number]
     size = re.fullmatch(r"(\d{1,2})(:\1)?", facts.get("SZ") or str(usual), re.ASCII)
@@ -55,9 +55,9 @@ def _game(tree: Tree, name: str, choice: Choice) -> Iterator[Record | Event]:
         return
     game = kind(int(size[1]))
     if not stated and not choice.game:
-        yield Tally("SGF games read as Go, since they name no game (or use --game gomoku)")
+        yield Count("SGF games read as Go, since they name no game (or use --game gomoku)")
     elif not stated and choice.admits(game):
-        yield Tally(f"SGF games that name no game, read as --game {game.name}")
+        yield Count(f"SGF games that name no game, read as --game {game.name}")
 
     steps = list(_steps(tree, game.size))
     actions, extras = [action for action, _ in steps], dict[str, np.generic]()

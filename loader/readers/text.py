@@ -48,7 +48,7 @@ def long_line(name: str, line: int) -> DataError:
     )
 
 
-def stand_in(head: bytes) -> str | None:
+def failed_download(head: bytes) -> str | None:
     """Name the two things that a failed download leaves in place of data."""
     if head.startswith(_LFS_POINTER):
         return "a Git LFS pointer, not the data; run `git lfs pull`"
@@ -57,8 +57,8 @@ def stand_in(head: bytes) -> str | None:
     return None
 
 
-def refuse_stand_ins(head: bytes, name: str) -> None:
-    if what := stand_in(head):
+def refuse_failed_download(head: bytes, name: str) -> None:
+    if what := failed_download(head):
         raise DataError(f"{name} is {what}.")
 
 
@@ -68,7 +68,7 @@ def pieces(stream: Stream, name: str) -> Iterator[bytes]:
     for data in utf8(stream):
         if first:
             data, first = data.removeprefix(codecs.BOM_UTF8), False
-            refuse_stand_ins(data, name)
+            refuse_failed_download(data, name)
         data = rest + data
         if b"\r" in data:
             # A final CR is held back, since its LF may open the next read.

@@ -11,7 +11,7 @@ from loader.errors import DataError
 from loader.games import Othello
 from loader.readers import text
 from loader.readers.events import Event
-from loader.readers.records import NOT_A_MOVE, Choice, Record
+from loader.readers.records import NOT_A_MOVE, GameFilter, Record
 
 _HEADER = struct.Struct("<4xI4xB3x")  # the number of games, and the board's size or 0
 _GAME = np.dtype([("names", "<u2", 3), ("score", "u1"), ("best", "u1"), ("moves", "u1", 60)])
@@ -28,7 +28,7 @@ def has_header(head: bytes) -> bool:
     return dated and head[12] in (0, 8)
 
 
-def read(stream: text.Stream, name: str, choice: Choice) -> Iterator[Record | Event]:
+def read(stream: text.Stream, name: str, choice: GameFilter) -> Iterator[Record | Event]:
     """A bad move's "line" is the number of its game."""
     header, game = stream.read(_HEADER.size), Othello(8)
     if not header:

@@ -5,15 +5,23 @@ import re
 from urllib.parse import unquote, urlsplit
 
 from loader.errors import UsageError
-from loader.storage.base import TIMEOUT, Folder, Location, require_folder
+from loader.storage.base import TIMEOUT, ReadablePath, WritablePath, require_writable
 from loader.storage.disk import DiskPath
 
-__all__ = ["TIMEOUT", "DiskPath", "Folder", "Location", "PathLike", "locate", "require_folder"]
+__all__ = [
+    "TIMEOUT",
+    "DiskPath",
+    "PathLike",
+    "ReadablePath",
+    "WritablePath",
+    "locate",
+    "require_writable",
+]
 
 PathLike = str | os.PathLike[str]
 
 
-def locate(path: PathLike, timeout: float = TIMEOUT) -> Location:
+def locate(path: PathLike, timeout: float = TIMEOUT) -> ReadablePath:
     """The location of a path or URL. Clients for remote stores are imported only when needed."""
     if not isinstance(path, str | os.PathLike) or not (text := os.fspath(path)):
         raise UsageError(f"Expected a path or a URL, not {path!r}.")

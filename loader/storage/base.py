@@ -1,14 +1,14 @@
-"""`Location`: a file or folder on any store, and the retries that remote ones share."""
+"""`ReadablePath`: a file or folder on any store, and the retries that remote ones share."""
 
 from __future__ import annotations
 
 import random
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, NamedTuple, Self, TypeVar
 
 from loader.errors import MissingError, StorageError, UsageError
+from loader.threads import stop_event
 
 T = TypeVar("T")
 
@@ -16,16 +16,14 @@ TIMEOUT = 10.0  # seconds of silence from a server that end one attempt
 ATTEMPTS = 6
 PARTIAL = ".board-loader-partial"  # the ending of a file that is still being written
 
-_thread = threading.local()
-
 
 class Listed(NamedTuple):
     path: str
     size: int
-    identity: str  # as `Folder.identity` gives it
+    identity: str  # as `WritablePath.identity` gives it
 
 
-class Location(ABC):
+class ReadablePath(ABC):
     """Picklable and safe across `fork`. Every fault is a `StorageError` that names the file."""
 
     path: str
@@ -46,7 +44,7 @@ class Location(ABC):
         return self.at(f"{self.path.rstrip('/')}/{name}")
 
 
-class Folder(Location):
+class WritablePath(ReadablePath):
     """A location on a store that can also be listed and written."""
 
     @abstractmethod
@@ -89,8 +87,8 @@ class Folder(Location):
         return str(self)
 
 
-def require_folder(location: Location, role: str) -> Folder:
-    if not isinstance(location, Folder):
+def require_writable(location: ReadablePath, role: str) -> WritablePath:
+    if not isinstance(location, WritablePath):
         raise UsageError(
             f"{location} cannot be {role}, since a web server can be neither listed nor written. "
             "Use a path on a disk, or an s3:// or gs:// URL."
@@ -102,13 +100,8 @@ class TransientError(Exception):
     """A fault that another attempt may not meet."""
 
 
-def stop_retrying_on(event: threading.Event) -> None:
-    """Let `event` cut short the retries of the calling thread."""
-    _thread.stop = event
-
-
-def with_retries(location: Location, attempt: Callable[[], T]) -> T:
-    stop = getattr(_thread, "stop", None) or threading.Event()
+def with_retries(location: ReadablePath, attempt: Callable[[], T]) -> T:
+    stop = stop_event()
     tries = 0
     while True:
         try:

@@ -15,7 +15,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from loader.errors import MissingError, StorageError, UsageError
-from loader.storage.base import PARTIAL, Folder, Listed, TransientError, with_retries
+from loader.storage.base import PARTIAL, Listed, TransientError, WritablePath, with_retries
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ _MISSING = re.compile("NO_SUCH_KEY|NO_SUCH_BUCKET|RESOURCE_NOT_FOUND|NOT_FOUND")
 _REFUSED = re.compile("ACCESS_DENIED|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT|PERMISSION_DENIED")
 
 
-class BucketPath(Folder):
+class BucketPath(WritablePath):
     def __init__(self, scheme: str, path: str, query: str, timeout: float) -> None:
         self.scheme, self.path, self.query, self.timeout = scheme, path.strip("/"), query, timeout
         self._opened: tuple[int, pa.NativeFile] | None = None

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from typing import BinaryIO, Self
 
 from loader.errors import MissingError, StorageError
-from loader.storage.base import PARTIAL, Folder, Listed
+from loader.storage.base import PARTIAL, Listed, WritablePath
 
 
-class DiskPath(Folder):
+class DiskPath(WritablePath):
     def __init__(self, path: str) -> None:
         self.path = path
 

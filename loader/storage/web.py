@@ -11,7 +11,7 @@ from urllib.parse import SplitResult, unquote
 import urllib3
 
 from loader.errors import LoaderWarning, MissingError, StorageError
-from loader.storage.base import Location, TransientError, with_retries
+from loader.storage.base import ReadablePath, TransientError, with_retries
 
 # Follow redirects here, and leave every other retry to `with_retries`.
 _REDIRECTS_ONLY = urllib3.Retry(
@@ -19,7 +19,7 @@ _REDIRECTS_ONLY = urllib3.Retry(
 )
 
 
-class WebPath(Location):
+class WebPath(ReadablePath):
     def __init__(self, url: SplitResult, timeout: float) -> None:
         self.url, self.path, self.timeout = url, url.path, timeout
 

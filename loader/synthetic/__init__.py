@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from loader import progress
-from loader.errors import UsageError, whole_number
+from loader.errors import UsageError, check_int
 from loader.games.game import cell_name
 from loader.hashing import derive_key, hash_all
 from loader.readers.divided import ENDING, SIBLING_ENDING
@@ -25,7 +25,7 @@ _NOTICE = "Synthetic data made by board-loader. The labels are a simple player's
 
 def write_corpus(folder: Path, rows: int, seed: int = 0, shown: bool = False) -> int:
     """Write exactly `rows` rows to a new folder, and return the number of data files."""
-    whole_number("rows", rows, 1)
+    check_int("rows", rows, 1)
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise UsageError(f"{folder} is not empty. Name a new folder for the synthetic corpus.")
     folder.mkdir(parents=True, exist_ok=True)

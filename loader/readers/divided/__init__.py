@@ -7,15 +7,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from loader.dataset.digests import game_digests
+from loader.dataset.spool import Spool, SpoolEntry
+from loader.dataset.table import Positions
 from loader.games import BLACK, Gomoku
 from loader.games.gomoku import Rule
-from loader.positions import Positions
 from loader.readers import text
-from loader.readers.digests import game_digests
 from loader.readers.divided import parse, rows
-from loader.readers.events import HEADING, Event, Notice, Played, Reject, constant
-from loader.readers.records import Choice, not_chosen
-from loader.spool import Parked, Spool
+from loader.readers.events import HEADING, Diagnostic, Event, ParsedGames, Reject, constant
+from loader.readers.records import GameFilter, not_chosen
 
 ENDING = ".board2action.txt"
 SIBLING_ENDING = ".hitted_record.txt"
@@ -35,14 +35,14 @@ _NO_OPENING = b"?\n"
 _CUT_LABEL = re.compile(rb"\b[a-oA-O]1[ \t]*$")
 
 
-def read(stream: text.Stream, name: str, choice: Choice) -> Iterator[Event]:
+def read(stream: text.Stream, name: str, choice: GameFilter) -> Iterator[Event]:
     """A later row can cast doubt on an earlier one's order, so positions wait for the end."""
     if not choice.admits(GAME):
         yield not_chosen(GAME)
         return
     file = _File(name)
     parts: list[Positions] = []
-    parked: list[Parked] = []
+    spooled: list[SpoolEntry] = []
     with Spool() as spool:
         try:
             for piece in text.pieces(stream, name):
@@ -50,7 +50,7 @@ def read(stream: text.Stream, name: str, choice: Choice) -> Iterator[Event]:
                 yield from events
                 parts.append(part)
                 if len(parts) == _PARTS_IN_MEMORY:
-                    parked.append(spool.put(Positions.concat(parts)))
+                    spooled.append(spool.put(Positions.concat(parts)))
                     parts = []
         except text.LongLineError:
             raise text.long_line(name, file.tree[parse.LINES] + 1) from None
@@ -58,7 +58,7 @@ def read(stream: text.Stream, name: str, choice: Choice) -> Iterator[Event]:
 
         def settled() -> Iterator[tuple[int, Positions]]:
             first = 0
-            for part in itertools.chain(map(spool.get, parked), parts):
+            for part in itertools.chain(map(spool.get, spooled), parts):
                 if len(part):
                     yield first, file.settle(part, first)
                 first += len(part)
@@ -67,7 +67,7 @@ def read(stream: text.Stream, name: str, choice: Choice) -> Iterator[Event]:
         for first, part in settled():
             digest += game_digests(GAME, part, np.array([len(part)]), first)
         for first, part in settled():
-            yield Played(GAME, part, np.array([len(part)]), digest, continues=first > 0)
+            yield ParsedGames(GAME, part, np.array([len(part)]), digest, continues=first > 0)
 
 
 def read_small(files: Sequence[tuple[bytes, str]]) -> Iterator[Event]:
@@ -77,9 +77,9 @@ def read_small(files: Sequence[tuple[bytes, str]]) -> Iterator[Event]:
     openings = np.frombuffer(b"".join([_opening(name) for _, name in files]), np.uint8)
     *columns, sizes = parse.parse_plain_files(data, ends, openings)
     if sizes.any():
-        yield Played.whole_games(GAME, _table(*columns), sizes)
+        yield ParsedGames.whole_games(GAME, _table(*columns), sizes)
     for file in np.flatnonzero(sizes == 0).tolist():
-        yield from read(io.BytesIO(files[file][0]), files[file][1], Choice())
+        yield from read(io.BytesIO(files[file][0]), files[file][1], GameFilter())
 
 
 def _opening(name: str) -> bytes:
@@ -89,7 +89,7 @@ def _opening(name: str) -> bytes:
 
 
 def _table(count: np.ndarray, depth: np.ndarray, move: np.ndarray, cells: np.ndarray) -> Positions:
-    return Positions({"count": count, "depth": depth, "move": move, **_SOLVED}, cells)
+    return Positions({"count": count, "cells": cells, "depth": depth, "move": move, **_SOLVED})
 
 
 class _File:
@@ -109,7 +109,7 @@ class _File:
         if not piece.endswith(b"\n"):
             if _CUT_LABEL.search(piece):
                 message = "the file ends without a newline, so its last move may be cut short"
-                events.append(Notice(self.name, int(before[parse.LINES]) + 1, message))
+                events.append(Diagnostic(self.name, int(before[parse.LINES]) + 1, message))
             piece += b"\n"
         part, faults = self._parse(piece)
         if len(faults):
@@ -130,13 +130,13 @@ class _File:
         else:
             yield from [HEADING] * len(self.headings)
         if self.is_named and trusted < 0:
-            yield Notice(
+            yield Diagnostic(
                 self.name, 1, "the first row does not match the file's name, so history is unknown"
             )
         if breaks := self.tree[parse.BREAKS]:
             lost = "the file's" if breaks > 1 else "that branch's"
             message = f"the row does not follow from those above, so {lost} history is unknown"
-            yield Notice(self.name, int(self.tree[parse.BREAK_LINE]), message)
+            yield Diagnostic(self.name, int(self.tree[parse.BREAK_LINE]), message)
 
     def settle(self, part: Positions, first: int) -> Positions:
         """Forget the order of those positions that the whole file put in doubt."""

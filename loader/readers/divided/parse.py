@@ -115,7 +115,7 @@ def _parse_into(
                     tree[_LOST] = 1
                 else:
                     if tree[TRUSTED] == 0:
-                        _plant(tree, opening, board, stones)
+                        _start_tree(tree, opening, board, stones)
                     known = _link(tree, board, stones, line)
                     if known < 0:
                         _scan_order(board, cells, used)
@@ -241,7 +241,7 @@ def _scan_order(board: np.ndarray, cells: np.ndarray, used: int) -> None:
 
 
 @kernel
-def _plant(tree: np.ndarray, opening: np.ndarray, board: np.ndarray, stones: int) -> None:
+def _start_tree(tree: np.ndarray, opening: np.ndarray, board: np.ndarray, stones: int) -> None:
     """Trust the file if its first row is the position that its name spells out."""
     named, moves = np.empty(SIZE, np.int64), np.empty(CELLS, np.uint8)
     tree[TRUSTED] = -1

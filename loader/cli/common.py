@@ -1,0 +1,72 @@
+"""What all commands and jobs share: how they are added, and how their errors reach the user."""
+
+import argparse
+import os
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from loader.errors import DataError, LoaderError, LoaderWarning, UsageError, printable
+
+# command(name, purpose, run) adds a subcommand, whose options become the keywords of `run`.
+Command = Callable[[str, str, Callable[..., None]], argparse.ArgumentParser]
+
+BAD_USAGE, BAD_DATA, STORAGE_FAULT, INTERRUPTED = 2, 3, 4, 130
+# A job runs from an uploaded folder, where pip has not brought these along.
+_DEPENDENCIES = ("numba", "numpy", "pyarrow", "ray", "torch", "tqdm", "urllib3", "webdataset")
+
+
+def report_errors(run: Callable[[], None]) -> int:
+    """Run a command. Errors and warnings of ours become plain lines, and an exit code."""
+    if threading.current_thread() is threading.main_thread():
+        # Schedulers stop a job with SIGTERM, which deserves the same tidy end as Ctrl-C.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if reconfigure := getattr(sys.stdout, "reconfigure", None):
+        reconfigure(errors="backslashreplace")
+    with warnings.catch_warnings():
+        show_other = warnings.showwarning
+
+        def show(message: Any, category: type[Warning], *where: Any, **more: Any) -> None:
+            if issubclass(category, LoaderWarning):
+                _complain("warning", message)
+            else:
+                show_other(message, category, *where, **more)
+
+        warnings.showwarning = show
+        try:
+            run()
+            sys.stdout.flush()
+        except LoaderError as error:
+            _complain("error", error)
+            if isinstance(error, UsageError):
+                return BAD_USAGE
+            return BAD_DATA if isinstance(error, DataError) else STORAGE_FAULT
+        except ModuleNotFoundError as error:
+            if error.name not in _DEPENDENCIES:
+                raise
+            _complain(
+                "error",
+                f"{error.name} is not installed. Install it with pip; or, for a Ray job, add "
+                "--runtime-env jobs/runtime-env.yaml to `ray job submit`, with it listed there.",
+            )
+            return BAD_USAGE
+        except KeyboardInterrupt:
+            print("Interrupted.", file=sys.stderr)
+            return INTERRUPTED
+        except BrokenPipeError:  # Such as `| head`. Python would complain again when it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 128 + signal.SIGPIPE
+        except OSError as error:
+            if not error.filename:
+                raise
+            _complain("error", f"{error.filename}: {error.strerror}. Check that path.")
+            return STORAGE_FAULT
+    return 0
+
+
+def _complain(kind: str, message: object) -> None:
+    for line in str(message).split("\n"):
+        print(f"{kind}: {printable(line)}", file=sys.stderr)

@@ -1,0 +1,112 @@
+"""Pictures of a position and of a dataset. They need the `plot` extra."""
+
+import importlib.util
+import io
+import string
+from typing import Any
+
+import numpy as np
+
+from loader.cli.diagram import recent_moves
+from loader.dataset.inspection import Survey
+from loader.dataset.schema import HISTORY_LENGTH
+from loader.errors import UsageError
+from loader.games import BLACK, Game
+
+_WOOD, _MARK, _BLUE = "#e8c98a", "#d62728", "#1f6fb2"
+
+
+def require_matplotlib() -> None:
+    if not importlib.util.find_spec("matplotlib"):
+        raise UsageError("Pictures need matplotlib. Install it with `pip install matplotlib`.")
+
+
+def position_picture(
+    history: np.ndarray, to_play: int, label_cells: list[int], game: Game, title: str
+) -> bytes:
+    """The newest of the known int8 (T, N, N) boards, beside the 17 planes, as a PNG."""
+    figure = _figure(12.5, 4.6)
+    left, right = figure.subfigures(1, 2, width_ratios=(1, 1.7))
+    _draw_board(left.subplots(), history, label_cells, game, title)
+    grid = right.subplots(3, 6).ravel()
+    for number, axes in enumerate(grid[: 2 * HISTORY_LENGTH + 1]):
+        age, side = divmod(number, 2)
+        plane = np.full_like(history[0], age == HISTORY_LENGTH and to_play == BLACK)
+        if age < len(history):
+            plane = history[age] == (-to_play if side else to_play)
+        axes.imshow(plane.T, origin="lower", cmap="Blues", vmin=-0.08, vmax=1.2)
+        name = "C" if age == HISTORY_LENGTH else f"{'XY'[side]}{age}"
+        axes.set_title(
+            name + ("" if age < len(history) or age == HISTORY_LENGTH else " (none)"), size=10
+        )
+        axes.set(xticks=[], yticks=[])
+    grid[-1].set_visible(False)
+    return _png(figure)
+
+
+def dataset_picture(survey: Survey, game: Game, title: str) -> bytes:
+    """Where the labels are, and histograms of stones and of known boards, as a PNG."""
+    figure = _figure(13, 4.2)
+    figure.suptitle(title, parse_math=False)
+    heat, stones, known = figure.subplots(1, 3, width_ratios=(1.25, 1.3, 0.8))
+    labels = survey.labels.reshape(game.size, game.size)
+    figure.colorbar(heat.imshow(labels.T, origin="lower", cmap="magma_r"), label="positions")
+    _label_axes(heat, game)
+    heat.set_title("Where the label is")
+    for axes, counts, name in (
+        (stones, survey.stones, "Stones"),
+        (known, survey.known, "Known boards"),
+    ):
+        values = np.flatnonzero(counts)
+        axes.bar(values, counts[values], width=1 if len(values) > 60 else 0.8, color=_BLUE)
+        axes.set(title=f"{name} a position", ylabel="positions")
+        axes.locator_params(axis="x", integer=True)
+        axes.spines[["top", "right"]].set_visible(False)
+    known.set(xlim=(0.4, HISTORY_LENGTH + 0.6), xticks=range(1, HISTORY_LENGTH + 1))
+    return _png(figure)
+
+
+def _draw_board(axes: Any, history: np.ndarray, marked: list[int], game: Game, title: str) -> None:
+    from matplotlib.patches import Circle
+
+    size, numbers = game.size, recent_moves(history)
+    # Go and Gomoku are played on the crossings, and the others in the squares.
+    lines = np.arange(size) if game.name in ("go", "gomoku") else np.arange(size + 1) - 0.5
+    style = {"color": "#6b5426", "linewidth": 0.6, "zorder": 1}
+    axes.hlines(lines, lines[0], lines[-1], **style)
+    axes.vlines(lines, lines[0], lines[-1], **style)
+    for cell in np.flatnonzero(history[0]).tolist():
+        point = divmod(cell, size)
+        face, ink = ("black", "white") if history[0][point] == BLACK else ("white", "black")
+        axes.add_patch(
+            Circle(point, 0.45, facecolor=face, edgecolor="black", linewidth=0.6, zorder=2)
+        )
+        if cell in numbers:
+            axes.text(*point, numbers[cell], color=ink, ha="center", va="center_baseline", size=9)
+    for cell in marked:
+        axes.add_patch(
+            Circle(divmod(cell, size), 0.3, fill=False, color=_MARK, linewidth=2.2, zorder=3)
+        )
+    limits = (-0.7, size - 0.3)
+    axes.set(xlim=limits, ylim=limits, aspect="equal", facecolor=_WOOD)
+    axes.set_title(title, size=10, parse_math=False)
+    _label_axes(axes, game)
+
+
+def _label_axes(axes: Any, game: Game) -> None:
+    axes.set_xticks(range(game.size), string.ascii_lowercase[: game.size])
+    axes.set_yticks(range(game.size), range(1, game.size + 1))
+    axes.tick_params(length=0, labelsize=9)
+
+
+def _figure(width: float, height: float) -> Any:
+    require_matplotlib()
+    from matplotlib.figure import Figure
+
+    return Figure((width, height), layout="constrained")
+
+
+def _png(figure: Any) -> bytes:
+    stream = io.BytesIO()
+    figure.savefig(stream, format="png", dpi=100)
+    return stream.getvalue()

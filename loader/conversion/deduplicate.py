@@ -1,0 +1,203 @@
+"""Bringing equal boards together: to drop duplicates, hold out by position and count leaks.
+
+A board is known by a 128-bit hash of its canonical image, which is the one of its symmetric images
+with the least hash. Five billion boards then collide with a chance below 1 in 10^18.
+"""
+
+import functools
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+from numpy import uint64
+
+from loader.compiled import kernel
+from loader.conversion import exchange
+from loader.conversion.exchange import BUCKET_SHIFT, Part
+from loader.conversion.numbering import Corpus
+from loader.conversion.options import BuildOptions
+from loader.conversion.runner import Call, Runner, Task, run_all
+from loader.dataset.layouts import history_bits
+from loader.dataset.table import Positions
+from loader.games import Game
+from loader.hashing import derive_key, hash_all, keyed_hash
+
+_AT_ONCE = 2048  # positions whose history_bits fit the processor's cache
+
+
+@dataclass(frozen=True)
+class Deduplication:
+    parts: list[Part]  # the positions to keep; once prepared, with `ordinal` and `split`
+    split_sizes: tuple[int, int]
+    counts: dict[str, int]
+
+
+def deduplicate(
+    runner: Runner, corpus: Corpus, options: BuildOptions, shown: bool
+) -> Deduplication:
+    if options.dedup == "none" and not options.holdout:
+        return Deduplication(corpus.parts, (corpus.positions, 0), {})
+
+    buckets = -(-corpus.positions // exchange.TASK_POSITIONS)
+    route = functools.partial(_route, corpus.game, options, buckets)
+    gathered = exchange.exchange(runner, corpus.parts, route, buckets, "hashing", shown)
+    calls = [Call(_count, (options,), [p.handle for p in parts]) for parts in gathered if parts]
+    results = run_all(runner, calls, "comparing", shown)
+    totals: Counter[str] = Counter()
+    for result in results:
+        totals.update(result.returned)
+    sizes = (totals.pop("train"), totals.pop("val"))
+
+    if options.dedup != "none":
+        parts = [Part(r.outputs[0], r.returned["train"] + r.returned["val"]) for r in results]
+    elif options.holdout_by == "position":
+        parts = [
+            Part(
+                p.handle,
+                p.positions,
+                functools.partial(_split_by_board, corpus.game, options, p.prepare),
+            )
+            for p in corpus.parts
+        ]
+    else:
+        parts = corpus.parts
+    return Deduplication(parts, sizes, dict(totals))
+
+
+def _keyed(game: Game, options: BuildOptions, table: Positions) -> Positions:
+    """Add the board's hash, the symmetry that leads to its canonical image, and the label there."""
+    stones = hash_all(np.arange(4 * game.num_cells), derive_key("stones")).reshape(2, 2, -1)
+    hashes = np.ascontiguousarray(stones[..., game.cell_maps.T])  # (half, colour, cell, symmetry)
+    found = [
+        _canonical(history_bits(part, game), part["to_play"], part["move"], hashes, game.move_maps)
+        for part in (table.slice(i, i + _AT_ONCE) for i in range(0, len(table), _AT_ONCE))
+    ]
+    high, low, frame, label = map(np.concatenate, zip(*found, strict=True))
+    table = table.with_scratch(high=high, low=low, frame=frame, label=label)
+    if options.holdout_by == "position":
+        held_out = hash_all(low, derive_key("holdout")) < uint64(options.holdout_threshold)
+        table = table.with_scratch(split=held_out.view(np.uint8))
+    return table
+
+
+def _split_by_board(
+    game: Game, options: BuildOptions, prepare: exchange.Step | None, table: Positions
+) -> Positions:
+    return _keyed(game, options, prepare(table) if prepare else table).keep_scratch(
+        "ordinal", "split"
+    )
+
+
+def _route(game: Game, options: BuildOptions, buckets: int, table: Positions) -> Positions:
+    table = _keyed(game, options, table).with_scratch(copies=np.ones(len(table), np.int64))
+    # Merging copies before they travel keeps a very common board from swelling its bucket.
+    table = _distinct(table, options)
+    bucket = (table.scratch["low"] % uint64(buckets)).astype(np.int64)
+    return table.with_scratch(sort_key=bucket << BUCKET_SHIFT)
+
+
+def _count(options: BuildOptions, *parts: Positions) -> Task:
+    table = _distinct(Positions.concat(parts), options)
+    held_out = table.scratch["split"] == 1
+    kept = table.scratch["copies"] if options.dedup == "none" else np.ones(len(table), np.int64)
+    counts = {"train": kept[~held_out].sum(), "val": kept[held_out].sum()}
+
+    frame, label = _frame_and_label(table, options)
+    board, _ = _groups(table, frame, table["to_play"] > 0)
+    labelled, _ = _groups(table, frame, table["to_play"] > 0, label)
+    one_of_each = np.unique(labelled, return_index=True)[1]
+    counts["boards_with_several_labels"] = (np.bincount(board[one_of_each]) > 1).sum()
+
+    if options.holdout:
+        exact, _ = _groups(table, table.scratch["frame"])
+        image, _ = _groups(table)
+        val_boards = np.flatnonzero(held_out)[np.unique(exact[held_out], return_index=True)[1]]
+        counts["val_boards"] = len(val_boards)
+        for name, key in (("val_boards_in_train", exact), ("val_boards_mirrored_in_train", image)):
+            counts[name] = np.isin(key[val_boards], key[~held_out], kind="table").sum()
+    if options.dedup != "none":
+        yield table.keep_scratch("ordinal", "split")
+    return {name: int(count) for name, count in counts.items()}
+
+
+def _frame_and_label(table: Positions, options: BuildOptions) -> tuple[np.ndarray, np.ndarray]:
+    if options.dedup == "symmetry":
+        return np.zeros(len(table), np.uint8), table.scratch["label"]
+    return table.scratch["frame"], table["move"]
+
+
+def _distinct(table: Positions, options: BuildOptions) -> Positions:
+    """One of each sample in each split: that with the longest history, then the least ordinal."""
+    frame, label = _frame_and_label(table, options)
+    result = (table["outcome"] + 2) * table["has_outcome"]
+    group, groups = _groups(
+        table, frame, table.scratch["split"], table["to_play"] > 0, result, label
+    )
+    rank = (255 - table["depth"].astype(np.int64)) << BUCKET_SHIFT | table.scratch["ordinal"]
+    best, copies = np.full(groups, np.iinfo(np.int64).max), np.zeros(groups, np.int64)
+    np.minimum.at(best, group, rank)
+    np.add.at(copies, group, table.scratch["copies"])
+    rows = np.flatnonzero(rank == best[group])
+    return table.take(rows).with_scratch(copies=copies[group[rows]])
+
+
+def _groups(table: Positions, *small_columns: np.ndarray) -> tuple[np.ndarray, int]:
+    """Number the distinct (canonical board, values below 1024): int64 (n,), and how many."""
+    tag = np.zeros(len(table), np.int64)
+    for column in small_columns:
+        tag = tag << 10 | column
+    group, groups = _number_keys(table.scratch["high"], table.scratch["low"], tag)
+    return group, groups
+
+
+@kernel
+def _number_keys(high: np.ndarray, low: np.ndarray, tag: np.ndarray) -> tuple[np.ndarray, int]:
+    slots = 2
+    while slots < 2 * len(tag):
+        slots *= 2
+    first_row = np.full(slots, -1, np.int32)
+    group, groups = np.empty(len(tag), np.int64), 0
+    for row in range(len(tag)):
+        slot = np.int64(keyed_hash(tag[row], high[row]) >> uint64(1)) & (slots - 1)
+        while True:
+            other = first_row[slot]
+            if other < 0:
+                first_row[slot], group[row] = row, groups
+                groups += 1
+                break
+            if high[other] == high[row] and low[other] == low[row] and tag[other] == tag[row]:
+                group[row] = group[other]
+                break
+            slot = (slot + 1) & (slots - 1)
+    return group, groups
+
+
+@kernel
+def _canonical(
+    bits: np.ndarray,
+    to_play: np.ndarray,
+    move: np.ndarray,
+    hashes: np.ndarray,
+    move_maps: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    n, symmetries = len(bits), len(move_maps)
+    high, low = np.empty(n, np.uint64), np.empty(n, np.uint64)
+    frame, label = np.empty(n, np.uint8), np.empty(n, np.uint16)
+    images = np.empty((2, symmetries), np.uint64)
+    for i in range(n):
+        images[:] = 0
+        for side in range(2):
+            colour = side if to_play[i] > 0 else 1 - side
+            for cell in range(bits.shape[2]):
+                if bits[i, side, cell] & 1:
+                    for s in range(symmetries):
+                        images[0, s] ^= hashes[0, colour, cell, s]
+                        images[1, s] ^= hashes[1, colour, cell, s]
+        best = np.argmin(images[0])
+        high[i], low[i], frame[i] = images[0, best], images[1, best], best
+        # A symmetric board has several routes to its canonical image; the least label stands.
+        label[i] = move_maps[best, move[i]]
+        for s in range(symmetries):
+            if images[0, s] == high[i]:
+                label[i] = min(label[i], move_maps[s, move[i]])
+    return high, low, frame, label

@@ -1,0 +1,68 @@
+"""Writing a build: shards in a folder of their own, which no reader sees until it is published."""
+
+import contextlib
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from loader.dataset import tar
+from loader.dataset.blocks import pack_block
+from loader.dataset.layouts import layout_of
+from loader.dataset.manifest import Build, Manifest, Shard, to_words
+from loader.dataset.schema import ColumnType
+from loader.dataset.table import Positions
+from loader.errors import MissingError
+from loader.games import Game
+from loader.storage import WritablePath
+
+BLOCK_POSITIONS = 8192
+
+
+@dataclass(frozen=True)
+class WrittenShard:
+    split: str
+    shard: Shard
+    types: dict[str, ColumnType]
+    full_history: int  # how many of its positions have it
+    was_there: bool
+
+
+def write_shard(
+    folder: WritablePath, split: str, number: int, first: int, game: Game, table: Positions
+) -> WrittenShard:
+    """Write a split's shard `number`, which starts at index `first`, unless it is there already."""
+    blocks = [
+        pack_block(table.slice(start, start + BLOCK_POSITIONS), game, first + start)
+        for start in range(0, len(table), BLOCK_POSITIONS)
+    ]
+    blocks[-1] += tar.END_OF_ARCHIVE  # So that the checksums cover the file to its last byte.
+    sizes, checksums = to_words(list(map(len, blocks))), to_words(list(map(zlib.crc32, blocks)))
+    shard = Shard(f"{split}-{number:06d}.tar", len(table), sizes, checksums)
+
+    file, data, was_there = folder / shard.file, b"".join(blocks), False
+    with contextlib.suppress(MissingError):
+        was_there = file.read() == data
+    if not was_there:
+        file.write(data)
+    full_history = int(layout_of(game).has_full_history(table).sum())
+    return WrittenShard(split, shard, table.types, full_history, was_there)
+
+
+def describe_build(
+    build_id: str, options: dict[str, Any], counts: dict[str, int], written: Sequence[WrittenShard]
+) -> Build:
+    """The manifest's entry for shards that all have the same columns."""
+    splits: dict[str, list[Shard]] = {}
+    for each in written:
+        splits.setdefault(each.split, []).append(each.shard)
+    return Build(build_id, options, BLOCK_POSITIONS, written[0].types, counts, splits)
+
+
+def new_manifest(game: Game, build: Build, positions: int) -> Manifest:
+    """For a dataset of one build, which was made from so many positions."""
+    # More lanes let more ranks share the reading, but each lane keeps a block in memory.
+    lanes = 64
+    while lanes < 1024 and positions > 64 * lanes * BLOCK_POSITIONS:
+        lanes *= 2
+    return Manifest(game, lanes, [build])

@@ -1,0 +1,136 @@
+"""Writing a dataset in forms that other tools read: one record a position, or Parquet."""
+
+import contextlib
+import io
+import itertools
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from loader import progress
+from loader.dataset import tar
+from loader.dataset.layouts import boards, known_boards
+from loader.dataset.schema import HISTORY_LENGTH
+from loader.dataset.snapshot import Snapshot
+from loader.dataset.table import Positions
+from loader.errors import LoaderError, MissingError, UsageError
+from loader.games import BLACK, WHITE, Game
+from loader.storage import DiskPath, WritablePath
+
+_BLOCKS_A_PARQUET = 32
+
+Block = tuple[str, int, Positions]  # its split, and the index of its first position
+
+
+def export(snapshot: Snapshot, out: WritablePath, form: str, shown: bool) -> int:
+    """Write a folder of files, or one file if `out` ends in .parquet. Returns how many."""
+    _require_empty(out)
+    game, written = snapshot.game, []
+    try:
+        with progress.stage("exporting", snapshot.positions, shown) as advance:
+            blocks = _blocks(snapshot, advance)
+            if form == "parquet" and isinstance(out, DiskPath) and out.path.endswith(".parquet"):
+                with out.replacing() as file:
+                    _write_parquet(file, blocks, game)
+                return 1
+            for split, of_split in itertools.groupby(blocks, operator.itemgetter(0)):
+                files = iter(of_split)
+                for number, block in enumerate(files):
+                    if form == "parquet":
+                        rest, sink = itertools.islice(files, _BLOCKS_A_PARQUET - 1), io.BytesIO()
+                        _write_parquet(sink, itertools.chain([block], rest), game)
+                        data, ending = sink.getvalue(), "parquet"
+                    else:
+                        data, ending = position_records(block[2], game, block[1]), "tar"
+                    written.append(out / f"{split}-{number:06d}.{ending}")
+                    written[-1].write(data)
+    except BaseException:
+        _undo(written, out)
+        raise
+    return len(written)
+
+
+def _blocks(snapshot: Snapshot, advance: progress.Advance) -> Iterator[Block]:
+    for split in snapshot.splits():
+        for first, block in split.blocks():
+            yield split.name, first, block
+            advance(len(block))
+
+
+def position_records(table: Positions, game: Game, first: int) -> bytes:
+    """A tar of history.npy (the known boards only), to_play.cls and move.cls for each position."""
+    history = boards(table, game)
+    known = known_boards(table)
+    headers = [
+        tar.to_npy(history[0, :t])[: -history[0, :t].nbytes or None]
+        for t in range(HISTORY_LENGTH + 1)
+    ]
+    members = []
+    rows = zip(known.tolist(), table["to_play"].tolist(), table["move"].tolist(), strict=True)
+    for row, (count, to_play, move) in enumerate(rows):
+        key = f"{first + row:012d}"
+        members += [
+            tar.member(f"{key}.history.npy", headers[count] + history[row, :count].tobytes()),
+            tar.member(f"{key}.to_play.cls", b"%d" % to_play),
+            tar.member(f"{key}.move.cls", b"%d" % move),
+        ]
+    return b"".join([*members, tar.END_OF_ARCHIVE])
+
+
+def _write_parquet(sink: Any, blocks: Iterable[Block], game: Game) -> None:
+    """One row group for each block, so that only one is ever in memory."""
+    tables = (_arrow_table(game, *block) for block in blocks)
+    first = next(tables)
+    small = [name for name in first.column_names if name not in ("history", "index")]
+    options = {"compression": "zstd", "use_dictionary": [*small, "board.list.element"]}
+    with pq.ParquetWriter(sink, first.schema, **options) as writer:
+        writer.write_table(first)
+        for table in tables:
+            writer.write_table(table)
+
+
+def _arrow_table(game: Game, split: str, first: int, block: Positions) -> pa.Table:
+    history, known, rows = boards(block, game), known_boards(block), len(block)
+    names = pa.array(
+        game.move_name(move, side)
+        if all(0 <= c < game.num_cells for c in game.move_cells(move, side))
+        else ""
+        for side in (BLACK, WHITE)
+        for move in range(game.num_moves)
+    )
+    starts = pa.array(np.arange(rows + 1, dtype=np.int32) * game.num_cells)
+    whole_history = np.arange(rows + 1, dtype=np.int32) * history[0].size
+    buffers = [None, pa.py_buffer(whole_history), pa.py_buffer(np.ascontiguousarray(history))]
+    return pa.table(
+        {
+            "split": pa.repeat(split, rows),
+            "index": first + np.arange(rows),
+            "to_play": block["to_play"],
+            "move": block["move"].astype(np.int16),
+            "move_name": names.take(block["move"] + game.num_moves * (block["to_play"] == WHITE)),
+            "outcome": pa.array(block["outcome"], mask=~block["has_outcome"]),
+            **{name: block[name] for name in block.extras},
+            "stones": np.count_nonzero(history[:, 0], axis=(1, 2)).astype(np.int16),
+            "board": pa.ListArray.from_arrays(starts, history[:, 0].ravel()),
+            "known_boards": known,
+            "history": pa.Array.from_buffers(pa.binary(), rows, buffers),
+        }
+    )
+
+
+def _require_empty(out: WritablePath) -> None:
+    with contextlib.suppress(MissingError):
+        if out.size() is not None or any(out.walk()):
+            raise UsageError(f"{out} already holds something. Name a new or empty place.")
+
+
+def _undo(written: list[WritablePath], out: WritablePath) -> None:
+    """An export has no manifest, so a partial one would pass for a whole one."""
+    with contextlib.suppress(LoaderError):
+        for file in written:
+            file.delete()
+        out.prune()

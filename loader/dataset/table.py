@@ -1,0 +1,168 @@
+"""`Positions`, the one table that readers make, shards store and feeds serve."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy import uint64
+
+from loader.compiled import copy_items, kernel
+from loader.dataset.schema import ColumnType, ColumnTypes, Role, column
+
+Arrays = dict[str, np.ndarray]
+
+STRIDE = 32  # entries of a ragged column that a kernel copies at once
+
+
+@dataclass(frozen=True)
+class Positions:
+    """n positions as raw history and move; `schema` says what the columns are.
+
+    A column is (n, ...), or 0-dimensional when all positions share its value. A ragged column is
+    all positions' entries, end to end. `scratch` holds (n, ...) arrays that some step needs to keep
+    with the rows, such as a sort key. They are never stored, and their names are apart from the
+    columns', so an extra may have any name.
+    """
+
+    columns: Arrays
+    scratch: Arrays = field(default_factory=dict)
+    _offsets: Arrays = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def __len__(self) -> int:
+        return len(self.columns["count"])
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        """The column as an array, even where it is held as a constant."""
+        values = self.columns[name]
+        return values if values.ndim else np.full(len(self), values)
+
+    @property
+    def types(self) -> dict[str, ColumnType]:
+        return {name: ColumnType.of(values) for name, values in sorted(self.columns.items())}
+
+    @property
+    def extras(self) -> list[str]:
+        """The columns that reach users in `Batch.extras`."""
+        return [name for name in self.columns if column(name).role is Role.EXTRA]
+
+    def offsets(self, lengths: str = "count") -> np.ndarray:
+        """int64 (n + 1,): where each position starts in the ragged columns with these lengths."""
+        if lengths not in self._offsets:
+            self._offsets[lengths] = _running_total(self.columns[lengths])
+        return self._offsets[lengths]
+
+    def with_columns(self, **columns: np.ndarray) -> Positions:
+        return Positions(self.columns | columns, self.scratch)
+
+    def with_scratch(self, **scratch: np.ndarray) -> Positions:
+        return Positions(self.columns, self.scratch | scratch)
+
+    def keep_scratch(self, *names: str) -> Positions:
+        """Drop all other scratch columns."""
+        return Positions(self.columns, {name: self.scratch[name] for name in names})
+
+    def astype(self, types: ColumnTypes) -> Positions:
+        """With just these columns, converted where they are held in another way."""
+        columns = {}
+        for name, wanted in types.items():
+            values = self[name] if wanted.constant is None else self.columns[name]
+            columns[name] = values.astype(wanted.dtype, copy=False)
+        return Positions(columns, self.scratch)
+
+    def slice(self, start: int, stop: int) -> Positions:
+        """A view of positions start to stop."""
+        stop, columns = min(stop, len(self)), {}
+        for name, values in self.columns.items():
+            if lengths := column(name).lengths:
+                offsets = self.offsets(lengths)
+                columns[name] = values[offsets[start] : offsets[stop]]
+            else:
+                columns[name] = values[start:stop] if values.ndim else values
+        return Positions(columns, {name: v[start:stop] for name, v in self.scratch.items()})
+
+    def take(self, rows: np.ndarray) -> Positions:
+        """A copy of the given int64 (m,) rows, in that order."""
+        ragged = {name: lengths for name in self.columns if (lengths := column(name).lengths)}
+        # NumPy checks the bounds here, before the kernel trusts them.
+        columns = {
+            name: values.take(rows, axis=0) if values.ndim and name not in ragged else values
+            for name, values in self.columns.items()
+        }
+        for name, lengths in ragged.items():
+            starts, values = self.offsets(lengths)[:-1].take(rows), columns[name]
+            taken = _take_ragged(as_words(values), starts, columns[lengths])
+            columns[name] = taken.view(values.dtype)
+        return Positions(columns, {name: v.take(rows, axis=0) for name, v in self.scratch.items()})
+
+    @staticmethod
+    def concat(tables: Sequence[Positions]) -> Positions:
+        if len(tables) == 1:
+            return tables[0]
+        columns = {}
+        for name, first in tables[0].columns.items():
+            parts = [table.columns[name] for table in tables]
+            if first.ndim == 0 and all(p is first or (not p.ndim and p == first) for p in parts):
+                columns[name] = first
+            else:
+                columns[name] = np.concatenate([table[name] for table in tables])
+        scratch = {
+            name: np.concatenate([table.scratch[name] for table in tables])
+            for name in tables[0].scratch
+        }
+        return Positions(columns, scratch)
+
+
+def index_dtype(count: int) -> type[np.unsignedinteger]:
+    """The narrowest dtype for numbers from 0 to `count`."""
+    return np.uint8 if count < 256 else np.uint16
+
+
+def as_words(values: np.ndarray) -> np.ndarray:
+    """The same bytes as unsigned integers, so that a kernel which only copies serves any dtype."""
+    return values.view(f"u{values.itemsize}")
+
+
+@kernel
+def group_rows(group: np.ndarray, groups: int) -> tuple[np.ndarray, np.ndarray]:
+    """Counting sort of (n,) values in range(groups).
+
+    Returns int64 `rows` (n,) and `bounds` (groups + 1,): group g is rows[bounds[g]:bounds[g + 1]].
+    """
+    bounds = np.zeros(groups + 1, np.int64)
+    for g in group:
+        bounds[uint64(g + 1)] += 1
+    bounds = np.cumsum(bounds)
+    free = bounds[:-1].copy()
+    rows = np.empty(len(group), np.int64)
+    for row, g in enumerate(group):
+        rows[uint64(free[uint64(g)])] = row
+        free[uint64(g)] += 1
+    return rows, bounds
+
+
+@kernel
+def _running_total(lengths: np.ndarray) -> np.ndarray:
+    offsets = np.empty(len(lengths) + 1, np.int64)
+    total = offsets[0] = 0
+    for i in range(len(lengths)):
+        total += np.int64(lengths[i])  # type: ignore[assignment]
+        offsets[i + 1] = total
+    return offsets
+
+
+@kernel
+def _take_ragged(values: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    total = np.int64(lengths.sum())
+    taken = np.empty(total + STRIDE, values.dtype)
+    end = 0
+    for i in range(len(starts)):
+        start, length = starts[i], np.int64(lengths[i])
+        # A copy of fixed length is a single instruction. The next position overwrites the excess.
+        if length <= STRIDE and start + STRIDE <= len(values):
+            copy_items(taken, end, values, start, STRIDE)
+        else:
+            copy_items(taken, end, values, start, length)
+        end += int(length)
+    return taken[:total]

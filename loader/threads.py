@@ -1,0 +1,146 @@
+"""Working ahead on threads, with results in order and no thread left behind.
+
+Handing a task to an executor costs a trainer about 1% of a 10 ms step, because its caches are cold
+by then. These threads fetch their own work, so the trainer only takes a result.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import itertools
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError
+from queue import Empty, SimpleQueue
+from typing import Any, Self, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_PREFIX = "board-loader-"
+_IO_GRACE_SECONDS = 0.5
+_END = StopIteration()
+
+_this_thread = threading.local()
+
+
+def stop_event() -> threading.Event:
+    """Is set once nobody wants the calling thread's work, so that a long wait can end early."""
+    return getattr(_this_thread, "stop", None) or threading.Event()
+
+
+class OrderedMap(Iterator[R]):
+    """`map(function, items)` on threads, which run for the length of a `with` block.
+
+    Args:
+        name: Of the threads.
+        ahead: How many results are in the making while the caller uses one. By default `threads`.
+        upstream: The map that `items` draws on, if any. It is stopped first, since a thread of this
+            one may be waiting for it.
+        io: The function may wait for a server. On leaving, a thread that is still waiting after
+            half a second is left to end by itself.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[T], R],
+        items: Iterable[T],
+        name: str,
+        threads: int = 1,
+        ahead: int | None = None,
+        upstream: OrderedMap[Any] | None = None,
+        io: bool = False,
+    ) -> None:
+        self._upstream, self._io = upstream, io
+        self._stop, self._fetching = threading.Event(), threading.Lock()
+        self._permits: SimpleQueue[object] = SimpleQueue()  # Each allows one more result.
+        self._finished: SimpleQueue[tuple[int, Any, BaseException | None]] = SimpleQueue()
+        self._ready: dict[int, tuple[Any, BaseException | None]] = {}
+        self._next = 0
+        self._previous: R | None = None
+        work = (function, iter(items), itertools.count())
+        self._threads = [
+            threading.Thread(target=self._work, name=_PREFIX + name, args=work, daemon=True)
+            for _ in range(threads)
+        ]
+        for _ in range(ahead or threads):
+            self._permits.put(None)
+
+    def __enter__(self) -> Self:
+        atexit.register(self.__exit__)  # Python must not end while a daemon thread is in torch.
+        try:
+            for thread in self._threads:
+                thread.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        atexit.unregister(self.__exit__)
+        self._cancel()
+        # The garbage collector may close an abandoned feed from one of that feed's own threads.
+        if threading.current_thread().name.startswith(_PREFIX):
+            return
+        deadline = time.monotonic() + _IO_GRACE_SECONDS
+        for thread in filter(threading.Thread.is_alive, self._threads):
+            thread.join(max(deadline - time.monotonic(), 0) if self._io else None)
+
+    def __next__(self) -> R:
+        self.wait()
+        result: R = self._ready.pop(self._next)[0]
+        self._next += 1
+        # The previous result goes to a thread to be freed. Freeing a tensor gives up the GIL, and
+        # the caller would wait to get it back from the thread that it has just woken.
+        previous, self._previous = self._previous, result
+        self._permits.put(previous)
+        return result
+
+    def wait(self, seconds: float | None = None) -> None:
+        """Wait for the next result without taking it. If that is an error, raise it."""
+        with contextlib.suppress(Empty):
+            while self._next not in self._ready and not self._stop.is_set():
+                number, result, error = self._finished.get(timeout=seconds)
+                self._ready[number] = result, error
+        if self._stop.is_set():
+            raise CancelledError
+        if error := self._ready.get(self._next, (None, None))[1]:
+            raise StopIteration if error is _END else error
+
+    def _cancel(self) -> None:
+        self._stop.set()
+        self._finished.put((-1, None, None))  # Wakes a caller that waits.
+        for _ in self._threads:
+            self._permits.put(None)
+        if self._upstream:
+            self._upstream._cancel()
+
+    def _work(self, function: Callable[[T], R], items: Iterator[T], numbers: Iterator[int]) -> None:
+        _this_thread.stop = self._stop
+        _yield_to_the_caller()
+        while True:
+            self._permits.get()
+            if self._stop.is_set():
+                return
+            try:
+                with self._fetching:
+                    number = next(numbers)
+                    item: Any = next(items, _END)
+                if item is _END:
+                    self._finished.put((number, None, _END))
+                else:
+                    self._finished.put((number, function(item), None))
+                del item
+            except BaseException as error:
+                self._finished.put((number, None, error))
+
+
+def _yield_to_the_caller() -> None:
+    """Otherwise a thread that is handed work may take the core from the trainer that woke it."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
