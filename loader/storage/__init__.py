@@ -5,14 +5,17 @@ import re
 from urllib.parse import unquote, urlsplit
 
 from loader.errors import UsageError
-from loader.storage.base import TIMEOUT, ReadablePath, WritablePath, require_writable
+from loader.storage.base import NoConditionalWrites, ReadablePath, WritablePath, require_writable
 from loader.storage.disk import DiskPath
+from loader.storage.options import TIMEOUT, StoreOptions
 
 __all__ = [
     "TIMEOUT",
     "DiskPath",
+    "NoConditionalWrites",
     "PathLike",
     "ReadablePath",
+    "StoreOptions",
     "WritablePath",
     "locate",
     "require_writable",
@@ -20,8 +23,10 @@ __all__ = [
 
 PathLike = str | os.PathLike[str]
 
+_DEFAULTS = StoreOptions()
 
-def locate(path: PathLike, timeout: float = TIMEOUT) -> ReadablePath:
+
+def locate(path: PathLike, options: StoreOptions | float = _DEFAULTS) -> ReadablePath:
     """The location of a path or URL. Clients for remote stores are imported only when needed."""
     if not isinstance(path, str | os.PathLike) or not (text := os.fspath(path)):
         raise UsageError(f"Expected a path or a URL, not {path!r}.")
@@ -30,6 +35,9 @@ def locate(path: PathLike, timeout: float = TIMEOUT) -> ReadablePath:
     scheme = match[1].lower()
     if scheme == "file":
         return DiskPath(os.path.abspath(unquote(urlsplit(text).path)))
+    if not isinstance(options, StoreOptions):
+        options = StoreOptions(options)
+    timeout = options.with_environment().timeout
     if scheme in ("http", "https"):
         from loader.storage.web import WebPath
 

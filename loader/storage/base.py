@@ -12,9 +12,12 @@ from loader.threads import stop_event
 
 T = TypeVar("T")
 
-TIMEOUT = 10.0  # seconds of silence from a server that end one attempt
 ATTEMPTS = 6
 PARTIAL = ".board-loader-partial"  # the ending of a file that is still being written
+
+
+class NoConditionalWrites(StorageError):
+    """The disk or store cannot create a file only if it is absent."""
 
 
 class Listed(NamedTuple):
@@ -66,6 +69,21 @@ class WritablePath(ReadablePath):
     @abstractmethod
     def replace(self, data: bytes) -> None:
         """Write so that readers see the old content or the new, and nothing else."""
+
+    @abstractmethod
+    def create(self, data: bytes) -> bool:
+        """Write the file, whole and at once, unless it exists. True if this call made it.
+
+        Of several processes that race, one gets True. Raises `NoConditionalWrites` where the
+        store cannot promise that.
+        """
+
+    @abstractmethod
+    def move_to(self, target: WritablePath) -> None:
+        """Replace `target`, on the same store, with this file, so that readers see one of the two.
+
+        Raises `MissingError` if this file is gone, and leaves `target` as it is.
+        """
 
     @abstractmethod
     def delete(self) -> None:

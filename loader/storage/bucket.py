@@ -15,7 +15,14 @@ import pyarrow as pa
 from pyarrow import fs
 
 from loader.errors import MissingError, StorageError, UsageError
-from loader.storage.base import PARTIAL, Listed, TransientError, WritablePath, with_retries
+from loader.storage.base import (
+    PARTIAL,
+    Listed,
+    NoConditionalWrites,
+    TransientError,
+    WritablePath,
+    with_retries,
+)
 
 T = TypeVar("T")
 
@@ -93,6 +100,13 @@ class BucketPath(WritablePath):
         finally:
             with contextlib.suppress(StorageError):
                 partial.delete()
+
+    def create(self, data: bytes) -> bool:
+        raise NoConditionalWrites(f"{self}: pyarrow cannot write a file only if it is absent.")
+
+    def move_to(self, target: WritablePath) -> None:
+        self._call(lambda store: store.copy_file(self.path, target.path))
+        self.delete()
 
     def delete(self) -> None:
         with contextlib.suppress(MissingError):

@@ -1,6 +1,7 @@
 """Local and shared disks."""
 
 import contextlib
+import errno
 import operator
 import os
 import secrets
@@ -8,7 +9,9 @@ from collections.abc import Callable, Iterator
 from typing import BinaryIO, Self
 
 from loader.errors import MissingError, StorageError
-from loader.storage.base import PARTIAL, Listed, WritablePath
+from loader.storage.base import PARTIAL, Listed, NoConditionalWrites, WritablePath
+
+_NO_HARD_LINKS = (errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EMLINK)
 
 
 class DiskPath(WritablePath):
@@ -75,19 +78,37 @@ class DiskPath(WritablePath):
     @contextlib.contextmanager
     def replacing(self) -> Iterator[BinaryIO]:
         """A stream that becomes the file once it is whole."""
-        folder = os.path.dirname(self.path)
-        partial = f"{self.path}.{secrets.token_hex(4)}{PARTIAL}"
-        with self._faults("write"):
+        with self._partial() as partial:
+            with _synced(partial) as file:
+                yield file
+            os.replace(partial, self.path)
+
+    def create(self, data: bytes) -> bool:
+        with self._partial() as partial:
+            with _synced(partial) as file:
+                file.write(data)
+            try:
+                os.link(partial, self.path)
+            except FileExistsError:
+                # NFS repeats a request whose answer was lost, and then finds our own link.
+                return os.stat(partial).st_nlink > 1
+            except OSError as error:
+                if error.errno not in _NO_HARD_LINKS:
+                    raise
+                raise NoConditionalWrites(
+                    f"{self}: this disk has no hard links ({error.strerror}), so writers cannot "
+                    "share it safely. Use another disk, or an s3:// or gs:// URL."
+                ) from error
+            return True
+
+    def move_to(self, target: WritablePath) -> None:
+        folder = os.path.dirname(target.path)
+        with self.at(target.path)._faults("write"):
             os.makedirs(folder, exist_ok=True)
             try:
-                with open(partial, "wb") as file:
-                    yield file
-                    file.flush()
-                    os.fsync(file.fileno())
-                os.replace(partial, self.path)
-            except BaseException:
-                self.at(partial).delete()
-                raise
+                os.replace(self.path, target.path)
+            except FileNotFoundError as error:
+                raise MissingError(f"{self}: no such file.") from error
         _sync_folder(folder)
 
     def delete(self) -> None:
@@ -100,6 +121,19 @@ class DiskPath(WritablePath):
 
     def identity(self) -> str:
         return os.path.realpath(self.path)
+
+    @contextlib.contextmanager
+    def _partial(self) -> Iterator[str]:
+        """A path beside this one to write to first. Nothing is left there afterwards."""
+        folder = os.path.dirname(self.path)
+        partial = f"{self.path}.{secrets.token_hex(4)}{PARTIAL}"
+        with self._faults("write"):
+            os.makedirs(folder, exist_ok=True)
+            try:
+                yield partial
+            finally:
+                self.at(partial).delete()
+        _sync_folder(folder)
 
     @contextlib.contextmanager
     def _faults(self, action: str) -> Iterator[None]:
@@ -129,6 +163,14 @@ def _size(entry: os.DirEntry[str]) -> int:
         return entry.stat().st_size
     except FileNotFoundError:  # A broken link, or just deleted: whoever reads it will be told.
         return 0
+
+
+@contextlib.contextmanager
+def _synced(path: str) -> Iterator[BinaryIO]:
+    with open(path, "wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _sync_folder(folder: str) -> None:

@@ -1,0 +1,67 @@
+"""What a user can set about remote stores."""
+
+import dataclasses
+import numbers
+import os
+import re
+from dataclasses import dataclass, field
+from typing import Self
+
+from loader.errors import UsageError
+
+TIMEOUT = 10.0
+RETRY_FOR = 600.0
+RETRY_FOR_VARIABLE = "BOARD_LOADER_RETRY_FOR"
+TOKEN_VARIABLE = "BOARD_LOADER_TOKEN"
+
+
+@dataclass(frozen=True)
+class StoreOptions:
+    """How to talk to a server. A disk needs none of it.
+
+    Args:
+        timeout: Seconds of silence from a server that end one attempt.
+        retry_for: Seconds for which a request that fails is tried again; `math.inf` is for ever.
+            By default BOARD_LOADER_RETRY_FOR, or ten minutes.
+        token: A bearer token for an http(s):// host. By default BOARD_LOADER_TOKEN.
+    """
+
+    timeout: float = TIMEOUT
+    retry_for: float | None = None
+    token: str | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if not (_is_number(self.timeout) and self.timeout > 0):
+            raise UsageError(f"timeout must be a positive number of seconds, not {self.timeout!r}.")
+        if self.retry_for is not None:
+            _check_retry_for("retry_for", self.retry_for)
+        if self.token is not None:
+            _check_token("token", self.token)
+
+    def with_environment(self) -> Self:
+        """Fill in what was left out, so that other processes and machines use the same values."""
+        retry_for, token = self.retry_for, self.token
+        if retry_for is None and (text := os.environ.get(RETRY_FOR_VARIABLE, "").strip()):
+            try:
+                retry_for = float(text)
+            except ValueError:
+                _check_retry_for(RETRY_FOR_VARIABLE, text)
+            _check_retry_for(RETRY_FOR_VARIABLE, retry_for)
+        if token is None and (token := os.environ.get(TOKEN_VARIABLE, "").strip() or None):
+            _check_token(TOKEN_VARIABLE, token)
+        return dataclasses.replace(self, retry_for=retry_for, token=token)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def _check_retry_for(name: str, value: object) -> None:
+    if not (_is_number(value) and value >= 0):  # type: ignore[operator]
+        raise UsageError(f"{name} must be a number of seconds, 0 or more, not {value!r}.")
+
+
+def _check_token(name: str, value: object) -> None:
+    # White space around it is allowed, since a token read from a file ends with a newline.
+    if not (isinstance(value, str) and re.fullmatch("[!-~]+", value.strip())):
+        raise UsageError(f'{name} must be the token alone: ASCII, with no spaces and no "Bearer".')
