@@ -9,7 +9,25 @@ from collections.abc import Iterable
 from typing import Any
 
 
-class LoaderError(Exception):
+class _Lines(Exception):
+    """Each argument is a line of the message, and is shown with its control characters spelt out.
+
+    So a file's name can go into a message as it is: it cannot start a line or drive a terminal.
+    """
+
+    def __init__(self, *lines: object, message: str = "") -> None:
+        super().__init__(*lines, *(message.split("\n") if message else ()))
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, self.args))
+
+    @property
+    def message(self) -> str:
+        """A DataLoader sees this, and passes a worker's traceback as `message`, lines intact."""
+        return str(self)
+
+
+class LoaderError(_Lines):
     """Base of every error about data or arguments."""
 
 
@@ -33,7 +51,7 @@ class NoDatasetError(MissingError, UsageError):
     """A path leads to no dataset, which is more often a slip than a fault worth retrying."""
 
 
-class LoaderWarning(UserWarning):
+class LoaderWarning(_Lines, UserWarning):
     """The work went on, but the result may not be what was meant."""
 
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 
 import loader
 from loader.cli import bench, convert, datasets
-from loader.cli.common import report_errors
+from loader.cli.common import Parser, report_errors
 
 __all__ = ["main", "report_errors"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="board-loader",
         description="Training data for board games, from text files to batches on your device.",
         epilog="Exit codes: 2 bad usage, 3 bad data, 4 a storage fault, 130 interrupted.",

@@ -7,7 +7,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from loader.errors import DataError, LoaderError, LoaderWarning, UsageError, printable
 
@@ -17,6 +17,11 @@ Command = Callable[[str, str, Callable[..., None]], argparse.ArgumentParser]
 BAD_USAGE, BAD_DATA, STORAGE_FAULT, INTERRUPTED = 2, 3, 4, 130
 # A job runs from an uploaded folder, where pip has not brought these along.
 _DEPENDENCIES = ("numba", "numpy", "pyarrow", "ray", "torch", "tqdm", "urllib3", "webdataset")
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))  # It may quote a file's name that the shell expanded.
 
 
 def report_errors(run: Callable[[], None]) -> int:
@@ -62,7 +67,7 @@ def report_errors(run: Callable[[], None]) -> int:
         except OSError as error:
             if not error.filename:
                 raise
-            _complain("error", f"{error.filename}: {error.strerror}. Check that path.")
+            _complain("error", f"{printable(error.filename)}: {error.strerror}. Check that path.")
             return STORAGE_FAULT
     return 0
 

@@ -89,7 +89,7 @@ def verify(dataset: str) -> None:
 
     snapshot = _open(dataset)
     if damage := find_damage(snapshot, shown=True):
-        raise DataError("\n".join(map(str, damage)))
+        raise DataError(*damage)
     size = f"{snapshot.positions:,} positions, {size_text(snapshot.bytes)}"
     print(f"{printable(snapshot.root)} is whole: {size}.")
 

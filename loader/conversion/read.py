@@ -71,9 +71,9 @@ def read_sources(
             else f"No row is good. Nothing was published. Is {sources[0]} the right source? "
             f"What is read: {LOOKED_FOR}."
         )
-        raise DataError("\n".join([*bad_rows, verdict]))
+        raise DataError(*bad_rows, verdict)
     if not good:
-        raise DataError("\n".join([*notes, str(no_data(sources))]))
+        raise DataError(*notes, no_data(sources))
 
     notices = sum(task.notices for task in stats)
     corpus = number_positions(chunks, options)
