@@ -1,18 +1,18 @@
 """Reading .gz, .zip and .tar.gz in place. No member is ever written anywhere."""
 
 import contextlib
+import functools
 import gzip
 import lzma
-import re
 import struct
 import tarfile
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
-from loader import readers
+from loader.conversion.selection import ARCHIVE_ENDINGS, select
 from loader.errors import DataError, StorageError
 from loader.readers.text import Stream, refuse_failed_download
 from loader.storage import WritablePath
@@ -21,10 +21,6 @@ from loader.storage import WritablePath
 MAX_EXPANSION = 500
 FREE_EXPANSION = 16 << 20  # bytes that any file may unpack to
 
-NESTED = "archives inside archives passed over (unpack the outer one to read them)"
-LOOSE_TEXT = ".txt files passed over beside divided ones (name them as sources to read them)"
-
-_HIDDEN = re.compile(r"(?:^|/)(?:\.[^./]|__MACOSX/)")
 _TAR_ENDINGS = (".tar.gz", ".tgz")
 _ZIP_HEADER = struct.Struct("<4s22xHH")
 _DAMAGE = (
@@ -41,22 +37,11 @@ _DAMAGE = (
 
 
 def is_archive(name: str) -> bool:
-    return name.lower().endswith((".zip", *_TAR_ENDINGS))
+    return name.lower().endswith(ARCHIVE_ENDINGS)
 
 
 def is_packed(name: str) -> bool:
     return name.lower().endswith((".zip", ".gz", ".tgz"))
-
-
-def is_data(path: str) -> bool:
-    """Whether to read a file that was found rather than named."""
-    name = path.rpartition("/")[2].lower()
-    return readers.may_be_data(name.removesuffix(".gz")) and not is_hidden(path)
-
-
-def is_hidden(path: str) -> bool:
-    """Hidden, or in a hidden folder, which may well be a snapshot of the rest."""
-    return bool(_HIDDEN.search(path))
 
 
 @contextlib.contextmanager
@@ -70,19 +55,16 @@ def translate_errors(name: object) -> Iterator[None]:
         raise DataError(f"{name} is damaged or cut short ({error}). Fetch it again.") from error
 
 
-def zip_members(file: WritablePath, size: int, counts: Counter[str]) -> list[zipfile.ZipInfo]:
+def zip_members(file: WritablePath, size: int, passed_over: Counter[str]) -> list[zipfile.ZipInfo]:
     with file.open() as stream, translate_errors(file):
         refuse_failed_download(stream.read(256), str(file))
         members = zipfile.ZipFile(stream).infolist()
-    counts[NESTED] += sum(is_archive(member.filename) for member in members)
-    members = [member for member in members if is_data(_zip_path(member))]
+    files = [(_zip_path(member), member) for member in members if not member.is_dir()]
+    members = list(select(lambda: files, passed_over, in_archive=True))
     if any(member.flag_bits & 1 for member in members):
         raise DataError(f"{file} is encrypted. Unpack it, and convert the folder.")
     # A member never yields more than it declares, so the limit can be checked before reading.
     _check_expansion(sum(member.file_size for member in members), size, file)
-    if any(readers.is_divided(member.filename) for member in members):
-        counts[LOOSE_TEXT] += sum(readers.is_loose_text(member.filename) for member in members)
-        members = [member for member in members if not readers.is_loose_text(member.filename)]
     return sorted(members, key=_zip_path)
 
 
@@ -99,42 +81,35 @@ def zip_member(stream: BinaryIO, member: zipfile.ZipInfo, name: str) -> tuple[St
     return _gunzipped(zipfile.ZipExtFile(stream, "r", member), name, member.compress_size), name
 
 
-def texts(stream: BinaryIO, name: str, counts: Counter[str]) -> Iterator[tuple[Stream, str]]:
+def texts(stream: BinaryIO, name: str, passed_over: Counter[str]) -> Iterator[tuple[Stream, str]]:
     """The data files in a file that is not a zip, with their names: itself, or a tar's members."""
     if not name.lower().endswith(_TAR_ENDINGS):
         yield _gunzipped(stream, name), name
         return
-    # Whether loose text is read depends on members that may come later, so it takes a second pass.
-    kinds: Counter[str] = Counter()
-    yield from _tar_members(stream, name, kinds, loose=False)
-    counts[NESTED] += kinds["archive"]
-    if kinds["divided"]:
-        counts[LOOSE_TEXT] += kinds["loose"]
-    elif kinds["loose"]:
-        stream.seek(0)
-        yield from _tar_members(stream, name, kinds, loose=True)
+    members = select(lambda: _tar_members(stream, name), passed_over, in_archive=True)
+    yield from (open_member() for open_member in members)
 
 
 def _tar_members(
-    stream: BinaryIO, name: str, kinds: Counter[str], loose: bool
-) -> Iterator[tuple[Stream, str]]:
+    stream: BinaryIO, name: str
+) -> Iterator[tuple[str, Callable[[], tuple[Stream, str]]]]:
+    """Each file's path, and a function that opens it, which works until the next is asked for."""
+
+    def open_member(member: tarfile.TarInfo) -> tuple[Stream, str]:
+        path = f"{name}/{member.name}"
+        if member.issparse():
+            raise DataError(f"{path} is a sparse file, which no text is. Remove it.")
+        if member.name.lower().endswith(".gz"):
+            return _Gunzip(archive.extractfile(member), path, within=unpacked), path
+        return archive.extractfile(member), path
+
+    stream.seek(0)
     unpacked = _Gunzip(stream, name)
     with tarfile.open(fileobj=unpacked, mode="r|") as archive:  # type: ignore[call-overload]
         while member := archive.next():
             archive.members.clear()  # Or it would remember every member.
-            kinds["archive"] += is_archive(member.name)
-            if member.isfile() and is_data(member.name):
-                path = f"{name}/{member.name}"
-                kinds["divided"] += readers.is_divided(path)
-                kinds["loose"] += readers.is_loose_text(path)
-                if readers.is_loose_text(path) != loose:
-                    continue
-                if member.issparse():
-                    raise DataError(f"{path} is a sparse file, which no text is. Remove it.")
-                if member.name.lower().endswith(".gz"):
-                    yield _Gunzip(archive.extractfile(member), path, within=unpacked), path
-                else:
-                    yield archive.extractfile(member), path
+            if member.isfile():
+                yield member.name, functools.partial(open_member, member)
     # Reading on reaches gzip's checksum. It also shows whether `tarfile` stopped at a bad header.
     while rest := unpacked.read(1 << 20):
         if rest.strip(b"\0"):

@@ -78,7 +78,7 @@ def convert(
     started = time.perf_counter()
     options = BuildOptions.checked(seed, dedup, holdout, holdout_by)
     check_choice("game", game, (*GAMES, None))
-    choice = GameFilter(game, None if size is None else check_int("size", size, 2, MAX_SIZE))
+    wanted = GameFilter(game, None if size is None else check_int("size", size, 2, MAX_SIZE))
     max_bad = check_fraction("max_bad", max_bad)
     workers = None if workers is None else check_int("workers", workers)
     named = (
@@ -93,7 +93,7 @@ def convert(
     with contextlib.ExitStack() as stack:
         passed_over: Counter[str] = Counter()
         # A long listing goes on while Ray starts; a short one reports its errors before that.
-        find = functools.partial(find_items, counts=passed_over)
+        find = functools.partial(find_items, passed_over=passed_over)
         listing = stack.enter_context(OrderedMap(find, [sources], "list", io=True))
         listing.wait(0.2)
         stack.enter_context(destination.claimed())
@@ -102,7 +102,7 @@ def convert(
         probes = [*sources, sources[items[-1].source].at(items[-1].path)]
         _check_nodes(runner, probes, destination)
         found = read_sources(
-            runner, sources, items, passed_over, options, choice, max_bad, progress
+            runner, sources, items, passed_over, options, wanted, max_bad, progress
         )
         corpus, build_id = found.corpus, _build_id(found, options)
         destination.prepare(build_id)
@@ -167,9 +167,9 @@ def _lasting_folder(dest: PathLike) -> WritablePath:
 
 def _check_nodes(runner: Runner, sources: list[WritablePath], destination: Destination) -> None:
     # Seeing this run's own claim proves that a node has the same disk, and not just the same path.
-    wanted = [(source, f"the source {source}") for source in sources]
-    wanted.append((destination.claim.file, f"the destination {destination.folder}"))
-    if complaints := runner.on_other_nodes(functools.partial(_first_unseen, wanted)):
+    needed = [(source, f"the source {source}") for source in sources]
+    needed.append((destination.claim.file, f"the destination {destination.folder}"))
+    if complaints := runner.on_other_nodes(functools.partial(_first_unseen, needed)):
         node, what = next(iter(complaints.items()))
         others = f" (nor can {len(complaints) - 1} more see all)" if len(complaints) > 1 else ""
         raise StorageError(
@@ -178,8 +178,8 @@ def _check_nodes(runner: Runner, sources: list[WritablePath], destination: Desti
         )
 
 
-def _first_unseen(wanted: list[tuple[WritablePath, str]]) -> str | None:
-    for location, description in wanted:
+def _first_unseen(needed: list[tuple[WritablePath, str]]) -> str | None:
+    for location, description in needed:
         try:
             if not location.exists():
                 return description

@@ -31,16 +31,16 @@ def read_sources(
     runner: Runner,
     sources: Sequence[WritablePath],
     items: Sequence[Item],
-    counts: Counter[str],
+    passed_over: Counter[str],
     options: BuildOptions,
-    choice: GameFilter,
+    wanted: GameFilter,
     max_bad: float,
     shown: bool,
 ) -> ReadResult:
     calls = [
         Call(
             read_items,
-            (sources, run, choice, max_bad == 0),
+            (sources, run, wanted, max_bad == 0),
             weight=sum(item.weight for item in run),
         )
         for run in split_into_tasks(items, runner.workers)
@@ -51,7 +51,7 @@ def read_sources(
     chunks = [(handle, chunk) for handle, chunk in outputs if chunk]
 
     games = sum((task.games for task in stats), Counter[Game]())
-    counts = sum((task.counts for task in stats), counts)
+    counts = sum((task.counts for task in stats), passed_over)
     notes = [f"{what}: {count:,}" for what, count in sorted(counts.items())]
     if len(games) > 1:
         found = "; ".join(f"{count:,} of {game}" for game, count in games.most_common())
@@ -75,7 +75,7 @@ def read_sources(
     if not good:
         raise DataError(*notes, no_data(sources))
 
-    notices = sum(task.notices for task in stats)
+    diagnostics = sum(task.diagnostics for task in stats)
     corpus = number_positions(chunks, options)
     if copies := games.total() - corpus.distinct_games:
         notes.append(f"games or files that are exact copies of another: {copies:,}")
@@ -86,7 +86,8 @@ def read_sources(
         notes=notes,
         rejected=rejected,
         reject_batches=[handle for handle, chunk in outputs if not chunk],
-        warnings=bad_rows + _examples([r.first_notices for r in stats], notices, "warnings"),
+        warnings=bad_rows
+        + _examples([r.first_diagnostics for r in stats], diagnostics, "warnings"),
     )
 
 

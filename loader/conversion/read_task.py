@@ -45,26 +45,26 @@ class ReadStats:
     games: Counter[Game] = field(default_factory=Counter)
     counts: Counter[str] = field(default_factory=Counter)
     rejected: int = 0
-    notices: int = 0
+    diagnostics: int = 0
     first_rejects: list[str] = field(default_factory=list)
-    first_notices: list[str] = field(default_factory=list)
+    first_diagnostics: list[str] = field(default_factory=list)
 
 
 def read_items(
-    sources: Sequence[WritablePath], items: Sequence[Item], choice: GameFilter, strict: bool
+    sources: Sequence[WritablePath], items: Sequence[Item], wanted: GameFilter, strict: bool
 ) -> Task:
     stats = ReadStats()
-    played: dict[Game, list[ParsedGames]] = {}
+    parsed: dict[Game, list[ParsedGames]] = {}
     rejects: list[Reject] = []
     waiting = 0
-    for event in _events(texts(sources, items, stats.counts), choice, stats):
+    for event in _events(texts(sources, items, stats.counts), wanted, stats):
         if isinstance(event, ParsedGames):
-            played.setdefault(event.game, []).append(event)
+            parsed.setdefault(event.game, []).append(event)
             stats.games[event.game] += len(event.sizes) - event.continues
             waiting += len(event.positions)
             if waiting >= exchange.TASK_POSITIONS // 2:
-                yield from (_chunk(parts, stats) for parts in played.values())
-                played, waiting = {}, 0
+                yield from (_chunk(parts, stats) for parts in parsed.values())
+                parsed, waiting = {}, 0
         elif isinstance(event, Count):
             stats.counts[event.what] += 1
         elif isinstance(event, Reject):
@@ -79,16 +79,16 @@ def read_items(
                 yield _reject_batch(rejects, stats)
                 rejects = []
         else:
-            stats.notices += 1
-            if len(stats.first_notices) < EXAMPLES:
-                stats.first_notices.append(f"{event.file}, line {event.line}: {event.message}.")
-    yield from (_chunk(parts, stats) for parts in played.values())
+            stats.diagnostics += 1
+            if len(stats.first_diagnostics) < EXAMPLES:
+                stats.first_diagnostics.append(f"{event.file}, line {event.line}: {event.message}.")
+    yield from (_chunk(parts, stats) for parts in parsed.values())
     if rejects:
         yield _reject_batch(rejects, stats)
     return stats
 
 
-def _events(files: Iterator[File], choice: GameFilter, stats: ReadStats) -> Iterator[Event]:
+def _events(files: Iterator[File], wanted: GameFilter, stats: ReadStats) -> Iterator[Event]:
     small: list[File] = []
     size = 0
     for file in files:
@@ -97,20 +97,20 @@ def _events(files: Iterator[File], choice: GameFilter, stats: ReadStats) -> Iter
             small.append(file)
             size += len(file.content) + len(file.name)
         if size >= SMALL_FILE or not isinstance(file.content, bytes):
-            yield from readers.read(small, choice)
+            yield from readers.read(small, wanted)
             small, size = [], 0
         if not isinstance(file.content, bytes):
             with archives.translate_errors(file.name):
-                yield from readers.read([file], choice)
-    yield from readers.read(small, choice)
+                yield from readers.read([file], wanted)
+    yield from readers.read(small, wanted)
 
 
-def _chunk(played: list[ParsedGames], stats: ReadStats) -> Positions:
-    table = Positions.concat([part.positions for part in played])
-    digests = np.concatenate([part.digests for part in played])
-    sizes = np.concatenate([part.sizes for part in played])
+def _chunk(parsed: list[ParsedGames], stats: ReadStats) -> Positions:
+    table = Positions.concat([part.positions for part in parsed])
+    digests = np.concatenate([part.digests for part in parsed])
+    sizes = np.concatenate([part.sizes for part in parsed])
     constants = {name: values for name, values in table.columns.items() if not values.ndim}
-    stats.chunks.append(Chunk(played[0].game, digests, sizes, constants))
+    stats.chunks.append(Chunk(parsed[0].game, digests, sizes, constants))
     return table
 
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from loader import readers
-from loader.conversion import archives
+from loader.conversion import archives, selection
 from loader.errors import DataError, MissingError, UsageError
-from loader.readers.divided import ENDING
+from loader.readers import divided
 from loader.storage import WritablePath
 from loader.storage.base import Listed
 
@@ -34,7 +34,7 @@ class Item(NamedTuple):
         return _FILE_COST + self.size * (_TYPICAL_EXPANSION if packed else 1)
 
 
-def find_items(sources: Sequence[WritablePath], counts: Counter[str]) -> list[Item]:
+def find_items(sources: Sequence[WritablePath], passed_over: Counter[str]) -> list[Item]:
     """Every data file once, however many routes lead to it, sorted by path."""
     files: dict[str, Item] = {}
     named = []
@@ -44,7 +44,7 @@ def find_items(sources: Sequence[WritablePath], counts: Counter[str]) -> list[It
         except MissingError as error:
             raise UsageError(f"{source} does not exist. Check the path of the source.") from error
         if size is None:
-            for path, size, identity in _found(source, counts):
+            for path, size, identity in _found(source, passed_over):
                 files.setdefault(identity, Item(number, path, size))
         else:
             named.append((source.identity(), Item(number, source.path, size, named=True)))
@@ -53,14 +53,14 @@ def find_items(sources: Sequence[WritablePath], counts: Counter[str]) -> list[It
     paths = {item.path.removesuffix(".gz") for item in (*files.values(), *(i for _, i in named))}
     for identity, item in named:
         plain = item.path.removesuffix(".gz")
-        if plain + ENDING in paths or (sources[1:] and readers.is_sibling(plain, item.size)):
-            counts["siblings of divided files passed over (give one alone to read it)"] += 1
+        if plain + divided.ENDING in paths or (sources[1:] and _is_sibling(item)):
+            passed_over["siblings of divided files passed over (give one alone to read it)"] += 1
         elif not (plain.endswith(".tmp") and plain[:-4] in paths):
             files[identity] = files.get(identity, item)._replace(named=True)
 
     sizes = {item.path: item.size for item in files.values()}
     once = [item for item in files.values() if not _is_packed_copy(item, sizes, sources)]
-    items = [part for item in sorted(once) for part in _unzipped(item, sources, counts)]
+    items = [part for item in sorted(once) for part in _unzipped(item, sources, passed_over)]
     if not items:
         raise no_data(sources)
     return items
@@ -93,14 +93,17 @@ def split_into_tasks(items: Sequence[Item], workers: int) -> list[list[Item]]:
     return [runs[run] for run in order]
 
 
-def _found(folder: WritablePath, counts: Counter[str]) -> list[Listed]:
-    listed = folder.walk(lambda name: archives.is_data(name) or archives.is_archive(name))
-    found = [file for file in listed if not archives.is_hidden(file.path[len(folder.path) :])]
-    if not any(readers.is_divided(file.path) for file in found):
-        return found
-    kept = [file for file in found if not readers.is_loose_text(file.path)]
-    counts[archives.LOOSE_TEXT] += len(found) - len(kept)
-    return kept
+def _found(folder: WritablePath, passed_over: Counter[str]) -> list[Listed]:
+    listed = folder.walk(selection.is_worth_listing)
+    files = [(file.path[len(folder.path) :], file) for file in listed]
+    return list(selection.select(lambda: files, passed_over, in_archive=False))
+
+
+def _is_sibling(item: Item) -> bool:
+    """A file that is named like a list of moves, but holds more than those moves, is data."""
+    name = readers.plain_name(item.path.rpartition("/")[2])
+    is_short = item.size <= 2 * len(name)
+    return divided.is_sibling(name) and (is_short or name.endswith(divided.SIBLING_ENDING))
 
 
 def _is_packed_copy(item: Item, sizes: dict[str, int], sources: Sequence[WritablePath]) -> bool:
@@ -116,9 +119,11 @@ def _is_packed_copy(item: Item, sizes: dict[str, int], sources: Sequence[Writabl
     return True
 
 
-def _unzipped(item: Item, sources: Sequence[WritablePath], counts: Counter[str]) -> Iterator[Item]:
+def _unzipped(
+    item: Item, sources: Sequence[WritablePath], passed_over: Counter[str]
+) -> Iterator[Item]:
     if not item.path.lower().endswith(".zip"):
         yield item
         return
-    for member in archives.zip_members(sources[item.source].at(item.path), item.size, counts):
+    for member in archives.zip_members(sources[item.source].at(item.path), item.size, passed_over):
         yield item._replace(member=member)

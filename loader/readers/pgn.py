@@ -9,15 +9,16 @@ from collections.abc import Iterator
 from loader.games import BLACK, WHITE, Breakthrough, Othello
 from loader.readers import text
 from loader.readers.events import Event
+from loader.readers.format import Format, Head
 from loader.readers.move_lines import OTHELLO_PASSES, cell_numbers
 from loader.readers.records import NOT_A_MOVE, GameFilter, Record
 
-TAG = re.compile(r'\[\s*(\w+)\s+"+(.*?)"*\s*\]')
+_TAG = re.compile(r'\[\s*(\w+)\s+"+(.*?)"*\s*\]')
 # Chess in PGN can look like either, so a game must also begin as only that game can.
-OTHELLO_START = re.compile(
+_OTHELLO_START = re.compile(
     r"\b1\.\s*(d3|c4|f5|e6)\s+(\{[^}]*\}\s*)?(c3|c5|e3|f4|d6|f6)\b", re.IGNORECASE
 )
-BREAKTHROUGH_START = re.compile(r"\b1\.\s*[a-h]2-[a-h]3\b|brkthr", re.IGNORECASE)
+_BREAKTHROUGH_START = re.compile(r"\b1\.\s*[a-h]2-[a-h]3\b|brkthr", re.IGNORECASE)
 
 _MOVE_NUMBER = re.compile(r"\b\d+\.+")
 _WORD = re.compile(r"\d+\.+|\$\d+|([^\s!?#]+)")  # Move numbers and annotations match as "".
@@ -29,7 +30,7 @@ _MOST_MOVES = 1000  # No legal game comes close, so what lies beyond is past an 
 Moves = list[tuple[int, str]]  # line and text
 
 
-def read_othello(stream: text.Stream, name: str, choice: GameFilter) -> Iterator[Record | Event]:
+def read_othello(stream: text.Stream, name: str, wanted: GameFilter) -> Iterator[Record | Event]:
     cells, game = cell_numbers(8), Othello(8)
     for result, listed in _games(stream, name):
         moves = [move for move in listed if move[1] not in OTHELLO_PASSES]
@@ -41,7 +42,7 @@ def read_othello(stream: text.Stream, name: str, choice: GameFilter) -> Iterator
 
 
 def read_breakthrough(
-    stream: text.Stream, name: str, choice: GameFilter
+    stream: text.Stream, name: str, wanted: GameFilter
 ) -> Iterator[Record | Event]:
     pawn_moves, game = _pawn_moves(), Breakthrough(8)
     for result, moves in _games(stream, name):
@@ -74,7 +75,7 @@ def _games(stream: text.Stream, name: str) -> Iterator[tuple[str, Moves]]:
         moves.clear()
 
     for number, line in text.lines(stream, name):
-        while tag := TAG.match(line):
+        while tag := _TAG.match(line):
             key, line, began = tag[1].lower(), line[tag.end() :].lstrip(), True
             if moves or closers or key in tags or key == "event":
                 yield from ended()
@@ -101,3 +102,20 @@ def _outside_brackets(line: str, closers: list[str]) -> str:
         elif not closers:
             kept.append(part)
     return " ".join(kept)
+
+
+def _is_pgn_of(game: str, start: re.Pattern[str], head: Head) -> bool:
+    is_pgn = any(_TAG.match(line) or line.startswith("1. ") for line in head.lines)
+    return is_pgn and (head.expected == game or bool(start.search(head.text)))
+
+
+BREAKTHROUGH = Format(
+    read_breakthrough,
+    functools.partial(_is_pgn_of, Breakthrough.name, _BREAKTHROUGH_START),
+    shared_endings=(".pgn", ".txt"),
+)
+OTHELLO = Format(
+    read_othello,
+    functools.partial(_is_pgn_of, Othello.name, _OTHELLO_START),
+    shared_endings=(".pgn", ".txt"),
+)

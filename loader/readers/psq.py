@@ -11,9 +11,10 @@ from loader.games.game import MAX_SIZE
 from loader.games.gomoku import Rule, rule_named
 from loader.readers import text
 from loader.readers.events import Event, Reject
+from loader.readers.format import Format, Head
 from loader.readers.records import NOT_A_MOVE, GameFilter, Record
 
-HEADER = re.compile(r"piskvorky\s+(\d{1,3})\s*x\s*(\d{1,3})", re.IGNORECASE)
+_HEADER = re.compile(r"piskvorky\s+(\d{1,3})\s*x\s*(\d{1,3})", re.IGNORECASE)
 
 _MOVE = re.compile(r"(-?\d{1,9})\s*[,;\t]\s*(-?\d{1,9})(\s*[,;\t]\s*-?[\d.,]+)?", re.ASCII)
 _CUT_MOVE = re.compile(r"\d+[,;\t][\d,;\t]*")
@@ -24,12 +25,12 @@ _SCORES = {"0": 0, "1": BLACK, "2": WHITE}
 _MOST_LINES = 10_000
 
 
-def read(stream: text.Stream, name: str, choice: GameFilter) -> Iterator[Record | Event]:
+def read(stream: text.Stream, name: str, wanted: GameFilter) -> Iterator[Record | Event]:
     lines = [line for _, line in zip(range(_MOST_LINES), text.lines(stream, name), strict=False)]
     if not lines:
         return
-    start = next((i for i, (_, line) in enumerate(lines[:6]) if HEADER.match(line)), 0)
-    header = HEADER.match(lines[start][1])
+    start = next((i for i, (_, line) in enumerate(lines[:6]) if _HEADER.match(line)), 0)
+    header = _HEADER.match(lines[start][1])
     if not header or header[1] != header[2] or not 5 <= int(header[1]) <= MAX_SIZE:
         reason = f"it is not a .psq header for a square board of 5 to {MAX_SIZE} lines"
         yield Reject(name, *lines[start], reason)
@@ -51,3 +52,10 @@ def read(stream: text.Stream, name: str, choice: GameFilter) -> Iterator[Record 
     result = _RESULT.search(name)
     score = _SCORES[result[1]] if result else math.nan
     yield Record(name, Gomoku(size), actions, body.__getitem__, score, {"rule": np.uint8(rule)})
+
+
+def _has_header(head: Head) -> bool:
+    return any(_HEADER.match(line) for line in head.lines)
+
+
+FORMAT = Format(read, _has_header, endings=(".psq",), file_per_game=True)

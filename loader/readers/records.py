@@ -28,7 +28,7 @@ _REASONS = {
 
 @dataclass(frozen=True)
 class GameFilter:
-    """--game and --size: they select among what is found, and settle what a file leaves open."""
+    """--game and --size: which games to keep. They also apply where a file does not say."""
 
     game: str | None = None
     size: int | None = None
@@ -49,19 +49,19 @@ class Record:
     extras: dict[str, np.generic] = field(default_factory=dict)  # the same names for all of a game
 
 
-def not_chosen(game: Game) -> Count:
+def left_out(game: Game) -> Count:
     return Count(f"games of {game} left out by --game or --size")
 
 
-def play(items: Iterable[Record | Event], choice: GameFilter) -> Iterator[Event]:
+def play(items: Iterable[Record | Event], wanted: GameFilter) -> Iterator[Event]:
     """Replay the records among `items`, and pass the events on."""
     waiting: dict[Game, list[tuple[Record, Replay]]] = {}
     turns = 0
     for record in items:
         if not isinstance(record, Record):
             yield record
-        elif not choice.admits(record.game):
-            yield not_chosen(record.game)
+        elif not wanted.admits(record.game):
+            yield left_out(record.game)
         else:
             replay = record.game.replay(np.asarray(record.actions, np.int64))
             if replay.illegal:

@@ -12,6 +12,7 @@ from loader.games.game import MAX_SIZE
 from loader.games.gomoku import rule_named
 from loader.readers import text
 from loader.readers.events import Count, Event, Reject
+from loader.readers.format import Format, Head
 from loader.readers.records import NOT_A_MOVE, GameFilter, Record
 from loader.readers.sgf_syntax import Tree, trees
 
@@ -25,17 +26,17 @@ _MOST_KOMI = 50  # A whole number from here on is in some server's unknown unit.
 Property = tuple[bytes, bytes, int]
 
 
-def read(stream: text.Stream, name: str, choice: GameFilter) -> Iterator[Record | Event]:
+def read(stream: text.Stream, name: str, wanted: GameFilter) -> Iterator[Record | Event]:
     head = stream.read(256)
     found = not head.strip()
     for tree in trees(text.Rewound(head, stream), name):
         found = True
-        yield from _game(tree, name, choice) if isinstance(tree, Tree) else [tree]
+        yield from _game(tree, name, wanted) if isinstance(tree, Tree) else [tree]
     if not found:
         yield Reject(name, 1, head.decode(errors="replace"), "the file holds no SGF game")
 
 
-def _game(tree: Tree, name: str, choice: GameFilter) -> Iterator[Record | Event]:
+def _game(tree: Tree, name: str, wanted: GameFilter) -> Iterator[Record | Event]:
     facts = {
         key.decode(): value.decode("latin-1").strip()
         for node in reversed(tree.nodes)
@@ -43,7 +44,7 @@ def _game(tree: Tree, name: str, choice: GameFilter) -> Iterator[Record | Event]
         if key in _FACTS
     }
     stated = facts.get("GM")
-    number = stated or ("4" if choice.game == Gomoku.name else "1")
+    number = stated or ("4" if wanted.game == Gomoku.name else "1")
     if number not in _GAMES:
         yield Count("SGF games passed over, being neither Go nor Gomoku")
         return
@@ -54,9 +55,9 @@ def _game(tree: Tree, name: str, choice: GameFilter) -> Iterator[Record | Event]
         yield Reject(name, tree.line, f"SZ[{facts['SZ']}]", reason)
         return
     game = kind(int(size[1]))
-    if not stated and not choice.game:
+    if not stated and not wanted.game:
         yield Count("SGF games read as Go, since they name no game (or use --game gomoku)")
-    elif not stated and choice.admits(game):
+    elif not stated and wanted.admits(game):
         yield Count(f"SGF games that name no game, read as --game {game.name}")
 
     steps = list(_steps(tree, game.size))
@@ -69,7 +70,7 @@ def _game(tree: Tree, name: str, choice: GameFilter) -> Iterator[Record | Event]
     if kind is Go:
         if actions and actions[0] // go.KIND == go.WHITE_MOVE and _handicap(facts) > 1:
             reason = "the handicap stones are not given, so every board would be wrong"
-            if choice.admits(game):
+            if wanted.admits(game):
                 yield Reject(name, tree.line, f"HA[{facts['HA']}]", reason)
             return
         komi = _komi(facts.get("KM", ""))
@@ -83,7 +84,7 @@ def _game(tree: Tree, name: str, choice: GameFilter) -> Iterator[Record | Event]
             reason = "Gomoku is read only as moves in turn, from Black on, with no set-up stones"
             problem = (*_source(tree, steps, turns), reason)
         actions = [action % go.KIND if action >= 0 else action for action in actions[:turns]]
-    if problem and choice.admits(game):
+    if problem and wanted.admits(game):
         yield Reject(name, problem[0], problem[1], f"{problem[2]}; the game is kept up to there")
     source = functools.partial(_source, tree, steps)
     yield Record(name, game, actions, source, _score(facts.get("RE", "")), extras)
@@ -146,3 +147,10 @@ def _score(result: str) -> float:
     if re.match(r"(B|W|BLACK|WHITE)\s*(\+|$)", result):
         return BLACK if result[0] == "B" else WHITE
     return 0 if result in ("0", "DRAW", "JIGO") else math.nan
+
+
+def _is_sgf(head: Head) -> bool:
+    return bool(re.match(r"\(\s*;", "".join(head.lines)))
+
+
+FORMAT = Format(read, _is_sgf, endings=(".sgf",), file_per_game=True)

@@ -10,16 +10,31 @@ from typing import NamedTuple
 from loader.errors import DataError
 from loader.readers import text
 from loader.readers.events import Reject
-from loader.readers.sgf_values import MOVE, UTF8, value_end
 
 MAX_GAME = 64 << 20  # bytes, with all variations and comments
 
+_UTF8 = (
+    rb"(?:[^\\\]\x80-\xff]++|\\[\0-\x7f]?+|[\xc2-\xdf][\x80-\xbf]"
+    rb"|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3})*+"
+)
+_MOVE = re.compile(rb";\s*+[BW]\s*+\[[a-z]{0,2}\]")
 _START = re.compile(rb"\(\s*;")
 # A mark; or a property's name and, if that is UTF-8, its value.
-_TOKEN = re.compile(rb"\s*+(?:([();])|([A-Za-z]*+)\s*+\[(?:(%b)\])?+)" % UTF8)
+_TOKEN = re.compile(rb"\s*+(?:([();])|([A-Za-z]*+)\s*+\[(?:(%b)\])?+)" % _UTF8)
 _UNFINISHED = re.compile(rb"\s*+[A-Za-z]*+\s*+(\[|\Z)")
 _JUNK = re.compile(rb"\s*+(?:[A-Za-z]++|.)", re.DOTALL)
 _ROOT_ONLY = (b"GM", b"FF", b"SZ")
+
+_ONE_BYTE = re.compile(rb"(?:[^\\\]]++|\\.)*+\]", re.DOTALL)
+_TWO_BYTES = [
+    re.compile(rb"(?:\\?+[%b][\x40-\xfe]|[^\\\]]|\\.)*+\]" % first_bytes, re.DOTALL)
+    for first_bytes in (rb"\x81-\xfe", rb"\x81-\x9f\xe0-\xfc")  # GBK and Big5; Shift-JIS
+]
+# With a further value, a property, or a tree's end that no bracket follows before the next tree.
+_GOES_ON = re.compile(
+    rb"\s*+\[|[\s;(]*+(?:[A-Z][A-Za-z]*+\s*+\[|\)[^\[\]]*?(?:\(\s*+;|\Z)|[A-Za-z]*+\s*+\Z)"
+)
+_NEAR, _FAR = 1 << 8, 1 << 12  # A wrong reading may never end, so look close by first.
 
 
 class Tree(NamedTuple):
@@ -37,7 +52,7 @@ def trees(stream: text.Stream, name: str) -> Iterator[Tree | Reject]:
     chunks, data, at, line, reported = text.utf8(stream), b"", 0, 1, False
     while True:
         start = _START.search(data, at)
-        stray = MOVE.search(data, at, start.start() if start else len(data))
+        stray = _MOVE.search(data, at, start.start() if start else len(data))
         if stray and not reported:
             reason = "moves stand outside any game, so a parenthesis or a bracket is misplaced"
             yield Reject(
@@ -74,7 +89,7 @@ def _parse(
     branch = before_branch = branch_nodes = 0  # of the latest parenthesis
     while True:
         match = _TOKEN.match(data, at)
-        end = match and (value_end(data, match.end()) if match.lastindex == 2 else match.end())
+        end = match and (_value_end(data, match.end()) if match.lastindex == 2 else match.end())
         if not (match and end):
             junk = None if _UNFINISHED.match(data, at) else _JUNK.match(data, at)
             if fault is None and (on_main_line or not junk):
@@ -103,3 +118,23 @@ def _parse(
             value = data[match.end() : end - 1] if value is None else value
             nodes[-1].append((name, value, end - 1 - len(value) - begin))
         at = end
+
+
+def _value_end(data: bytes, start: int) -> int | None:
+    """Just after the closing bracket of a value that is not UTF-8.
+
+    In Shift-JIS, GBK and Big5 a character's second byte may be a backslash or a bracket. `CA` is
+    often absent or wrong, and names get cut mid-character, so each value is judged by its own
+    bytes: it ends at the first bracket, in any of these readings, after which SGF goes on.
+    """
+    for reach in (_NEAR, _FAR, len(data)):
+        plain, *others = (
+            form.match(data, start, start + reach) for form in (_ONE_BYTE, *_TWO_BYTES)
+        )
+        ends = [m.end() for m in (plain, *others) if m and _GOES_ON.match(data, m.end())]
+        # A reading that would swallow a move is less likely than a fault, which gets reported.
+        if ends and not (plain and _MOVE.search(data, plain.end(), min(ends))):
+            return min(ends)
+        if plain and reach != _NEAR:
+            return plain.end()
+    return None

@@ -1,6 +1,7 @@
 """Text as people have it → UTF-8 with plain newlines, in pieces of whole lines."""
 
 import codecs
+import json
 import re
 from collections.abc import Iterator
 from typing import Protocol
@@ -12,12 +13,6 @@ PIECE = 1 << 20
 
 _LFS_POINTER = b"version https://git-lfs"
 _HTML = re.compile(rb"\s*(<\?xml[^>]*>\s*)?<(!doctype\s+html|html|head|body)", re.IGNORECASE)
-_MARKS = (  # UTF-32 comes first, since its mark starts with UTF-16's.
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 class Stream(Protocol):
@@ -102,24 +97,13 @@ def lines(stream: Stream, name: str) -> Iterator[tuple[int, str]]:
 def utf8(stream: Stream) -> Iterator[bytes]:
     """The stream in chunks, turned into UTF-8 if it is UTF-16 or UTF-32."""
     data = stream.read(PIECE)
-    encoding = _wide_encoding(data)
-    decoder = codecs.getincrementaldecoder(encoding)("replace") if encoding else None
+    # No text starts with four zeros, but a file that a crash has damaged may.
+    encoding = json.detect_encoding(data) if any(data[:4]) else "utf-8"
+    is_wide = not encoding.startswith("utf-8")
+    decoder = codecs.getincrementaldecoder(encoding)("replace") if is_wide else None
     while True:
         last = len(data) < PIECE
         yield decoder.decode(data, last).encode() if decoder else data
         if last:
             return
         data = stream.read(PIECE)
-
-
-def _wide_encoding(head: bytes) -> str | None:
-    if head[:1] in (b"\0", b"\xfe", b"\xff"):
-        for mark, encoding in _MARKS:
-            if head.startswith(mark):
-                return encoding
-    # Without a mark, UTF-16 shows itself by a zero in every other byte.
-    if len(head) >= 8 and not any(head[1:8:2]) and all(head[0:8:2]):
-        return "utf-16-le"
-    if len(head) >= 8 and not any(head[0:8:2]) and all(head[1:8:2]):
-        return "utf-16-be"
-    return None

@@ -11,6 +11,7 @@ from loader.errors import DataError
 from loader.games import Othello
 from loader.readers import text
 from loader.readers.events import Event
+from loader.readers.format import Format, Head
 from loader.readers.records import NOT_A_MOVE, GameFilter, Record
 
 _HEADER = struct.Struct("<4xI4xB3x")  # the number of games, and the board's size or 0
@@ -22,13 +23,14 @@ _ACTIONS = np.full(256, NOT_A_MOVE)
 _ACTIONS[np.add.outer(np.arange(1, 9), np.arange(10, 90, 10)).ravel()] = np.arange(64)
 
 
-def has_header(head: bytes) -> bool:
+def _has_header(head: Head) -> bool:
     """It starts with the century, year, month and day of its making."""
-    dated = len(head) >= _HEADER.size and head[0] in (19, 20) and 1 <= head[2] <= 12
-    return dated and head[12] in (0, 8)
+    data = head.data
+    dated = len(data) >= _HEADER.size and data[0] in (19, 20) and 1 <= data[2] <= 12
+    return dated and data[12] in (0, 8)
 
 
-def read(stream: text.Stream, name: str, choice: GameFilter) -> Iterator[Record | Event]:
+def read(stream: text.Stream, name: str, wanted: GameFilter) -> Iterator[Record | Event]:
     """A bad move's "line" is the number of its game."""
     header, game = stream.read(_HEADER.size), Othello(8)
     if not header:
@@ -55,3 +57,6 @@ def read(stream: text.Stream, name: str, choice: GameFilter) -> Iterator[Record 
 def _source(game: int, moves: np.ndarray, action: int) -> tuple[int, str]:
     number, letter = divmod(int(moves[action]), 10)
     return game, f"{'abcdefgh'[letter - 1]}{number}" if 1 <= letter <= 8 else str(moves[action])
+
+
+FORMAT = Format(read, _has_header, endings=(".wtb",))

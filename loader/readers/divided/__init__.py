@@ -15,12 +15,12 @@ from loader.games.gomoku import Rule
 from loader.readers import text
 from loader.readers.divided import parse, rows
 from loader.readers.events import HEADING, Diagnostic, Event, ParsedGames, Reject, constant
-from loader.readers.records import GameFilter, not_chosen
+from loader.readers.format import Format, Head
+from loader.readers.records import GameFilter, left_out
 
 ENDING = ".board2action.txt"
 SIBLING_ENDING = ".hitted_record.txt"
 GAME = Gomoku(parse.SIZE)
-LABELLED = re.compile(r"\d\"?\s*[:;,\t]\s*\"?[a-z]\d+$", re.IGNORECASE)  # a row, not a whole game
 
 _SOLVED = {
     "to_play": constant(BLACK, np.int8),
@@ -31,14 +31,29 @@ _SOLVED = {
 _MAX_HEADINGS = 5
 _PARTS_IN_MEMORY = 16
 _OPENING = re.compile(r"([a-o]\d+(?:_[a-o]\d+)+)(?!\w)", re.IGNORECASE | re.ASCII)
+_LABELLED = re.compile(r"\d\"?\s*[:;,\t]\s*\"?[a-z]\d+$", re.IGNORECASE)
+_LIST_OF_MOVES = re.compile(r"[a-o]\d+(_[a-o]\d+)+\.txt")
 _NO_OPENING = b"?\n"
 _CUT_LABEL = re.compile(rb"\b[a-oA-O]1[ \t]*$")
 
 
-def read(stream: text.Stream, name: str, choice: GameFilter) -> Iterator[Event]:
+def is_sibling(name: str) -> bool:
+    """Whether a file, by its lower-case name, is one of the two that lie beside each file of rows.
+
+    One lists the opening. The other has rows that look like data, and are not.
+    """
+    return name.endswith(SIBLING_ENDING) or bool(_LIST_OF_MOVES.fullmatch(name))
+
+
+def has_labels(head: Head) -> bool:
+    """Whether lines end in a label, as rows do and whole games do not."""
+    return any(map(_LABELLED.search, head.lines))
+
+
+def read(stream: text.Stream, name: str, wanted: GameFilter) -> Iterator[Event]:
     """A later row can cast doubt on an earlier one's order, so positions wait for the end."""
-    if not choice.admits(GAME):
-        yield not_chosen(GAME)
+    if not wanted.admits(GAME):
+        yield left_out(GAME)
         return
     file = _File(name)
     parts: list[Positions] = []
@@ -71,7 +86,7 @@ def read(stream: text.Stream, name: str, choice: GameFilter) -> Iterator[Event]:
 
 
 def read_small(files: Sequence[tuple[bytes, str]]) -> Iterator[Event]:
-    """Half of the dataset's files have one row, so those that need no care share one call."""
+    """Half of the dataset's files have one row, so all that are clean are parsed in one call."""
     data = np.frombuffer(b"".join([content for content, _ in files]), np.uint8)
     ends = np.cumsum([len(content) for content, _ in files])
     openings = np.frombuffer(b"".join([_opening(name) for _, name in files]), np.uint8)
@@ -172,3 +187,7 @@ class _File:
     def _is_heading(self, line: str) -> bool:
         room = not self.rows_began and len(self.headings) < _MAX_HEADINGS
         return room and not rows.looks_like_a_row(line)
+
+
+# Never by content: under another name, rows are read only from a file that the user names.
+FORMAT = Format(read, lambda head: False, endings=(ENDING,))

@@ -1,0 +1,49 @@
+"""What an input format states about itself. `loader.readers.FORMATS` lists them all."""
+
+import io
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from loader.readers import text
+from loader.readers.events import Event
+from loader.readers.records import GameFilter, Record
+
+Reader = Callable[[text.Stream, str, GameFilter], Iterator[Record | Event]]
+
+
+@dataclass
+class Head:
+    """The first few kilobytes of a file, by which its format is recognised."""
+
+    data: bytes
+    expected: str | None  # the game that the user says it holds
+
+    @cached_property
+    def text(self) -> str:
+        return b"".join(text.utf8(io.BytesIO(self.data))).decode(errors="replace")
+
+    @cached_property
+    def lines(self) -> list[str]:
+        """The first few that are not blank: enough to get past a title and a header."""
+        return [bare for line in self.text.splitlines() if (bare := line.strip(' \t,;"\ufeff'))][:8]
+
+
+@dataclass(frozen=True)
+class Format:
+    """An input format.
+
+    Attributes:
+        read: Takes a file's bytes, its name and the filter. Yields a `Record` for each game.
+        recognise: Whether a file is in this format, where its ending does not say.
+        endings: A file with one of these is in this format.
+        shared_endings: A file with one of these may be, so it is worth opening.
+        file_per_game: Collections have thousands of such files, so a failed download among them is
+            one bad row, and does not stop the conversion.
+    """
+
+    read: Reader
+    recognise: Callable[[Head], bool]
+    endings: tuple[str, ...] = ()
+    shared_endings: tuple[str, ...] = ()
+    file_per_game: bool = False
