@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from loader.encodings.base import OutputSpec
 
 import loader
 from jobs.peers import plain_encodings
@@ -23,6 +22,7 @@ from loader.cli import report_errors
 from loader.dataset.layouts import boards, history_bits
 from loader.dataset.table import Positions
 from loader.encodings import ENCODINGS
+from loader.encodings.base import OutputSpec
 from loader.games import Game
 from loader.readers.events import ParsedGames
 from loader.readers.records import GameFilter, Record

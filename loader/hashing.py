@@ -51,30 +51,18 @@ def _feistel(value: uint64, bits: int, key: uint64) -> uint64:
     return (high << low_bits) | low
 
 
-@inlined
-def feistel_bits(size: int) -> int:
+@kernel
+def permute_all(values: np.ndarray, size: int, key: uint64) -> np.ndarray:
+    """Where the permutation of range(size) named by `key` sends each of int64 (n,) values."""
     bits = 6  # Any narrower, and the network would shuffle unevenly.
     while (1 << bits) < size:
         bits += 1
-    return bits
-
-
-@inlined
-def permute_in_place(values: np.ndarray, size: int, key: uint64) -> None:
-    """Replace int64 (n,) values by where the permutation of range(size) for `key` sends them."""
-    bits = feistel_bits(size)
-    for i in range(len(values)):  # A loop of its own, which the compiler can vectorise.
-        values[i] = _feistel(uint64(values[i]), bits, key)
+    result = np.empty(len(values), np.int64)
     for i in range(len(values)):
-        while values[i] >= size:  # Going on round the cycle leads back into the range.
-            values[i] = _feistel(uint64(values[i]), bits, key)
-
-
-@kernel
-def permute_all(values: np.ndarray, size: int, key: uint64) -> np.ndarray:
-    """`permute_in_place` on a copy."""
-    result = values.astype(np.int64)
-    permute_in_place(result, size, key)
+        result[i] = _feistel(uint64(values[i]), bits, key)
+    for i in range(len(values)):
+        while result[i] >= size:  # Going on round the cycle leads back into the range.
+            result[i] = _feistel(uint64(result[i]), bits, key)
     return result
 
 

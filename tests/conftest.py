@@ -33,6 +33,9 @@ from loader.synthetic import write_corpus  # noqa: E402
 from tests import reference, servers  # noqa: E402
 from tests.helpers import ROWS, small_shards  # noqa: E402
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Then its kernels run on the CPU, slowly.
+
 settings.register_profile(
     "seeded",
     derandomize=True,

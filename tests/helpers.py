@@ -1,6 +1,7 @@
 import contextlib
 import subprocess
 import sys
+import tarfile
 import time
 import warnings
 from collections import Counter
@@ -12,11 +13,16 @@ import torch
 import loader
 from loader.conversion import exchange, shuffle
 from loader.dataset import build
+from loader.dataset.snapshot import Snapshot
+from loader.storage import locate
 from tests import reference
 
 ROOT = Path(__file__).parent.parent
 ROWS = 6000
 FIELDS = ("inputs", "move", "to_play", "outcome", "has_outcome", "mask", "index")
+EXACTLY = {"rtol": 0, "atol": 0, "equal_nan": True}
+# Where Triton's kernels run: on a card, or else in its interpreter.
+TRITON = {"backend": "triton", "device": "cuda" if torch.cuda.is_available() else "cpu"}
 
 
 @contextlib.contextmanager
@@ -38,6 +44,32 @@ def convert(source, dest, **options):
         summary = loader.convert(source, dest, **{"workers": 0} | options)
     object.__setattr__(summary, "warnings", [str(warning.message) for warning in caught])
     return summary
+
+
+def write_dataset(folder, game, table, block=8192):
+    """A dataset of any table, with right checksums and no check of its content."""
+    with mock.patch.object(build, "BLOCK_POSITIONS", block):
+        shard = build.write_shard(locate(folder) / "0", "train", 0, 0, game, table)
+        described = build.describe_build("0", {}, {"rejected": 0}, [shard])
+    (folder / "manifest.json").write_bytes(build.new_manifest(game, described, 0).to_bytes())
+    return folder
+
+
+def first_block(path):
+    """A dataset's game, and its first block as a table."""
+    split = Snapshot.open(locate(path)).split("train")
+    return split.game, split.read_block(0)
+
+
+def records(path):
+    """A dataset's blocks as WebDataset yields them, undecoded. That package is not needed."""
+    found = {}
+    for shard in sorted(path.rglob("train-*.tar")):
+        with tarfile.open(shard) as archive:
+            for member in archive:
+                key, _, name = member.name.partition(".")
+                found.setdefault(key, {})[name] = archive.extractfile(member).read()
+    return list(found.values())
 
 
 def cli(*arguments, **options):
@@ -84,8 +116,8 @@ def assert_same(batches, others):
     assert len(batches) == len(others) > 0
     for batch, other in zip(batches, others, strict=True):
         for field in FIELDS:
-            torch.testing.assert_close(getattr(batch, field), getattr(other, field), rtol=0, atol=0)
-        torch.testing.assert_close(batch.extras, other.extras, rtol=0, atol=0)
+            torch.testing.assert_close(getattr(batch, field), getattr(other, field), **EXACTLY)
+        torch.testing.assert_close(batch.extras, other.extras, **EXACTLY)
 
 
 def wait_until(condition, seconds=120):

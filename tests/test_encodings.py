@@ -7,11 +7,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from loader.encodings.base import OutputSpec
 
 import loader
 from jobs.peers import plain_encodings as plain
 from loader.encodings import find_encoding
+from loader.encodings.base import OutputSpec
 from loader.encodings.othello import pattern_tables
 from loader.games import Breakthrough, Othello
 from tests import reference

@@ -13,10 +13,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from loader.encodings.base import DTYPES
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import loader
+from loader.encodings.base import DTYPES
 from loader.encodings.buffers import Buffers
 from tests import reference
 from tests.helpers import FIELDS, ROWS, assert_same, convert, files, python, whole

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from loader.encodings.base import DTYPES
 
 import loader
 from loader.encodings import ENCODINGS
+from loader.encodings.base import DTYPES
 from tests.helpers import assert_same
 
 pytestmark = pytest.mark.gpu

@@ -90,11 +90,11 @@ def test_the_order_is_pinned():
     sizes = np.array([8192] * 100 + [77])
     order = Order(sizes, lanes=64, seed=5, epoch=3, shuffle=True)
     runs = order.runs(range(0, order.positions, 3000), 1000, rank=1, world_size=3)
-    keys = order.row_keys(np.arange(101))
+    keys = [np.uint64(order.row_key(block)) for block in range(101)]
     rows = [permute_all(np.arange(n), n, key) for n, key in zip(sizes, keys, strict=True)]
     row = np.concatenate([rows[b][first : first + n] for b, first, n, _ in zip(*runs, strict=True)])
     block, mask = np.repeat(runs.block, runs.length), np.repeat(runs.real, runs.length)
-    symmetry = (hash_all(block * 8192 + row, order.symmetry_key) % 8).astype(int)
+    symmetry = (hash_all(block * 8192 + row, np.uint64(order.symmetry_key)) % 8).astype(int)
     everything = np.stack([block, row, mask, symmetry]).astype("<i8")
     assert hashlib.sha256(everything.tobytes()).hexdigest()[:16] == "f06789fe68673820"
 

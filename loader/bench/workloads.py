@@ -14,11 +14,13 @@ from loader.dataset.schema import HISTORY_LENGTH
 from loader.dataset.snapshot import Snapshot
 from loader.encodings.base import OutputSpec
 from loader.encodings.planes import Planes
+from loader.feed import pipeline
 from loader.feed.assembler import Assembler
 from loader.feed.backends import BACKENDS
 from loader.feed.backends.base import Backend
+from loader.feed.blocks import BlockSource
 from loader.feed.order import Order
-from loader.feed.pipeline import Pipeline, Sampling
+from loader.feed.pipeline import Sampling
 from loader.storage import locate
 
 Batches = Generator[Any, None, None]
@@ -51,22 +53,20 @@ class Workloads:
         encoding = Planes().bound(OutputSpec(self.game, torch.device(device)).resolved())
         return BACKENDS[name](Assembler(encoding, self.split.types), HISTORY_LENGTH)
 
-    def pipelines(self, batch_size: int) -> Iterator[Pipeline]:
-        """One for each epoch."""
-        split, sampling = self.split, Sampling(batch_size, 0, 1, augment=True)
+    def epochs(self, batch_size: int) -> Iterator[Sampling]:
+        split = self.split
         for epoch in itertools.count():
             order = Order(split.block_sizes, split.lanes, 0, epoch, shuffle=True)
-            yield Pipeline(split, order, sampling, range(0, split.positions, batch_size))
+            yield Sampling(order, range(0, split.positions, batch_size), batch_size, 0, 1, True)
 
     def raw(self, batch_size: int) -> Batches:
         """Samples that are shuffled and gathered on the host, but not encoded."""
-        backend = self.backend("numba")
-        for pipeline in self.pipelines(batch_size):
-            with pipeline.gathered(backend) as segments:
+        source = BlockSource(self.split, self.backend("numba"))
+        for sampling in self.epochs(batch_size):
+            with pipeline.gathered(source, sampling) as segments:
                 for samples, length in segments:
-                    yield from (
-                        samples.slice(i, i + batch_size) for i in range(0, length, batch_size)
-                    )
+                    for start in range(0, length, batch_size):
+                        yield samples.slice(start, start + batch_size)
 
     def host_side(self, batch_size: int) -> Batches:
         """All that a feed for an accelerator does before the copy."""

@@ -79,6 +79,10 @@ class Encoding(ABC):
         """The same on the CPU, where a Numba kernel may do better."""
         return self.on_device(torch.from_numpy(history), torch.from_numpy(to_play))
 
+    def on_triton(self, history: Tensor, to_play: Tensor) -> Tensor:
+        """The same where Triton can be used, and a kernel of its own may do better."""
+        return self.on_device(history, to_play)
+
     def extras(self, history: Tensor, to_play: Tensor) -> dict[str, Tensor]:
         """What it adds to `Batch.extras`, from the same arguments as `on_device`."""
         return {}

@@ -183,6 +183,11 @@ class OthelloFeatures(_Staged):
         counts[:, -1] &= 1
         return counts.to(self.output.dtype)
 
+    def on_triton(self, history: Tensor, to_play: Tensor) -> Tensor:
+        from loader.encodings.othello_triton import features
+
+        return features(history).to(self.output.dtype)
+
     def _forth(self, discs: Tensor) -> Tensor:
         return (discs << self._steps) & self._ahead
 

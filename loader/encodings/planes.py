@@ -34,9 +34,9 @@ class Planes(Encoding):
     def set_up(self) -> None:
         self._ages = self.output.constant(1 << np.arange(HISTORY_LENGTH, dtype=np.uint8)[:, None])
         self._buffers = Buffers()
-        # The kernel writes the bits of a one as an integer, and so serves every dtype.
+        # Kernels write the bits of a one as an integer, and so serve every dtype.
         one = torch.ones(1, dtype=self.output.dtype, device="cpu").view(torch.uint8).numpy()
-        self._one = one.view(f"i{len(one)}")[0]
+        self.one = one.view(f"i{len(one)}")[0]
 
     def shape(self, game: Game) -> tuple[int, ...]:
         return PLANES, game.size, game.size
@@ -61,7 +61,7 @@ class Planes(Encoding):
         planes, threads = self._buffer(batch), min(self._threads, batch // _SAMPLES_A_THREAD)
 
         def write(part: slice) -> None:
-            _write(history[part], to_play[part], self._one, planes[part].ravel(), channels_last)
+            _write(history[part], to_play[part], self.one, planes[part].ravel(), channels_last)
 
         if threads <= 1:
             write(slice(None))
@@ -74,7 +74,7 @@ class Planes(Encoding):
         return self._as_planes(planes)
 
     def _buffer(self, batch: int) -> np.ndarray:
-        return self._buffers.take((batch, PLANES * self.output.game.num_cells), self._one.dtype)
+        return self._buffers.take((batch, PLANES * self.output.game.num_cells), self.one.dtype)
 
     def _as_planes(self, array: np.ndarray) -> Tensor:
         flat, size = torch.from_numpy(array).view(self.output.dtype), self.output.game.size

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from loader.batch import Batch
+from loader.compiled import kernel
 from loader.dataset.schema import ColumnTypes, Role, column, served_dtype
 from loader.dataset.table import Arrays, Positions
 from loader.encodings.base import Encoding
@@ -48,17 +49,17 @@ class Assembler:
     def finalise(self, samples: Positions) -> Positions:
         """Give gathered samples' columns the dtypes and the moves that a batch has."""
         columns = {
-            name: samples[name].astype(served.dtype, copy=False)
+            name: samples.columns[name].astype(served.dtype, copy=False)
             for name, served in self.served.items()
+            if not column(name).holds_moves
         }
-        _, symmetries, num_moves = self.move_maps.shape
-        maps = samples.scratch["symmetry"] + symmetries * (samples.columns["to_play"] == WHITE)
-        starts = maps * num_moves
+        columns = {k: v if v.ndim else np.full(len(samples), v) for k, v in columns.items()}
         for name, moves in samples.columns.items():
             if column(name).holds_moves:
-                lengths = column(name).lengths
-                of_moves = np.repeat(starts, samples[lengths]) if lengths else starts
-                columns[name] = self.move_maps.take(of_moves + moves)
+                frame = [columns["to_play"], samples.scratch["symmetry"]]
+                if lengths := column(name).lengths:
+                    frame = [values.repeat(samples[lengths]) for values in frame]
+                columns[name] = _turned(moves, *frame, self.move_maps)
         return samples.with_columns(**columns)
 
     def arrays(self, samples: Positions) -> Arrays:
@@ -88,6 +89,16 @@ class Assembler:
             extras |= self.encoding.extras(history, columns["to_play"])
         labels = {name: columns[name] for name in self._labels}
         return Batch(inputs=inputs, index=index, mask=mask, extras=extras, **labels)
+
+
+@kernel
+def _turned(
+    moves: np.ndarray, to_play: np.ndarray, symmetry: np.ndarray, move_maps: np.ndarray
+) -> np.ndarray:
+    turned = np.empty(len(moves), np.int64)
+    for i in range(len(moves)):
+        turned[i] = move_maps[np.uint8(to_play[i] == WHITE), symmetry[i], moves[i]]
+    return turned
 
 
 def torch_dtype(dtype: np.dtype) -> torch.dtype:

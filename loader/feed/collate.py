@@ -20,8 +20,7 @@ from loader.encodings.planes import Planes
 from loader.errors import DataError, UsageError, check_choice
 from loader.feed.assembler import Assembler
 from loader.feed.backends import choose_backend
-from loader.feed.backends.base import Backend, default_threads
-from loader.feed.gather import all_rows
+from loader.feed.backends.base import Backend, TableBatcher, default_threads
 from loader.games import BLACK, WHITE
 
 Record = Mapping[str, Any]
@@ -80,17 +79,15 @@ def _collate_blocks(
         raise UsageError(f"The records mix {' and '.join(sorted(map(str, games)))}.")
     types = common_types([table.types for _, table in tables])
     output = OutputSpec(games.pop(), device, dtype).resolved()
-    made = _backend(kind, output, tuple(types.items()), default_threads())
-    stored = made.store([(first, table.astype(types)) for first, table in tables])
-    return made.whole_batch(all_rows(stored))
+    return _planes_batcher(kind, output, tuple(types.items()), default_threads())(tables)
 
 
 @functools.lru_cache(maxsize=8)
-def _backend(
+def _planes_batcher(
     kind: type[Backend], output: OutputSpec, types: tuple[tuple[str, ColumnType], ...], threads: int
-) -> Backend:
-    """Kept for its recycled memory, and since copying tables to a device makes the host wait."""
-    return kind(Assembler(Planes(threads).bound(output), dict(types)), HISTORY_LENGTH)
+) -> TableBatcher:
+    """Kept, since it has recycled memory, and tables that made the host wait to copy."""
+    return TableBatcher(kind(Assembler(Planes(threads).bound(output), dict(types)), HISTORY_LENGTH))
 
 
 def _collate_positions(records: list[Record], device: torch.device, dtype: torch.dtype) -> Batch:

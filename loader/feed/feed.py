@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any
@@ -15,13 +16,14 @@ from loader.dataset.snapshot import Snapshot
 from loader.encodings import find_encoding
 from loader.encodings.base import DTYPES, Encoding, OutputSpec, checked_device
 from loader.errors import UsageError, check_bool, check_choice, check_int, warn
-from loader.feed import ranks
+from loader.feed import pipeline, ranks
 from loader.feed.assembler import Assembler
 from loader.feed.backends import choose_backend
 from loader.feed.backends.base import Backend, default_threads
+from loader.feed.blocks import BlockSource
 from loader.feed.cursor import Cursor, Pass, pack_state, unpack_state
 from loader.feed.order import Order
-from loader.feed.pipeline import Pipeline, Sampling
+from loader.feed.pipeline import Sampling
 from loader.feed.workers import SharedCursor, refuse_batching_twice
 from loader.storage import TIMEOUT, PathLike, locate
 
@@ -45,9 +47,10 @@ class Feed(IterableDataset[Batch]):
         dtype: Of the planes: float32, float16, bfloat16, uint8 or bool.
         rank, world_size: By default from torch.distributed, else from the launcher's environment.
         channels_last: Give the planes in that memory format.
-        backend: "numba" (CPU only) or "torch". By default Numba wherever it can be used.
+        backend: "numba" (the default on the CPU), "triton" (the default on CUDA) or "torch".
         threads: That encode for Numba. By default torch's own number, up to four.
         timeout: Seconds of silence from a server after which a read is tried again.
+        resident: Read the whole split once, and keep it in the device's memory.
     """
 
     def __init__(
@@ -70,6 +73,7 @@ class Feed(IterableDataset[Batch]):
         backend: str | None = None,
         threads: int | None = None,
         timeout: float = TIMEOUT,
+        resident: bool = False,
     ) -> None:
         check_choice("dtype", dtype, DTYPES)
         if not (isinstance(timeout, int | float) and timeout > 0):
@@ -83,6 +87,7 @@ class Feed(IterableDataset[Batch]):
             check_bool("augment", augment),
         )
         self._drop_last = check_bool("drop_last", drop_last)
+        self._resident = check_bool("resident", resident)
         self._explicit_rank = ranks.explicit_rank(rank, world_size)
         self._pickled_rank = (0, 1)
         self._unpickled_in = 0  # a process id
@@ -93,7 +98,7 @@ class Feed(IterableDataset[Batch]):
         channels_last = check_bool("channels_last", channels_last)
         self._output = OutputSpec(snapshot.game, checked_device(device), dtype, channels_last)
         self._backend_type = choose_backend(backend, self._output.device)
-        self._backend: Backend | None = None
+        self._source: BlockSource | None = None
         self._cursor = SharedCursor(self._shuffle)
 
     @property
@@ -180,7 +185,7 @@ class Feed(IterableDataset[Batch]):
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned DataLoader worker has no process group to ask.
-        return vars(self) | {"_pickled_rank": self._rank_and_world(), "_backend": None}
+        return vars(self) | {"_pickled_rank": self._rank_and_world(), "_source": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _unpickled_in=os.getpid())
@@ -220,13 +225,23 @@ class Feed(IterableDataset[Batch]):
         worker = get_worker_info()
         return [worker.id, worker.num_workers, self._global_batch] if worker else None
 
-    def _current_backend(self) -> Backend:
-        """Kept from epoch to epoch, with its tables and its recycled memory."""
+    def _block_source(self, sampling: Sampling) -> BlockSource:
+        """Kept from epoch to epoch, with the backend's tables and recycled memory."""
         output = self._output.resolved()
-        if self._backend is None or self._backend.output != output:
+        if self._source is None or self._source.backend.output != output:
+
+            def first_batch(backend: Backend) -> Batch:
+                one_step = dataclasses.replace(sampling, steps=sampling.steps[:1])
+                (batch,) = pipeline.batches(BlockSource(self._split, backend), one_step, 1)
+                return batch
+
             assembler = Assembler(self._encoding.bound(output), self._split.types)
-            self._backend = self._backend_type(assembler, self._history)
-        return self._backend
+            backend = self._backend_type(assembler, self._history).verified(first_batch)
+            source = BlockSource(self._split, backend)
+            if self._resident:
+                source.make_resident()
+            self._source = source
+        return self._source
 
     def _batches(self, begun: Pass | None) -> Generator[Batch, None, None]:
         split, global_batch = self._split, self._global_batch
@@ -234,10 +249,12 @@ class Feed(IterableDataset[Batch]):
         steps, end = self._steps(this.start, this.stride), self._end
         if end <= 0:
             warn(f"drop_last leaves no step: {self!r} is less than one global batch.")
+        if not steps:
+            return
         order = Order(split.block_sizes, split.lanes, self._seed, this.epoch, self._shuffle)
-        sampling = Sampling(self._batch_size, *self._rank_and_world(), self._augment)
-        pipeline = Pipeline(split, order, sampling, steps)
-        made = pipeline.batches(self._current_backend(), self._threads or default_threads())
+        sampling = Sampling(order, steps, self._batch_size, *self._rank_and_world(), self._augment)
+        threads = self._threads or default_threads()
+        made = pipeline.batches(self._block_source(sampling), sampling, threads)
         try:
             for step in steps:
                 batch = next(made)
@@ -257,9 +274,15 @@ class Iteration(Iterator[Batch]):
 
     def __init__(self, batches: Generator[Batch, None, None], cursor: Cursor) -> None:
         self._batches, self._cursor, self._exhausted = batches, cursor, False
-        self._failure = ""
+        self._failure, self._process = "", 0
 
     def __next__(self) -> Batch:
+        self._process = self._process or os.getpid()
+        if self._process != os.getpid():  # It would wait for ever for threads that it lacks.
+            raise UsageError(
+                "This iteration began in another process, whose threads a fork does not copy. "
+                "Start a new one here: iterate the feed again."
+            )
         if self._failure:  # Ending quietly would pass for the end of the epoch.
             raise UsageError(
                 f"This iteration ended with {self._failure}. To go on from where it was, call "

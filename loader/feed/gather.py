@@ -1,8 +1,7 @@
 """Choosing samples from blocks, and gathering them on the host.
 
 A feed works on a *segment* at a time: enough consecutive steps that Python's cost for each block
-vanishes. Blocks stay as they were stored. A kernel finds them by their addresses, so that one call
-can copy from any number of them.
+vanishes. Kernels find blocks by their addresses, so that one call can copy from any number of them.
 """
 
 from dataclasses import dataclass
@@ -13,18 +12,16 @@ from numpy import uint64
 
 from loader.compiled import copy_from, kernel
 from loader.dataset.schema import ColumnTypes, column
-from loader.dataset.table import STRIDE, Positions, as_words
+from loader.dataset.table import Positions, as_words
 from loader.feed.order import Runs
-from loader.hashing import keyed_hash, permute_in_place
+from loader.hashing import keyed_hash, permute_all
 
 
 class Block(NamedTuple):
-    """A verified block, in the host's memory or a device's."""
+    """A block as a backend's kernels see it during one epoch."""
 
-    first: int  # the index of its first position
-    size: int
-    addresses: list[int]  # of the arrays that `Slots` lists
-    memory: Any  # whatever keeps those alive
+    words: list[int]  # the addresses of the arrays that `Slots` lists, then what the backend adds
+    memory: Any  # whatever keeps those addresses valid
 
 
 class Slots:
@@ -36,79 +33,91 @@ class Slots:
         self.columns = {name: slot for slot, name in enumerate(stored)}
         self.offsets = {name: slot for slot, name in enumerate(lengths, len(stored))}
 
-    def arrays(self, table: Positions) -> list[np.ndarray]:
-        return [*map(table.columns.__getitem__, self.columns), *map(table.offsets, self.offsets)]
+    def __len__(self) -> int:
+        return len(self.columns) + len(self.offsets)
 
 
 @dataclass(frozen=True)
 class Segment:
-    """Which samples to take from which blocks. By default none is shuffled or turned."""
+    """Which samples to take from which blocks, and how to choose their symmetries."""
 
     blocks: list[Block]
     runs: Runs  # with the blocks numbered as in that list
-    row_keys: np.ndarray | None = None  # uint64 (blocks,): what shuffles each block's rows
-    symmetry_key: uint64 = uint64(0)  # noqa: RUF009
     symmetries: int = 1  # how many to choose from: a power of two
+    symmetry_key: int = 0
 
     def __len__(self) -> int:
         return int(self.runs.length.sum())
 
+    @staticmethod
+    def of_all_rows(blocks: list[Block], sizes: list[int]) -> "Segment":
+        numbers = np.arange(len(sizes))
+        return Segment(blocks, Runs(numbers, 0 * numbers, np.array(sizes), numbers >= 0))
 
-def all_rows(blocks: list[Block]) -> Segment:
-    sizes = np.array([block.size for block in blocks])
-    runs = Runs(np.arange(len(sizes)), np.zeros_like(sizes), sizes, np.ones(len(sizes), np.bool_))
-    return Segment(blocks, runs)
+
+def host_block(table: Positions, first: int, row_key: int | None, slots: Slots) -> Block:
+    """Shuffled now, while it is in the processor's cache, a block is later only copied in runs."""
+    rows = np.arange(len(table))
+    if row_key is not None:
+        rows = permute_all(rows, len(rows), uint64(row_key))
+        table = table.take(rows)
+    arrays = [*map(table.__getitem__, slots.columns), *map(table.offsets, slots.offsets)]
+    arrays.append(rows + first)
+    return Block([array.ctypes.data for array in arrays], arrays)
 
 
 def gather(segment: Segment, types: ColumnTypes, slots: Slots) -> Positions:
-    """The samples in order, from blocks on the host, with the scratch index, mask and symmetry."""
-    runs, blocks = segment.runs, segment.blocks
-    firsts, sizes = np.array([block[:2] for block in blocks]).T.copy()
-    addresses = np.array([block.addresses for block in blocks]).T.copy()  # (slots, blocks)
-    keys = np.empty(0, np.uint64) if segment.row_keys is None else segment.row_keys
-    rows = _rows(runs.block, runs.first, runs.length, sizes, keys)
-    owners = np.repeat(runs.block, runs.length)
+    """The samples of `host_block`s in order, with the scratch columns index, mask and symmetry."""
+    block, first, length, real = segment.runs
+    addresses = np.array([each.words for each in segment.blocks]).T.copy()  # (arrays, blocks)
+    entries = {
+        lengths: _entries_of_runs(addresses[slot], block, first, length)
+        for lengths, slot in slots.offsets.items()
+    }
 
-    def fixed_width(slot: int, dtype: str, shape: tuple[int, ...] = ()) -> np.ndarray:
-        values = np.empty((len(rows), *shape), dtype)
-        _gather_fixed(addresses[slot], owners, rows, as_words(values).ravel())
+    def copied(slot: int, dtype: str, shape: tuple[int, ...], lengths: str | None) -> np.ndarray:
+        starts, counts = entries[lengths] if lengths else (first, length)
+        values = np.empty((int(counts.sum()), *shape), dtype)
+        width = int(np.prod(shape))
+        _copy_runs(addresses[slot], block, starts, counts, width, as_words(values).ravel())
         return values
 
     columns = {
-        name: np.array(held.constant, held.dtype)
-        if held.constant is not None
-        else fixed_width(slots.columns[name], held.dtype, held.shape)
+        name: copied(slots.columns[name], held.dtype, held.shape, column(name).lengths)
+        if held.constant is None
+        else np.array(held.constant, held.dtype)
         for name, held in types.items()
-        if not column(name).lengths
     }
-    for name, held in types.items():
-        if lengths := column(name).lengths:
-            offsets, counts = slots.offsets[lengths], columns[lengths]
-            values = np.empty(int(counts.sum()) + STRIDE, held.dtype)
-            where = (addresses[slots.columns[name]], addresses[offsets], sizes, owners)
-            _gather_ragged(*where, fixed_width(offsets, "int64"), counts, as_words(values))
-            columns[name] = values[:-STRIDE]
-
-    index = firsts[owners] + rows
-    symmetry = _symmetries(index, segment.symmetries, segment.symmetry_key)
-    mask = np.repeat(runs.real, runs.length)
-    return Positions(columns, {"index": index, "mask": mask, "symmetry": symmetry})
+    index = copied(len(slots), "int64", (), None)
+    symmetry = _symmetries(index, segment.symmetries, uint64(segment.symmetry_key))
+    return Positions(columns, {"index": index, "mask": real.repeat(length), "symmetry": symmetry})
 
 
 @kernel
-def _rows(
-    block: np.ndarray, first: np.ndarray, length: np.ndarray, sizes: np.ndarray, keys: np.ndarray
-) -> np.ndarray:
-    """int64 (n,): each sample's row in its block. With no keys, blocks are not shuffled."""
-    rows, end = np.empty(length.sum(), np.int64), 0
+def _entries_of_runs(
+    offsets: np.ndarray, block: np.ndarray, first: np.ndarray, length: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Where each run starts in a ragged column, and how many entries it has there."""
+    starts, stops = np.empty_like(first), np.empty_like(first)
     for run in range(len(block)):
-        of_run = rows[end : end + length[run]]
-        for i in range(len(of_run)):
-            of_run[i] = first[run] + i
-        if len(keys):
-            permute_in_place(of_run, sizes[block[run]], keys[block[run]])
-        end += length[run]
-    return rows
+        copy_from(starts, run, offsets[block[run]], first[run], 1)
+        copy_from(stops, run, offsets[block[run]], first[run] + length[run], 1)
+    return starts, stops - starts
+
+
+@kernel
+def _copy_runs(
+    addresses: np.ndarray,
+    block: np.ndarray,
+    starts: np.ndarray,
+    counts: np.ndarray,
+    width: int,
+    values: np.ndarray,
+) -> None:
+    end = 0
+    for run in range(len(block)):
+        copy_from(values, end, addresses[block[run]], starts[run] * width, counts[run] * width)
+        end += counts[run] * width
 
 
 @kernel
@@ -117,39 +126,3 @@ def _symmetries(index: np.ndarray, count: int, key: uint64) -> np.ndarray:
     for i in range(len(index)):
         result[i] = keyed_hash(index[i], key) & uint64(count - 1)
     return result
-
-
-@kernel
-def _gather_fixed(
-    addresses: np.ndarray, owners: np.ndarray, rows: np.ndarray, values: np.ndarray
-) -> None:
-    width = len(values) // len(rows)
-    if width == 1:  # Known to the compiler, this width makes each copy a single instruction.
-        for i in range(len(rows)):
-            copy_from(values, i, addresses[uint64(owners[i])], rows[i], 1)
-    else:
-        for i in range(len(rows)):
-            copy_from(values, i * width, addresses[uint64(owners[i])], rows[i] * width, width)
-
-
-@kernel
-def _gather_ragged(
-    addresses: np.ndarray,
-    offset_addresses: np.ndarray,
-    sizes: np.ndarray,
-    owners: np.ndarray,
-    starts: np.ndarray,
-    lengths: np.ndarray,
-    values: np.ndarray,
-) -> None:
-    totals, end = np.empty(len(sizes), np.int64), 0
-    for block in range(len(sizes)):
-        copy_from(totals, block, offset_addresses[block], sizes[block], 1)
-    for i in range(len(starts)):
-        owner, length = uint64(owners[i]), np.int64(lengths[i])
-        # A copy of fixed length is a single instruction. The next sample overwrites the excess.
-        if length <= STRIDE and starts[i] + STRIDE <= totals[owner]:
-            copy_from(values, end, addresses[owner], starts[i], STRIDE)
-        else:
-            copy_from(values, end, addresses[owner], starts[i], length)
-        end += int(length)

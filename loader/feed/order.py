@@ -33,14 +33,14 @@ class Order:
     ) -> None:
         self.positions = int(block_sizes.sum())
         self._lanes = lanes if shuffle else 1
-        self.shuffle = shuffle
+        self._shuffle = shuffle
         self._blocks = np.arange(len(block_sizes))
         if shuffle:
             keys = hash_all(self._blocks, derive_key("blocks", seed, epoch))
             self._blocks = np.argsort(keys)  # The hash is one-to-one, so there are no ties.
         self._starts = np.concatenate([[0], np.cumsum(block_sizes[self._blocks])])
         self._row_key = derive_key("rows", seed, epoch)
-        self.symmetry_key = derive_key("symmetries", seed, epoch)
+        self.symmetry_key = int(derive_key("symmetries", seed, epoch))
 
     def runs(self, steps: range, batch_size: int, rank: int, world_size: int) -> Runs:
         """One rank's samples in the global batches that start at the places `steps`."""
@@ -51,9 +51,9 @@ class Order:
         )
         return Runs(self._blocks[at], first, length, real)
 
-    def row_keys(self, blocks: np.ndarray) -> np.ndarray:
-        """uint64 (b,): the keys of the permutations that shuffle these blocks' rows."""
-        return hash_all(blocks, self._row_key)
+    def row_key(self, block: int) -> int | None:
+        """Of the permutation that shuffles this block's rows, if they are shuffled."""
+        return int(hash_all(np.array([block]), self._row_key)[0]) if self._shuffle else None
 
 
 @kernel

@@ -1,18 +1,36 @@
 """The backends, and which one serves a device."""
 
+import importlib.util
+import os
+
 import torch
 
 from loader.errors import UsageError, check_choice
 from loader.feed.backends.base import Backend
 from loader.feed.backends.numba_backend import NumbaBackend
 from loader.feed.backends.torch_backend import TorchBackend
+from loader.feed.backends.triton_backend import TritonBackend
 
-BACKENDS: dict[str, type[Backend]] = {kind.name: kind for kind in (NumbaBackend, TorchBackend)}
+_KINDS: tuple[type[Backend], ...] = (NumbaBackend, TorchBackend, TritonBackend)
+BACKENDS = {kind.name: kind for kind in _KINDS}
 
 
 def choose_backend(name: str | None, device: torch.device) -> type[Backend]:
     """The one that is named, if it can run on the device, or else the fastest that can."""
     check_choice("backend", name, (None, *BACKENDS))
+    if name is None:
+        if device.type == "cuda" and importlib.util.find_spec("triton"):
+            return TritonBackend
+        return NumbaBackend if device.type == "cpu" else TorchBackend
     if name == "numba" and device.type != "cpu":
         raise UsageError(f"backend='numba' runs on the CPU only, not on {device}.")
-    return BACKENDS[name or ("numba" if device.type == "cpu" else "torch")]
+    if name == "triton":
+        interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+        if device.type != "cuda" and not interpreted:
+            raise UsageError(f"backend='triton' runs on CUDA only, not on {device}.")
+        if not importlib.util.find_spec("triton"):
+            raise UsageError(
+                "backend='triton' needs Triton, which comes with torch's CUDA builds for Linux. "
+                "Install it, or use backend='torch'."
+            )
+    return BACKENDS[name]

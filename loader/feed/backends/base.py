@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,8 +11,9 @@ import torch
 from loader.batch import Batch
 from loader.dataset.table import Positions
 from loader.feed.assembler import Assembler
-from loader.feed.gather import Block, Segment, Slots, gather
+from loader.feed.gather import Block, Segment, Slots, gather, host_block
 
+_NOTHING = contextlib.nullcontext()
 _MOST_THREADS = 4  # Memory is the limit by then, and each thread holds a batch.
 
 
@@ -21,7 +22,10 @@ def default_threads() -> int:
 
 
 class Backend(ABC):
-    """A batch takes four steps. `store` and `gather` work on the host unless they are overridden.
+    """Samples pass through `keep`, `block`, `gather`, `prepare` and `finish`, in that order.
+
+    The first three work on the host unless they are overridden, and give `prepare` a table of
+    samples whose labels and extras are final.
 
     Args:
         history: How many boards to show.
@@ -38,16 +42,16 @@ class Backend(ABC):
 
     @property
     def block_device(self) -> torch.device:
-        """Where `store` keeps blocks."""
+        """Where `keep` puts blocks."""
         return torch.device("cpu")
 
-    def store(self, tables: Sequence[tuple[int, Positions]]) -> list[Block]:
-        """Put blocks, each given with its first index, where `gather` can reach them."""
-        blocks = []
-        for first, table in tables:
-            arrays = self.slots.arrays(table)
-            blocks.append(Block(first, len(table), [a.ctypes.data for a in arrays], arrays))
-        return blocks
+    def keep(self, table: Positions) -> Any:
+        """A verified block in a form that can serve any number of epochs."""
+        return table
+
+    def block(self, kept: Any, first: int, row_key: int | None) -> Block:
+        """That block for one epoch. It starts at index `first`, and the key shuffles its rows."""
+        return host_block(kept, first, row_key, self.slots)
 
     def gather(self, segment: Segment) -> Any:
         """The work that is done once for all of a segment's batches."""
@@ -68,9 +72,29 @@ class Backend(ABC):
     def finish(self, prepared: Any) -> Batch:
         """The rest, on the caller's thread and stream."""
 
-    def whole_batch(self, segment: Segment) -> Batch:
-        """All of a segment's samples, made on this thread."""
-        return self.finish(self.prepare(self.gather(segment), 0, len(segment)))
+    def verified(self, first_batch: Callable[["Backend"], Batch]) -> "Backend":
+        """This backend or, if it cannot be trusted with `first_batch`, another."""
+        return self
+
+
+class TableBatcher:
+    """Makes one batch of whole tables, in order and not augmented, on the caller's thread."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self._verified = backend, False
+
+    def __call__(self, tables: Sequence[tuple[int, Positions]]) -> Batch:
+        """Each table comes after the index of its first position."""
+
+        def batch(backend: Backend) -> Batch:
+            types = backend.assembler.types
+            blocks = [backend.block(backend.keep(t.astype(types)), at, None) for at, t in tables]
+            segment = Segment.of_all_rows(blocks, [len(table) for _, table in tables])
+            return backend.finish(backend.prepare(backend.gather(segment), 0, len(segment)))
+
+        if not self._verified:
+            self._backend, self._verified = self._backend.verified(batch), True
+        return batch(self._backend)
 
 
 class CopyStream:
@@ -80,14 +104,14 @@ class CopyStream:
         self._device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
+    def on_device(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.cuda.device(self._device) if self._stream else _NOTHING
+
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Make, fill and send buffers inside this."""
-        if self._stream is None:
-            yield
-            return
         # Selecting the device keeps pinning from making a context on GPU 0.
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+        with self.on_device(), torch.cuda.stream(self._stream) if self._stream else _NOTHING:
             yield
 
     def buffer(self, size: int) -> torch.Tensor:
