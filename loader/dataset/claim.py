@@ -1,7 +1,15 @@
 """One conversion at a time in a destination, on stores that have no locks.
 
 A conversion writes a claim file, then looks for others; if it sees none, any later rival will see
-its own. It renews the file while it lives, so a claim that stops changing has been abandoned.
+its own. It renews the file while it lives, so a claim that stops changing may be taken over.
+
+Its owner may only be stalled, and wake at any point. So the two actions that could harm a successor
+are first announced in a file, and only then is the claim confirmed:
+
+- New content is staged, and then moved into place. A successor deletes what others have staged,
+  which makes a late move fail.
+- Files to be deleted are listed. No store can make a late deletion fail, so a successor does not
+  use those files for as long as the list is there.
 """
 
 import contextlib
@@ -13,8 +21,9 @@ import secrets
 import socket
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Self
+from typing import NoReturn, Self
 
 from loader.errors import MissingError, StorageError
 from loader.storage import WritablePath
@@ -23,7 +32,7 @@ PREFIX = ".board-loader-claim-"
 RENEW_SECONDS = 2.0
 ABANDONED_SECONDS = 20.0
 
-_NAME = re.compile(re.escape(PREFIX) + "[0-9a-f]+")
+_STAGED, _DELETING = ".staged", ".deleting"  # These follow the name of a claim's file.
 
 
 class Claim:
@@ -36,14 +45,16 @@ class Claim:
     def __enter__(self) -> Self:
         try:
             while True:
-                for rival in self._rivals():
+                for rival in self._of_others():
                     self._outwait(rival)
                 self._write()
-                if not self._rivals():
+                if not self._of_others():
                     break
                 self.file.delete()  # Two started at once. Both step back, for different times.
                 time.sleep(random.SystemRandom().uniform(0, 1))
             self._renewer.start()
+            for staged in self._of_others(_STAGED):
+                staged.delete()
         except BaseException:
             self.__exit__()
             raise
@@ -57,18 +68,66 @@ class Claim:
             self.file.delete()
 
     def confirm(self) -> None:
-        """Call before changing what readers see."""
         # A renewal that stalled may bring back a claim that was taken over, so look for rivals too.
-        if not self.file.exists() or self._rivals():
-            raise StorageError(
-                f"{self._folder} was taken over by another conversion while this one was stalled. "
-                "Run the same command again when that has ended."
-            )
+        if not self.file.exists() or self._of_others():
+            self.taken_over()
 
-    def _rivals(self) -> list[WritablePath]:
-        found = self._folder.walk(lambda name: bool(_NAME.fullmatch(name)))
-        files = [self._folder.at(file.path) for file in found if file.path != self.file.path]
-        return [file for file in files if file.path.rpartition("/")[0] == self._folder.path]
+    def taken_over(self) -> NoReturn:
+        raise StorageError(
+            f"{self._folder} was taken over by another conversion while this one was stalled. "
+            "Run the same command again when that has ended."
+        )
+
+    @contextlib.contextmanager
+    def replacing(self, target: WritablePath, data: bytes) -> Iterator[None]:
+        """Replace `target` when the block ends, unless another has had the claim since it began.
+
+        What the block checks in the folder therefore still holds at the moment of replacing.
+        """
+        with self._announced(_STAGED, data) as staged:
+            yield
+            try:
+                staged.move_to(target)
+            except MissingError:
+                self.taken_over()
+
+    def deleting(self, names: list[str]) -> contextlib.AbstractContextManager[object]:
+        """From the start of the block to its end, no successor begins to use these files."""
+        return self._announced(_DELETING, _signed(names=names))
+
+    def check_not_being_deleted(self, subfolder: str) -> None:
+        for file in self._of_others(_DELETING):
+            with contextlib.suppress(MissingError):
+                listed = file.read()
+                if _is_dead_here(listed):
+                    file.delete()
+                elif f'"{subfolder}/'.encode() in listed:
+                    raise StorageError(
+                        f"Another conversion stopped while it was deleting "
+                        f"{self._folder / subfolder}, and could yet delete what this one writes "
+                        f"there. Once that process has ended, delete {file} and run this again."
+                    )
+
+    @contextlib.contextmanager
+    def _announced(self, ending: str, data: bytes) -> Iterator[WritablePath]:
+        file = self._folder.at(self.file.path + ending)
+        try:
+            file.write(data)
+            self.confirm()
+            yield file
+        finally:
+            with contextlib.suppress(StorageError):
+                file.delete()
+
+    def _of_others(self, ending: str = "") -> list[WritablePath]:
+        """Their claims or, with an ending, their announcements of that kind."""
+        pattern = re.compile(f"{re.escape(PREFIX)}[0-9a-f]+{re.escape(ending)}")
+        paths = (file.path for file in self._folder.walk(lambda n: bool(pattern.fullmatch(n))))
+        return [
+            self._folder.at(path)
+            for path in paths
+            if path != self.file.path + ending and path.rpartition("/")[0] == self._folder.path
+        ]
 
     def _outwait(self, rival: WritablePath) -> None:
         """Return once the rival is gone or dead. Raise if it shows a sign of life."""
@@ -85,14 +144,18 @@ class Claim:
             rival.delete()
 
     def _write(self) -> None:
-        claim = {"machine": _machine(), "pid": os.getpid(), "renewal": secrets.token_hex(8)}
-        self.file.write(json.dumps(claim).encode())
+        self.file.write(_signed(renewal=secrets.token_hex(8)))
 
     def _renew(self) -> None:
         while not self._stop.wait(RENEW_SECONDS):
             with contextlib.suppress(StorageError):
                 if self.file.exists():  # A claim that was taken over must stay lost.
                     self._write()
+
+
+def _signed(**content: object) -> bytes:
+    """JSON that also says which process wrote it."""
+    return json.dumps({"machine": _machine(), "pid": os.getpid()} | content).encode()
 
 
 def _machine() -> str:

@@ -61,6 +61,10 @@ class Build:
     unknown: Json = field(default_factory=dict, compare=False)
     unknown_of_columns: dict[str, Json] = field(default_factory=dict, compare=False)
 
+    @property
+    def shards(self) -> list[Shard]:
+        return [shard for shards in self.splits.values() for shard in shards]
+
     def shard_path(self, shard: Shard) -> str:
         """From the dataset's folder."""
         return f"{self.id}/{shard.file}"
@@ -99,7 +103,7 @@ class Build:
             unknown=unknown,
             unknown_of_columns=unknown_of_columns,
         )
-        for shard in (shard for shards in splits.values() for shard in shards):
+        for shard in build.shards:
             if not re.fullmatch(r"\w+/[\w-]+\.tar", build.shard_path(shard)):
                 raise ValueError(f"{shard.file!r} is not the name of a shard")
             blocks = -(-shard.positions // max(build.block_positions, 1))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from loader.dataset import claim
-from loader.dataset.manifest import FORMAT, MANIFEST, REJECTS, Manifest, read_manifest
+from loader.dataset.manifest import FORMAT, MANIFEST, REJECTS, Build, Manifest, read_manifest
 from loader.errors import DataError, MissingError, StorageError, UsageError
 from loader.storage import WritablePath
 from loader.storage.base import PARTIAL
@@ -18,6 +18,7 @@ class Destination:
     def __init__(self, folder: WritablePath, overwrite: bool) -> None:
         self.folder, self._overwrite = folder, overwrite
         self.claim = claim.Claim(folder)
+        self._found: bytes | None = None  # the manifest that `prepare` allowed to be replaced
 
     def check_ours(self) -> None:
         """Refuse a place that holds other files and no dataset."""
@@ -49,7 +50,7 @@ class Destination:
                 except BaseException:
                     # Complete shards stay, for the same command to keep.
                     with contextlib.suppress(StorageError):
-                        self._delete([n for n in self._own_names() if n.endswith(PARTIAL)])
+                        self._delete_partial_files()
                     raise
         finally:
             if not existed:
@@ -58,6 +59,8 @@ class Destination:
 
     def prepare(self, build: str) -> None:
         """Check that `build` may be published here, and clear what failed conversions left."""
+        self.claim.check_not_being_deleted(build)
+        self._found = self._manifest_bytes()
         try:
             published = [b.id for b in read_manifest(self.folder).builds]
         except MissingError:
@@ -77,24 +80,43 @@ class Destination:
 
     def publish(self, manifest: Manifest) -> bool:
         """Write the manifest, then delete what it does not list. False if it was already there."""
-        self.claim.confirm()
         (build,) = manifest.builds
-        wanted = {build.shard_path(s): s.bytes for split in build.splits.values() for s in split}
-        sizes = self._names_and_sizes()
-        for name, size in wanted.items():
-            if sizes.get(name) != size:
-                raise StorageError(
-                    f"{self.folder / name} was written, but is not there in full. Check that all "
-                    "nodes share this storage, then run the same command again."
-                )
         changed = True
         with contextlib.suppress(MissingError, DataError):
             changed = read_manifest(self.folder) != manifest  # Keys of later releases do not count.
         if changed:
-            (self.folder / MANIFEST).replace(manifest.to_bytes())
-        listed = {*wanted, f"{build.id}/{REJECTS}"}
+            data = manifest.to_bytes()
+            with self.claim.replacing(self.folder / MANIFEST, data):
+                self._check_ready(build)
+            self._found = data
+        else:
+            self.claim.confirm()
+            self._check_ready(build)
+        listed = {*map(build.shard_path, build.shards), f"{build.id}/{REJECTS}"}
         self._delete([name for name in self._own_names() if name not in listed])
         return changed
+
+    def _check_ready(self, build: Build) -> None:
+        self._check_unchanged()
+        self.claim.check_not_being_deleted(build.id)
+        sizes = self._names_and_sizes()
+        for shard in build.shards:
+            if sizes.get(name := build.shard_path(shard)) != shard.bytes:
+                raise StorageError(
+                    f"{self.folder / name} was written, but is not there in full. Check that all "
+                    "nodes share this storage, then run the same command again."
+                )
+
+    def _check_unchanged(self) -> None:
+        """A whole other conversion may have come and gone while this one was stalled."""
+        if self._manifest_bytes() != self._found:
+            self.claim.taken_over()
+
+    def _manifest_bytes(self) -> bytes | None:
+        try:
+            return (self.folder / MANIFEST).read()
+        except MissingError:
+            return None
 
     def _names(self) -> Iterator[str]:
         return (file.path[len(self.folder.path) + 1 :] for file in self.folder.walk())
@@ -107,8 +129,19 @@ class Destination:
         return [name for name in self._names() if _is_ours(name) and not name.startswith(renewing)]
 
     def _delete(self, names: list[str]) -> None:
-        if names:
+        self._delete_partial_files()
+        if whole := [name for name in names if not name.endswith(PARTIAL)]:
+            with self.claim.deleting(whole):
+                self._check_unchanged()
+                self._remove(whole)
+
+    def _delete_partial_files(self) -> None:
+        """Their names are random, so no later conversion can come to need one."""
+        if names := [name for name in self._own_names() if name.endswith(PARTIAL)]:
             self.claim.confirm()
+            self._remove(names)
+
+    def _remove(self, names: list[str]) -> None:
         for name in names:
             (self.folder / name).delete()
         for folder in {name.partition("/")[0] for name in names if "/" in name}:
