@@ -28,9 +28,35 @@ _END = StopIteration()
 _this_thread = threading.local()
 
 
-def stop_event() -> threading.Event:
+class StopEvent(threading.Event):
+    """An event that can also end a wait for something else, such as a socket."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._callbacks: set[Callable[[], None]] = set()
+        self._process = os.getpid()
+
+    def set(self) -> None:
+        super().set()
+        if os.getpid() == self._process:  # A forked child shares its parent's sockets.
+            for callback in self._callbacks.copy():
+                callback()
+
+    @contextlib.contextmanager
+    def calling(self, callback: Callable[[], None]) -> Iterator[None]:
+        """Call back, on any thread, if the event is set before the block ends."""
+        self._callbacks.add(callback)
+        try:
+            if self.is_set():
+                callback()
+            yield
+        finally:
+            self._callbacks.discard(callback)
+
+
+def stop_event() -> StopEvent:
     """Is set once nobody wants the calling thread's work, so that a long wait can end early."""
-    return getattr(_this_thread, "stop", None) or threading.Event()
+    return getattr(_this_thread, "stop", None) or StopEvent()
 
 
 class OrderedMap(Iterator[R]):
@@ -56,7 +82,7 @@ class OrderedMap(Iterator[R]):
         io: bool = False,
     ) -> None:
         self._upstream, self._io = upstream, io
-        self._stop, self._fetching = threading.Event(), threading.Lock()
+        self._stop, self._fetching = StopEvent(), threading.Lock()
         self._permits: SimpleQueue[object] = SimpleQueue()  # Each allows one more result.
         self._finished: SimpleQueue[tuple[int, Any, BaseException | None]] = SimpleQueue()
         self._ready: dict[int, tuple[Any, BaseException | None]] = {}

@@ -12,7 +12,9 @@ _home = Path(tempfile.mkdtemp(prefix="home-"))
 atexit.register(shutil.rmtree, _home, ignore_errors=True)
 (_home / "ray_bootstrap_config.yaml").write_text("{}")
 for _name in list(os.environ):
-    if _name.lower().endswith("_proxy") or _name.startswith(("AWS_", "RAY_ADDRESS")):
+    if _name.lower().endswith("_proxy") or _name.startswith(
+        ("AWS_", "GOOGLE_", "BOARD_LOADER_", "RAY_ADDRESS")
+    ):
         del os.environ[_name]
 os.environ.update(
     HOME=str(_home),
@@ -20,6 +22,7 @@ os.environ.update(
     RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9",
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     AWS_EC2_METADATA_DISABLED="true",
+    NO_GCE_CHECK="true",
     GLOO_SOCKET_IFNAME="lo",
     OMP_NUM_THREADS="1",  # Test files run side by side, and threads that spin would starve them.
 )

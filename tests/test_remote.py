@@ -102,10 +102,9 @@ def test_a_flaky_server_changes_nothing(dataset, scheme):
 
 @pytest.mark.parametrize("scheme", URLS)
 @pytest.mark.parametrize("trouble", ["503", "stall"])
-def test_a_dead_server_is_a_timely_error(dataset, scheme, trouble, monkeypatch):
-    monkeypatch.setattr("loader.storage.base.ATTEMPTS", 2)
+def test_a_dead_server_is_a_timely_error(dataset, scheme, trouble):
     with file_server(dataset.parent, lambda path: trouble if ".tar" in path else None) as port:
-        remote = feed(URLS[scheme].format(port=port, path=dataset.name), timeout=1)
+        remote = feed(URLS[scheme].format(port=port, path=dataset.name), timeout=1, retry_for=1.5)
         started = time.monotonic()
         with pytest.raises(loader.StorageError, match=r"train-\d+\.tar: gave up"):
             list(remote)
@@ -120,9 +119,8 @@ def test_a_server_that_ignores_ranges(dataset):
         assert_same(feed(f"http://127.0.0.1:{port}"), feed(dataset))
 
 
-def test_secrets_stay_out_of_errors(monkeypatch):
-    monkeypatch.setattr("loader.storage.base.ATTEMPTS", 1)
+def test_secrets_stay_out_of_errors():
     for url in (f"http://me:secret@127.0.0.1:{free_port()}/a?token=secret", "s3://me:secret@b/a"):
         with pytest.raises(loader.LoaderError) as caught:
-            feed(url)
+            feed(url, retry_for=0)
         assert "secret" not in str(caught.value)

@@ -56,7 +56,7 @@ def translate_errors(name: object) -> Iterator[None]:
 
 
 def zip_members(file: WritablePath, size: int, passed_over: Counter[str]) -> list[zipfile.ZipInfo]:
-    with file.open() as stream, translate_errors(file):
+    with file.open_source(size) as stream, translate_errors(file):
         refuse_failed_download(stream.read(256), str(file))
         members = zipfile.ZipFile(stream).infolist()
     files = [(_zip_path(member), member) for member in members if not member.is_dir()]

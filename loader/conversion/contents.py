@@ -39,13 +39,14 @@ def texts(
 
 def _read_if_small(entry: tuple[WritablePath, list[Item]]) -> bytes | None:
     file, group = entry
-    return file.read() if group[0].size <= SMALL_FILE else None
+    return file.read_source(group[0].size) if group[0].size <= SMALL_FILE else None
 
 
 def _unpacked(
     file: WritablePath, content: bytes | None, group: list[Item], counts: Counter[str]
 ) -> Iterator[File]:
-    stream = file.open() if content is None else io.BufferedReader(io.BytesIO(content))
+    size = group[0].size
+    stream = file.open_source(size) if content is None else io.BufferedReader(io.BytesIO(content))
     named = group[0].named and not archives.is_archive(file.path)
     with stream, archives.translate_errors(file):
         members = (archives.zip_member(stream, i.member, str(file)) for i in group if i.member)

@@ -145,7 +145,7 @@ class Manifest:
 def read_manifest(root: ReadablePath) -> Manifest:
     file = root / MANIFEST
     try:
-        return Manifest.from_bytes(file.read(), file)
+        return file.recheck(lambda: Manifest.from_bytes(file.read(), file))
     except MissingError as error:
         raise NoDatasetError(
             f"{file} does not exist, so {root} is not a dataset. "

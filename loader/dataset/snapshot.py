@@ -125,16 +125,21 @@ class Split:
         shard_start, shard_end = self._offsets[self._shard_blocks[shard : shard + 2]].tolist()
         start, end = self._offsets[block : block + 2].tolist()
         offset, expected = start - shard_start, shard_end - shard_start
-        try:
+
+        def read() -> bytes:
             data, size = file.read_range(offset, end - start)
+            if size != expected:
+                _damaged(file, f"it has {size:,} bytes, not {expected:,}")
+            if zlib.crc32(data) != self._checksums[block]:
+                _damaged(file, f"the block at byte {offset:,} fails its checksum")
+            return data
+
+        try:
+            data = file.recheck(read)
         except MissingError as error:
             raise MissingError(
                 f"{file} is missing. {_REMEDY} If the dataset was just replaced, open it again."
             ) from error
-        if size != expected:
-            _damaged(file, f"it has {size:,} bytes, not {expected:,}")
-        if zlib.crc32(data) != self._checksums[block]:
-            _damaged(file, f"the block at byte {offset:,} fails its checksum")
         try:
             table = unpack_block(data, build.columns, int(self.block_sizes[block]), self.game)
         except MALFORMED as error:

@@ -25,7 +25,7 @@ from loader.feed.cursor import Cursor, Pass, pack_state, unpack_state
 from loader.feed.order import Order
 from loader.feed.pipeline import Sampling
 from loader.feed.workers import SharedCursor, refuse_batching_twice
-from loader.storage import TIMEOUT, PathLike, locate
+from loader.storage import TIMEOUT, PathLike, StoreOptions, locate
 
 
 class Feed(IterableDataset[Batch]):
@@ -50,6 +50,8 @@ class Feed(IterableDataset[Batch]):
         backend: "numba" (the default on the CPU), "triton" (the default on CUDA) or "torch".
         threads: That encode for Numba. By default torch's own number, up to four.
         timeout: Seconds of silence from a server after which a read is tried again.
+        retry_for: Seconds for which a server's outage is waited out. By default ten minutes.
+        token: A bearer token for an http(s):// host. It is sent to no other host.
         resident: Read the whole split once, and keep it in the device's memory.
     """
 
@@ -73,11 +75,11 @@ class Feed(IterableDataset[Batch]):
         backend: str | None = None,
         threads: int | None = None,
         timeout: float = TIMEOUT,
+        retry_for: float | None = None,
+        token: str | None = None,
         resident: bool = False,
     ) -> None:
         check_choice("dtype", dtype, DTYPES)
-        if not (isinstance(timeout, int | float) and timeout > 0):
-            raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}.")
         self._batch_size = check_int("batch_size", batch_size, 1)
         self._history = check_int("history", history, 1, HISTORY_LENGTH)
         self._seed = check_int("seed", seed)
@@ -92,7 +94,7 @@ class Feed(IterableDataset[Batch]):
         self._pickled_rank = (0, 1)
         self._unpickled_in = 0  # a process id
 
-        snapshot = Snapshot.open(locate(path, timeout))
+        snapshot = Snapshot.open(locate(path, StoreOptions(timeout, retry_for, token)))
         self._split, self._splits = snapshot.split(split), tuple(snapshot.split_sizes)
         self._encoding = find_encoding(encoding, snapshot.game)
         channels_last = check_bool("channels_last", channels_last)

@@ -26,7 +26,7 @@ PathLike = str | os.PathLike[str]
 _DEFAULTS = StoreOptions()
 
 
-def locate(path: PathLike, options: StoreOptions | float = _DEFAULTS) -> ReadablePath:
+def locate(path: PathLike, options: StoreOptions = _DEFAULTS) -> ReadablePath:
     """The location of a path or URL. Clients for remote stores are imported only when needed."""
     if not isinstance(path, str | os.PathLike) or not (text := os.fspath(path)):
         raise UsageError(f"Expected a path or a URL, not {path!r}.")
@@ -35,21 +35,39 @@ def locate(path: PathLike, options: StoreOptions | float = _DEFAULTS) -> Readabl
     scheme = match[1].lower()
     if scheme == "file":
         return DiskPath(os.path.abspath(unquote(urlsplit(text).path)))
-    if not isinstance(options, StoreOptions):
-        options = StoreOptions(options)
-    timeout = options.with_environment().timeout
+    options = options.with_environment()
     if scheme in ("http", "https"):
-        from loader.storage.web import WebPath
-
-        return WebPath(urlsplit(text), timeout)
+        return _web_path(text, options)
     if scheme in ("s3", "gs", "gcs"):
-        from loader.storage.bucket import BucketPath
-
-        key, _, query = text[match.end() :].partition("?")
-        if re.match("[^/]*[:@]", key):
-            raise UsageError(
-                f"Credentials do not belong in a {scheme}:// URL, which ends up in logs. "
-                "Put them in the environment or in the store's own configuration."
-            )
-        return BucketPath("s3" if scheme == "s3" else "gs", key, query, timeout)
+        return _bucket_path(scheme, text[match.end() :], options)
     raise UsageError(f"{scheme}:// is not supported. Use a path, s3://, gs:// or http(s)://.")
+
+
+def _web_path(url: str, options: StoreOptions) -> ReadablePath:
+    from loader.storage.client import Client
+    from loader.storage.web import WebPath
+
+    try:
+        return WebPath(urlsplit(url), Client(options), options.token)
+    except ValueError:  # The URL may hold a secret, so it is not quoted.
+        raise UsageError("The host in this http(s):// URL is not valid.") from None
+
+
+def _bucket_path(scheme: str, address: str, options: StoreOptions) -> WritablePath:
+    from loader.storage.bucket import Bucket
+
+    path, _, query = address.partition("?")
+    if re.match("[^/]*[:@]", path):
+        raise UsageError(
+            f"Credentials do not belong in a {scheme}:// URL, which ends up in logs. "
+            "Put them in the environment or in the store's own configuration."
+        )
+    if not path.strip("/"):
+        raise UsageError(f"The URL names no bucket. Write it as {scheme}://BUCKET/FOLDER.")
+    if scheme == "s3":
+        from loader.storage.s3 import S3Path
+
+        return S3Path(path, Bucket(query, options))
+    from loader.storage.gcs import GCSPath
+
+    return GCSPath(path, Bucket(query, options))

@@ -1,18 +1,15 @@
-"""`ReadablePath`: a file or folder on any store, and the retries that remote ones share."""
+"""`ReadablePath`: a file or folder on any store."""
 
 from __future__ import annotations
 
-import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, NamedTuple, Self, TypeVar
 
 from loader.errors import MissingError, StorageError, UsageError
-from loader.threads import stop_event
 
 T = TypeVar("T")
 
-ATTEMPTS = 6
 PARTIAL = ".board-loader-partial"  # the ending of a file that is still being written
 
 
@@ -43,6 +40,16 @@ class ReadablePath(ABC):
     def read_range(self, offset: int, length: int) -> tuple[bytes, int]:
         """Up to `length` bytes, and the size of the whole file."""
 
+    def recheck(self, read: Callable[[], T]) -> T:
+        """Call `read`, which reads this file and raises a `DataError` if it is damaged.
+
+        A remote store calls it a few times, since the damage may have been done on the way.
+        """
+        return read()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self}>"
+
     def __truediv__(self, name: str) -> Self:
         return self.at(f"{self.path.rstrip('/')}/{name}")
 
@@ -59,8 +66,12 @@ class WritablePath(ReadablePath):
         """Every file below whose name is wanted, in any order."""
 
     @abstractmethod
-    def open(self) -> BinaryIO:
-        """A seekable stream of the file."""
+    def read_source(self, size: int) -> bytes:
+        """The whole file, which was listed with this size. Raises if it changes, or has changed."""
+
+    @abstractmethod
+    def open_source(self, size: int) -> BinaryIO:
+        """As `read_source`, but a seekable stream, in which every read is of the same version."""
 
     @abstractmethod
     def write(self, data: bytes) -> None:
@@ -112,24 +123,3 @@ def require_writable(location: ReadablePath, role: str) -> WritablePath:
             "Use a path on a disk, or an s3:// or gs:// URL."
         )
     return location
-
-
-class TransientError(Exception):
-    """A fault that another attempt may not meet."""
-
-
-def with_retries(location: ReadablePath, attempt: Callable[[], T]) -> T:
-    stop = stop_event()
-    tries = 0
-    while True:
-        try:
-            return attempt()
-        except TransientError as error:
-            tries += 1
-            # SystemRandom leaves the user's seeded stream alone.
-            pause = 0.05 * 2**tries * random.SystemRandom().uniform(0.5, 1)
-            if tries == ATTEMPTS or stop.wait(pause):
-                raise StorageError(
-                    f"{location}: gave up after {tries} attempts ({error}). "
-                    "Check the server and the network, then try again."
-                ) from error

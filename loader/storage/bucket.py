@@ -1,205 +1,311 @@
-"""Object stores, s3:// and gs://, through `pyarrow.fs`."""
+"""What s3:// and gs:// have in common. Each adds its own requests and credentials."""
 
 import contextlib
-import functools
-import io
 import os
-import re
 import secrets
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from datetime import timedelta
-from typing import Any, BinaryIO, Self, TypeVar
+from typing import Any, BinaryIO, ClassVar, NamedTuple, Self, TypeVar
 from urllib.parse import parse_qsl
 
-import pyarrow as pa
-from pyarrow import fs
-
 from loader.errors import MissingError, StorageError, UsageError
-from loader.storage.base import (
-    PARTIAL,
-    Listed,
-    NoConditionalWrites,
-    TransientError,
-    WritablePath,
-    with_retries,
-)
+from loader.storage.base import PARTIAL, Listed, NoConditionalWrites, WritablePath
+from loader.storage.client import Answer, Client, Part, part_of, process_lock, range_header
+from loader.storage.options import StoreOptions
+from loader.storage.retries import TransientError
+from loader.storage.versions import changed, open_version
 
 T = TypeVar("T")
 
-_OPTIONS = ("endpoint_override", "scheme", "region", "anonymous")
-_MISSING = re.compile("NO_SUCH_KEY|NO_SUCH_BUCKET|RESOURCE_NOT_FOUND|NOT_FOUND")
-_REFUSED = re.compile("ACCESS_DENIED|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT|PERMISSION_DENIED")
+WRITER = "board-loader-writer"  # the metadata by which `create` knows its own object
+
+_URL_OPTIONS = ("endpoint_override", "scheme", "region", "anonymous")
+_PROBE_WRITES = 4  # Two would do, but another process may clear the scratch file in between.
+
+_credentials: dict[tuple[Any, ...], Any] = {}
+
+
+class Bucket(Client):
+    """The options of a bucket's URL, and what has been learnt about the bucket."""
+
+    def __init__(self, query: str, options: StoreOptions) -> None:
+        super().__init__(options)
+        given = dict(parse_qsl(query))
+        if unknown := given.keys() - set(_URL_OPTIONS):
+            raise UsageError(f"Unknown URL option {min(unknown)!r}; use {', '.join(_URL_OPTIONS)}.")
+        self._endpoint, self._scheme = given.get("endpoint_override"), given.get("scheme", "https")
+        if self._scheme not in ("http", "https"):
+            raise UsageError(f"The URL option scheme is http or https, not {self._scheme!r}.")
+        self.region = given.get("region")
+        self.anonymous = given.get("anonymous", "").lower() in ("1", "true")
+        self.conditional_writes: bool | None = None  # until probed
+
+    def endpoint(self, *variables: str) -> str | None:
+        """The store's address, if the URL or one of these environment variables gives it."""
+        if not (address := self._endpoint or first_variable(*variables)):
+            return None
+        return (address if "://" in address else f"{self._scheme}://{address}").rstrip("/")
+
+
+class Refusal(Exception):
+    """An answer that waiting will not change. `code` and `text` are the store's own words."""
+
+    def __init__(self, status: int, code: str, text: str) -> None:
+        super().__init__(f"HTTP {status} {code}".strip() + (f": {text[:300]}" if text else ""))
+        self.status, self.code = status, code
+
+    @property
+    def is_expiry(self) -> bool:
+        return "expired" in str(self).lower()
+
+    @property
+    def concerns_credentials(self) -> bool:
+        return self.status in (401, 403) or "Token" in self.code
+
+
+class Stat(NamedTuple):
+    size: int
+    writer: str | None
+
+
+class Page(NamedTuple):
+    sizes: dict[str, int]  # by key
+    next: str | None
 
 
 class BucketPath(WritablePath):
-    def __init__(self, scheme: str, path: str, query: str, timeout: float) -> None:
-        self.scheme, self.path, self.query, self.timeout = scheme, path.strip("/"), query, timeout
-        self._opened: tuple[int, pa.NativeFile] | None = None
+    scheme: ClassVar[str]
+    _VARIABLES: ClassVar[tuple[str, ...]]  # how those that affect credentials begin
+
+    def __init__(self, path: str, bucket: Bucket) -> None:
+        self.path, self._bucket = path.strip("/"), bucket
+        self._name, _, self._key = self.path.partition("/")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.scheme, self.path, self.query, self.timeout)
+        return type(self), (self.path, self._bucket)
 
     def __str__(self) -> str:
         return f"{self.scheme}://{self.path}"
 
     def at(self, path: str) -> Self:
-        return type(self)(self.scheme, path, self.query, self.timeout)
+        return type(self)(path, self._bucket)
 
     def read(self) -> bytes:
-        return self._call(lambda store: store.open_input_file(self.path).read())
+        return self._read_part(0, None).data  # As a range, so that the answer states the size.
 
     def read_range(self, offset: int, length: int) -> tuple[bytes, int]:
-        def attempt(store: fs.FileSystem) -> tuple[bytes, int]:
-            # Opening costs a request, so the handle is kept, but only while it works.
-            if not self._opened or self._opened[0] != os.getpid():
-                self._opened = (os.getpid(), store.open_input_file(self.path))
-            _, file = self._opened
-            size = file.size()
-            expected = max(0, min(length, size - offset))
-            try:
-                data = file.read_at(expected, offset) if expected else b""
-                if len(data) != expected:
-                    raise OSError(f"{len(data)} of {expected} bytes arrived")
-            except OSError:
-                with contextlib.suppress(OSError):
-                    self._opened = (os.getpid(), store.open_input_file(self.path))
-                raise
-            return data, size
+        return self._read_part(offset, length)[:2]
 
-        return self._call(attempt)
+    def recheck(self, read: Callable[[], T]) -> T:
+        return self._bucket.retries.recheck(read)
+
+    def read_source(self, size: int) -> bytes:
+        part = self._read_part(0, size + 1, size)
+        if part.size != size:
+            raise changed(self)
+        return part.data
+
+    def open_source(self, size: int) -> BinaryIO:
+        return open_version(self, size, lambda at, length: self._read_part(at, length, size))
 
     def size(self) -> int | None:
-        info = self._call(lambda store: store.get_file_info(self.path))
-        if info.type == fs.FileType.NotFound:
+        if self._key:
+            with contextlib.suppress(MissingError):
+                return self._call(self._stat).size
+        if not any(self._keys(limit=1)) and self._key:
             raise MissingError(f"{self}: no such file.")
-        return info.size if info.is_file else None
+        return None
 
     def walk(self, wanted: Callable[[str], bool] = bool) -> Iterator[Listed]:
-        below = fs.FileSelector(self.path, recursive=True, allow_not_found=True)
-        for info in self._call(lambda store: store.get_file_info(below)):
-            if info.is_file and wanted(info.base_name):
-                yield Listed(info.path, info.size, f"{self.scheme}://{info.path}")
-
-    def open(self) -> BinaryIO:
-        return io.BufferedReader(_RangeStream(self), buffer_size=1 << 20)
+        with contextlib.suppress(MissingError):
+            for key, size in self._keys():
+                name, path = key.rpartition("/")[2], f"{self._name}/{key}"
+                if name and wanted(name):  # A key that ends with a slash marks a folder.
+                    yield Listed(path, size, f"{self.scheme}://{path}")
 
     def write(self, data: bytes) -> None:
-        def attempt(store: fs.FileSystem) -> None:
-            with store.open_output_stream(self.path, compression=None) as stream:
-                stream.write(data)
-
-        self._call(attempt, writing=True)
+        self._call(lambda: self._put(data, None), writing=True)
 
     def replace(self, data: bytes) -> None:
-        # An exception inside an open stream still publishes what it holds, so the bytes go to
-        # another name first. The store's own copy is atomic.
-        partial = self.at(f"{self.path}.{secrets.token_hex(4)}{PARTIAL}")
-        try:
-            partial.write(data)
-            self._call(lambda store: store.copy_file(partial.path, self.path), writing=True)
-        finally:
-            with contextlib.suppress(StorageError):
-                partial.delete()
+        self.write(data)  # A store keeps an upload only if all of it arrives.
 
     def create(self, data: bytes) -> bool:
-        raise NoConditionalWrites(f"{self}: pyarrow cannot write a file only if it is absent.")
+        with process_lock("probe"):
+            if self._bucket.conditional_writes is None:
+                self._bucket.conditional_writes = self._probe()
+        if not self._bucket.conditional_writes:
+            raise NoConditionalWrites(
+                f"{self}: this store cannot write a file only if it is absent, so writers cannot "
+                "share it safely. Use a newer version of the store, another store, or a disk."
+            )
+        writer, attempts = secrets.token_hex(16), 0
+
+        def attempt() -> bool:
+            nonlocal attempts
+            attempts += 1
+            if self._put_if_absent(data, writer):
+                return True
+            # It may be ours, from an attempt whose answer was lost.
+            try:
+                found = self._call(self._stat).writer
+                # A store that keeps no metadata leaves only the content to go by.
+                return found == writer if found else attempts > 1 and self.read() == data
+            except MissingError:
+                raise TransientError("the file exists, but cannot be read", True) from None
+
+        return self._call(attempt, writing=True)
 
     def move_to(self, target: WritablePath) -> None:
-        self._call(lambda store: store.copy_file(self.path, target.path))
+        self._call(lambda: self._copy(self.at(target.path)))
         self.delete()
 
     def delete(self) -> None:
         with contextlib.suppress(MissingError):
-            self._call(lambda store: store.delete_file(self.path))
+            self._call(lambda: self._delete(self._key))
 
     def prune(self) -> None:
-        """Remove the marker that pyarrow leaves on S3 for a folder whose last file it deleted."""
-        if "/" in self.path and self.exists() and not any(self.walk()):
-            with contextlib.suppress(MissingError):
-                self._call(lambda store: store.delete_dir(self.path))
+        """A bucket has no folders, but other programs leave an empty object to mark one."""
+        marker = f"{self._key}/"
+        with contextlib.suppress(MissingError):
+            if all(key == marker for key, _ in self._keys(limit=2)) and any(self._keys(limit=1)):
+                self._call(lambda: self._delete(marker))
 
-    def _call(self, action: Callable[[fs.FileSystem], T], writing: bool = False) -> T:
-        bucket = self.path.partition("/")[0]
+    # Each of these requests makes one attempt, and may raise a `TransientError` or a `Refusal`.
 
+    @abstractmethod
+    def _get(self, headers: dict[str, str]) -> Answer: ...
+
+    @abstractmethod
+    def _stat(self) -> Stat: ...
+
+    @abstractmethod
+    def _list(self, prefix: str, limit: int, page: str | None) -> Page: ...
+
+    @abstractmethod
+    def _put(self, data: bytes, writer: str | None) -> None:
+        """With a writer, store that as metadata, and only if the object is absent."""
+
+    @abstractmethod
+    def _copy(self, target: Self) -> None: ...
+
+    @abstractmethod
+    def _delete(self, key: str) -> None: ...
+
+    @abstractmethod
+    def _find_credentials(self) -> Any:
+        """None if there are none. Requests then go unsigned, which suits a public bucket."""
+
+    def _credentials(self) -> Any:
+        """Found once in each process, since they may hold a lock or a connection."""
+        if self._bucket.anonymous:
+            return None
+        with process_lock(self.scheme):
+            if (key := self._credentials_key()) not in _credentials:
+                _credentials[key] = self._find_credentials()
+            return _credentials[key]
+
+    def _forget_credentials(self) -> None:
+        with process_lock(self.scheme):
+            _credentials.pop(self._credentials_key(), None)
+
+    def _credentials_key(self) -> tuple[Any, ...]:
+        names = [name for name in os.environ if name.startswith(self._VARIABLES)]
+        return os.getpid(), self.scheme, *((name, os.environ[name]) for name in names)
+
+    def _read_part(self, offset: int, length: int | None, size: int | None = None) -> Part:
+        def attempt() -> Part:
+            answer = self._get(range_header(offset, length))
+            part = part_of(answer, offset, length, self)
+            stated = answer.status != 200 or "Content-Length" in answer.headers
+            # Without a stated size, only the store can say whether this is all there is.
+            if not stated and part.size != size and part.size != self._stat().size:
+                raise TransientError("the answer was cut short", True)
+            return part
+
+        return self._call(attempt)
+
+    def _keys(self, limit: int = 1000) -> Iterator[tuple[str, int]]:
+        """Every key below this folder with its size, asked for `limit` at a time."""
+        prefix, page = f"{self._key}/" if self._key else "", Page({}, None)
+        while True:
+            page = self._call(lambda: self._list(prefix, limit, page.next))  # noqa: B023
+            yield from page.sizes.items()
+            if not page.next:
+                return
+
+    def _put_if_absent(self, data: bytes, writer: str) -> bool:
+        try:
+            self._put(data, writer)
+        except Refusal as refusal:
+            if refusal.status == 409:  # Another write to this key is under way, and may yet fail.
+                raise TransientError(refusal, True) from refusal
+            if refusal.status != 412:
+                raise
+            return False
+        return True
+
+    def _probe(self) -> bool:
+        """Whether the store refuses to create a scratch file twice. Some ignore the condition."""
+        scratch = self.at(f"{self.path}.{secrets.token_hex(4)}{PARTIAL}")
+
+        def attempt() -> bool:
+            try:
+                return not all(scratch._put_if_absent(b"?", "probe") for _ in range(_PROBE_WRITES))
+            except Refusal as refusal:
+                if refusal.status != 501 and (
+                    refusal.status != 400 or refusal.concerns_credentials
+                ):
+                    raise
+                scratch._put(b"?", None)  # If this fails too, the condition was not the cause.
+                return False
+
+        honoured = self._call(attempt, writing=True)
+        with contextlib.suppress(StorageError):
+            scratch.delete()
+        return honoured
+
+    def _call(self, request: Callable[[], T], writing: bool = False) -> T:
         def attempt() -> T:
             try:
-                return action(_connect(os.getpid(), *self._settings(bucket)))
-            except pa.ArrowInvalid as error:
-                raise UsageError(f"{self}: {error}") from error
-            except OSError as error:
-                missing = isinstance(error, FileNotFoundError) or _MISSING.search(str(error))
-                if missing and not writing:
-                    raise MissingError(f"{self}: no such file.") from error
-                if missing or _REFUSED.search(str(error)):
-                    raise StorageError(
-                        f"{self}: the store refused ({error}). "
-                        "Check that the bucket exists and that your credentials allow this."
-                    ) from error
-                raise TransientError(error) from error
+                return request()
+            except Refusal as refusal:
+                if self._bucket.anonymous or not refusal.concerns_credentials:
+                    raise
+            self._forget_credentials()  # Their file may have been renewed since it was read.
+            return request()
 
-        return with_retries(self, attempt)
+        def translated() -> T:
+            try:
+                return attempt()
+            except Refusal as refusal:
+                if refusal.status == 404 and not writing:
+                    raise MissingError(f"{self}: no such file.") from refusal
+                remedy = self._remedy(refusal)
+                raise StorageError(f"{self}: the store refused ({refusal}). {remedy}") from refusal
 
-    def _settings(self, bucket: str) -> tuple[Any, ...]:
-        environment = tuple(item for item in os.environ.items() if item[0].startswith("AWS_"))
-        return self.scheme, bucket, self.query, self.timeout, environment
+        return self._bucket.retries.run(self, translated)
 
-
-@functools.cache
-def _connect(
-    _process: int, scheme: str, bucket: str, query: str, timeout: float, _environment: object
-) -> fs.FileSystem:
-    """One client for each process: one that was used before a fork can return wrong bytes."""
-    options: dict[str, Any] = dict(parse_qsl(query))
-    if unknown := options.keys() - set(_OPTIONS):
-        raise UsageError(f"Unknown URL option {min(unknown)!r}; use {', '.join(_OPTIONS)}.")
-    options["anonymous"] = options.get("anonymous", "").lower() in ("1", "true")
-    if scheme == "gs":
-        options.pop("region", None)
-        return fs.GcsFileSystem(retry_time_limit=timedelta(seconds=timeout), **options)
-
-    endpoint = options.pop("endpoint_override", None) or _variable(
-        "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"
-    )
-    region = options.pop("region", None) or _variable("AWS_REGION", "AWS_DEFAULT_REGION")
-    return fs.S3FileSystem(
-        endpoint_override=endpoint,
-        region=region or ("us-east-1" if endpoint else fs.resolve_s3_region(bucket)),
-        connect_timeout=timeout,
-        request_timeout=timeout,
-        retry_strategy=fs.AwsStandardS3RetryStrategy(max_attempts=1),  # We retry, for all stores.
-        allow_delayed_open=True,  # A small file is then one request.
-        **options,
-    )
+    def _remedy(self, refusal: Refusal) -> str:
+        if refusal.is_expiry:
+            return "Your credentials have expired. Renew them, then try again."
+        if refusal.status == 407:
+            return "The proxy wants a login: give it as http://USER:PASSWORD@HOST:PORT."
+        if refusal.concerns_credentials and self._credentials() is None:
+            why = "The URL says anonymous=true" if self._bucket.anonymous else "None were found"
+            return f"It wants credentials. {why}."
+        if refusal.concerns_credentials:
+            return "Check that your credentials are right, have not expired, and allow this."
+        return "Check that the bucket exists and that your credentials allow this."
 
 
-def _variable(*names: str) -> str | None:
+def first_variable(*names: str) -> str | None:
     return next((os.environ[name] for name in names if os.environ.get(name)), None)
 
 
-class _RangeStream(io.RawIOBase):
-    """A stream in which every read is retried by itself."""
-
-    def __init__(self, location: BucketPath) -> None:
-        self._location, self._offset = location, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        if whence == os.SEEK_END:
-            offset += self._location.read_range(0, 0)[1]
-        elif whence == os.SEEK_CUR:
-            offset += self._offset
-        if offset < 0:
-            raise OSError("cannot seek before the start of the file")
-        self._offset = offset
-        return offset
-
-    def readinto(self, buffer: Any) -> int:
-        data, _ = self._location.read_range(self._offset, len(buffer))
-        buffer[: len(data)] = data
-        self._offset += len(data)
-        return len(data)
+@contextlib.contextmanager
+def parsing() -> Iterator[None]:
+    """A store's reply that cannot be parsed was cut short, or came from something in between."""
+    try:
+        yield
+    except (ValueError, SyntaxError, KeyError, TypeError, AttributeError) as error:
+        raise TransientError("the answer is cut short, or is not from an object store") from error

@@ -5,11 +5,13 @@ import errno
 import operator
 import os
 import secrets
+import stat
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, Self
 
 from loader.errors import MissingError, StorageError
 from loader.storage.base import PARTIAL, Listed, NoConditionalWrites, WritablePath
+from loader.storage.versions import changed, open_version
 
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EMLINK)
 
@@ -32,12 +34,39 @@ class DiskPath(WritablePath):
             raise self._fault("read", error) from error
 
     def read_range(self, offset: int, length: int) -> tuple[bytes, int]:
+        try:
+            with open(self.path, "rb", buffering=0) as file:
+                size = file.seek(0, os.SEEK_END)
+                return _read_at(file, offset, min(length, size - offset)), size
+        except OSError as error:
+            raise self._fault("read", error) from error
+
+    def read_source(self, size: int) -> bytes:
+        try:
+            with open(self.path, "rb", buffering=0) as file:
+                before = os.fstat(file.fileno())
+                if not stat.S_ISREG(before.st_mode):  # A pipe has neither a size nor a version.
+                    return file.readall()
+                data, after = _read_at(file, 0, size), os.fstat(file.fileno())
+        except OSError as error:
+            raise self._fault("read", error) from error
+        if not len(data) == before.st_size == size or _version(before) != _version(after):
+            raise changed(self)
+        return data
+
+    def open_source(self, size: int) -> BinaryIO:
         with self._faults("read"):
-            descriptor = os.open(self.path, os.O_RDONLY)
-            try:
-                return os.pread(descriptor, length, offset), os.fstat(descriptor).st_size
-            finally:
-                os.close(descriptor)
+            file = open(self.path, "rb", buffering=0)  # noqa: SIM115
+            opened = _version(os.fstat(file.fileno()))
+
+        def read(offset: int, length: int) -> tuple[bytes, int, object]:
+            with self._faults("read"):
+                data, after = _read_at(file, offset, length), os.fstat(file.fileno())
+            if _version(after) != opened:
+                raise changed(self)
+            return data, after.st_size, opened
+
+        return open_version(self, size, read, file.close)
 
     def size(self) -> int | None:
         with self._faults("read"):
@@ -63,10 +92,6 @@ class DiskPath(WritablePath):
                     elif target not in entered:
                         entered.add(target)
                         pending.append((entry.path, target))
-
-    def open(self) -> BinaryIO:
-        with self._faults("read"):
-            return open(self.path, "rb")
 
     def write(self, data: bytes) -> None:
         self.replace(data)
@@ -150,6 +175,20 @@ class DiskPath(WritablePath):
             f"{where}: cannot {action} it ({error.strerror or error}). "
             "Check the disk, its free space and its permissions."
         )
+
+
+def _read_at(file: BinaryIO, offset: int, length: int) -> bytes:
+    """Shorter only at the end of the file, though one read may give less on a network's disk."""
+    file.seek(offset)
+    data = b""
+    while len(data) < length and (more := file.read(length - len(data))):
+        data += more
+    return data
+
+
+def _version(status: os.stat_result) -> tuple[int, ...]:
+    """With the time of the last change of status, since `cp -p` sets the other time back."""
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _entries(folder: str) -> list[os.DirEntry[str]]:

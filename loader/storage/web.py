@@ -1,93 +1,130 @@
-"""Read-only datasets behind http:// and https://."""
+"""Read-only datasets behind http:// and https://, such as those on a hub."""
 
-import functools
-import os
-import re
-import ssl
-import warnings
-from typing import Self
-from urllib.parse import SplitResult, unquote
+import time
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
+from urllib.parse import SplitResult, urljoin, urlsplit
 
-import urllib3
-
-from loader.errors import LoaderWarning, MissingError, StorageError
-from loader.storage.base import ReadablePath, TransientError, with_retries
-
-# Follow redirects here, and leave every other retry to `with_retries`.
-_REDIRECTS_ONLY = urllib3.Retry(
-    total=None, connect=0, read=0, other=0, redirect=5, respect_retry_after_header=False
+from loader.errors import MissingError, StorageError
+from loader.storage.base import ReadablePath
+from loader.storage.client import (
+    Answer,
+    Client,
+    basic_login,
+    part_of,
+    process_lock,
+    raise_if_transient,
+    range_header,
 )
+from loader.storage.options import TOKEN_VARIABLE
+from loader.storage.retries import TransientError
+
+T = TypeVar("T")
+
+_MOST_REDIRECTS = 10
+_GOOD = (200, 206, 416)
+TARGET_SECONDS = 60.0  # A redirect's target that is older, and fails, is looked up again.
 
 
 class WebPath(ReadablePath):
-    def __init__(self, url: SplitResult, timeout: float) -> None:
-        self.url, self.path, self.timeout = url, url.path, timeout
+    def __init__(self, url: SplitResult, client: Client, token: str | None) -> None:
+        self._url, self.path, self._client, self._token = url, url.path, client, token
+        # Where ranges are read, and since when. Hubs limit how often they redirect.
+        self._target: tuple[str, float] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._url, self._client, self._token)
 
     def __str__(self) -> str:
         """Without the password or the query, either of which may be a secret."""
-        return f"{self.url.scheme}://{self.url.netloc.rpartition('@')[2]}{self.path}"
+        return f"{self._url.scheme}://{self._url.netloc.rpartition('@')[2]}{self.path}"
 
     def at(self, path: str) -> Self:
-        return type(self)(self.url._replace(path=path), self.timeout)
+        return type(self)(self._url._replace(path=path), self._client, self._token)
 
     def read(self) -> bytes:
-        return with_retries(self, lambda: self._get({}).data)
+        return self._client.retries.run(self, lambda: self._follow({})[0].data)
 
     def read_range(self, offset: int, length: int) -> tuple[bytes, int]:
         def attempt() -> tuple[bytes, int]:
-            response = self._get({"Range": f"bytes={offset}-{offset + length - 1}"})
-            if response.status == 200:
-                if offset or len(response.data) > length:
-                    _warn_of_whole_files(self.url.hostname)
-                return response.data[offset : offset + length], len(response.data)
-            total = re.search(r"/(\d+)$", response.headers.get("Content-Range", ""))
-            if response.status == 416:  # The file ends before the range starts.
-                return b"", int(total[1]) if total else 0
-            if not total:
-                raise TransientError("the answer does not give the file's size")
-            if len(response.data) < min(length, int(total[1]) - offset):
-                raise TransientError("the answer was cut short")
-            return response.data, int(total[1])
+            answer = self._get_range(range_header(offset, length))
+            return part_of(answer, offset, length, self)[:2]
 
-        return with_retries(self, attempt)
+        return self._client.retries.run(self, attempt)
 
-    def _get(self, headers: dict[str, str]) -> urllib3.BaseHTTPResponse:
-        if self.url.username:
-            login = f"{unquote(self.url.username)}:{unquote(self.url.password or '')}"
-            headers |= urllib3.make_headers(basic_auth=login)
-        url = f"{self}?{self.url.query}" if self.url.query else str(self)
+    def recheck(self, read: Callable[[], T]) -> T:
+        return self._client.retries.recheck(read)
+
+    def _get_range(self, headers: dict[str, str]) -> Answer:
+        if (target := self._target) and (answer := self._get_from(target, headers)):
+            return answer
+        # One thread looks the target up for all, unless it takes too long.
+        lock = process_lock(str(self))
+        held = lock.acquire(timeout=min(self._client.timeout, 1))
         try:
-            response = _connections(os.getpid()).request(
-                "GET", url, headers=headers, timeout=self.timeout, retries=_REDIRECTS_ONLY
+            if self._target is None or self._target is target:
+                answer, url = self._follow(headers)
+                self._target = url, time.monotonic()
+                return answer
+        finally:
+            if held:
+                lock.release()
+        return self._get_range(headers)
+
+    def _get_from(self, target: tuple[str, float], headers: dict[str, str]) -> Answer | None:
+        """None if the target is to be looked up again, as when its signature has expired."""
+        url, found = target
+        try:
+            answer = self._get(url, headers)
+        except TransientError as error:
+            if not error.retry_after and time.monotonic() > found + TARGET_SECONDS:
+                self._target = None
+            raise
+        return answer if answer.status in _GOOD else None
+
+    def _follow(self, headers: dict[str, str]) -> tuple[Answer, str]:
+        """The answer at the end of any redirects, and its URL."""
+        url = f"{self}?{self._url.query}" if self._url.query else str(self)
+        for _ in range(_MOST_REDIRECTS + 1):
+            answer = self._get(url, headers)
+            if answer.status in _GOOD:
+                return answer, url
+            if not (location := answer.get_redirect_location()):
+                raise self._refusal(answer.status, url)
+            try:
+                url = urljoin(url, location)
+            except ValueError:
+                raise StorageError(f"{self}: the server redirects to no valid address.") from None
+        raise StorageError(f"{self}: the server's redirects do not end. Check the address.")
+
+    def _get(self, url: str, headers: dict[str, str]) -> Answer:
+        login = basic_login(self._url.geturl()) if self._url.username else None
+        login = login or (self._token and f"Bearer {self._token.strip()}")
+        if login and self._is_own_host(url):
+            headers = headers | {"Authorization": login}
+        answer = self._client.send(self, "GET", url, headers, decode=True)
+        raise_if_transient(answer)
+        return answer
+
+    def _is_own_host(self, url: str) -> bool:
+        """The host and port that the user named, and not over http:// if they named https://."""
+        other, host = urlsplit(url), self._url.netloc.rpartition("@")[2]
+        return other.netloc.lower() == host.lower() and other.scheme in (self._url.scheme, "https")
+
+    def _refusal(self, status: int, url: str) -> StorageError:
+        if status in (404, 410):
+            return MissingError(f"{self}: no such file.")
+        if not self._is_own_host(url):
+            return StorageError(
+                f"{self}: the server redirects to {urlsplit(url).hostname}, which answered "
+                f"{status}. A token or password is sent only to the host that you name."
             )
-        except urllib3.exceptions.HTTPError as error:
-            reason = getattr(error, "reason", None) or error
-            if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in reason.args):
-                raise StorageError(
-                    f"{self}: the server's certificate is not trusted ({reason}). "
-                    "If it is from an authority of your own, name that in SSL_CERT_FILE."
-                ) from error
-            raise TransientError(reason) from error
-        if response.status in (200, 206, 416):
-            return response
-        if response.status in (404, 410):
-            raise MissingError(f"{self}: no such file.")
-        if response.status in (408, 429) or response.status >= 500:
-            raise TransientError(f"HTTP {response.status}")
-        raise StorageError(f"{self}: the server answered {response.status}. Check your access.")
-
-
-@functools.cache
-def _connections(_process: int) -> urllib3.PoolManager:
-    """One pool for each process, since a forked child must not share its parent's sockets."""
-    return urllib3.PoolManager(maxsize=32)
-
-
-@functools.cache
-def _warn_of_whole_files(host: str | None) -> None:
-    warnings.warn(
-        f"{host} ignores Range requests, so each block costs a whole shard. "
-        "Use a server that honours them, or copy the dataset to a disk.",
-        LoaderWarning,
-        stacklevel=1,
-    )
+        if status == 407:
+            remedy = "The proxy wants a login: give it as http://USER:PASSWORD@HOST:PORT."
+        elif status not in (401, 403):
+            remedy = "Check the address."
+        elif self._token or self._url.username:
+            remedy = "Check that your token or password has not expired, and allows this."
+        else:
+            remedy = f"If the dataset is private, give a token with token= or {TOKEN_VARIABLE}."
+        return StorageError(f"{self}: the server answered {status}. {remedy}")

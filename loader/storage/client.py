@@ -1,0 +1,205 @@
+"""HTTP for every remote store: connections, proxies, and telling a whole answer from a bad one.
+
+The stores' own clients are used only for credentials. pyarrow's have no conditional write and hide
+an answer's status and headers, and boto3 holds the GIL for too long to read a feed's blocks.
+"""
+
+import contextlib
+import functools
+import io
+import os
+import re
+import socket
+import ssl
+import threading
+import urllib.request
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+from urllib.parse import unquote, urlsplit
+
+import urllib3
+from urllib3 import BaseHTTPResponse as Answer
+
+from loader.errors import StorageError, UsageError, warn
+from loader.storage.options import StoreOptions
+from loader.storage.retries import Retries, TransientError
+from loader.threads import stop_event
+
+_WEB_PAGE = re.compile(
+    rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?<(!doctype html|html|head|body)", re.I
+)
+_CONTENT_RANGE = re.compile(r"bytes (\d+|\*)[^/]*/(\d+)")
+
+
+class Part(NamedTuple):
+    """A range of a file."""
+
+    data: bytes
+    size: int  # of the whole file
+    version: str | None  # changes whenever the file does, if the store says
+
+
+class Client:
+    """What all paths below one URL share."""
+
+    def __init__(self, options: StoreOptions) -> None:
+        self.timeout, self.retries = float(options.timeout), Retries(options.retry_for)
+        self._proxies: dict[tuple[str, str], str | None] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_proxies": {}}  # Another machine has its own.
+
+    def send(
+        self,
+        where: object,
+        method: str,
+        url: str,
+        headers: Mapping[str, str],
+        body: bytes | None = None,
+        decode: bool = False,
+    ) -> Answer:
+        """One attempt, which follows no redirect. `decode` undoes a Content-Encoding."""
+        origin = urlsplit(url)[:2]
+        if origin not in self._proxies:
+            self._proxies[origin] = _proxy_for(*origin)
+        proxy = self._proxies[origin]
+        if body is not None:
+            headers = {**headers, "Content-Length": str(len(body))}
+        try:
+            return _connections(os.getpid(), proxy).urlopen(
+                method,
+                url,
+                headers=headers,
+                # As a stream, or the timeout would apply to the whole upload.
+                body=io.BytesIO(body) if body else None,
+                timeout=self.timeout,
+                retries=False,
+                redirect=False,
+                decode_content=decode,
+            )
+        except urllib3.exceptions.LocationValueError:  # Its text may quote a secret.
+            raise UsageError(f"{where}: the server's address is not valid.") from None
+        except urllib3.exceptions.HTTPError as error:
+            if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in error.args):
+                raise StorageError(
+                    f"{where}: the server's certificate is not trusted ({error}). "
+                    "If it is from an authority of your own, name that in SSL_CERT_FILE."
+                ) from error
+            through = f", through the proxy {urlsplit(proxy).hostname}" if proxy else ""
+            raise TransientError(f"{error}{through}") from error
+
+
+def raise_if_transient(answer: Answer, code: str = "") -> None:
+    """`code` is the store's own name for the fault, such as SlowDown."""
+    if answer.status in (408, 429) or (answer.status >= 500 and answer.status != 501):
+        retry_after = 0.0
+        with contextlib.suppress(urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
+            retry_after = urllib3.Retry().get_retry_after(answer) or 0
+        raise TransientError(f"HTTP {answer.status} {code}".strip(), True, retry_after)
+    # A gateway or a login page answers 200. A stored web page comes as a range, with 206.
+    if answer.status == 200 and _WEB_PAGE.match(answer.data):
+        raise TransientError("the answer is a web page, not the file")
+
+
+def range_header(offset: int, length: int | None) -> dict[str, str]:
+    """A length of None is to the end of the file."""
+    return {"Range": f"bytes={offset}-{'' if length is None else offset + max(length, 1) - 1}"}
+
+
+def part_of(answer: Answer, offset: int, length: int | None, where: object) -> Part:
+    """What an answer to `range_header` holds, if it is whole."""
+    data, headers = answer.data, answer.headers
+    version = headers.get("x-goog-generation") or headers.get("ETag")
+    if answer.status == 200:
+        part = data[offset:][:length]
+        if len(part) < len(data):
+            _warn_of_whole_files(urlsplit(str(where)).netloc)
+        return Part(part, len(data), version)
+    stated = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", ""))
+    if answer.status == 416:  # The file ends before the range starts.
+        return Part(b"", int(stated[2]) if stated else 0, None)
+    if not stated or stated[1] != str(offset):
+        raise TransientError("the answer does not give the range that was asked for", True)
+    size = int(stated[2])
+    expected = max(size - offset if length is None else min(size - offset, length), 0)
+    if len(data) < expected:
+        raise TransientError("the answer was cut short", True)
+    return Part(data[:expected], size, version)
+
+
+def basic_login(url: str) -> str | None:
+    """The value of an Authorization header for the user and password in a URL."""
+    parts = urlsplit(url)
+    if not parts.username:
+        return None
+    login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
+    return urllib3.make_headers(basic_auth=login)["authorization"]
+
+
+def process_lock(name: str) -> threading.Lock:
+    """A forked child gets a new one, since its parent's may be held by a thread that it lacks."""
+    return _locks.setdefault((os.getpid(), name), threading.Lock())
+
+
+_locks: dict[tuple[int, str], threading.Lock] = {}
+
+
+def _proxy_for(scheme: str, host: str) -> str | None:
+    proxies = urllib.request.getproxies()
+    proxy = proxies.get(scheme) or proxies.get("all")
+    if not proxy or urllib.request.proxy_bypass(host):
+        return None
+    proxy = proxy if "://" in proxy else f"http://{proxy}"
+    if not proxy.lower().startswith(("http://", "https://")):
+        raise UsageError(
+            f"A {proxy.partition('://')[0]}:// proxy is not supported. Set {scheme.upper()}_PROXY "
+            f"to an http:// or https:// one, or add {host} to NO_PROXY."
+        )
+    return proxy
+
+
+@functools.cache
+def _connections(_process: int, proxy: str | None) -> urllib3.PoolManager:
+    """One pool for each process, since a forked child must not share its parent's sockets."""
+    settings: dict[str, Any] = {"maxsize": 32, "blocksize": 1 << 16}
+    manager = urllib3.PoolManager(**settings)
+    if proxy:
+        login = basic_login(proxy)
+        headers = {"Proxy-Authorization": login} if login else {}
+        manager = urllib3.ProxyManager(proxy, proxy_headers=headers, **settings)
+    manager.pool_classes_by_scheme = {"http": _HTTPPool, "https": _HTTPSPool}
+    return manager
+
+
+class HTTPConnection(urllib3.connection.HTTPConnection):
+    """Hangs up once its thread's work is not wanted. A server that drips bytes never times out."""
+
+    def getresponse(self) -> urllib3.HTTPResponse:  # type: ignore[override]
+        with stop_event().calling(functools.partial(_hang_up, self.sock)):
+            return super().getresponse()  # This reads the body too.
+
+
+class HTTPSConnection(HTTPConnection, urllib3.connection.HTTPSConnection):
+    pass
+
+
+class _HTTPPool(urllib3.HTTPConnectionPool):
+    ConnectionCls = HTTPConnection
+
+
+class _HTTPSPool(urllib3.HTTPSConnectionPool):
+    ConnectionCls = HTTPSConnection
+
+
+def _hang_up(connection: Any) -> None:
+    # Below TLS, whose state belongs to the thread that reads. TLS inside TLS has `socket`.
+    with contextlib.suppress(OSError):
+        socket.socket.shutdown(getattr(connection, "socket", connection), socket.SHUT_RDWR)
+
+
+@functools.cache
+def _warn_of_whole_files(host: str) -> None:
+    warn(
+        f"{host} ignores Range requests, so each block costs a whole shard. "
+        "Use a server that honours them, or copy the dataset to a disk."
+    )

@@ -1,0 +1,138 @@
+"""gs://: the requests of Google Cloud Storage's JSON API, authorised by google-auth."""
+
+import base64
+import contextlib
+import functools
+import hashlib
+import json
+import secrets
+from collections.abc import Iterator
+from typing import Any, Self
+from urllib.parse import quote, urlencode
+
+import google.auth
+import google.auth.transport.requests
+from google.auth import exceptions
+
+from loader.errors import StorageError
+from loader.storage.bucket import WRITER, BucketPath, Page, Refusal, Stat, first_variable, parsing
+from loader.storage.client import Answer, process_lock, raise_if_transient
+from loader.storage.retries import TransientError
+
+_SCOPE = "https://www.googleapis.com/auth/devstorage.read_write"
+_EMULATOR = "CLOUD_STORAGE_EMULATOR_ENDPOINT"
+
+
+class GCSPath(BucketPath):
+    scheme = "gs"
+    _VARIABLES = ("GOOGLE_", "CLOUDSDK_", "GCE_", _EMULATOR)
+
+    def _get(self, headers: dict[str, str]) -> Answer:
+        # Without this, an object stored with a Content-Encoding comes unpacked, and not by range.
+        headers = headers | {"Accept-Encoding": "gzip"}
+        return self._request("GET", f"storage/v1/{self._object()}", {"alt": "media"}, headers)
+
+    def _stat(self) -> Stat:
+        answer = self._request("GET", f"storage/v1/{self._object()}")
+        with parsing():
+            described = json.loads(answer.data)
+            return Stat(int(described["size"]), (described.get("metadata") or {}).get(WRITER))
+
+    def _list(self, prefix: str, limit: int, page: str | None) -> Page:
+        query = {"prefix": prefix, "maxResults": limit} | ({"pageToken": page} if page else {})
+        query["fields"] = "kind,nextPageToken,items(name,size)"
+        answer = self._request("GET", f"storage/v1/b/{quote(self._name)}/o", query)
+        with parsing():
+            listing = json.loads(answer.data)
+            if listing["kind"] != "storage#objects":
+                raise ValueError("it is not a listing")
+            sizes = {item["name"]: int(item["size"]) for item in listing.get("items", ())}
+            return Page(sizes, listing.get("nextPageToken"))
+
+    def _put(self, data: bytes, writer: str | None) -> None:
+        digest = hashlib.md5(data, usedforsecurity=False).digest()
+        described: dict[str, Any] = {
+            "name": self._key,
+            "md5Hash": base64.b64encode(digest).decode(),
+        }
+        query: dict[str, Any] = {"uploadType": "multipart"}
+        if writer:
+            described["metadata"], query["ifGenerationMatch"] = {WRITER: writer}, 0
+        boundary = secrets.token_hex(16)
+        head = (
+            f"--{boundary}\r\nContent-Type: application/json\r\n\r\n{json.dumps(described)}\r\n"
+            f"--{boundary}\r\nContent-Type: application/octet-stream\r\n\r\n"
+        )
+        body = b"".join([head.encode(), data, f"\r\n--{boundary}--".encode()])
+        headers = {"Content-Type": f"multipart/related; boundary={boundary}"}
+        self._request("POST", f"upload/storage/v1/b/{quote(self._name)}/o", query, headers, body)
+
+    def _copy(self, target: Self) -> None:
+        path = f"storage/v1/{self._object()}/rewriteTo/{target._object()}"
+        query: dict[str, Any] = {}
+        while True:
+            answer = self._request("POST", path, query, body=b"")
+            with parsing():
+                progress = json.loads(answer.data)
+                if progress["done"]:
+                    return
+                query = {"rewriteToken": progress["rewriteToken"]}
+
+    def _delete(self, key: str) -> None:
+        self._request("DELETE", f"storage/v1/{self._object(key)}")
+
+    def _find_credentials(self) -> Any:
+        if first_variable(_EMULATOR):
+            return None
+        with self._credential_faults():
+            try:
+                return google.auth.default([_SCOPE])[0]
+            except exceptions.DefaultCredentialsError:
+                if first_variable("GOOGLE_APPLICATION_CREDENTIALS"):
+                    raise
+                return None
+
+    def _object(self, key: str | None = None) -> str:
+        return f"b/{quote(self._name)}/o/{quote(key or self._key, safe='')}"
+
+    def _request(
+        self,
+        method: str,
+        path: str,
+        query: dict[str, Any] | None = None,
+        headers: dict[str, str] | None = None,
+        body: bytes | None = None,
+    ) -> Answer:
+        endpoint = self._bucket.endpoint(_EMULATOR) or "https://storage.googleapis.com"
+        url = f"{endpoint}/{path}" + (f"?{urlencode(query, quote_via=quote)}" if query else "")
+        answer = self._bucket.send(self, method, url, self._login() | (headers or {}), body)
+        raise_if_transient(answer)
+        if answer.status < 300 or answer.status == 416:
+            return answer
+        text = ""
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            text = str(json.loads(answer.data)["error"]["message"])
+        raise Refusal(answer.status, "", text)
+
+    def _login(self) -> dict[str, str]:
+        headers: dict[str, str] = {}
+        if credentials := self._credentials():
+            with process_lock(self.scheme), self._credential_faults():
+                if not credentials.valid:
+                    request = google.auth.transport.requests.Request()
+                    credentials.refresh(functools.partial(request, timeout=self._bucket.timeout))
+                credentials.apply(headers)
+        return headers
+
+    @contextlib.contextmanager
+    def _credential_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except exceptions.GoogleAuthError as error:
+            causes = (error, error.__cause__)
+            if error.retryable or any(isinstance(c, exceptions.TransportError) for c in causes):
+                raise TransientError(f"no credentials: {error}") from error
+            raise StorageError(
+                f"{self}: cannot get Google credentials ({error}). They may have expired: renew "
+                "them, or check GOOGLE_APPLICATION_CREDENTIALS."
+            ) from error

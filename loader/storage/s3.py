@@ -1,0 +1,230 @@
+"""s3://: the requests of Amazon S3's REST API, signed by botocore."""
+
+import contextlib
+import re
+import time
+from collections.abc import Iterator
+from typing import Any, Self
+from urllib.parse import quote, unquote_plus, urlencode
+from xml.etree import ElementTree
+
+import botocore.exceptions
+import botocore.session
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
+
+from loader.errors import StorageError
+from loader.storage.bucket import WRITER, BucketPath, Page, Refusal, Stat, first_variable, parsing
+from loader.storage.client import Answer, raise_if_transient
+from loader.storage.retries import TransientError
+
+LARGEST_PUT = 1 << 30  # A larger file goes in parts of this size. S3 takes 5 GiB at most.
+_SIGNATURE_SECONDS = 60  # S3 accepts a signature for 15 minutes.
+_BUSY = ("SlowDown", "RequestTimeout", "InternalError", "OperationAborted", "IncompleteBody")
+_WRONG_REGION = ("AuthorizationHeaderMalformed", "IllegalLocationConstraintException")
+_UNREACHABLE = (
+    botocore.exceptions.ConnectionError,
+    botocore.exceptions.HTTPClientError,
+    botocore.exceptions.CredentialRetrievalError,
+    botocore.exceptions.MetadataRetrievalError,
+)
+
+Signed = tuple[str, dict[str, str]]  # a URL and its headers
+
+
+class WrongRegion(Refusal):
+    pass
+
+
+class S3Path(BucketPath):
+    scheme = "s3"
+    _VARIABLES = ("AWS_",)
+    _signed_get: tuple[float, Signed] | None = None
+
+    def _get(self, headers: dict[str, str]) -> Answer:
+        # A signature need not cover the range, so one serves many blocks of a shard.
+        if (kept := self._signed_get) and 0 <= time.time() - kept[0] < _SIGNATURE_SECONDS:
+            with contextlib.suppress(Refusal):
+                url, signed = kept[1]
+                return self._send("GET", url, signed | headers)
+        return self._request("GET", self._key, unsigned=headers)
+
+    def _stat(self) -> Stat:
+        try:
+            headers = self._request("HEAD", self._key).headers
+        except Refusal as refusal:
+            if refusal.status != 404:
+                self._get({"Range": "bytes=0-0"})  # The answer to a HEAD has no body to say why.
+            raise
+        with parsing():
+            if "ETag" not in headers and headers.get("Content-Type", "").startswith("text/html"):
+                raise ValueError("it describes a web page")
+            return Stat(int(headers["Content-Length"]), headers.get(f"x-amz-meta-{WRITER}"))
+
+    def _list(self, prefix: str, limit: int, page: str | None) -> Page:
+        query = {"list-type": 2, "prefix": prefix, "max-keys": limit, "encoding-type": "url"}
+        answer = self._request("GET", "", query | ({"continuation-token": page} if page else {}))
+        with parsing():
+            listing = _document(answer, "ListBucketResult")
+            decode = unquote_plus if listing.findtext("{*}EncodingType") == "url" else str
+            sizes = {
+                decode(_text(entry, "Key")): int(_text(entry, "Size"))
+                for entry in listing.iterfind("{*}Contents")
+            }
+            more = listing.findtext("{*}IsTruncated") == "true"
+            return Page(sizes, _text(listing, "NextContinuationToken") if more else None)
+
+    def _put(self, data: bytes, writer: str | None) -> None:
+        if len(data) > LARGEST_PUT and not writer:
+            self._put_in_parts(data)
+            return
+        headers = {"If-None-Match": "*", f"x-amz-meta-{WRITER}": writer} if writer else {}
+        self._request("PUT", self._key, headers=headers, body=data)
+
+    def _put_in_parts(self, data: bytes) -> None:
+        answer = self._request("POST", self._key, {"uploads": ""}, body=b"")
+        with parsing():
+            upload = {
+                "uploadId": _text(_document(answer, "InitiateMultipartUploadResult"), "UploadId")
+            }
+        try:
+            parts = ElementTree.Element("CompleteMultipartUpload")
+            for number, start in enumerate(range(0, len(data), LARGEST_PUT), 1):
+                body = data[start : start + LARGEST_PUT]
+                answer = self._request("PUT", self._key, upload | {"partNumber": number}, body=body)
+                part = ElementTree.SubElement(parts, "Part")
+                ElementTree.SubElement(part, "PartNumber").text = str(number)
+                ElementTree.SubElement(part, "ETag").text = answer.headers.get("ETag")
+            answer = self._request("POST", self._key, upload, body=ElementTree.tostring(parts))
+            with parsing():
+                _document(answer, "CompleteMultipartUploadResult")
+        except (TransientError, Refusal):
+            with contextlib.suppress(TransientError, Refusal):
+                self._request("DELETE", self._key, upload)
+            raise
+
+    def _copy(self, target: Self) -> None:
+        headers = {"x-amz-copy-source": quote(f"/{self.path}")}
+        answer = target._request("PUT", target._key, headers=headers, body=b"")
+        with parsing():  # A copy that fails midway has the status 200 too.
+            _document(answer, "CopyObjectResult")
+
+    def _delete(self, key: str) -> None:
+        self._request("DELETE", key)
+
+    def _find_credentials(self) -> Any:
+        with self._credential_faults():
+            return botocore.session.Session().get_credentials()
+
+    def _forget_credentials(self) -> None:
+        self._signed_get = None
+        super()._forget_credentials()
+
+    def _remedy(self, refusal: Refusal) -> str:
+        if isinstance(refusal, WrongRegion):
+            return (
+                "The region or the endpoint is wrong for this bucket. "
+                f"Set AWS_REGION, or add ?region={self._bucket.region or 'NAME'} to the URL."
+            )
+        if refusal.code == "RequestTimeTooSkewed":
+            return "This machine's clock is wrong. Set it, then try again."
+        return super()._remedy(refusal)
+
+    def _request(
+        self,
+        method: str,
+        key: str,
+        query: dict[str, Any] | None = None,
+        headers: dict[str, str] | None = None,
+        body: bytes | None = None,
+        unsigned: dict[str, str] | None = None,
+    ) -> Answer:
+        """Sign and send a request; and once more, if the store names another region."""
+        target = quote(key) + (f"?{urlencode(query, quote_via=quote)}" if query else "")
+
+        def send(region: str) -> Answer:
+            url, signed = self._sign(method, target, headers or {}, body, region)
+            if unsigned:
+                self._signed_get = time.time(), (url, signed)
+            return self._send(method, url, signed | (unsigned or {}), body)
+
+        region = self._region()
+        try:
+            return send(region)
+        except WrongRegion:
+            if self._region() == region:
+                raise
+        return send(self._region())
+
+    def _region(self) -> str:
+        given = self._bucket.region or first_variable("AWS_REGION", "AWS_DEFAULT_REGION")
+        return given or "us-east-1"
+
+    def _sign(
+        self, method: str, target: str, headers: dict[str, str], body: bytes | None, region: str
+    ) -> Signed:
+        aws = f"s3.{region}.amazonaws.com" + ".cn" * region.startswith("cn-")
+        if endpoint := self._bucket.endpoint("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"):
+            url = f"{endpoint}/{quote(self._name)}/{target}"
+        elif re.fullmatch("[a-z0-9-]+", self._name):
+            url = f"https://{self._name}.{aws}/{target}"
+        else:  # Amazon's certificate does not cover a name with dots.
+            url = f"https://{aws}/{quote(self._name)}/{target}"
+        if not (credentials := self._credentials()):
+            return url, headers
+        request = AWSRequest(method, url, headers, body)
+        with self._credential_faults():
+            frozen = credentials.get_frozen_credentials()  # This renews those that expire soon.
+        S3SigV4Auth(frozen, "s3", region).add_auth(request)
+        return url, dict(request.headers)
+
+    def _send(
+        self, method: str, url: str, headers: dict[str, str], body: bytes | None = None
+    ) -> Answer:
+        answer = self._bucket.send(self, method, url, headers, body)
+        if answer.status < 300 or answer.status == 416:
+            raise_if_transient(answer)
+            return answer
+        said: dict[str, str] = {}
+        with contextlib.suppress(ElementTree.ParseError):
+            said = {field.tag: field.text or "" for field in ElementTree.fromstring(answer.data)}
+        code, text = said.get("Code", ""), said.get("Message", "")
+        raise_if_transient(answer, code)
+        if code in _BUSY:
+            raise TransientError(f"HTTP {answer.status} {code}", True)
+        region = answer.headers.get("x-amz-bucket-region") or said.get("Region", "")
+        elsewhere = region and region != self._region() and answer.status == 400
+        if answer.status in (301, 307) or code in _WRONG_REGION or elsewhere:
+            if re.fullmatch(r"[\w-]+", region, re.ASCII):
+                self._bucket.region = region
+            raise WrongRegion(answer.status, code, text)
+        raise Refusal(answer.status, code, text)
+
+    @contextlib.contextmanager
+    def _credential_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except _UNREACHABLE as error:
+            raise TransientError(f"no credentials: {error}") from error
+        except (
+            botocore.exceptions.BotoCoreError,
+            botocore.exceptions.ClientError,
+            RuntimeError,  # botocore's error for credentials that are renewed, yet still expired
+            OSError,
+        ) as error:
+            raise StorageError(
+                f"{self}: cannot get AWS credentials ({error}). Renew them, then try again."
+            ) from error
+
+
+def _document(answer: Answer, name: str) -> ElementTree.Element:
+    root = ElementTree.fromstring(answer.data.lstrip())
+    if root.tag.rpartition("}")[2] != name:
+        raise ValueError(f"it is not a {name}")
+    return root
+
+
+def _text(element: ElementTree.Element, name: str) -> str:
+    if not (text := element.findtext(f"{{*}}{name}")):
+        raise ValueError(f"it has no {name}")
+    return text
