@@ -13,6 +13,7 @@ import numpy as np
 
 import loader
 from jobs.training.arguments import count, positive
+from jobs.training.launch import is_spare_rank
 from loader.cli import report_errors
 from loader.cli.pictures import require_matplotlib
 
@@ -110,6 +111,8 @@ def main() -> None:
     parser.add_argument("--stages", type=count, default=10)
     parser.add_argument("--ridge", type=positive, default=100, help="default: 100")
     options = parser.parse_args()
+    if is_spare_rank():
+        return
     val, train = (load(options.dataset, split, options.stages) for split in ("val", "train"))
     options.out.mkdir(parents=True, exist_ok=True)
 

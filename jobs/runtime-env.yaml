@@ -2,6 +2,8 @@
 #   ray job submit --working-dir . --runtime-env jobs/runtime-env.yaml -- python -m jobs.convert ...
 # A conversion needs no torch. Add it here for the other jobs.
 pip:
+  - botocore>=1.34
+  - google-auth[requests]>=2.30
   - lazy-loader>=0.4
   - numba>=0.61
   - numpy>=2.0

@@ -1,6 +1,7 @@
 """Fit a policy network to a dataset's moves: python -m jobs.train DATASET --out DIR.
 
-It runs alone, under torchrun, or through `ray job submit`. Started again, it goes on from DIR.
+It runs alone, under torchrun, srun or mpirun, or through `ray job submit`. Started again, it goes
+on from DIR.
 """
 
 import argparse
@@ -23,6 +24,7 @@ from jobs.training.launch import launch
 from jobs.training.meter import Meter
 from jobs.training.policy import CHECKPOINT, Policy, cut_history, load_checkpoint, save_checkpoint
 from loader.cli import report_errors
+from loader.errors import printable
 
 DEFAULT_SAMPLES = 130_000  # Without --epochs, as many epochs as it takes to see so many.
 
@@ -42,6 +44,8 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
     parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "feed": feed}
     parts |= {"scaler": scaler} if scaler.is_enabled() else {}
     resume(options.out, network, parts, feed.rank)
+    if feed.rank == 0:
+        print(f"Training on {feed.world_size} × {device.type}.", flush=True)
     together = DistributedDataParallel(model) if dist.is_initialized() else model
 
     def save() -> None:
@@ -118,8 +122,8 @@ def resume(out: Path, network: dict[str, Any], parts: dict[str, Any], rank: int)
             if name in checkpoint:  # One from a CPU has no scaler.
                 part.load_state_dict(checkpoint[name])
         if rank == 0:
-            epoch, place = saved["epoch"], saved["place"]
-            print(f"Going on from {out}, {place:,} positions into epoch {epoch + 1}.", flush=True)
+            where = f"{saved['place']:,} positions into epoch {saved['epoch'] + 1}"
+            print(f"Going on from {printable(out)}, {where}.", flush=True)
 
 
 def main() -> None:
@@ -135,9 +139,10 @@ def main() -> None:
     add("--augment", action="store_true", help="train on all symmetries")
     add("--seed", type=int, default=0)
     add("--checkpoint-seconds", type=float, default=60, help="default: 60")
+    add("--device", choices=("cpu", "cuda"), help="default: cuda where there is a GPU")
     add("--workers", type=count, help="in a Ray job (default: one a GPU, or else one a node)")
     options = parser.parse_args()
-    launch(partial(train, options), options.out, options.workers)
+    launch(partial(train, options), options.out, options.workers, options.device)
 
 
 if __name__ == "__main__":

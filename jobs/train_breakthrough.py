@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 import loader
 from jobs.training.arguments import count
+from jobs.training.launch import is_spare_rank
 from loader.cli import report_errors
 
 _MOVERS_INPUTS = 48  # of the 104
@@ -83,7 +84,10 @@ def main() -> None:
     parser.add_argument("--attacks-hidden", type=count, default=48)
     parser.add_argument("--perspective-hidden", type=count, default=320, help="320 to 720 suit")
     options = parser.parse_args()
-    loader.Feed(options.dataset, 1, split="val")  # If there is none, say so before training.
+    if is_spare_rank():
+        return
+    # If there is no val split, say so before training.
+    loader.Feed(options.dataset, 1, split="val", world_size=1)
     if options.out:
         options.out.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)

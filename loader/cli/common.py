@@ -1,6 +1,8 @@
 """What all commands and jobs share: how they are added, and how their errors reach the user."""
 
 import argparse
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -16,7 +18,7 @@ Command = Callable[[str, str, Callable[..., None]], argparse.ArgumentParser]
 
 BAD_USAGE, BAD_DATA, STORAGE_FAULT, INTERRUPTED = 2, 3, 4, 130
 # A job runs from an uploaded folder, where pip has not brought these along.
-_DEPENDENCIES = ("numba", "numpy", "pyarrow", "ray", "torch", "tqdm", "urllib3", "webdataset")
+_DEPENDENCIES = "botocore google numba numpy psutil pyarrow ray torch tqdm urllib3 webdataset"
 
 
 class Parser(argparse.ArgumentParser):
@@ -29,6 +31,8 @@ def report_errors(run: Callable[[], None]) -> int:
     if threading.current_thread() is threading.main_thread():
         # Schedulers stop a job with SIGTERM, which deserves the same tidy end as Ctrl-C.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Without this, Python takes 0.3 s at exit to collect Numba's and Ray's objects.
+    atexit.register(gc.freeze)
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
         reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
@@ -50,7 +54,7 @@ def report_errors(run: Callable[[], None]) -> int:
                 return BAD_USAGE
             return BAD_DATA if isinstance(error, DataError) else STORAGE_FAULT
         except ModuleNotFoundError as error:
-            if error.name not in _DEPENDENCIES:
+            if (error.name or "").partition(".")[0] not in _DEPENDENCIES.split():
                 raise
             _complain(
                 "error",

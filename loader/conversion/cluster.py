@@ -1,20 +1,19 @@
 """Running tasks on Ray: the cluster at hand, or else a private one on this machine."""
 
 import contextlib
-import logging
+import importlib
 import os
-import sys
-import tempfile
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 from loader.conversion.runner import Call, Handle, TaskResult, run_task
-from loader.errors import LoaderError, StorageError
+from loader.conversion.start_ray import init_ray, private_ray, summary_of, usable_cores
+from loader.errors import LoaderError, StorageError, UsageError, warn
 
 _MAX_QUEUED = 1024
-_NOT_STARTED = ("start_api_server", "start_monitor", "start_log_monitor")
 _RETRIES = 8  # after a worker or a node dies
+_SUBMIT = "ray job submit --working-dir . -- python -m jobs.convert SOURCE DEST"
 
 
 def inside_job() -> bool:
@@ -28,63 +27,56 @@ def ray_runner(workers: int | None) -> Iterator["RayRunner"]:
 
     with contextlib.ExitStack() as cleanup:
         shared = ray.is_initialized() or os.environ.get("RAY_ADDRESS", "local") not in ("", "local")
-        if not shared:
-            cleanup.enter_context(private_ray(workers or usable_cores()))
-        elif not ray.is_initialized():
-            try:
-                ray.init(logging_level=logging.ERROR)
-            except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
-                raise StorageError(
-                    f"Cannot join the Ray cluster at {os.environ['RAY_ADDRESS']} ({error}). "
-                    "Correct RAY_ADDRESS, or unset it to work on this machine."
-                ) from error
-            cleanup.callback(ray.shutdown)
+        if shared:
+            if not ray.is_initialized():
+                cleanup.callback(ray.shutdown)
+            join_cluster()
+            wait_for("CPU")
+        else:
+            workers = workers or usable_cores()
+            cleanup.enter_context(private_ray(workers))
+            warm_up = ray.remote(_warm_up)
+            for _ in range(workers):
+                warm_up.remote()
         runner = RayRunner(workers, shared)
         cleanup.callback(runner.cancel)
         yield runner
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
-@contextlib.contextmanager
-def private_ray(cpus: int) -> Iterator[None]:
-    """A Ray that listens on loopback only and contacts nothing outside.
-
-    Its dashboard process would ask cloud metadata addresses where it is, even with the dashboard
-    and usage statistics off. Ray has no option to omit that process, so its launch is patched
-    out, with two monitors'; that also saves two seconds. Should Ray rename what is patched,
-    this fails rather than start unguarded.
-    """
+def join_cluster() -> None:
+    """Connect to the cluster that RAY_ADDRESS names, unless this process has a Ray already."""
     import ray
-    from ray._private import node, ray_constants
 
-    settings = {
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: bind to loopback.
-        "RAY_USAGE_STATS_ENABLED": "0",
-    }
-    # Ray's sockets go here, and the path of a socket may have only 107 bytes.
-    base = tempfile.gettempdir() if len(tempfile.gettempdir()) <= 20 else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="ray-", dir=base, ignore_cleanup_errors=True) as temp:
+    address = "" if ray.is_initialized() else os.environ.get("RAY_ADDRESS", "")
+    # Ray Client cannot carry tasks that yield their results.
+    if "://" in address or ray.util.client.ray.is_connected():
+        raise UsageError(
+            f"{f'RAY_ADDRESS={address}' if address else 'Ray Client (ray://)'} cannot run a "
+            "conversion. On a node of the cluster, use the address `auto` or HOST:PORT. "
+            f"From elsewhere, run: {_SUBMIT}"
+        )
+    if not ray.is_initialized():
         try:
-            with (
-                mock.patch.dict(os.environ, settings),
-                mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-                mock.patch.multiple(node.Node, **dict.fromkeys(_NOT_STARTED, mock.DEFAULT)),
-            ):
-                ray.init(
-                    address="local",
-                    num_cpus=cpus,
-                    num_gpus=0,
-                    include_dashboard=False,
-                    logging_level=logging.ERROR,
-                    log_to_driver=False,
-                    _temp_dir=temp,
-                )
-            yield
-        finally:
-            ray.shutdown()
+            init_ray()
+        except Exception as error:  # Ray raises all kinds, and `Exception` itself.
+            raise StorageError(
+                f"Cannot join the Ray cluster at {address} ({summary_of(error)}). "
+                "Correct RAY_ADDRESS, or unset it to work on this machine."
+            ) from error
+
+
+def wait_for(resource: str) -> None:
+    """Return once the cluster has a "CPU" or a "GPU". Asking for one wakes an autoscaler."""
+    import ray
+
+    if not ray.cluster_resources().get(resource):
+        warn(f"The Ray cluster has no node with a {resource} yet. Waiting for one.")
+        ray.wait([ray.remote(num_gpus=int(resource == "GPU"))(lambda: None).remote()])
+
+
+def _warm_up() -> None:
+    """Have a worker import what its first task needs, while the driver still lists files."""
+    importlib.import_module("loader.conversion.read_task")
 
 
 class RayRunner:
@@ -124,9 +116,15 @@ class RayRunner:
                 cause = cause.cause
             if isinstance(cause, LoaderError):
                 raise cause from None
+            if missing := re.search(r"No module named '(\w+)", str(error)):
+                raise StorageError(
+                    f"A node of the Ray cluster cannot import {missing[1]}. Install board-loader "
+                    "on every node; or, from a checkout, add --runtime-env jobs/runtime-env.yaml "
+                    f"to: {_SUBMIT}"
+                ) from error
             if isinstance(cause, errors.RayError):
                 raise StorageError(
-                    f"Ray could not finish a task ({type(cause).__name__}: {cause}). "
+                    f"Ray could not finish a task ({type(cause).__name__}: {summary_of(cause)}). "
                     "Check the cluster's memory and disks, then run the same command again."
                 ) from error
             raise
