@@ -1,11 +1,14 @@
 """Time and memory of whole conversions: python -m jobs.bench_convert DIVIDED [LARGER_DIVIDED ...].
 
-Each is set against one plain-Python process that merely decodes rows, timed on a sample.
+A warm one, whose source is in the page cache, is set against one plain-Python process that merely
+decodes rows. With --cold, one whose source is not is set against the slower of a warm one and
+eight parallel `cat`s. That needs Linux.
 """
 
 import argparse
 import contextlib
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -32,50 +35,86 @@ def plain_python_rate(files: list[Path]) -> float:
     return rows / (time.perf_counter() - started)
 
 
-def convert(source: Path) -> tuple[int, float, float]:
-    """Rows, seconds from start to exit, and the most private megabytes seen in any worker."""
+def convert(source: Path) -> dict[str, float]:
+    """Seconds from start to exit, seconds of CPU by kind of process, and a worker's peak in MB."""
     with tempfile.TemporaryDirectory(prefix="board-loader-bench-") as dest:
-        started, peak = time.perf_counter(), 0
-        quiet = subprocess.DEVNULL
+        started, peak, quiet = time.perf_counter(), 0, subprocess.DEVNULL
         run = psutil.Popen([*_COMMAND, "convert", source, dest], stdout=quiet, stderr=quiet)
-        workers: list[psutil.Process] = []
+        kinds: dict[psutil.Process, str] = {run: "driver"}
+        cpu: dict[psutil.Process, float] = {}
         for tick in range(sys.maxsize):
             with contextlib.suppress(psutil.Error):
-                if tick % 20 == 0:
-                    workers = [p for p in run.children(True) if p.name().startswith("ray::")]
-                for memory in (worker.memory_info() for worker in workers):
-                    # Shared pages are Ray's object store, which spills to disk when it is full.
-                    peak = max(peak, memory.rss - memory.shared)
+                for child in run.children(True) if tick % 10 == 0 else ():
+                    kinds[child] = "workers" if child.name().startswith("ray::") else "ray"
+            for process, kind in kinds.items():
+                with contextlib.suppress(psutil.Error):
+                    cpu[process] = sum(process.cpu_times()[:2])
+                    if kind == "workers":
+                        # Shared pages are Ray's object store, which spills to disk when it is full.
+                        memory = process.memory_info()
+                        peak = max(peak, memory.rss - memory.shared)
             if run.poll() is not None:
                 break
-            time.sleep(0.05)
-        seconds = time.perf_counter() - started
+            time.sleep(0.1)
+        result = {"seconds": time.perf_counter() - started, "peak": peak / 1e6}
         if run.returncode:
             raise SystemExit(f"Converting {source} failed. Run `board-loader convert` to see why.")
         info = json.loads(subprocess.check_output([*_COMMAND, "info", dest, "--json"]))
-    return info["rows_read"], seconds, peak / 1e6
+    for kind in ("driver", "ray", "workers"):
+        result[kind] = sum(seconds for process, seconds in cpu.items() if kinds[process] == kind)
+    return result | {"rows": info["rows_read"]}
+
+
+def evict(files: list[Path]) -> None:
+    """Drop the files' content from the page cache. Their names and sizes stay cached."""
+    os.sync()
+    for file in files:
+        descriptor = os.open(file, os.O_RDONLY)
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        os.close(descriptor)
+
+
+def cat_seconds(files: list[Path]) -> float:
+    names, started = b"\0".join(map(os.fsencode, files)), time.perf_counter()
+    command = ["xargs", "-0", "-P8", "-n500", "cat"]
+    subprocess.run(command, input=names, stdout=subprocess.DEVNULL, check=True)
+    return time.perf_counter() - started
+
+
+def one_round(source: Path, files: list[Path], cold: bool) -> dict[str, float]:
+    result = {}
+    if cold:
+        evict(files)
+        result["cold"] = convert(source)["seconds"]
+        evict(files)
+    result["cat"] = cat_seconds(files)  # This also leaves them in the page cache, if they fit.
+    return result | convert(source) | {"plain": plain_python_rate(files)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sources", nargs="+", type=Path)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--cold", action="store_true")
     options = parser.parse_args()
-    print("| Rows | Seconds | Least to most | Plain Python, rows/s | Speed-up | Worker's peak |")
-    print("|---" * 6 + "|")
     for source in options.sources:
-        files, runs = sorted(source.rglob("*.board2action.txt")), []
-        for _ in range(options.rounds):
-            for file in files:  # Both contenders find the files in the page cache, if they fit.
-                file.read_bytes()
-            runs.append((*convert(source), plain_python_rate(files)))
-        rows, seconds, peak, plain = map(statistics.median, zip(*runs, strict=True))
-        times = [run[1] for run in runs]
+        files = sorted(source.rglob("*.board2action.txt"))
+        runs = [one_round(source, files, options.cold) for _ in range(options.rounds)]
+        of = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
+        times = [run["seconds"] for run in runs]
+        speed_up = of["rows"] / of["plain"] / of["seconds"]
         print(
-            f"| {rows:,.0f} | {seconds:.1f} | {min(times):.1f} to {max(times):.1f} | {plain:,.0f} "
-            f"| {rows / plain / seconds:.1f}× | {peak:,.0f} MB |",
+            f"{of['rows']:,.0f} rows in {len(files):,} files, median of {len(runs)}\n"
+            f"  warm    {of['seconds']:.1f} s ({min(times):.1f} to {max(times):.1f}): "
+            f"{speed_up:.1f}× plain Python's {of['plain']:,.0f} rows/s\n"
+            f"  CPU     driver {of['driver']:.1f} s, Ray's own {of['ray']:.1f} s, "
+            f"workers {of['workers']:.1f} s\n"
+            f"  memory  {of['peak']:,.0f} MB at a worker's peak",
             flush=True,
         )
+        if options.cold:
+            ratio = of["cold"] / max(of["seconds"], of["cat"])
+            print(f"  cold    {of['cold']:.1f} s, cat {of['cat']:.1f} s: {ratio:.2f} of the slower")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ python -m jobs.bench_games RECORDS, where RECORDS is one file of game records.
 import argparse
 import itertools
 import tempfile
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ import loader
 from jobs.peers import plain_encodings
 from loader import readers
 from loader.bench.timing import Entry, time_in_turns
+from loader.bench.workloads import again
 from loader.cli import report_errors
 from loader.dataset.layouts import boards, history_bits
 from loader.dataset.table import Positions
@@ -25,17 +26,13 @@ from loader.encodings import ENCODINGS
 from loader.encodings.base import OutputSpec
 from loader.games import Game
 from loader.readers.events import ParsedGames
-from loader.readers.records import GameFilter, Record
+from loader.readers.records import ReadOptions, Record
 
 _BATCH = 4096
 
 
-def again(work: Callable[[], Any]) -> Generator[Any, None, None]:
-    return (work() for _ in itertools.count())
-
-
 def read(file: Path) -> list[ParsedGames]:
-    events = readers.read([readers.File(file.read_bytes(), str(file), True)], GameFilter())
+    events = readers.read([readers.File(file.read_bytes(), str(file), True)], ReadOptions())
     return [event for event in events if isinstance(event, ParsedGames)]
 
 
@@ -87,7 +84,7 @@ def main() -> None:
     if not names:
         raise loader.UsageError(f"{file} holds {game.name}, not Othello or Breakthrough.")
 
-    records = list(readers.parse(readers.File(file.read_bytes(), str(file), True), GameFilter()))
+    records = list(readers.parse(readers.File(file.read_bytes(), str(file), True), ReadOptions()))
     games = [np.asarray(record.actions) for record in records if isinstance(record, Record)]
     games = [actions for actions in games if len(actions)]
     entries = {

@@ -21,11 +21,13 @@ import torch
 import loader
 from jobs.peers import trial, work
 from jobs.peers.ranks import on_every_rank
-from loader.bench.timing import hardware
+from loader.bench.limit import BATCHES_A_CALL
+from loader.bench.timing import Entry, hardware, time_in_turns
 from loader.bench.workloads import Workloads
 from loader.cli import report_errors
 from loader.dataset.layouts import boards
 from loader.dataset.table import Positions
+from loader.feed.backends.base import default_threads
 
 OURS = "board-loader"
 PEERS = {  # name: (module, whether its rows are move lists)
@@ -97,6 +99,15 @@ def run_trial(
     return dict(json.loads(done.stdout.split("\nresult ")[1].splitlines()[0]))
 
 
+def measure_limit(_rank: int, _world_size: int, options: Any) -> float:
+    """The positions a second that a bare loop of streaming stores can write."""
+    threads, of = default_threads(), Workloads(options.dataset)
+    stores = Entry(
+        lambda: of.streaming_stores(work.BATCH, threads), work.BATCH * BATCHES_A_CALL, threads
+    )
+    return time_in_turns({"limit": stores}, options.seconds, 1, False)["limit"].median
+
+
 def clean_up(rank: int, _world_size: int, samples: list[Any]) -> None:
     shutil.rmtree(samples[rank]["folder"])
 
@@ -120,8 +131,10 @@ def compare(options: Any, samples: list[Any]) -> dict[str, Any]:
             rows[name] = {"bytes": size, "workers": max(tried, key=tried.__getitem__)}
 
     trials: dict[str, list[Any]] = {name: [] for name in rows}
+    limits = []
     for number in range(options.rounds):
         print(f"round {number + 1} of {options.rounds}", file=sys.stderr, flush=True)
+        limits.append(sum(on_every_rank(measure_limit, options)))
         for name, row in rows.items():
             trials[name].append(on_every_rank(run_trial, name, options, samples, row["workers"]))
             if errors := [result["error"] for result in trials[name][-1] if "error" in result]:
@@ -133,7 +146,8 @@ def compare(options: Any, samples: list[Any]) -> dict[str, Any]:
         row["ranks"] = [statistics.median(run["rate"] for run in runs) for runs in by_rank]
         for fact in ("first_batch_seconds", "megabytes", "threads"):
             row[fact] = statistics.median(ranks[0][fact] for ranks in trials[name])
-    return {"hardware": hardware(), "loaders": rows, "skipped": skipped}
+    limit = statistics.median(limits)
+    return {"hardware": hardware(), "limit": limit, "loaders": rows, "skipped": skipped}
 
 
 def print_table(report: dict[str, Any]) -> None:
@@ -149,6 +163,7 @@ def print_table(report: dict[str, Any]) -> None:
             f"| {row['threads']:.0f} + {row['workers']} | {row['first_batch_seconds']:.2f} s "
             f"| {row['megabytes']:,.0f} MB | {row['bytes']:,.0f} |"
         )
+    print(f"\nThe machine's limit, by streaming stores: {report['limit']:,.0f} positions/s")
     for name, reason in report["skipped"].items():
         print(f"\nSkipped {name}: {reason}")
 
@@ -169,6 +184,9 @@ def plot(report: dict[str, Any], title: str, file: str) -> None:
     colours = ["#1f6fb2" if name == OURS else "#b8bec6" for name in names]
     bars = axes.barh(names, rate, xerr=(rate - least, most - rate), color=colours, ecolor="#555")
     axes.bar_label(bars, [f"{row['rate']:,.0f}" for row in rows], padding=4, fontsize=9)
+    axes.axvline(report["limit"] / 1e6, color="#d62728", linestyle="--", linewidth=1.2)
+    label = f"the machine's limit: {report['limit']:,.0f} "
+    axes.text(report["limit"] / 1e6, 0, label, color="#d62728", ha="right", va="center", size=9)
     axes.set(xlabel="million positions a second, as float32 planes (median, least to most)")
     axes.set_title(title, parse_math=False)
     axes.margins(x=0.15)

@@ -34,7 +34,6 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
     feed = make_feed(augment=options.augment, seed=options.seed, channels_last=True)
     if feed.num_moves not in (feed.board_size**2, feed.board_size**2 + 1):
         raise loader.UsageError(f"This network picks a cell, which is no move in {feed.game}.")
-    epochs = options.epochs or math.ceil(DEFAULT_SAMPLES / feed.num_positions)
     network = {"blocks": options.blocks, "channels": options.channels}
     network["passes"] = feed.num_moves > feed.board_size**2
     torch.manual_seed(options.seed)
@@ -44,6 +43,9 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
     parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "feed": feed}
     parts |= {"scaler": scaler} if scaler.is_enabled() else {}
     resume(options.out, network, parts, feed.rank)
+    if not feed.num_positions:
+        raise loader.UsageError(f"{options.dataset} has no positions yet.")
+    epochs = options.epochs or math.ceil(DEFAULT_SAMPLES / feed.num_positions)
     if feed.rank == 0:
         print(f"Training on {feed.world_size} × {device.type}.", flush=True)
     together = DistributedDataParallel(model) if dist.is_initialized() else model
@@ -112,15 +114,16 @@ def resume(out: Path, network: dict[str, Any], parts: dict[str, Any], rank: int)
                 f"{out} holds a network with {checkpoint['network']}, not {network}. "
                 "Give the same --blocks and --channels, or another --out."
             )
-        saved, ours = checkpoint["feed"], parts["feed"].state_dict()
-        if any(saved.get(key, ours[key]) != ours[key] for key in ("dataset", "seed")):
+        saved = checkpoint["feed"]
+        try:
+            for name, part in parts.items():
+                if name in checkpoint:  # One from a CPU has no scaler.
+                    part.load_state_dict(checkpoint[name])
+        except loader.UsageError as error:
             raise loader.UsageError(
-                f"{out} holds a run on another dataset or with another --seed. "
-                "Give the same ones, or another --out."
-            )
-        for name, part in parts.items():
-            if name in checkpoint:  # One from a CPU has no scaler.
-                part.load_state_dict(checkpoint[name])
+                f"The run in {out} cannot go on. Give its dataset and --seed, or another --out.",
+                error,
+            ) from None
         if rank == 0:
             where = f"{saved['place']:,} positions into epoch {saved['epoch'] + 1}"
             print(f"Going on from {printable(out)}, {where}.", flush=True)

@@ -12,6 +12,8 @@ __all__ = [
     "BreakthroughAttacks",
     "BreakthroughPerspective",
     "DataError",
+    "Dataset",
+    "Encoding",
     "Feed",
     "LoaderError",
     "LoaderWarning",
@@ -20,6 +22,7 @@ __all__ = [
     "StorageError",
     "Summary",
     "UsageError",
+    "Writer",
     "board_str2steps",
     "breakthrough_changes",
     "cell_name",
@@ -28,8 +31,10 @@ __all__ = [
     "convert",
     "encode",
     "encode_batch",
+    "encode_moves",
     "history_from_board",
     "history_from_moves",
+    "legal_moves",
     "steps2board_str",
 ]
 

@@ -1,11 +1,15 @@
 from .batch import Batch as Batch
 from .conversion.driver import convert as convert
 from .conversion.summary import Summary as Summary
+from .dataset.writer import Writer as Writer
 from .encodings.breakthrough import BreakthroughAttacks as BreakthroughAttacks
 from .encodings.breakthrough import BreakthroughPerspective as BreakthroughPerspective
 from .encodings.breakthrough import breakthrough_changes as breakthrough_changes
+from .encodings.custom import Encoding as Encoding
 from .encodings.encode import encode as encode
 from .encodings.encode import encode_batch as encode_batch
+from .encodings.live import encode_moves as encode_moves
+from .encodings.live import legal_moves as legal_moves
 from .encodings.othello import OthelloFeatures as OthelloFeatures
 from .encodings.othello import OthelloPatterns as OthelloPatterns
 from .errors import DataError as DataError
@@ -15,6 +19,7 @@ from .errors import StorageError as StorageError
 from .errors import UsageError as UsageError
 from .feed.collate import collate as collate
 from .feed.feed import Feed as Feed
+from .feed.lookup import Dataset as Dataset
 from .games.game import cell_name as cell_name
 from .games.game import cell_number as cell_number
 from .notation import board_str2steps as board_str2steps

@@ -6,6 +6,7 @@ import numbers
 import operator
 import warnings
 from collections.abc import Iterable
+from math import inf
 from typing import Any
 
 
@@ -51,6 +52,18 @@ class NoDatasetError(MissingError, UsageError):
     """A path leads to no dataset, which is more often a slip than a fault worth retrying."""
 
 
+class TimedOutError(StorageError, TimeoutError):
+    """What was waited for did not come."""
+
+
+class OutOfRangeError(UsageError, IndexError):
+    """An index is past the end, which is also how Python learns where a sequence ends."""
+
+
+class AbsentError(UsageError, AttributeError):
+    """A batch lacks an attribute, so `hasattr` says False."""
+
+
 class LoaderWarning(_Lines, UserWarning):
     """The work went on, but the result may not be what was meant."""
 
@@ -82,6 +95,12 @@ def check_bool(name: str, value: Any) -> bool:
 def check_fraction(name: str, value: float) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
         raise UsageError(f"{name} must be a share from 0 to 1, such as 0.05, not {value!r}.")
+    return float(value)
+
+
+def check_positive(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < inf:
+        raise UsageError(f"{name} must be a positive number, not {value!r}.")
     return float(value)
 
 

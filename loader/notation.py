@@ -7,7 +7,7 @@ import numpy as np
 from loader.dataset.schema import HISTORY_LENGTH
 from loader.errors import UsageError, check_int
 from loader.games import BLACK, WHITE
-from loader.games.game import MAX_SIZE, cell_name, cell_number, checked_cell
+from loader.games.game import MAX_SIZE, cell_name, checked_cell, named_cell
 from loader.readers.divided.parse import EMPTY_LINE, SIZE
 from loader.readers.divided.rows import board_lines, stones_of
 
@@ -49,6 +49,7 @@ def history_from_moves(moves: str | Iterable[str | int], board_size: int = SIZE)
     """The history that `encode` takes, from Gomoku moves in the order of play, Black's first.
 
     `moves` is text such as "h8_h7", or names, or cell numbers. After an even count, Black plays.
+    It knows no captures or flips, so it is for Gomoku alone. `encode_moves` serves every game.
     """
     cells = np.zeros(check_int("board_size", board_size, 1, MAX_SIZE) ** 2, np.int8)
     history = [cells.copy()]
@@ -73,7 +74,7 @@ def _cells(moves: str | Iterable[str | int], size: int) -> list[int]:
     listed = moves.replace("_", " ").split() if isinstance(moves, str) else list(moves)
     cells: dict[int, None] = {}
     for move in listed:
-        cell = cell_number(move, size) if isinstance(move, str) else checked_cell(move, size)
+        cell = named_cell(move, size) if isinstance(move, str) else checked_cell(move, size)
         if cell in cells:
             raise UsageError(f"Move {cell_name(cell, size)} is played twice.")
         cells[cell] = None

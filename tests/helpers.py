@@ -84,8 +84,14 @@ def python(code, *arguments, **options):
     return done.stdout
 
 
-def files(folder):
-    return {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("*") if f.is_file()}
+def files(folder, sources=False):
+    """Without those that say where positions came from, unless `sources`."""
+    found = {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("*") if f.is_file()}
+    return {name: data for name, data in found.items() if sources or not is_sources(name)}
+
+
+def is_sources(name):
+    return name.endswith(("/sources.bin", ".sources"))
 
 
 def whole(path, **options):

@@ -16,7 +16,7 @@ from types import SimpleNamespace
 from unittest import mock
 from urllib.parse import unquote, urlsplit
 
-from tests.helpers import ROOT, wait_until
+from tests.helpers import ROOT, is_sources, wait_until
 
 BIN = Path(sys.executable).parent
 
@@ -82,7 +82,7 @@ def s3_server():
             return {
                 key[len(prefix) + 1 :]: client.get_object(Bucket=name, Key=key)["Body"].read()
                 for key in keys
-                if key != f"{prefix}/"
+                if key != f"{prefix}/" and not is_sources(key)
             }
 
         yield SimpleNamespace(client=client, bucket=bucket, contents=contents)

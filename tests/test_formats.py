@@ -31,11 +31,9 @@ def test_version_1_datasets():
 
 
 @pytest.mark.parametrize("source", ["gomoku.txt", "go.sgf"])
-def test_a_builds_id_never_names_two_contents(source, tmp_path):
-    """If the bytes must change, raise `driver._WRITER`."""
+def test_a_plain_conversion_gives_the_first_releases_bytes(source, tmp_path):
     convert(V1 / source, tmp_path)
-    stored = files(V1 / source.split(".")[0])
-    assert files(tmp_path) == stored or files(tmp_path).keys() & stored.keys() == {"manifest.json"}
+    assert files(tmp_path) == files(V1 / source.split(".")[0])
 
 
 @pytest.mark.parametrize(("by", "held_out"), [("game", "abegikno"), ("position", "ao")])
@@ -65,7 +63,7 @@ def test_a_version_1_checkpoint(tmp_path):
         "train", V1 / "gomoku", "--out", tmp_path, "--blocks=1", "--channels=2", "--epochs=2"
     )
     assert "epoch 2/2" in done.stdout, done.stderr
-    torch.save(saved | {"feed": saved["feed"] | {"version": 2}}, tmp_path / "checkpoint.pt")
+    torch.save(saved | {"feed": saved["feed"] | {"version": 3}}, tmp_path / "checkpoint.pt")
     done = job("train", V1 / "gomoku", "--out", tmp_path, "--blocks=1", "--channels=2")
     assert "Upgrade" in done.stderr
     torch.save(saved | {"version": 2}, tmp_path / "checkpoint.pt")
@@ -74,8 +72,8 @@ def test_a_version_1_checkpoint(tmp_path):
 
 
 def test_a_newer_dataset_is_refused(tmp_path):
-    (tmp_path / "manifest.json").write_text('{"format": "board-loader", "version": 2}')
-    with pytest.raises(loader.DataError, match=r"version 2.*Upgrade"):
+    (tmp_path / "manifest.json").write_text('{"format": "board-loader", "version": 3}')
+    with pytest.raises(loader.DataError, match=r"version 3.*Upgrade"):
         loader.Feed(tmp_path, 4)
 
 

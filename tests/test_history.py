@@ -14,7 +14,7 @@ import loader
 from loader import readers
 from loader.readers import File, text
 from loader.readers.events import Diagnostic, ParsedGames, Reject
-from loader.readers.records import GameFilter
+from loader.readers.records import ReadOptions
 from tests import reference
 from tests.helpers import convert, expected_samples, python, samples, whole
 
@@ -22,7 +22,7 @@ from tests.helpers import convert, expected_samples, python, samples, whole
 def read(lines, name):
     """(stones, depth, label) for each position, and the other events."""
     data = lines if isinstance(lines, bytes) else "".join(f"{line}\n" for line in lines).encode()
-    events, positions = list(readers.read([File(data, name, True)], GameFilter())), []
+    events, positions = list(readers.read([File(data, name, True)], ReadOptions())), []
     for table in (event.positions for event in events if isinstance(event, ParsedGames)):
         stones = np.split(table["cells"], table.offsets()[1:-1])
         columns = zip(stones, table["depth"].tolist(), table["move"].tolist(), strict=True)
@@ -143,7 +143,7 @@ def test_where_a_file_is_cut_into_pieces_changes_nothing(tree_file, monkeypatch,
     def outcome():
         played = [
             e
-            for e in readers.read([File(io.BytesIO(data), tree_file.name, True)], GameFilter())
+            for e in readers.read([File(io.BytesIO(data), tree_file.name, True)], ReadOptions())
             if isinstance(e, ParsedGames)
         ]
         depths = np.concatenate([part.positions["depth"] for part in played])

@@ -14,6 +14,7 @@ def test_the_documented_examples():
     assert loader.board_str2steps(EXAMPLE) == "h8_h7"
     assert loader.steps2board_str("h8_h7") == loader.steps2board_str(["H8", 111]) == EXAMPLE
     assert (loader.cell_number("j11"), loader.cell_name(145)) == (145, "j11")
+    assert (loader.cell_name(81, 9), loader.cell_number("Pass", 9)) == ("pass", 81)
     assert loader.cell_name(torch.tensor([145])[0]) == "j11"
     assert loader.board_str2steps(loader.steps2board_str("c2_a9_b2_o1_a3")) == "b2_o1_c2_a9_a3"
 
@@ -37,10 +38,11 @@ def test_against_the_reference(moves):
     [
         (loader.cell_number, "p1"),
         (loader.cell_number, 5),
-        (loader.cell_name, 225),
+        (loader.cell_name, 226),
         (loader.cell_name, "h8"),
         (loader.history_from_moves, [1.9]),
         (loader.history_from_moves, None),
+        (loader.history_from_moves, "h8_pass"),
         (loader.history_from_board, [1073741823] * 15),
         (loader.steps2board_str, "h8_h8"),
         (loader.history_from_moves, [300]),

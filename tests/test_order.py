@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import loader
-from loader.feed.order import Order
+from loader.feed.order import Order, Pieces
 from loader.hashing import hash_all, permute_all
 from loader.storage import DiskPath
 from tests import reference
@@ -89,7 +89,7 @@ def test_the_order_is_pinned():
     """If this fails, stored states would resume wrongly. Do not update it; see `order`."""
     sizes = np.array([8192] * 100 + [77])
     order = Order(sizes, lanes=64, seed=5, epoch=3, shuffle=True)
-    runs = order.runs(range(0, order.positions, 3000), 1000, rank=1, world_size=3)
+    runs = order.runs(Pieces.of_steps(range(0, order.positions, 3000), 1000, rank=1, world_size=3))
     keys = [np.uint64(order.row_key(block)) for block in range(101)]
     rows = [permute_all(np.arange(n), n, key) for n, key in zip(sizes, keys, strict=True)]
     row = np.concatenate([rows[b][first : first + n] for b, first, n, _ in zip(*runs, strict=True)])

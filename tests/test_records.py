@@ -16,14 +16,14 @@ from loader.dataset.layouts import boards
 from loader.dataset.table import Positions
 from loader.readers import File, text
 from loader.readers.events import ParsedGames, Reject
-from loader.readers.records import GameFilter
+from loader.readers.records import ReadOptions
 from tests import oracles
 from tests.helpers import ROWS, convert, files, whole
 
 
 def read(content, name="game", **choice):
     data = content if isinstance(content, bytes) else content.encode()
-    events = list(readers.read([File(data, name, True)], GameFilter(**choice)))
+    events = list(readers.read([File(data, name, True)], ReadOptions(**choice)))
     played = [event for event in events if isinstance(event, ParsedGames)]
     table = Positions.concat([part.positions for part in played]) if played else None
     rejects = [event for event in events if isinstance(event, Reject)]
@@ -118,12 +118,12 @@ def test_text_in_any_character_set_swallows_nothing(charset, data):
         ("(;B[aa];W[bb]\n;B[c", 2, 2, "cut short"),
         ("(;B[aa]?;W[bb](;B[cc])(;B[dd]))", 1, 1, "malformed"),
         ("(;GM[4];B[aa];B[bb])", 1, 1, "in turn"),
-        ("(;SZ[9];B[aa]\n(;SZ[9];B[aa])(;SZ[9];B[aa])", 3, 2, "malformed"),
-        ("(;B[aa](;W[bb])(;W[cc])", 2, 1, "cut short"),
+        ("(;SZ[9];B[aa]?\n(;SZ[9];B[aa])(;SZ[9];B[aa])", 3, 1, "malformed"),
+        ("(;B[aa](;W[bb])(;W[cc]C[", 2, 1, "cut short"),
         ("(;B[aa]" + " " * 20_000 + "-)", 1, 1, "malformed"),
         ('[Event "x"]\n1. F5 D6 {note\n2. C3 *\n', 2, 2, "not a move"),
         ("(;B[aa]C[bob [3k]) hi]\n;W[bb];B[cc])", 1, 2, "outside any game"),
-        ("(;B[aa])\n(GM[1];B[aa];W[bb])\n(;B[aa])", 2, 2, "outside any game"),
+        ("(;B[aa])\n(?;B[aa];W[bb])\n(;B[aa])", 2, 2, "outside any game"),
         (b"(;B[aa]C[\xe9]?;W[bb])", 1, 1, "malformed"),
         ("(;HA[4];W[qf];B[nc])(;HA[2];B[dd];B[pp];W[qf])", 3, 1, "handicap"),
         ("5d6c3d3\nf5d6c3\n", 3, 1, "not a move"),
@@ -185,6 +185,10 @@ def test_extras():
     [
         *[(f"KM[{spelling}]", 7.5) for spelling in ("7.5", "7,5", "750", "375", "3.75")],
         ("KM[350]", 7),
+        ("KM[7.25]", 7.25),
+        ("KM[50]HA[2]AP[foxwq]", 0.5),
+        ("KM[50]", None),
+        ("KM[425]", None),
         ("KM[-59.5]", -59.5),
         ("KM[0]", 0),
         ("KM[0]HA[1]AP[foxwq]", 0),
@@ -263,7 +267,7 @@ def test_a_game_stays_on_its_side_whatever_its_copies_state(played, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "packing"), [("tar", ""), ("bz2", "bz2"), ("xz", "xz"), ("txt", "gz")]
+    ("name", "packing"), [("7z", ""), ("bz2", "bz2"), ("xz", "xz"), ("txt", "gz")]
 )
 def test_an_archive_that_is_not_opened_is_named(name, packing, tmp_path):
     (tmp_path / "in").mkdir()
@@ -310,7 +314,7 @@ def test_mutated_records_never_crash(name, data):
         at = data.draw(st.integers(0, len(content)))
         content[at : at + data.draw(st.sampled_from([0, 1, 1, 3, 99]))] = data.draw(junk)
     try:
-        events = list(readers.read([File(bytes(content), name, True)], GameFilter()))
+        events = list(readers.read([File(bytes(content), name, True)], ReadOptions()))
     except loader.DataError:
         return
     for part in (event for event in events if isinstance(event, ParsedGames)):

@@ -66,7 +66,7 @@ def test_converting_replacing_and_feeding_on_gcs(corpus, dataset, tree_file):
         assert convert(url("in"), url("out")).full_history == len(tree_file.read_text().split())
         convert(corpus, url("out"), overwrite=True)
         stored = {file.path.removeprefix("b/out/") for file in locate(url("out")).walk()}
-        assert stored == files(dataset).keys()
+        assert stored == files(dataset, sources=True).keys()
         assert_same(feed(url("out")), feed(dataset))
         with pytest.raises(loader.StorageError, match="absent"):
             feed(url("absent"))

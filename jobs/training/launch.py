@@ -55,6 +55,17 @@ def is_spare_rank() -> bool:
     return rank > 0
 
 
+def lasting_folder(out: Path) -> Path:
+    """Make the folder for a job's results, and return its absolute path."""
+    if cluster.inside_job() and not out.is_absolute():
+        raise loader.UsageError(
+            f"--out {out} would vanish with this job's working directory. "
+            "Give an absolute path on a disk that all nodes share."
+        )
+    out.mkdir(parents=True, exist_ok=True)
+    return out.absolute()
+
+
 def local_device(device_type: str | None) -> torch.device:
     """This rank's device. By default that is a GPU, if the machine has any."""
     cards = torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -94,12 +105,7 @@ def _on_ray_train(train: Train, out: Path, workers: int | None, device_type: str
     from ray.train import FailureConfig, RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer, get_device
 
-    if not out.is_absolute():
-        raise loader.UsageError(
-            f"--out {out} would vanish with this job's working directory. "
-            "Give an absolute path on a disk that all nodes share."
-        )
-    out.mkdir(parents=True, exist_ok=True)
+    lasting_folder(out)
     cluster.join_cluster()
     workers, use_gpu = ray_workers(workers, device_type)
     with tempfile.TemporaryDirectory(dir=out, prefix="ray-") as storage:

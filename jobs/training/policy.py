@@ -55,18 +55,18 @@ def cut_history(planes: Tensor, boards: Tensor) -> Tensor:
     return planes * (age < boards[:, None])[:, :, None, None]
 
 
-def save_checkpoint(folder: Path, content: dict[str, Any]) -> None:
+def save_checkpoint(folder: Path, content: dict[str, Any], name: str = CHECKPOINT) -> None:
     """Whenever this is killed, the folder holds the old checkpoint or the new."""
-    partial = folder / f"{CHECKPOINT}.partial"
+    partial = folder / f"{name}.partial"
     with partial.open("wb") as file:
         torch.save({"version": CHECKPOINT_VERSION, **content}, file)
         file.flush()
         os.fsync(file.fileno())
-    partial.replace(folder / CHECKPOINT)
+    partial.replace(folder / name)
 
 
-def load_checkpoint(folder: Path) -> dict[str, Any]:
-    file = folder / CHECKPOINT
+def load_checkpoint(folder: Path, name: str = CHECKPOINT) -> dict[str, Any]:
+    file = folder / name
     if not file.is_file():
         raise loader.UsageError(f"{file} does not exist. Name the --out folder of jobs.train.")
     try:

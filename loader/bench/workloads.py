@@ -5,9 +5,11 @@ from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 import loader
+from loader.bench import limit
 from loader.dataset.export import position_records
 from loader.dataset.layouts import boards
 from loader.dataset.schema import HISTORY_LENGTH
@@ -18,12 +20,22 @@ from loader.feed import pipeline
 from loader.feed.assembler import Assembler
 from loader.feed.backends import BACKENDS
 from loader.feed.backends.base import Backend
-from loader.feed.blocks import BlockSource
-from loader.feed.order import Order
-from loader.feed.pipeline import Sampling
+from loader.feed.backends.triton_backend import TritonBackend
+from loader.feed.sampling import Sampling
+from loader.feed.sources import BlockSource
 from loader.storage import locate
 
 Batches = Generator[Any, None, None]
+
+
+class _WithoutTheLaunch(TritonBackend):
+    """All that the host does for a feed on CUDA, except to pin, to send and to launch."""
+
+    def launch(self, *_: Any) -> None:
+        pass
+
+    def verified(self, first_batch: Any) -> Backend:
+        return self
 
 
 class Workloads:
@@ -32,17 +44,30 @@ class Workloads:
         self.game = self.split.game
 
     def feed(self, batch_size: int, **options: Any) -> Batches:
-        feed = loader.Feed(self.dataset, batch_size, augment=True, world_size=1, **options)
-        for epoch in itertools.count():
-            feed.set_epoch(epoch)
-            yield from feed
+        return epochs(loader.Feed(self.dataset, batch_size, augment=True, world_size=1, **options))
+
+    def mixture(self, batch_size: int) -> Batches:
+        """Of the dataset with itself, as two parts that know nothing of each other."""
+        path, _, query = self.dataset.partition("?")
+        parts = {self.dataset: 0.7, f"{path}/{'?' * bool(query)}{query}": 0.3}
+        return epochs(loader.Feed(parts, batch_size, augment=True, world_size=1))
+
+    def host_side(self, batch_size: int) -> Batches:
+        feed = loader.Feed(self.dataset, batch_size, augment=True, world_size=1)
+        feed._backend_type = _WithoutTheLaunch
+        return epochs(feed)
+
+    def streaming_stores(self, batch_size: int, threads: int) -> Batches:
+        """Each item stands for `limit.BATCHES_A_CALL` batches."""
+        planes = next(self.feed(limit.SAMPLES)).inputs.numpy()
+        return limit.streaming_stores(planes, batch_size, threads)
 
     def ones(self, batch_size: int) -> Batches:
-        return _again(lambda: torch.ones(batch_size, *Planes().shape(self.game)))
+        return again(lambda: torch.ones(batch_size, *Planes().shape(self.game)))
 
     def refill(self, batch_size: int, device: str = "cpu") -> Batches:
         tensor = torch.empty(batch_size, *Planes().shape(self.game), device=device)
-        return _again(lambda: tensor.fill_(1))
+        return again(lambda: tensor.fill_(1))
 
     def read(self) -> Batches:
         """Blocks, read and verified one after another."""
@@ -53,47 +78,57 @@ class Workloads:
         encoding = Planes().bound(OutputSpec(self.game, torch.device(device)).resolved())
         return BACKENDS[name](Assembler(encoding, self.split.types), HISTORY_LENGTH)
 
-    def epochs(self, batch_size: int) -> Iterator[Sampling]:
-        split = self.split
-        for epoch in itertools.count():
-            order = Order(split.block_sizes, split.lanes, 0, epoch, shuffle=True)
-            yield Sampling(order, range(0, split.positions, batch_size), batch_size, 0, 1, True)
-
     def raw(self, batch_size: int) -> Batches:
         """Samples that are shuffled and gathered on the host, but not encoded."""
         source = BlockSource(self.split, self.backend("numba"))
-        for sampling in self.epochs(batch_size):
-            with pipeline.gathered(source, sampling) as segments:
+        steps = range(0, self.split.positions, batch_size)
+        for epoch in itertools.count():
+            sampling = Sampling(0, epoch, True, True, steps, batch_size)
+            with pipeline.gathered([source], sampling) as segments:
                 for samples, length in segments:
                     for start in range(0, length, batch_size):
                         yield samples.slice(start, start + batch_size)
 
-    def host_side(self, batch_size: int) -> Batches:
-        """All that a feed for an accelerator does before the copy."""
-        backend = self.backend("torch")
-        return (backend.prepare(samples, 0, batch_size) for samples in self.raw(batch_size))
+    def device_bytes(self) -> float:
+        """That the Triton backend sends for a position."""
+        table = self.split.read_block(0)
+        return float(self.backend("triton").keep(table)[0].memory.nbytes / len(table))
 
     def numba_encoder(self, batch_size: int) -> Batches:
         backend, samples = self.backend("numba"), next(self.raw(batch_size))
-        return _again(lambda: backend.prepare(samples, 0, batch_size))
+        return again(lambda: backend.prepare(samples, 0, batch_size))
 
     def torch_encoder(self, batch_size: int, device: str = "cpu") -> Batches:
         backend = self.backend("torch", device)
         transfer = backend.prepare(next(self.raw(batch_size)), 0, batch_size)
-        return _again(lambda: backend.finish(transfer))
+        return again(lambda: backend.finish(transfer))
 
     def equality_and_stack(self, batch_size: int) -> Batches:
-        """The plain way, with no symmetry to apply and no argument to check."""
+        """`encode_batch`, on boards that are ready made."""
         samples = next(self.raw(batch_size))
-        history = torch.from_numpy(boards(samples, self.game))
-        side = torch.tensor(samples["to_play"]).view(-1, 1, 1, 1)
-        size = self.game.size
+        history, sides = (
+            torch.from_numpy(boards(samples, self.game)),
+            torch.tensor(samples["to_play"]),
+        )
+        return again(lambda: loader.encode_batch(history, sides))
 
-        def encode() -> torch.Tensor:
-            stones = torch.stack((history == side, history == -side), 2).flatten(1, 2)
-            return torch.cat((stones, (side == 1).expand(-1, 1, size, size)), 1).float()
+    def live_games(self, batch_size: int) -> Batches:
+        """`encode_moves` on the same positions, as Python lists. It is for Gomoku."""
+        samples = next(self.raw(batch_size))
+        games = [moves.tolist() for moves in np.split(samples["cells"], samples.offsets()[1:-1])]
+        return again(lambda: loader.encode_moves(games, self.game.name, self.game.size))
 
-        return _again(encode)
+    def collate(self) -> Batches:
+        """The README's pipeline, reading and decoding included. Each item is one block."""
+        import webdataset
+
+        whole: Any = iter
+        shards = loader.Dataset(self.dataset).shards
+        while True:
+            for record in webdataset.WebDataset(
+                shards, shardshuffle=False, nodesplitter=whole
+            ).decode():
+                yield loader.collate([record])
 
     def export_sample(self, file: Path) -> None:
         file.write_bytes(position_records(self.split.read_block(0), self.game, 0))
@@ -109,9 +144,15 @@ class Workloads:
                 yield from source.shuffle(1000).decode()
 
         stream = records()
-        return _again(lambda: loader.collate(itertools.islice(stream, batch_size)))
+        return again(lambda: loader.collate(itertools.islice(stream, batch_size)))
 
 
-def _again(make: Callable[[], Any]) -> Batches:
+def epochs(feed: "loader.Feed") -> Batches:
+    for epoch in itertools.count():
+        feed.set_epoch(epoch)
+        yield from feed
+
+
+def again(make: Callable[[], Any]) -> Batches:
     while True:
         yield make()

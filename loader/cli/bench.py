@@ -47,13 +47,14 @@ def _as_text(report: dict[str, Any]) -> str:
         ", ".join(f"{name} {value}" for name, value in report["hardware"].items()),
         f"\nPositions a second, median (least to most) of {report['rounds']}",
         *(
-            f"  {name:<42}{rate['median']:>12,.0f}  ({rate['least']:,.0f} to {rate['most']:,.0f})"
+            f"  {name:<48}{rate['median']:>12,.0f}  ({rate['least']:,.0f} to {rate['most']:,.0f})"
             for name, rate in report["rates"].items()
         ),
         "\nRatios",
-        *(f"  {name:<42}{ratio:>12,.2f}" for name, ratio in report["ratios"].items()),
+        *(f"  {name:<48}{ratio:>12,.2f}" for name, ratio in report["ratios"].items()),
         f"\nBytes a position: {report['stored_bytes']:.1f} stored, "
         f"{report['device_bytes']:.1f} sent to a device",
+        f"Operations a batch on the trainer's thread, on CUDA: {report['operations']}",
         f"A training step of 10 ms waits for data {report['waiting_share']:.1%} of the time",
         f"First batch: {report['first_batch_seconds']:.2f} s after the imports",
         f"Nanoseconds a position on one core: {stages}",

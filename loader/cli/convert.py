@@ -19,7 +19,7 @@ def register(command: Command) -> None:
     add = command(
         "convert", "Check, shuffle and store positions as a dataset.", convert
     ).add_argument
-    add("source", nargs="+", metavar="SOURCE", help="folders, files or archives")
+    add("source", nargs="+", metavar="SOURCE", help="folders, files, archives or datasets")
     add("dest", metavar="DEST", help="a new folder, or an s3:// or gs:// URL")
     add("--workers", type=int, metavar="N", help="tasks at once (default: one a core; 0: no Ray)")
     add("--seed", type=int, default=0, metavar="S", help="decides the stored order (default: 0)")
@@ -34,8 +34,12 @@ def register(command: Command) -> None:
         metavar="F",
         help=f"fail if a larger share of rows is bad (default: {MAX_BAD}; 0 is strict)",
     )
-    add("--game", metavar="NAME", help="gomoku, go, othello or breakthrough, where there is doubt")
-    add("--size", type=int, metavar="N", help="the board size, where there is doubt")
+    add("--game", metavar="NAME", help="keep only gomoku, go, othello or breakthrough")
+    add("--size", type=int, metavar="N", help="keep only this board size")
+    add("--read-as", metavar="GAME", help="what the records are, whatever they claim")
+    add("--where", metavar="EXPR", help='keep the positions for which it holds: "ply >= 10"')
+    add("--fraction", type=float, default=1.0, metavar="F", help="keep this share of the positions")
+    add("--append", action="store_true", help="add to the dataset at DEST, as one commit")
 
 
 def convert(**options: Any) -> None:

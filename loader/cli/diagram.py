@@ -22,11 +22,11 @@ def recent_moves(history: np.ndarray) -> dict[int, int]:
 
 
 def diagram(history: np.ndarray, game: Game, marks: dict[int, str]) -> str:
-    """The newest of the known int8 (T, N, N) boards, with letters across and numbers upwards."""
+    """The newest of the known int8 (T, N, N) boards, the way up that its players know."""
     numbers, size = recent_moves(history), game.size
     letters = "    " + "  ".join(string.ascii_lowercase[:size])
     lines = [letters]
-    for y in reversed(range(size)):
+    for y in range(size)[:: 1 if game.row_1_on_top else -1]:
         cells = [
             _STONES[history[0, x, y]] + str(numbers.get(x * size + y, "")) for x in range(size)
         ]
@@ -35,3 +35,13 @@ def diagram(history: np.ndarray, game: Game, marks: dict[int, str]) -> str:
                 cells[x] = cells[x].strip(".") + mark
         lines.append(f"{y + 1:>2}  {''.join(f'{cell:<3}' for cell in cells)}{y + 1}")
     return "\n".join([*lines, letters])
+
+
+def policy_marks(policy: np.ndarray, game: Game, to_play: int) -> dict[int, str]:
+    """From (num_moves,) probabilities: whole percentages, on the cells that the moves go to."""
+    by_cell = np.zeros(game.num_cells)
+    for move in np.flatnonzero(policy).tolist():
+        by_cell[game.move_cells(move, to_play)[-1:]] += policy[move]
+    return {
+        cell: str(min(round(100 * by_cell[cell]), 99)) for cell in np.flatnonzero(by_cell).tolist()
+    }

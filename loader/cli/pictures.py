@@ -22,19 +22,27 @@ def require_matplotlib() -> None:
 
 
 def position_picture(
-    history: np.ndarray, to_play: int, label_cells: list[int], game: Game, title: str
+    history: np.ndarray,
+    to_play: int,
+    label_cells: list[int],
+    game: Game,
+    title: str,
+    percentages: dict[int, str],
 ) -> bytes:
     """The newest of the known int8 (T, N, N) boards, beside the 17 planes, as a PNG."""
     figure = _figure(12.5, 4.6)
     left, right = figure.subfigures(1, 2, width_ratios=(1, 1.7))
-    _draw_board(left.subplots(), history, label_cells, game, title)
+    _draw_board(board := left.subplots(), history, label_cells, game, title)
+    for cell, text in percentages.items():
+        box = {"boxstyle": "circle,pad=0.1", "color": _BLUE, "alpha": 0.25 + 0.75 * int(text) / 99}
+        board.text(*divmod(cell, game.size), text, ha="center", va="center", size=7, bbox=box)
     grid = right.subplots(3, 6).ravel()
     for number, axes in enumerate(grid[: 2 * HISTORY_LENGTH + 1]):
         age, side = divmod(number, 2)
         plane = np.full_like(history[0], age == HISTORY_LENGTH and to_play == BLACK)
         if age < len(history):
             plane = history[age] == (-to_play if side else to_play)
-        axes.imshow(plane.T, origin="lower", cmap="Blues", vmin=-0.08, vmax=1.2)
+        axes.imshow(plane.T, origin=_origin(game), cmap="Blues", vmin=-0.08, vmax=1.2)
         name = "C" if age == HISTORY_LENGTH else f"{'XY'[side]}{age}"
         axes.set_title(
             name + ("" if age < len(history) or age == HISTORY_LENGTH else " (none)"), size=10
@@ -50,9 +58,9 @@ def dataset_picture(survey: Survey, game: Game, title: str) -> bytes:
     figure.suptitle(title, parse_math=False)
     heat, stones, known = figure.subplots(1, 3, width_ratios=(1.25, 1.3, 0.8))
     labels = survey.labels.reshape(game.size, game.size)
-    figure.colorbar(heat.imshow(labels.T, origin="lower", cmap="magma_r"), label="positions")
+    figure.colorbar(heat.imshow(labels.T, origin=_origin(game), cmap="magma_r"))
     _label_axes(heat, game)
-    heat.set_title("Where the label is")
+    heat.set_title("Positions by their label")
     for axes, counts, name in (
         (stones, survey.stones, "Stones"),
         (known, survey.known, "Known boards"),
@@ -88,9 +96,15 @@ def _draw_board(axes: Any, history: np.ndarray, marked: list[int], game: Game, t
             Circle(divmod(cell, size), 0.3, fill=False, color=_MARK, linewidth=2.2, zorder=3)
         )
     limits = (-0.7, size - 0.3)
-    axes.set(xlim=limits, ylim=limits, aspect="equal", facecolor=_WOOD)
+    axes.set(
+        xlim=limits, ylim=limits[:: -1 if game.row_1_on_top else 1], aspect="equal", facecolor=_WOOD
+    )
     axes.set_title(title, size=10, parse_math=False)
     _label_axes(axes, game)
+
+
+def _origin(game: Game) -> str:
+    return "upper" if game.row_1_on_top else "lower"
 
 
 def _label_axes(axes: Any, game: Game) -> None:

@@ -1,5 +1,6 @@
-"""Reading .gz, .zip and .tar.gz in place. No member is ever written anywhere."""
+"""Reading zips, tars and compressed files in place. No member is ever written anywhere."""
 
+import bz2
 import contextlib
 import functools
 import gzip
@@ -12,16 +13,17 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
-from loader.conversion.selection import ARCHIVE_ENDINGS, select
+from loader.conversion.selection import ARCHIVE_ENDINGS, TAR_ENDINGS, select
 from loader.errors import DataError, StorageError
-from loader.readers.text import Stream, refuse_failed_download
+from loader.readers.text import PIECE, Stream, check_expansion, refuse_failed_download
 from loader.storage import WritablePath
 
-# Real rows shrink some 40 times, and one row repeated 300 times; a bomb shrinks 1,000 times.
-MAX_EXPANSION = 500
-FREE_EXPANSION = 16 << 20  # bytes that any file may unpack to
-
-_TAR_ENDINGS = (".tar.gz", ".tgz")
+_UNPACKERS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys((".gz", ".tgz"), lambda packed: gzip.GzipFile(fileobj=packed, mode="rb")),
+    **dict.fromkeys((".bz2", ".tbz2"), bz2.BZ2File),
+    **dict.fromkeys((".xz", ".txz"), lzma.LZMAFile),
+}
+COMPRESSED_ENDINGS = tuple(_UNPACKERS)
 _ZIP_HEADER = struct.Struct("<4s22xHH")
 _DAMAGE = (
     EOFError,
@@ -41,7 +43,7 @@ def is_archive(name: str) -> bool:
 
 
 def is_packed(name: str) -> bool:
-    return name.lower().endswith((".zip", ".gz", ".tgz"))
+    return name.lower().endswith((*ARCHIVE_ENDINGS, *COMPRESSED_ENDINGS))
 
 
 @contextlib.contextmanager
@@ -55,16 +57,18 @@ def translate_errors(name: object) -> Iterator[None]:
         raise DataError(f"{name} is damaged or cut short ({error}). Fetch it again.") from error
 
 
-def zip_members(file: WritablePath, size: int, passed_over: Counter[str]) -> list[zipfile.ZipInfo]:
+def zip_members(
+    file: WritablePath, size: int, passed_over: Counter[str], released: bool
+) -> list[zipfile.ZipInfo]:
     with file.open_source(size) as stream, translate_errors(file):
         refuse_failed_download(stream.read(256), str(file))
         members = zipfile.ZipFile(stream).infolist()
     files = [(_zip_path(member), member) for member in members if not member.is_dir()]
-    members = list(select(lambda: files, passed_over, in_archive=True))
+    members = list(select(lambda: files, passed_over, True, released))
     if any(member.flag_bits & 1 for member in members):
         raise DataError(f"{file} is encrypted. Unpack it, and convert the folder.")
     # A member never yields more than it declares, so the limit can be checked before reading.
-    _check_expansion(sum(member.file_size for member in members), size, file)
+    check_expansion(sum(member.file_size for member in members), size, file)
     return sorted(members, key=_zip_path)
 
 
@@ -78,20 +82,24 @@ def zip_member(stream: BinaryIO, member: zipfile.ZipInfo, name: str) -> tuple[St
     if signature != b"PK\3\4":
         raise zipfile.BadZipFile("a member is not where the directory says")
     stream.read(sum(lengths))
-    return _gunzipped(zipfile.ZipExtFile(stream, "r", member), name, member.compress_size), name
+    is_usual = member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+    packed: Any = stream if is_usual else _FewBytesAtOnce(stream)
+    return _decompressed(zipfile.ZipExtFile(packed, "r", member), name, member.compress_size), name
 
 
-def texts(stream: BinaryIO, name: str, passed_over: Counter[str]) -> Iterator[tuple[Stream, str]]:
+def texts(
+    stream: BinaryIO, name: str, passed_over: Counter[str], released: bool
+) -> Iterator[tuple[Stream, str]]:
     """The data files in a file that is not a zip, with their names: itself, or a tar's members."""
-    if not name.lower().endswith(_TAR_ENDINGS):
-        yield _gunzipped(stream, name), name
+    if not name.lower().endswith(TAR_ENDINGS):
+        yield _decompressed(stream, name), name
         return
-    members = select(lambda: _tar_members(stream, name), passed_over, in_archive=True)
+    members = select(lambda: _tar_members(stream, name, released), passed_over, True, released)
     yield from (open_member() for open_member in members)
 
 
 def _tar_members(
-    stream: BinaryIO, name: str
+    stream: BinaryIO, name: str, may_lack_its_end: bool
 ) -> Iterator[tuple[str, Callable[[], tuple[Stream, str]]]]:
     """Each file's path, and a function that opens it, which works until the next is asked for."""
 
@@ -99,52 +107,63 @@ def _tar_members(
         path = f"{name}/{member.name}"
         if member.issparse():
             raise DataError(f"{path} is a sparse file, which no text is. Remove it.")
-        if member.name.lower().endswith(".gz"):
-            return _Gunzip(archive.extractfile(member), path, within=unpacked), path
+        if member.name.lower().endswith(COMPRESSED_ENDINGS):
+            return _Unpacked(archive.extractfile(member), path, within=unpacked), path
         return archive.extractfile(member), path
 
     stream.seek(0)
-    unpacked = _Gunzip(stream, name)
+    unpacked = _Unpacked(stream, name)
     with tarfile.open(fileobj=unpacked, mode="r|") as archive:  # type: ignore[call-overload]
         while member := archive.next():
             archive.members.clear()  # Or it would remember every member.
             if member.isfile():
                 yield member.name, functools.partial(open_member, member)
-    # Reading on reaches gzip's checksum. It also shows whether `tarfile` stopped at a bad header.
+    # Reading on reaches the checksum. It also shows whether `tarfile` stopped at a bad header.
     while rest := unpacked.read(1 << 20):
         if rest.strip(b"\0"):
             raise tarfile.ReadError("there is data after the last readable member")
+    if unpacked.size < archive.offset + tarfile.BLOCKSIZE and not may_lack_its_end:
+        raise tarfile.ReadError("the tar has no end marker")
 
 
 def _zip_path(member: zipfile.ZipInfo) -> str:
     return member.filename.replace("\\", "/")
 
 
-def _gunzipped(stream: Any, name: str, packed_size: int | None = None) -> Stream:
-    return _Gunzip(stream, name, packed_size) if name.lower().endswith(".gz") else stream
+def _decompressed(stream: Any, name: str, packed_size: int | None = None) -> Stream:
+    is_compressed = name.lower().endswith(COMPRESSED_ENDINGS)
+    return _Unpacked(stream, name, packed_size) if is_compressed else stream
 
 
-def _check_expansion(unpacked: int, packed: int, name: object) -> None:
-    if unpacked > FREE_EXPANSION + MAX_EXPANSION * packed:
-        raise DataError(
-            f"{name} unpacks to more than the limit of {MAX_EXPANSION} times its size. "
-            "If you trust it, unpack it yourself and convert the result."
-        )
-
-
-class _Gunzip:
-    """A gzip stream that stops as soon as it outgrows the stored bytes that it came from."""
+class _Unpacked:
+    """A stream, decompressed as its name says, that stops once it outgrows its stored bytes."""
 
     def __init__(
-        self, packed: Any, name: str, size: int | None = None, within: "_Gunzip | None" = None
+        self, packed: Any, name: str, size: int | None = None, within: "_Unpacked | None" = None
     ) -> None:
         refuse_failed_download(packed.peek(256) if hasattr(packed, "peek") else b"", name)
-        self._name, self._size, self._unpacked = name, size, 0
+        self._name, self._packed_size, self.size = name, size, 0  # what has been read so far
         self._stored: Any = within._stored if within else packed
-        self._gzip = gzip.GzipFile(fileobj=packed, mode="rb")
+        unpacker = _UNPACKERS.get("." + name.lower().rpartition(".")[2])
+        self._stream = unpacker(packed) if unpacker else packed
 
     def read(self, size: int) -> bytes:
-        data = self._gzip.read(size)
-        self._unpacked += len(data)
-        _check_expansion(self._unpacked, self._size or self._stored.tell(), self._name)
-        return data
+        parts = []  # In pieces, so that one large read cannot run far past the limit.
+        while size > 0 and (data := self._stream.read(min(size, PIECE))):
+            parts.append(data)
+            self.size, size = self.size + len(data), size - len(data)
+            check_expansion(self.size, self._packed_size or self._stored.tell(), self._name)
+        return b"".join(parts)
+
+
+class _FewBytesAtOnce:
+    """`zipfile` unpacks all bzip2 or LZMA that it reads, whatever size the member declares.
+
+    Forty bytes of bzip2 can hold 45 MB, so it gets little more than that at a time.
+    """
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream = stream
+
+    def read(self, size: int) -> bytes:
+        return self._stream.read(min(size, 64))

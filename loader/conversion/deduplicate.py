@@ -14,10 +14,11 @@ from numpy import uint64
 from loader.compiled import kernel
 from loader.conversion import exchange
 from loader.conversion.exchange import BUCKET_SHIFT, Part
-from loader.conversion.numbering import Corpus
+from loader.conversion.numbering import NUMBERS, Corpus
 from loader.conversion.options import BuildOptions
 from loader.conversion.runner import Call, Runner, Task, run_all
 from loader.dataset.layouts import history_bits
+from loader.dataset.schema import TARGETS
 from loader.dataset.table import Positions
 from loader.games import Game
 from loader.hashing import derive_key, hash_all, keyed_hash
@@ -27,7 +28,7 @@ _AT_ONCE = 2048  # positions whose history_bits fit the processor's cache
 
 @dataclass(frozen=True)
 class Deduplication:
-    parts: list[Part]  # the positions to keep; once prepared, with `ordinal` and `split`
+    parts: list[Part]  # the positions to keep; once prepared, with the scratch columns `NUMBERS`
     split_sizes: tuple[int, int]
     counts: dict[str, int]
 
@@ -36,7 +37,9 @@ def deduplicate(
     runner: Runner, corpus: Corpus, options: BuildOptions, shown: bool
 ) -> Deduplication:
     if options.dedup == "none" and not options.holdout:
-        return Deduplication(corpus.parts, (corpus.positions, 0), {})
+        return Deduplication(
+            corpus.parts, (corpus.positions - corpus.held_out, corpus.held_out), {}
+        )
 
     buckets = -(-corpus.positions // exchange.TASK_POSITIONS)
     route = functools.partial(_route, corpus.game, options, buckets)
@@ -74,18 +77,36 @@ def _keyed(game: Game, options: BuildOptions, table: Positions) -> Positions:
     ]
     high, low, frame, label = map(np.concatenate, zip(*found, strict=True))
     table = table.with_scratch(high=high, low=low, frame=frame, label=label)
+    if table.columns.keys() & {*TARGETS} or table["outcome"].dtype.kind == "f":
+        table = table.with_scratch(targets=_hash_targets(table, game))
     if options.holdout_by == "position":
         held_out = hash_all(low, derive_key("holdout")) < uint64(options.holdout_threshold)
         table = table.with_scratch(split=held_out.view(np.uint8))
     return table
 
 
+def _hash_targets(table: Positions, game: Game) -> np.ndarray:
+    """uint64 (n,), with the policy as the canonical image has it."""
+    hashes = np.zeros(len(table), np.uint64)
+    if "policy" in table.columns:
+        frames = table.scratch["frame"].repeat(table["policy_count"])
+        moves = game.move_maps[frames, table["policy_moves"]].astype(np.int64)
+        entries = hash_all(moves << 16 | table["policy"], derive_key("policy"))
+        sums = np.append(uint64(0), np.cumsum(entries))
+        hashes = np.diff(sums[table.offsets("policy_count")])
+    for name in ("outcome", *TARGETS):
+        if name in table.columns and name != "policy":
+            values = (table[name].astype(np.float64) + 0).view(
+                np.uint64
+            )  # Adding 0 turns −0 into 0.
+            hashes = hash_all(hashes + values, derive_key(name))
+    return hashes
+
+
 def _split_by_board(
     game: Game, options: BuildOptions, prepare: exchange.Step | None, table: Positions
 ) -> Positions:
-    return _keyed(game, options, prepare(table) if prepare else table).keep_scratch(
-        "ordinal", "split"
-    )
+    return _keyed(game, options, prepare(table) if prepare else table).keep_scratch(*NUMBERS)
 
 
 def _route(game: Game, options: BuildOptions, buckets: int, table: Positions) -> Positions:
@@ -108,7 +129,7 @@ def _count(options: BuildOptions, *parts: Positions) -> Task:
     one_of_each = np.unique(labelled, return_index=True)[1]
     counts["boards_with_several_labels"] = (np.bincount(board[one_of_each]) > 1).sum()
 
-    if options.holdout:
+    if options.holdout or held_out.any():
         exact, _ = _groups(table, table.scratch["frame"])
         image, _ = _groups(table)
         val_boards = np.flatnonzero(held_out)[np.unique(exact[held_out], return_index=True)[1]]
@@ -116,7 +137,7 @@ def _count(options: BuildOptions, *parts: Positions) -> Task:
         for name, key in (("val_boards_in_train", exact), ("val_boards_mirrored_in_train", image)):
             counts[name] = np.isin(key[val_boards], key[~held_out], kind="table").sum()
     if options.dedup != "none":
-        yield table.keep_scratch("ordinal", "split")
+        yield table.keep_scratch(*NUMBERS)
     return {name: int(count) for name, count in counts.items()}
 
 
@@ -129,9 +150,12 @@ def _frame_and_label(table: Positions, options: BuildOptions) -> tuple[np.ndarra
 def _distinct(table: Positions, options: BuildOptions) -> Positions:
     """One of each sample in each split: that with the longest history, then the least ordinal."""
     frame, label = _frame_and_label(table, options)
-    result = (table["outcome"] + 2) * table["has_outcome"]
+    result = (np.sign(table["outcome"]).astype(np.int8) + 2) * table["has_outcome"]
+    samples = table
+    if "targets" in table.scratch:
+        samples = table.with_scratch(high=table.scratch["high"] ^ table.scratch["targets"])
     group, groups = _groups(
-        table, frame, table.scratch["split"], table["to_play"] > 0, result, label
+        samples, frame, table.scratch["split"], table["to_play"] > 0, result, label
     )
     rank = (255 - table["depth"].astype(np.int64)) << BUCKET_SHIFT | table.scratch["ordinal"]
     best, copies = np.full(groups, np.iinfo(np.int64).max), np.zeros(groups, np.int64)

@@ -8,7 +8,6 @@ import json
 import os
 import time
 import warnings
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from loader.conversion import cluster
@@ -17,15 +16,18 @@ from loader.conversion.options import MAX_BAD, BuildOptions
 from loader.conversion.read import ReadResult, read_sources
 from loader.conversion.runner import LocalRunner, Runner
 from loader.conversion.shuffle import write_shards
-from loader.conversion.sources import find_items
+from loader.conversion.sources import Sources, find_sources, identity_of
 from loader.conversion.summary import Summary
-from loader.dataset.build import WrittenShard, describe_build, new_manifest
-from loader.dataset.manifest import REJECTS, VERSION
-from loader.dataset.publish import Destination
+from loader.dataset.build import WrittenShard, describe_build, new_manifest, write_unless_there
+from loader.dataset.manifest import MANIFEST, REJECTS, read_manifest
+from loader.dataset.origins import SPANS_FILE
+from loader.dataset.publish import Appender, Destination, holds_dataset
 from loader.dataset.snapshot import Snapshot
 from loader.dataset.spool import Spool
 from loader.errors import (
+    DataError,
     LoaderWarning,
+    MissingError,
     StorageError,
     UsageError,
     check_bool,
@@ -36,13 +38,17 @@ from loader.errors import (
 )
 from loader.games import GAMES
 from loader.games.game import MAX_SIZE
-from loader.readers.records import GameFilter
-from loader.storage import DiskPath, PathLike, WritablePath, locate, require_writable
+from loader.readers.records import ReadOptions
+from loader.storage import DiskPath, PathLike, ReadablePath, WritablePath, locate, require_writable
 from loader.threads import OrderedMap
 
 # Raise this whenever the same positions and options come to give other bytes: a build's id must
 # never name two contents.
 _WRITER = 1
+_LEFT_AS_IT_WAS = (
+    "this dataset is from an earlier release, or lost its sources, and is left as it is. For "
+    "sources and today's reading of records, convert to a new place"
+)
 
 
 def convert(
@@ -59,11 +65,15 @@ def convert(
     game: str | None = None,
     size: int | None = None,
     progress: bool = False,
+    read_as: str | None = None,
+    where: str | None = None,
+    fraction: float = 1.0,
+    append: bool = False,
 ) -> Summary:
     """Check, shuffle and store the positions in `source` as a dataset at `dest`.
 
     Args:
-        source: Folders, files or archives, on a disk or an object store.
+        source: Folders, files, archives or datasets, on a disk or an object store.
         dest: A new or empty folder, or one that holds a dataset.
         workers: How many Ray tasks run at once; by default one a core. 0 uses no Ray.
         seed: Decides the stored order.
@@ -74,73 +84,122 @@ def convert(
         max_bad: The share of bad rows beyond which nothing is published.
         game, size: Keep only this game or board size, when the source holds several.
         progress: Show progress on standard error.
+        read_as: The game that the records are of, whatever they claim.
+        where: Keep only the positions for which this holds, such as "outcome > 0 and ply >= 10".
+        fraction: Keep this share of the positions, the same ones every time.
+        append: Add the result to the dataset at `dest`, as one commit.
     """
     started = time.perf_counter()
-    options = BuildOptions.checked(seed, dedup, holdout, holdout_by)
-    check_choice("game", game, (*GAMES, None))
-    wanted = GameFilter(game, None if size is None else check_int("size", size, 2, MAX_SIZE))
+    options = BuildOptions.checked(seed, dedup, holdout, holdout_by, where, fraction)
+    wanted = _read_options(game, size, read_as)
     max_bad = check_fraction("max_bad", max_bad)
     workers = None if workers is None else check_int("workers", workers)
-    named = (
-        list(source) if isinstance(source, Iterable) and not isinstance(source, str) else [source]
-    )
-    if not named:
-        raise UsageError("No source was given.")
-    sources = [require_writable(locate(path), "a source") for path in named]
-    destination = Destination(_lasting_folder(dest), check_bool("overwrite", overwrite))
+    folder = _lasting_folder(dest)
+    named = _named_sources(source, folder)
+    if check_bool("append", append) & check_bool("overwrite", overwrite):
+        raise UsageError("Give --append or --overwrite, not both.")
+    destination = Destination(folder, overwrite)
     destination.check_ours()
 
     with contextlib.ExitStack() as stack:
-        passed_over: Counter[str] = Counter()
         # A long listing goes on while Ray starts; a short one reports its errors before that.
-        find = functools.partial(find_items, passed_over=passed_over)
-        listing = stack.enter_context(OrderedMap(find, [sources], "list", io=True))
-        listing.wait(0.2)
-        stack.enter_context(destination.claimed())
+        listing = OrderedMap(lambda _: find_sources(named, False), [None], "list", io=True)
+        stack.enter_context(listing).wait(0.2)
+        if not append:
+            stack.enter_context(destination.claimed())
         runner = stack.enter_context(_runner(workers))
-        items = next(listing)
-        probes = [*sources, sources[items[-1].source].at(items[-1].path)]
-        _check_nodes(runner, probes, destination)
-        found = read_sources(
-            runner, sources, items, passed_over, options, wanted, max_bad, progress
-        )
+        sources = next(listing)
+        _check_nodes(runner, sources, None if append else destination.claim.file)
+
+        def read(sources: Sources, wanted: ReadOptions) -> ReadResult:
+            return read_sources(runner, sources, options, wanted, max_bad, progress)
+
+        untraced, found = _build_without_sources(folder, options), None
+        if untraced and not (sources.datasets or read_as or options.filters):
+            with contextlib.suppress(DataError, UsageError):
+                found = read(find_sources(named, True), dataclasses.replace(wanted, released=True))
+        if not (found and _build_id(found, options) == untraced):
+            found = read(sources, wanted)
         corpus, build_id = found.corpus, _build_id(found, options)
-        destination.prepare(build_id)
+        if not append:
+            destination.prepare(build_id)
         kept = deduplicate(runner, corpus, options, progress)
         _check_splits(kept, options, found.games)
 
-        folder = destination.folder / build_id
-        written = write_shards(runner, corpus, kept, options.seed, folder, progress)
-        if found.rejected:
+        appender = Appender(folder, corpus.game, corpus.positions, build_id) if append else None
+        if appender:
+            _check_nodes(runner, sources, folder / MANIFEST)
+        traced = build_id != untraced  # A finished conversion stays as it is.
+        written = write_shards(
+            runner, corpus, kept, options.seed, folder / build_id, traced, progress
+        )
+        if traced:
+            roots = tuple(sorted({*corpus.origins.roots, *map(str, sources.folders)}))
+            origins = dataclasses.replace(corpus.origins, roots=roots)
+            write_unless_there(folder / f"{build_id}/{SPANS_FILE}", origins.to_bytes())
+        rejects = folder / f"{build_id}/{REJECTS}"
+        if found.rejected and (traced or not rejects.exists()):
             from loader.conversion.rejects import write_rejects  # Parquet is slow to import.
 
-            write_rejects(folder / REJECTS, map(runner.fetch, found.reject_batches))
+            write_rejects(rejects, map(runner.fetch, found.reject_batches))
         counts = _counts(found, kept, written)
-        build = describe_build(build_id, dataclasses.asdict(options), counts, written)
-        snapshot = Snapshot(destination.folder, new_manifest(corpus.game, build, corpus.positions))
-        changed = destination.publish(snapshot.manifest)
+        build = describe_build(build_id, options.to_json(), counts, written)
+        snapshot = Snapshot(folder, new_manifest(corpus.game, build, corpus.positions))
+        changed = appender.commit(build) if appender else destination.publish(snapshot.manifest)
 
     for message in found.warnings:
         warnings.warn(printable(message), LoaderWarning, stacklevel=2)
     return Summary(
-        destination=str(destination.folder),
+        destination=str(folder),
         game=corpus.game.name,
         board_size=corpus.game.size,
         files=found.files,
         rows_read=counts["rows_read"],
         positions=snapshot.split_sizes,
         rejected=found.rejected,
-        rejects_file=str(folder / REJECTS) if found.rejected else None,
+        rejects_file=str(rejects) if found.rejected else None,
         duplicates_removed=counts["duplicates_removed"],
         full_history=counts["full_history"],
         counts=counts,
-        notes=found.notes,
+        notes=found.notes + [_LEFT_AS_IT_WAS] * (not traced),
         bytes=snapshot.bytes,
         seconds=time.perf_counter() - started,
         shards=len(written),
         shards_kept=sum(shard.was_there for shard in written),
         changed=changed,
+        left_out=sum(found.left_out.values()),
+        commit=appender.newest if appender else None,
     )
+
+
+def _read_options(game: str | None, size: int | None, read_as: str | None) -> ReadOptions:
+    check_choice("game", game, (*GAMES, None))
+    check_choice("read_as", read_as, (*GAMES, None))
+    if game and read_as not in (None, game):
+        raise UsageError(f"--read-as {read_as} leaves no game for --game {game} to keep.")
+    return ReadOptions(
+        game, None if size is None else check_int("size", size, 2, MAX_SIZE), read_as
+    )
+
+
+def _named_sources(source: PathLike | Sequence[PathLike], dest: WritablePath) -> list[ReadablePath]:
+    is_list = isinstance(source, Iterable) and not isinstance(source, str)
+    named = [locate(path) for path in (source if is_list else [source])]  # type: ignore[union-attr, arg-type]
+    if not named:
+        raise UsageError("No source was given.")
+    if dest.identity() in map(identity_of, named) and holds_dataset(dest):
+        raise UsageError(f"{dest} is both a source and the destination. Name another destination.")
+    return named
+
+
+def _build_without_sources(folder: WritablePath, options: BuildOptions) -> str | None:
+    """The id of the build in `folder`, if the first release may have made it with these options."""
+    with contextlib.suppress(MissingError, DataError):
+        for build in read_manifest(folder).builds:
+            has_sources = (folder / f"{build.id}/{SPANS_FILE}").exists()
+            if build.options == options.to_json() and not has_sources:
+                return build.id
+    return None
 
 
 @contextlib.contextmanager
@@ -165,10 +224,13 @@ def _lasting_folder(dest: PathLike) -> WritablePath:
     return folder
 
 
-def _check_nodes(runner: Runner, sources: list[WritablePath], destination: Destination) -> None:
-    # Seeing this run's own claim proves that a node has the same disk, and not just the same path.
-    needed = [(source, f"the source {source}") for source in sources]
-    needed.append((destination.claim.file, f"the destination {destination.folder}"))
+def _check_nodes(runner: Runner, sources: Sources, in_destination: WritablePath | None) -> None:
+    """Seeing a file that this run wrote proves that a node has the same disk, not just the path."""
+    files = [sources.folders[item.source].at(item.path) for item in sources.items[-1:]]
+    listable = [path for path in (*sources.all, *files) if isinstance(path, WritablePath)]
+    needed = [(source, f"the source {source}") for source in listable]
+    if in_destination:
+        needed.append((in_destination, f"the destination {str(in_destination).rpartition('/')[0]}"))
     if complaints := runner.on_other_nodes(functools.partial(_first_unseen, needed)):
         node, what = next(iter(complaints.items()))
         others = f" (nor can {len(complaints) - 1} more see all)" if len(complaints) > 1 else ""
@@ -190,6 +252,8 @@ def _first_unseen(needed: list[tuple[WritablePath, str]]) -> str | None:
 
 def _check_splits(kept: Deduplication, options: BuildOptions, games: int) -> None:
     train, val = kept.split_sizes
+    if not (options.holdout or train):
+        raise UsageError("Only held-out positions are kept, so the train split would be empty.")
     if options.holdout and not (train and val):
         empty, change = ("val", "Raise") if train else ("train", "Lower")
         remedy = f"{change} --holdout."
@@ -203,7 +267,7 @@ def _check_splits(kept: Deduplication, options: BuildOptions, games: int) -> Non
 
 
 def _build_id(found: ReadResult, options: BuildOptions) -> str:
-    identity = [VERSION, _WRITER, found.corpus.digest, found.rejected, dataclasses.asdict(options)]
+    identity = [1, _WRITER, found.corpus.digest, found.rejected, options.to_json()]
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
 
 
@@ -211,10 +275,14 @@ def _counts(found: ReadResult, kept: Deduplication, written: list[WrittenShard])
     stored = sum(each.shard.positions for each in written)
     if stored != sum(kept.split_sizes):
         raise AssertionError(f"{stored} positions were written, not {sum(kept.split_sizes)}")
-    return {
-        "games": found.games,
-        "rows_read": found.corpus.positions + found.rejected,
-        "rejected": found.rejected,
-        "duplicates_removed": found.corpus.positions - stored,
-        "full_history": sum(each.full_history for each in written),
-    } | kept.counts
+    return (
+        {
+            "games": found.games,
+            "rows_read": found.corpus.ordinals + found.rejected,
+            "rejected": found.rejected,
+            "duplicates_removed": found.corpus.positions - stored,
+            "full_history": sum(each.full_history for each in written),
+        }
+        | kept.counts
+        | found.left_out
+    )

@@ -11,62 +11,128 @@ from loader.conversion.exchange import Part
 from loader.conversion.options import BuildOptions
 from loader.conversion.read_task import Chunk
 from loader.conversion.runner import Handle
+from loader.dataset.origins import Origins
+from loader.dataset.schema import ColumnType, joined_types
 from loader.dataset.table import Positions
 from loader.errors import DataError
 from loader.games import Game
+
+NUMBERS = ("ordinal", "split", "trace")  # the scratch columns that numbering gives a table
 
 
 @dataclass(frozen=True)
 class Corpus:
     game: Game
-    parts: list[Part]  # once prepared, with the scratch columns `ordinal` and `split`
-    positions: int
-    held_out: int  # by game
-    constants: dict[str, np.ndarray]  # the columns that have one value throughout
+    parts: list[Part]  # once prepared, with `types` and the scratch columns `NUMBERS`
+    positions: int  # that the filters kept
+    ordinals: int  # how many were read
+    held_out: int  # by game, or in the datasets that they came from
+    types: dict[str, ColumnType]
+    origins: Origins
     digest: str
-    distinct_games: int
+    distinct_games: int  # in files
 
 
-def number_positions(chunks: Sequence[tuple[Handle, Chunk]], options: BuildOptions) -> Corpus:
+@dataclass(frozen=True)
+class _Numbering:
+    """All that a task needs to number one chunk."""
+
+    version: np.ndarray
+    firsts: np.ndarray  # int64 (g,): each game's first ordinal
+    sizes: np.ndarray
+    held_out: np.ndarray  # bool (g,)
+    types: dict[str, ColumnType]
+    first_trace: int  # of the files, which follow the datasets
+    trace_dtype: type
+
+
+def number_positions(
+    chunks: Sequence[tuple[Handle, Chunk]], of_datasets: Origins, options: BuildOptions
+) -> Corpus:
     """Give each position an ordinal: games in order of their digests, rows in order of the file.
 
     Copies of one game get different ordinals, so that they part in the shuffle. Which copy comes
-    first cannot matter.
+    first matters only to their sources.
     """
     digests = np.concatenate([chunk.digests for _, chunk in chunks])
     sizes = np.concatenate([chunk.sizes for _, chunk in chunks])
+    names = np.array([name for _, chunk in chunks for name in _file_names(chunk)], object)
     order = np.lexsort(digests.T)  # Stable, so the parts of a large file stay in order.
+    ordered = digests[order]
+    last = np.append((ordered[1:] != ordered[:-1]).any(axis=1), True)
+    copies = np.flatnonzero(~last | ~np.roll(last, 1))
+    by_name = np.unique(names[order[copies]], return_inverse=True)[1]
+    order[copies] = order[copies][np.lexsort([by_name, *ordered[copies].T])]
+
     ends = np.cumsum(sizes[order])
     firsts = np.empty_like(sizes)
     firsts[order] = ends - sizes[order]
     threshold = options.holdout_threshold if options.holdout_by == "game" else 0
-    held_out = digests[:, 0] < np.uint64(threshold)
+    is_held_out = digests[:, 0] < np.uint64(threshold)
+    types, first_trace = joined_types(chunk.types for _, chunk in chunks), of_datasets.end
+    dtype = np.uint32 if first_trace + ends[-1] < 2**32 else np.int64
 
-    parts, start = [], 0
+    if used := [chunk.used for _, chunk in chunks if chunk.used is not None and not chunk.origins]:
+        of_datasets = of_datasets.only(np.isin(of_datasets.spans["start"], np.concatenate(used)))
+    parts, origins, held_out, start = [], [of_datasets], 0, 0
     for handle, chunk in chunks:
         games = slice(start, start := start + len(chunk.sizes))
-        prepare = functools.partial(_numbered, firsts[games], chunk.sizes, held_out[games])
-        parts.append(Part(handle, int(chunk.sizes.sum()), prepare))
+        numbering = _Numbering(
+            chunk.version, firsts[games], chunk.sizes, is_held_out[games], types, first_trace, dtype
+        )
+        if kept := int(chunk.kept.sum()):
+            parts.append(Part(handle, kept, functools.partial(_numbered, numbering)))
+        if chunk.origins:
+            origins.append(_traced(chunk, chunk.origins, first_trace + firsts[games]))
+            held_out += int(chunk.kept[is_held_out[games]].sum())
+        held_out += chunk.held_out
 
     # Where a large file was cut into parts is no part of the identity, so equal digests merge.
-    ordered = digests[order]
-    last = np.append((ordered[1:] != ordered[:-1]).any(axis=1), True)
-    digest = hashlib.sha256(ordered[last].tobytes() + ends[last].tobytes()).hexdigest()
-    constants = {
-        name: value
-        for name, value in chunks[0][1].constants.items()
-        if all(chunk.constants.get(name) == value for _, chunk in chunks)
-    }
-    game = chunks[0][1].game
     return Corpus(
-        game, parts, int(ends[-1]), int(sizes[held_out].sum()), constants, digest, int(last.sum())
+        game=chunks[0][1].game,
+        parts=parts,
+        positions=sum(part.positions for part in parts),
+        ordinals=int(ends[-1]),
+        held_out=held_out,
+        types=types,
+        origins=Origins.join(origins),
+        digest=hashlib.sha256(ordered[last].tobytes() + ends[last].tobytes()).hexdigest(),
+        distinct_games=int((names[order[last]] != "").sum()),
     )
 
 
-def _numbered(
-    firsts: np.ndarray, sizes: np.ndarray, held_out: np.ndarray, table: Positions
-) -> Positions:
-    if len(table) != sizes.sum():  # Ray read it again after losing a node, and it differed.
-        raise DataError("A source changed during the conversion. Run the same command again.")
-    ordinal = np.arange(len(table)) + np.repeat(firsts - (np.cumsum(sizes) - sizes), sizes)
-    return table.with_scratch(ordinal=ordinal, split=np.repeat(held_out, sizes).view(np.uint8))
+def _file_names(chunk: Chunk) -> list[str]:
+    """Of each game, or "" for a dataset's shard."""
+    if not (origins := chunk.origins):
+        return [""] * len(chunk.sizes)
+    files = origins.spans["file"][origins.find(np.cumsum(chunk.sizes) - chunk.sizes)]
+    return [origins.texts[file] for file in files.tolist()]
+
+
+def _traced(chunk: Chunk, origins: Origins, first_traces: np.ndarray) -> Origins:
+    if chunk.used is not None:
+        origins = origins.only(np.isin(origins.spans["start"], chunk.used))
+    starts = np.cumsum(chunk.sizes) - chunk.sizes
+    game = starts.searchsorted(origins.spans["start"], "right") - 1
+    return origins.moved((first_traces - starts)[game])
+
+
+def _numbered(numbering: _Numbering, table: Positions) -> Positions:
+    scratch, sizes = table.scratch, numbering.sizes
+    if scratch["version"] != numbering.version:  # Ray read it again after losing a node.
+        raise DataError(
+            "A source changed during the conversion, so nothing was published. "
+            "Run the same command again when nothing is writing to it."
+        )
+    rows = scratch.get("row", slice(None))
+    shift = numbering.firsts - (np.cumsum(sizes) - sizes)
+    ordinal = (np.arange(sizes.sum()) + np.repeat(shift, sizes))[rows]
+    if "trace" in scratch:
+        split, trace = scratch["split"], scratch["trace"]
+    else:
+        split = np.repeat(numbering.held_out, sizes).view(np.uint8)[rows]
+        trace = ordinal + numbering.first_trace
+    table = table.keep_scratch().astype(numbering.types)
+    return table.with_scratch(
+        ordinal=ordinal, split=split, trace=trace.astype(numbering.trace_dtype)
+    )

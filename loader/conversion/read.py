@@ -1,19 +1,22 @@
 """The first stage, as the driver sees it: have every file read, and judge what came of it."""
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 
+from loader.conversion.datasets import open_datasets
+from loader.conversion.filters import BY_FRACTION, BY_WHERE, extras_for_where
 from loader.conversion.numbering import Corpus, number_positions
 from loader.conversion.options import BuildOptions
 from loader.conversion.read_task import EXAMPLES, ReadStats, read_items
 from loader.conversion.runner import Call, Handle, Runner, run_all
-from loader.conversion.sources import Item, no_data, split_into_tasks
+from loader.conversion.sources import Sources, as_notes, no_data, split_into_tasks
 from loader.errors import DataError, UsageError
 from loader.games import Game
 from loader.readers import LOOKED_FOR
-from loader.readers.records import GameFilter
-from loader.storage import WritablePath
+from loader.readers.records import AS_GOMOKU, ReadOptions
+from loader.readers.sgf import LIKE_GOMOKU
+
+_DOUBTFUL_SHARE = 0.1  # By chance, a real game of Go now and then ends on its first five in a row.
 
 
 @dataclass(frozen=True)
@@ -23,41 +26,44 @@ class ReadResult:
     games: int
     notes: list[str]
     rejected: int
+    left_out: dict[str, int]  # by each filter that was used
     reject_batches: list[Handle]
     warnings: list[str]
 
 
 def read_sources(
     runner: Runner,
-    sources: Sequence[WritablePath],
-    items: Sequence[Item],
-    passed_over: Counter[str],
+    sources: Sources,
     options: BuildOptions,
-    wanted: GameFilter,
+    wanted: ReadOptions,
     max_bad: float,
     shown: bool,
 ) -> ReadResult:
-    calls = [
+    datasets = open_datasets(sources.datasets, wanted, options)
+    calls = datasets.calls + [
         Call(
             read_items,
-            (sources, run, wanted, max_bad == 0),
+            (sources.folders, run, wanted, options, max_bad == 0),
             weight=sum(item.weight for item in run),
         )
-        for run in split_into_tasks(items, runner.workers)
+        for run in split_into_tasks(sources.items, runner.workers)
     ]
     results = run_all(runner, calls, "reading", shown)
     stats: list[ReadStats] = [result.returned for result in results]
     outputs = [pair for r in results for pair in zip(r.outputs, r.returned.chunks, strict=True)]
     chunks = [(handle, chunk) for handle, chunk in outputs if chunk]
 
-    games = sum((task.games for task in stats), Counter[Game]())
-    counts = sum((task.counts for task in stats), passed_over)
-    notes = [f"{what}: {count:,}" for what, count in sorted(counts.items())]
+    in_files = sum((task.games for task in stats), Counter[Game]())
+    games = in_files + datasets.games
+    counts = sum((task.counts for task in stats), sources.passed_over + datasets.left_out)
+    doubts = _doubts(counts.pop(LIKE_GOMOKU.what, 0), games)
+    notes = as_notes(counts)
     if len(games) > 1:
         found = "; ".join(f"{count:,} of {game}" for game, count in games.most_common())
         raise UsageError(
             f"A dataset has one game and one board size, but the games found are: {found}. "
-            "Choose with --game and --size."
+            "Choose with --game and --size.",
+            *doubts,
         )
 
     good = sum(int(chunk.sizes.sum()) for _, chunk in chunks)
@@ -68,16 +74,17 @@ def read_sources(
             f"{rejected:,} of {good + rejected:,} rows are bad, which is more than --max-bad "
             f"{max_bad:g} allows. Nothing was published. Fix the rows, or raise --max-bad."
             if good
-            else f"No row is good. Nothing was published. Is {sources[0]} the right source? "
+            else f"No row is good. Nothing was published. Is {sources.all[0]} the right source? "
             f"What is read: {LOOKED_FOR}."
         )
-        raise DataError(*bad_rows, verdict)
+        raise DataError(*bad_rows, *doubts, verdict)
     if not good:
-        raise DataError(*notes, no_data(sources))
+        raise DataError(*notes, no_data(sources.all))
 
     diagnostics = sum(task.diagnostics for task in stats)
-    corpus = number_positions(chunks, options)
-    if copies := games.total() - corpus.distinct_games:
+    corpus = number_positions(chunks, datasets.origins, options)
+    left_out = _left_out(corpus, options, sum((task.left_out for task in stats), Counter[str]()))
+    if copies := in_files.total() - corpus.distinct_games:
         notes.append(f"games or files that are exact copies of another: {copies:,}")
     return ReadResult(
         corpus=corpus,
@@ -85,10 +92,32 @@ def read_sources(
         games=games.total(),
         notes=notes,
         rejected=rejected,
+        left_out=left_out,
         reject_batches=[handle for handle, chunk in outputs if not chunk],
-        warnings=bad_rows
+        warnings=doubts
+        + bad_rows
         + _examples([r.first_diagnostics for r in stats], diagnostics, "warnings"),
     )
+
+
+def _doubts(like_gomoku: int, games: Counter[Game]) -> list[str]:
+    of_go = sum(count for game, count in games.items() if game.name == "go")
+    if not like_gomoku or like_gomoku < _DOUBTFUL_SHARE * of_go:
+        return []
+    return [
+        f"{like_gomoku:,} of {of_go:,} games that were read as Go, with its captures, look like "
+        f"Gomoku; {AS_GOMOKU}."
+    ]
+
+
+def _left_out(corpus: Corpus, options: BuildOptions, counted: Counter[str]) -> dict[str, int]:
+    if options.where:
+        options.where.check_names(extras_for_where(corpus.types))
+    if not corpus.positions:
+        flag = "--fraction" if counted[BY_FRACTION] else "--where"
+        raise UsageError(f"{flag} keeps none of the {corpus.ordinals:,} positions. Loosen it.")
+    used = {BY_WHERE: options.where, BY_FRACTION: options.fraction < 1}
+    return {name: counted[name] for name in used if used[name]}
 
 
 def _examples(by_task: list[list[str]], total: int, kind: str) -> list[str]:

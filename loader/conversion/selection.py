@@ -6,62 +6,71 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from loader import readers
+from loader.dataset.publish import is_ours
 from loader.readers import divided
 
 T = TypeVar("T")
 
-ARCHIVE_ENDINGS = (".zip", ".tar.gz", ".tgz")
+TAR_ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
+ARCHIVE_ENDINGS = (".zip", *TAR_ENDINGS)
 
-_UNOPENED_ENDINGS = (".tar", ".bz2", ".xz", ".zst", ".7z", ".rar")  # Each gets a warning.
+_UNOPENED_ENDINGS = (".zst", ".7z", ".rar")  # Each gets a warning.
+_LOOSE_ENDINGS = (".txt", ".csv", ".tsv")
+_RELEASED_NAME = re.compile(  # all that the first release opened; see `ReadOptions.released`
+    r"((\.(txt|pgn|psq|sgf|wtb)|\.board2action\..*)(\.gz)?|\.(zip|tgz|tar\.gz))$", re.IGNORECASE
+)
 _HIDDEN = re.compile(r"(?:^|/)(?:\.[^./]|__MACOSX/)")
 _NESTED = "archives inside archives passed over (unpack the outer one to read them)"
-_LOOSE_TEXT = ".txt files passed over beside divided ones (name them as sources to read them)"
+_LOOSE_TEXT = "{} files passed over beside divided ones (name them as sources to read them)"
+_OF_A_DATASET = "files of datasets passed over (name a dataset's own folder to read it)"
 
 
 def select(
-    listing: Callable[[], Iterable[tuple[str, T]]], passed_over: Counter[str], in_archive: bool
+    listing: Callable[[], Iterable[tuple[str, T]]],
+    passed_over: Counter[str],
+    in_archive: bool,
+    released: bool,
 ) -> Iterator[T]:
     """The files to read, among those that `listing` gives with their paths from its top.
 
     Beside divided rows, other text may be a list of openings, which would pass for games. So such
     text waits for a second listing, which is made only if the first had no divided rows.
     """
-    has_rows, loose_texts = False, 0
-    for path, file in listing():
-        name = _name(path)
-        if _HIDDEN.search(path) or divided.is_sibling(name):
-            continue
+
+    def candidates() -> Iterator[tuple[str, str, T]]:
+        for path, file in listing():
+            name = readers.plain_name(path.rpartition("/")[2])
+            hidden = ("/." in path or "__" in path or path[:1] == ".") and _HIDDEN.search(path)
+            if not (
+                hidden or divided.is_sibling(name) or (released and not _RELEASED_NAME.search(path))
+            ):
+                yield path.lower(), name, file
+
+    has_rows, loose_texts = False, Counter[str]()
+    for path, name, file in candidates():
         if name.endswith(divided.ENDING):
             has_rows = True
             yield file
-        elif _is_loose_text(name):
-            loose_texts += 1
-        elif in_archive and path.lower().endswith(ARCHIVE_ENDINGS):
+        elif name.endswith(_LOOSE_ENDINGS):
+            loose_texts[_LOOSE_TEXT.format(name[-4:])] += 1
+        elif is_ours("/".join(path.split("/")[-2:])):
+            passed_over[_OF_A_DATASET] += 1
+        elif in_archive and path.endswith(ARCHIVE_ENDINGS):
             passed_over[_NESTED] += 1
-        elif path.lower().endswith(ARCHIVE_ENDINGS) or _is_opened(name):
-            yield file
+        elif path.endswith((*ARCHIVE_ENDINGS, *readers.PACKED_ENDINGS)) or _is_opened(name):
+            yield file  # Leela Zero's chunks have no ending but .gz.
+        else:
+            passed_over[readers.passed_over(name).what] += 1
     if has_rows:
-        passed_over[_LOOSE_TEXT] += loose_texts
+        passed_over.update(loose_texts)
     elif loose_texts:
-        for path, file in listing():
-            if _is_loose_text(_name(path)) and not _HIDDEN.search(path):
-                yield file
+        yield from (file for _, name, file in candidates() if name.endswith(_LOOSE_ENDINGS))
 
 
 def is_worth_listing(name: str) -> bool:
     """False for two files in three of the divided dataset, whose sizes then need not be asked."""
-    return not divided.is_sibling(readers.plain_name(name))
-
-
-def _name(path: str) -> str:
-    return readers.plain_name(path.rpartition("/")[2])
-
-
-def _is_loose_text(name: str) -> bool:
-    return name.endswith(".txt") and not (name.endswith(divided.ENDING) or divided.is_sibling(name))
+    return name.endswith(divided.ENDING) or not divided.is_sibling(readers.plain_name(name))
 
 
 def _is_opened(name: str) -> bool:
-    # Rows under another ending are not read, but they are counted.
-    renamed_rows = ".board2action." in name and not name.endswith(".tmp")
-    return renamed_rows or name.endswith((*readers.ENDINGS, *_UNOPENED_ENDINGS))
+    return name.endswith((*readers.ENDINGS, *_UNOPENED_ENDINGS))

@@ -25,11 +25,12 @@ def write_shards(
     kept: Deduplication,
     seed: int,
     folder: WritablePath,
+    traced: bool,
     shown: bool,
 ) -> list[WrittenShard]:
     """Sort each split by a permutation of the ordinals, and cut it into shards of like size."""
     shards = np.array([-(-size // SHARD_POSITIONS) for size in kept.split_sizes])
-    route = functools.partial(_route, corpus.positions, derive_key("shuffle", seed), shards)
+    route = functools.partial(_route, corpus.ordinals, derive_key("shuffle", seed), shards, traced)
     buckets = exchange.exchange(runner, kept.parts, route, int(shards.sum()), "shuffling", shown)
 
     calls = []
@@ -37,28 +38,29 @@ def write_shards(
         first = 0
         for number, parts in enumerate(filter(None, members)):
             write = functools.partial(write_shard, folder, split, number, first, corpus.game)
-            arguments, size = (write, list(corpus.constants)), sum(p.positions for p in parts)
-            calls.append(Call(_write_shard, arguments, [part.handle for part in parts], size))
+            size = sum(part.positions for part in parts)
+            calls.append(Call(_write_shard, (write,), [part.handle for part in parts], size))
             first += size
     return [result.returned for result in run_all(runner, calls, "writing", shown)]
 
 
-def _route(total: int, key: np.uint64, shards: np.ndarray, table: Positions) -> Positions:
+def _route(
+    total: int, key: np.uint64, shards: np.ndarray, traced: bool, table: Positions
+) -> Positions:
     shuffled = permute_all(table.scratch["ordinal"], total, key)
     bucket = shuffled // -(-total // int(shards[0]))
     if shards[1]:
         in_val = shards[0] + shuffled // -(-total // int(shards[1]))
         bucket = np.where(table.scratch["split"], in_val, bucket)
-    return table.keep_scratch().with_scratch(sort_key=bucket << BUCKET_SHIFT | shuffled)
+    return table.keep_scratch(*["trace"] * traced).with_scratch(
+        sort_key=bucket << BUCKET_SHIFT | shuffled
+    )
 
 
-def _write_shard(
-    write: Callable[[Positions], WrittenShard], constants: list[str], *parts: Positions
-) -> Task:
+def _write_shard(write: Callable[[Positions], WrittenShard], *parts: Positions) -> Task:
     table = Positions.concat(parts)
-    table = table.keep_scratch().take(_sorted_rows(table.scratch["sort_key"]))
-    # A column may happen to be constant here; it is stored unless it is so in every shard.
-    table = table.with_columns(**{c: table[c] for c in table.columns if c not in constants})
+    rows = _sorted_rows(table.scratch["sort_key"])
+    table = table.keep_scratch(*table.scratch.keys() - {"sort_key"}).take(rows)
     yield from ()  # This task has no outputs.
     return write(table)
 

@@ -1,15 +1,18 @@
 """Finding the files to read, and sharing them out by bytes."""
 
+import os
 import zipfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from loader import readers
 from loader.conversion import archives, selection
+from loader.dataset.publish import holds_dataset
 from loader.errors import DataError, MissingError, UsageError
 from loader.readers import divided
-from loader.storage import WritablePath
+from loader.storage import DiskPath, ReadablePath, WritablePath, require_writable
 from loader.storage.base import Listed
 
 _TASK_BYTES = 64 << 20
@@ -30,11 +33,46 @@ class Item(NamedTuple):
     def weight(self) -> int:
         if self.member:
             return _FILE_COST + self.member.file_size
-        packed = self.path.lower().endswith((".gz", ".tgz"))
+        packed = self.path.lower().endswith(archives.COMPRESSED_ENDINGS)
         return _FILE_COST + self.size * (_TYPICAL_EXPANSION if packed else 1)
 
 
-def find_items(sources: Sequence[WritablePath], passed_over: Counter[str]) -> list[Item]:
+@dataclass(frozen=True)
+class Sources:
+    folders: list[WritablePath]  # and single files
+    datasets: list[ReadablePath]
+    items: list[Item]  # in `folders`
+    passed_over: Counter[str]
+
+    @property
+    def all(self) -> list[ReadablePath]:
+        return [*self.folders, *self.datasets]
+
+
+def find_sources(named: Sequence[ReadablePath], released: bool) -> Sources:
+    folders, datasets, passed_over = [], {}, Counter[str]()
+    for source in named:
+        if not _is_file(source) and holds_dataset(source):
+            datasets[identity_of(source)] = source
+        else:
+            folders.append(require_writable(source, "a source of files"))
+    items = _find_items(folders, passed_over, released)
+    if not (items or datasets):
+        raise DataError(*as_notes(passed_over), no_data(named))
+    return Sources(folders, list(datasets.values()), items, passed_over)
+
+
+def identity_of(path: ReadablePath) -> str:
+    return path.identity() if isinstance(path, WritablePath) else str(path)
+
+
+def _is_file(source: ReadablePath) -> bool:
+    return isinstance(source, DiskPath) and os.path.isfile(source.path)
+
+
+def _find_items(
+    sources: Sequence[WritablePath], passed_over: Counter[str], released: bool
+) -> list[Item]:
     """Every data file once, however many routes lead to it, sorted by path."""
     files: dict[str, Item] = {}
     named = []
@@ -44,7 +82,7 @@ def find_items(sources: Sequence[WritablePath], passed_over: Counter[str]) -> li
         except MissingError as error:
             raise UsageError(f"{source} does not exist. Check the path of the source.") from error
         if size is None:
-            for path, size, identity in _found(source, passed_over):
+            for path, size, identity in _found(source, passed_over, released):
                 files.setdefault(identity, Item(number, path, size))
         else:
             named.append((source.identity(), Item(number, source.path, size, named=True)))
@@ -60,17 +98,25 @@ def find_items(sources: Sequence[WritablePath], passed_over: Counter[str]) -> li
 
     sizes = {item.path: item.size for item in files.values()}
     once = [item for item in files.values() if not _is_packed_copy(item, sizes, sources)]
-    items = [part for item in sorted(once) for part in _unzipped(item, sources, passed_over)]
-    if not items:
-        raise no_data(sources)
-    return items
+    if copies := sum(_is_other_copy(item, sizes) for item in once):
+        passed_over["compressed files passed over, since they lie beside their unpacked form"] += (
+            copies
+        )
+        once = [item for item in once if not _is_other_copy(item, sizes)]
+    return [
+        part for item in sorted(once) for part in _unzipped(item, sources, passed_over, released)
+    ]
 
 
-def no_data(sources: Sequence[WritablePath]) -> DataError:
+def as_notes(counts: Counter[str]) -> list[str]:
+    return [f"{what}: {count:,}" for what, count in sorted(counts.items()) if count]
+
+
+def no_data(sources: Sequence[ReadablePath]) -> DataError:
     where = str(sources[0]) + (f" or {len(sources) - 1} other sources" if sources[1:] else "")
     return DataError(
-        f"No data was found in {where}. Looked, in every folder and every .zip or .tar.gz, for "
-        f"{readers.LOOKED_FOR} (or the same with .gz). To read rows from a file of another name, "
+        f"No data was found in {where}. Looked, in every folder and every zip or tar, for "
+        f"{readers.LOOKED_FOR} (or the same compressed). To read rows from a file of another name, "
         "give that file itself as the source, unpacking it first if it is in an archive."
     )
 
@@ -93,10 +139,10 @@ def split_into_tasks(items: Sequence[Item], workers: int) -> list[list[Item]]:
     return [runs[run] for run in order]
 
 
-def _found(folder: WritablePath, passed_over: Counter[str]) -> list[Listed]:
+def _found(folder: WritablePath, passed_over: Counter[str], released: bool) -> list[Listed]:
     listed = folder.walk(selection.is_worth_listing)
     files = [(file.path[len(folder.path) :], file) for file in listed]
-    return list(selection.select(lambda: files, passed_over, in_archive=False))
+    return list(selection.select(lambda: files, passed_over, False, released))
 
 
 def _is_sibling(item: Item) -> bool:
@@ -119,11 +165,18 @@ def _is_packed_copy(item: Item, sizes: dict[str, int], sources: Sequence[Writabl
     return True
 
 
+def _is_other_copy(item: Item, sizes: dict[str, int]) -> bool:
+    """As `_is_packed_copy`, for the formats that do not state their content's size."""
+    return item.path.endswith((".bz2", ".xz")) and item.path.rpartition(".")[0] in sizes
+
+
 def _unzipped(
-    item: Item, sources: Sequence[WritablePath], passed_over: Counter[str]
+    item: Item, sources: Sequence[WritablePath], passed_over: Counter[str], released: bool
 ) -> Iterator[Item]:
     if not item.path.lower().endswith(".zip"):
         yield item
         return
-    for member in archives.zip_members(sources[item.source].at(item.path), item.size, passed_over):
+    for member in archives.zip_members(
+        sources[item.source].at(item.path), item.size, passed_over, released
+    ):
         yield item._replace(member=member)

@@ -10,7 +10,7 @@ from loader.progress import size_text
 class Summary:
     """The result of `convert`. `str()` gives what the command prints.
 
-    rows_read = sum(positions.values()) + rejected + duplicates_removed, always.
+    rows_read = sum(positions.values()) + rejected + duplicates_removed + left_out, always.
     """
 
     destination: str
@@ -30,6 +30,8 @@ class Summary:
     shards: int
     shards_kept: int  # were there already, and right
     changed: bool  # False if this very dataset was there already
+    left_out: int = 0  # by --where and --fraction; `counts` has each
+    commit: int | None = None  # with --append, the dataset's newest once this was added
 
     def __str__(self) -> str:
         kept = sum(self.positions.values())
@@ -42,6 +44,8 @@ class Summary:
             "time": f"{self.seconds:.1f} s",
         }
         verb = "Wrote" if self.changed or self.shards_kept < self.shards else "Already up to date:"
+        if self.commit is not None and self.changed:
+            verb = f"Added commit {self.commit:,} to"
         title = f"{verb} {self.destination} ({self.game} {self.board_size}×{self.board_size})"
         return "\n".join([table(title, rows), *(f"  Note: {note}" for note in self.notes)])
 
@@ -57,6 +61,11 @@ def count_rows(
         "set aside": f"{counts['rejected']:,}" + (f", see {rejects_file}" if rejects_file else ""),
         "duplicates": f"{counts['duplicates_removed']:,} removed",
     }
+    filters = [
+        (name.removeprefix("left_out_by_"), n) for name, n in counts.items() if "left_out" in name
+    ]
+    if filters:
+        rows["left out"] = ", ".join(f"{count:,} by --{flag}" for flag, count in filters)
     if "boards_with_several_labels" in counts:
         rows["duplicates"] += (
             f"; {counts['boards_with_several_labels']:,} boards have several labels"
@@ -69,7 +78,7 @@ def count_rows(
             f"({counts['val_boards_mirrored_in_train']:,} counting mirror images)"
         )
     # Rounded down, so that 100% means all.
-    rows["full history"] = f"{1000 * full // kept / 10:.1f}%"
+    rows["full history"] = f"{1000 * full // max(kept, 1) / 10:.1f}%"
     if full < kept:
         rows["full history"] += f"; for {kept - full:,} positions history is unknown or shorter"
     return rows

@@ -9,7 +9,7 @@ import numpy as np
 
 from loader.dataset import tar
 from loader.dataset.layouts import layout_of
-from loader.dataset.manifest import FORMAT, VERSION, known_game
+from loader.dataset.manifest import FORMAT, known_game, version_for
 from loader.dataset.schema import ColumnTypes, check_types, column
 from loader.dataset.table import Arrays, Positions
 from loader.games import Game
@@ -25,7 +25,7 @@ def pack_block(table: Positions, game: Game, first: int) -> bytes:
     # The record repeats what the manifest says, for pipelines that see only records.
     meta: dict[str, Any] = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": version_for(table.columns),
         "game": game.name,
         "board_size": game.size,
         "first": first,
@@ -89,6 +89,8 @@ def _checked(table: Positions, game: Game) -> Positions:
             raise ValueError(f"{name} has {len(values):,} entries, not {entries:,}")
         if described.holds_moves and values.max(initial=0) >= game.num_moves:
             raise ValueError(f"{name} holds a move that is off the board")
+        if described.move_bits and values.shape[1:] != (-(-game.num_moves // 8),):
+            raise ValueError(f"{name} does not have a bit for each move")
         if values.dtype == np.uint64 and values.max(initial=0) >= 2**63:
             raise ValueError(f"{name} holds a number that int64 cannot")
         if values.ndim and values.dtype == np.bool_ and values.view(np.uint8).max(initial=0) > 1:

@@ -10,6 +10,7 @@ from loader.dataset import tar
 from loader.dataset.blocks import pack_block
 from loader.dataset.layouts import layout_of
 from loader.dataset.manifest import Build, Manifest, Shard, to_words
+from loader.dataset.origins import pack_traces, traces_name
 from loader.dataset.schema import ColumnType
 from loader.dataset.table import Positions
 from loader.errors import MissingError
@@ -40,13 +41,20 @@ def write_shard(
     sizes, checksums = to_words(list(map(len, blocks))), to_words(list(map(zlib.crc32, blocks)))
     shard = Shard(f"{split}-{number:06d}.tar", len(table), sizes, checksums)
 
-    file, data, was_there = folder / shard.file, b"".join(blocks), False
-    with contextlib.suppress(MissingError):
-        was_there = file.read() == data
-    if not was_there:
-        file.write(data)
+    was_there = not write_unless_there(folder / shard.file, b"".join(blocks))
+    if "trace" in table.scratch:
+        write_unless_there(folder / traces_name(shard), pack_traces(table.scratch["trace"]))
     full_history = int(layout_of(game).has_full_history(table).sum())
     return WrittenShard(split, shard, table.types, full_history, was_there)
+
+
+def write_unless_there(file: WritablePath, data: bytes) -> bool:
+    """Whether it had to be written."""
+    with contextlib.suppress(MissingError):
+        if file.read() == data:
+            return False
+    file.write(data)
+    return True
 
 
 def describe_build(
@@ -61,8 +69,12 @@ def describe_build(
 
 def new_manifest(game: Game, build: Build, positions: int) -> Manifest:
     """For a dataset of one build, which was made from so many positions."""
-    # More lanes let more ranks share the reading, but each lane keeps a block in memory.
+    return Manifest(game, lanes_for(positions), [build])
+
+
+def lanes_for(positions: int) -> int:
+    """More lanes let more ranks share the reading, but each lane keeps a block in memory."""
     lanes = 64
     while lanes < 1024 and positions > 64 * lanes * BLOCK_POSITIONS:
         lanes *= 2
-    return Manifest(game, lanes, [build])
+    return lanes

@@ -14,7 +14,8 @@ import pyarrow.parquet as pq
 from loader import progress
 from loader.dataset import tar
 from loader.dataset.layouts import boards, known_boards
-from loader.dataset.schema import HISTORY_LENGTH
+from loader.dataset.policy import dense_policy
+from loader.dataset.schema import HISTORY_LENGTH, POLICY_TOTAL, TARGETS, joined_types, served_dtype
 from loader.dataset.snapshot import Snapshot
 from loader.dataset.table import Positions
 from loader.errors import LoaderError, MissingError, UsageError
@@ -22,6 +23,7 @@ from loader.games import BLACK, WHITE, Game
 from loader.storage import DiskPath, WritablePath
 
 _BLOCKS_A_PARQUET = 32
+_SMALL_BLOCK = 1024  # positions
 
 Block = tuple[str, int, Positions]  # its split, and the index of its first position
 
@@ -55,14 +57,37 @@ def export(snapshot: Snapshot, out: WritablePath, form: str, shown: bool) -> int
 
 
 def _blocks(snapshot: Snapshot, advance: progress.Advance) -> Iterator[Block]:
-    for split in snapshot.splits():
-        for first, block in split.blocks():
-            yield split.name, first, block
+    splits = [split for split in snapshot.splits() if split.positions]
+    if not splits:
+        raise UsageError(f"{snapshot.root} has no positions yet, so there is nothing to export.")
+    types = joined_types(split.types for split in splits)
+    for split in splits:
+        for first, block in _joined(split.blocks()):
+            yield split.name, first, block.astype(types)
             advance(len(block))
 
 
+def _joined(blocks: Iterator[tuple[int, Positions]]) -> Iterator[tuple[int, Positions]]:
+    """The tiny blocks of a `Writer` would make as many tiny files."""
+    for first, block in blocks:
+        tables, size = [block], len(block)
+        while size < _SMALL_BLOCK and (following := next(blocks, None)):
+            tables.append(following[1])
+            size += len(following[1])
+        yield first, Positions.concat(tables)
+
+
 def position_records(table: Positions, game: Game, first: int) -> bytes:
-    """A tar of history.npy (the known boards only), to_play.cls and move.cls for each position."""
+    """A tar of history.npy (the known boards only), to_play.cls and move.cls for each position.
+
+    Self-play also has its targets, and with them its outcome.
+    """
+    targets = {name: table[name] for name in TARGETS if name in table.columns}
+    if targets:
+        targets |= {name: table[name] for name in ("outcome", "has_outcome")}
+    if "policy" in targets:
+        targets["policy"] = dense_policy(table, game.num_moves)
+    targets = {name: v.astype(served_dtype(name, v.dtype.name)) for name, v in targets.items()}
     history = boards(table, game)
     known = known_boards(table)
     headers = [
@@ -77,6 +102,7 @@ def position_records(table: Positions, game: Game, first: int) -> bytes:
             tar.member(f"{key}.history.npy", headers[count] + history[row, :count].tobytes()),
             tar.member(f"{key}.to_play.cls", b"%d" % to_play),
             tar.member(f"{key}.move.cls", b"%d" % move),
+            *(tar.member(f"{key}.{name}.npy", tar.to_npy(v[row])) for name, v in targets.items()),
         ]
     return b"".join([*members, tar.END_OF_ARCHIVE])
 
@@ -85,7 +111,7 @@ def _write_parquet(sink: Any, blocks: Iterable[Block], game: Game) -> None:
     """One row group for each block, so that only one is ever in memory."""
     tables = (_arrow_table(game, *block) for block in blocks)
     first = next(tables)
-    small = [name for name in first.column_names if name not in ("history", "index")]
+    small = [name for name in first.column_names if name not in ("history", "index", "policy")]
     options = {"compression": "zstd", "use_dictionary": [*small, "board.list.element"]}
     with pq.ParquetWriter(sink, first.schema, **options) as writer:
         writer.write_table(first)
@@ -96,9 +122,7 @@ def _write_parquet(sink: Any, blocks: Iterable[Block], game: Game) -> None:
 def _arrow_table(game: Game, split: str, first: int, block: Positions) -> pa.Table:
     history, known, rows = boards(block, game), known_boards(block), len(block)
     names = pa.array(
-        game.move_name(move, side)
-        if all(0 <= c < game.num_cells for c in game.move_cells(move, side))
-        else ""
+        game.move_name(move, side) if game.is_on_board(move, side) else ""
         for side in (BLACK, WHITE)
         for move in range(game.num_moves)
     )
@@ -113,13 +137,22 @@ def _arrow_table(game: Game, split: str, first: int, block: Positions) -> pa.Tab
             "move": block["move"].astype(np.int16),
             "move_name": names.take(block["move"] + game.num_moves * (block["to_play"] == WHITE)),
             "outcome": pa.array(block["outcome"], mask=~block["has_outcome"]),
-            **{name: block[name] for name in block.extras},
+            **{name: block[name] for name in block.extras if name != "policy"},
+            **(_policy_lists(block) if "policy" in block.columns else {}),
             "stones": np.count_nonzero(history[:, 0], axis=(1, 2)).astype(np.int16),
             "board": pa.ListArray.from_arrays(starts, history[:, 0].ravel()),
             "known_boards": known,
             "history": pa.Array.from_buffers(pa.binary(), rows, buffers),
         }
     )
+
+
+def _policy_lists(block: Positions) -> dict[str, pa.Array]:
+    starts = pa.array(block.offsets("policy_count").astype(np.int32))
+    return {
+        "policy_moves": pa.ListArray.from_arrays(starts, block["policy_moves"].astype(np.int16)),
+        "policy": pa.ListArray.from_arrays(starts, block["policy"] / np.float32(POLICY_TOTAL)),
+    }
 
 
 def _require_empty(out: WritablePath) -> None:

@@ -1,43 +1,77 @@
 """Reading through a whole dataset: to check every byte, or to count what its positions are like."""
 
 import functools
-from dataclasses import dataclass
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from loader import progress
+from loader.dataset import commits
 from loader.dataset.layouts import known_boards, layout_of
+from loader.dataset.origins import NO_ORIGINS, Origins, Tracer, read_origins, read_traces
 from loader.dataset.schema import HISTORY_LENGTH
 from loader.dataset.snapshot import Snapshot, Split
+from loader.dataset.table import Positions
 from loader.errors import DataError, LoaderError, MissingError
 from loader.games import BLACK, WHITE
+from loader.games.gomoku import Rule
+from loader.storage import WritablePath
 from loader.threads import OrderedMap
 
-_MOST_BLOCKS = 256  # Positions were shuffled when stored, so any blocks are a fair sample.
+_MOST_POSITIONS, _MOST_BLOCKS = 1 << 21, 2048  # that a survey reads
 _READS = 8
+_ARCHIVE = re.compile(r"\.(zip|tar|tar\.\w{2,3}|tgz|tbz2|txz)(?=/)", re.IGNORECASE)
 
 
 def find_damage(snapshot: Snapshot, shown: bool = False) -> list[LoaderError]:
-    """One error for each shard that is damaged or missing."""
-    damage = []
+    """One error for each file that is damaged or missing."""
+    damage = [_error_of(functools.partial(_check_commits, snapshot))]
+    origins = functools.lru_cache(_READS)(lambda id: read_origins(snapshot.root, builds[id]))
+    builds = {build.id: build for build in snapshot.builds}
+
+    def check(split: Split, number: int) -> tuple[int, list[LoaderError | None]]:
+        build, shard = split.shards[number]
+        return shard.positions, [
+            _error_of(lambda: sum(map(len, map(split.read_block, split.blocks_of(number))))),
+            _error_of(
+                lambda: origins(build.id) is NO_ORIGINS or read_traces(split.root, build, shard)
+            ),
+        ]
+
     with progress.stage("verifying", snapshot.positions, shown) as advance:
         for split in snapshot.splits():
-            check = functools.partial(_check_shard, split)
-            with OrderedMap(check, split.shard_blocks(), "verify", _READS, io=True) as checked:
-                for positions, error in checked:
+            shards = range(len(split.shards))
+            with OrderedMap(
+                functools.partial(check, split), shards, "verify", _READS, io=True
+            ) as checked:
+                for positions, errors in checked:
                     advance(positions)
-                    damage += [error] if error else []
-    return damage
+                    damage += errors
+    return list({str(error): error for error in damage if error}.values())
 
 
-def _check_shard(split: Split, blocks: range) -> tuple[int, LoaderError | None]:
-    positions = int(split.block_sizes[blocks].sum())
+def _error_of(check: Callable[[], object]) -> LoaderError | None:
     try:
-        for block in blocks:
-            split.read_block(block)
+        check()
     except (DataError, MissingError) as error:
-        return positions, error
-    return positions, None
+        return error
+    return None
+
+
+def _check_commits(snapshot: Snapshot) -> None:
+    """Opening it may have read only their summaries."""
+    if not snapshot.manifest.log:
+        return
+    log = snapshot.root / snapshot.manifest.log
+    listed = commits.newest_listed(log) if isinstance(log, WritablePath) else 0
+    builds = list(commits.read_commits(log, 0, summaries=False))
+    if len(builds) < max(listed, snapshot.commit):
+        raise commits.missing_commit(log, len(builds) + 1)
+    if builds[: snapshot.commit] != snapshot.appended:
+        raise DataError(f"A summary in {log} differs from its commits. Delete the .jsonl files.")
 
 
 @dataclass
@@ -45,31 +79,73 @@ class Survey:
     stones: np.ndarray  # int64 (N·N + 1,): positions by their number of stones
     known: np.ndarray  # int64 (9,): by their known boards
     labels: np.ndarray  # int64 (N·N,): by the cell that their label plays on
+    outcomes: Counter[str] = field(default_factory=Counter)  # for the side to move
+    rules: Counter[str] = field(default_factory=Counter)
+    sources: Counter[str] = field(default_factory=Counter)  # by archive, or else as they were named
 
     @property
     def positions(self) -> int:
         return int(self.stones.sum())
 
     def stone_range(self) -> dict[str, float]:
-        present = np.flatnonzero(self.stones).tolist()
-        mean = self.stones @ np.arange(len(self.stones)) / self.positions
+        present = np.flatnonzero(self.stones).tolist() or [0]
+        mean = self.stones @ np.arange(len(self.stones)) / max(self.positions, 1)
         return {"min": present[0], "mean": float(mean), "max": present[-1]}
 
 
 def take_survey(snapshot: Snapshot) -> Survey:
+    """Of all positions, or of evenly spaced blocks if there are very many."""
     game, splits = snapshot.game, snapshot.splits()
     blocks = [(split, block) for split in splits for block in range(len(split.block_sizes))]
-    chosen = blocks[:: -(-len(blocks) // _MOST_BLOCKS)]
-    survey = Survey(
-        *(np.zeros(n, np.int64) for n in (game.num_cells + 1, HISTORY_LENGTH + 1, game.num_cells))
-    )
-    with OrderedMap(lambda e: e[0].read_block(e[1]), chosen, "survey", _READS, io=True) as tables:
-        for table in tables:
-            stones = layout_of(game).stones(table).astype(np.int64)
-            survey.stones += np.bincount(stones, minlength=len(survey.stones))
-            survey.known += np.bincount(known_boards(table), minlength=len(survey.known))
-            for side in (BLACK, WHITE):
-                counts = np.bincount(table["move"][table["to_play"] == side])
-                for move in np.flatnonzero(counts).tolist():
-                    survey.labels[game.move_cells(move, side)[-1:]] += counts[move]
+    step = max(-(-snapshot.positions // _MOST_POSITIONS), -(-len(blocks) // _MOST_BLOCKS), 1)
+    zeros = functools.partial(np.zeros, dtype=np.int64)
+    survey = Survey(zeros(game.num_cells + 1), zeros(HISTORY_LENGTH + 1), zeros(game.num_cells))
+    tracers = {split: Tracer(split) for split in splits}
+    groups: tuple[Origins | None, list[str], np.ndarray] = (None, [], np.empty(0))
+    with OrderedMap(
+        lambda e: e[0].read_block(e[1]), blocks[::step], "survey", _READS, io=True
+    ) as tables:
+        for (split, block), table in zip(blocks[::step], tables, strict=True):
+            _count_positions(survey, table, snapshot)
+            origins, traces = tracers[split].of_block(block)
+            if groups[0] is not origins:
+                groups = origins, *_source_groups(origins)
+            counts = np.bincount(groups[2][origins.find(traces)]).tolist()
+            survey.sources += Counter(dict(zip(groups[1], counts, strict=False)))
     return survey
+
+
+def _count_positions(survey: Survey, table: Positions, snapshot: Snapshot) -> None:
+    game = snapshot.game
+    stones = layout_of(game).stones(table).astype(np.int64)
+    survey.stones += np.bincount(stones, minlength=len(survey.stones))
+    survey.known += np.bincount(known_boards(table), minlength=len(survey.known))
+    for side in (BLACK, WHITE):
+        counts = np.bincount(table["move"][table["to_play"] == side])
+        for move in np.flatnonzero(counts).tolist():
+            survey.labels[game.move_cells(move, side)[-1:]] += counts[move]
+    results = np.where(table["has_outcome"], 1 - np.sign(table["outcome"]).astype(np.int64), 3)
+    names = ("win", "draw", "loss", "unknown")
+    survey.outcomes += Counter(dict(zip(names, np.bincount(results).tolist(), strict=False)))
+    if "rule" in table.columns:
+        by_rule = zip(Rule, np.bincount(table["rule"]).tolist(), strict=False)
+        survey.rules += Counter({rule.name.lower(): count for rule, count in by_rule})
+
+
+def _source_groups(origins: Origins) -> tuple[list[str], np.ndarray]:
+    """Their names, and int64 (s,): the group of each span."""
+
+    def group(file: str, recorded: bool) -> str:
+        if not file:
+            return "a Writer" if recorded else "not recorded"
+        if archive := _ARCHIVE.search(file):
+            return file[: archive.end()]
+        folder = file
+        while folder and folder not in roots:
+            folder = folder.rpartition("/")[0]
+        return folder or file
+
+    roots, numbers = set(origins.roots), dict[str, int]()
+    pairs = zip(origins.spans["file"].tolist(), origins.recorded.tolist(), strict=True)
+    of_spans = [numbers.setdefault(group(origins.texts[f], r), len(numbers)) for f, r in pairs]
+    return list(numbers), np.array(of_spans)

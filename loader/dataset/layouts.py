@@ -17,6 +17,7 @@ from loader.games import BLACK, WHITE, Game
 
 COLOUR_SHIFT, AGE_SHIFT = 10, 11
 CELL_MASK = (1 << COLOUR_SHIFT) - 1
+_LEGAL_AT_ONCE = 2048  # positions whose history bits fit the processor's cache
 
 
 class Layout(ABC):
@@ -132,6 +133,15 @@ def boards(table: Positions, game: Game) -> np.ndarray:
     return signed.reshape(-1, HISTORY_LENGTH, game.size, game.size)
 
 
+def legal_bits(table: Positions, game: Game) -> np.ndarray:
+    """The column `legal`: uint8 (n, bytes), with a bit for each move."""
+    if type(game).legal is Game.legal and game.layout == "moves":
+        return _empty_cells(table["cells"], table["count"], game.num_cells)
+    parts = (table.slice(i, i + _LEGAL_AT_ONCE) for i in range(0, len(table), _LEGAL_AT_ONCE))
+    legal = (game.legal(history_bits(p, game), p["to_play"].astype(np.int8)) for p in parts)
+    return np.concatenate([np.packbits(each, axis=1, bitorder="little") for each in legal])
+
+
 def known_boards(table: Positions) -> np.ndarray:
     """uint8 (n,): from 1 to 8."""
     return np.minimum(table["depth"], HISTORY_LENGTH - 1) + 1
@@ -156,6 +166,18 @@ def _bits_from_moves(
             cell = cell_maps[symmetry[i], cells[uint64(end - 1 - age)]]
             result[i, uint64(1 - (age & 1)), uint64(cell)] = seen
     return result
+
+
+@kernel
+def _empty_cells(cells: np.ndarray, count: np.ndarray, area: int) -> np.ndarray:
+    bits, end = np.full((len(count), (area + 7) // 8), 0xFF, np.uint8), 0
+    for i in range(len(count)):
+        bits[i, -1] >>= -area % 8
+        for entry in range(end, end + count[i]):
+            cell = cells[uint64(entry)]
+            bits[i, uint64(cell >> 3)] &= ~(1 << (cell & 7))
+        end += count[i]
+    return bits
 
 
 @kernel

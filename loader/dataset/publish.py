@@ -1,17 +1,37 @@
 """Publishing a build: what in a dataset's folder may be replaced or deleted, and when."""
 
 import contextlib
+import dataclasses
 import re
+import secrets
 from collections.abc import Iterator
 
 from loader.dataset import claim
-from loader.dataset.manifest import FORMAT, MANIFEST, REJECTS, Build, Manifest, read_manifest
+from loader.dataset.build import lanes_for
+from loader.dataset.commits import Committer
+from loader.dataset.manifest import (
+    FORMAT,
+    LOG_FOLDER,
+    MANIFEST,
+    REJECTS,
+    Build,
+    Manifest,
+    read_manifest,
+)
+from loader.dataset.origins import SPANS_FILE, TRACES_ENDING, traces_name
+from loader.dataset.snapshot import Snapshot
 from loader.errors import DataError, MissingError, StorageError, UsageError
-from loader.storage import WritablePath
+from loader.games import Game
+from loader.storage import ReadablePath, WritablePath
 from loader.storage.base import PARTIAL
 
 _OUR_MANIFEST = re.compile(rf'"format"\s*:\s*"{FORMAT}"'.encode())
-_BUILD_FILE = re.compile(rf"[0-9a-f]{{16}}/((train|val)-\d{{6}}\.tar|{re.escape(REJECTS)})")
+_BUILD_FILE = re.compile(
+    rf"[0-9a-f]{{16}}/((train|val)-\d{{6}}(\.tar|{re.escape(TRACES_ENDING)})"
+    rf"|{re.escape(REJECTS)}|{re.escape(SPANS_FILE)})"
+    rf"|{LOG_FOLDER}/(\d{{10}}\.json|\d{{10}}-\d{{10}}\.jsonl|probe)"
+)
+_UPGRADE_TRIES = 5
 
 
 class Destination:
@@ -19,6 +39,7 @@ class Destination:
         self.folder, self._overwrite = folder, overwrite
         self.claim = claim.Claim(folder)
         self._found: bytes | None = None  # the manifest that `prepare` allowed to be replaced
+        self._has_writers = False  # whose files may be there before a commit lists them
 
     def check_ours(self) -> None:
         """Refuse a place that holds other files and no dataset."""
@@ -28,13 +49,14 @@ class Destination:
                     f"{self.folder} is a file, and the last argument must be the destination "
                     "folder. Add one."
                 )
-        with contextlib.suppress(MissingError):
-            if _OUR_MANIFEST.search((self.folder / MANIFEST).read_range(0, 100)[0]):
-                return
+        if holds_dataset(self.folder):
+            return
         for name in self._names():
             stray = name.rpartition("/")[2] == ".DS_Store"
             damaged = name == MANIFEST and any(map(_BUILD_FILE.fullmatch, self._names()))
-            if not (stray or damaged or _is_ours(name) or name.startswith(claim.PREFIX)):
+            if not (stray or damaged or is_ours(name) or name.startswith(claim.PREFIX)):
+                if holds_dataset(self.folder):  # A writer has just made it.
+                    return
                 raise UsageError(
                     f"{self.folder} holds no dataset, but other files, such as {name}. The last "
                     "argument is the destination: name a new or empty folder."
@@ -45,6 +67,8 @@ class Destination:
         existed = self.folder.exists()
         try:
             with self.claim:
+                with contextlib.suppress(MissingError, DataError):
+                    self._has_writers = bool(read_manifest(self.folder).log)
                 try:
                     yield
                 except BaseException:
@@ -62,17 +86,18 @@ class Destination:
         self.claim.check_not_being_deleted(build)
         self._found = self._manifest_bytes()
         try:
-            published = [b.id for b in read_manifest(self.folder).builds]
+            manifest = read_manifest(self.folder)
+            published, self._has_writers = [b.id for b in manifest.builds], bool(manifest.log)
         except MissingError:
             published = []
         except DataError as error:
             if not self._overwrite:
                 raise UsageError(f"{error} To replace the dataset, add --overwrite.") from error
             return  # With no list of what is in use, nothing is deleted until the new one is whole.
-        if published not in ([], [build]) and not self._overwrite:
+        if self._found and published != [build] and not self._overwrite:
             raise UsageError(
                 f"{self.folder} holds a different dataset (other input or other flags). "
-                "Add --overwrite to replace it, or choose another destination."
+                "Add --overwrite to replace it or --append to add to it, or name another place."
             )
         self._delete(
             [n for n in self._own_names() if n.partition("/")[0] not in (*published, build)]
@@ -83,29 +108,25 @@ class Destination:
         (build,) = manifest.builds
         changed = True
         with contextlib.suppress(MissingError, DataError):
-            changed = read_manifest(self.folder) != manifest  # Keys of later releases do not count.
+            # Neither a log that it has gained nor the keys of later releases count.
+            changed = dataclasses.replace(read_manifest(self.folder), log=None) != manifest
         if changed:
             data = manifest.to_bytes()
             with self.claim.replacing(self.folder / MANIFEST, data):
                 self._check_ready(build)
-            self._found = data
+            self._found, self._has_writers = data, False
         else:
             self.claim.confirm()
             self._check_ready(build)
-        listed = {*map(build.shard_path, build.shards), f"{build.id}/{REJECTS}"}
+        beside = (REJECTS, SPANS_FILE, *map(traces_name, build.shards))
+        listed = {*map(build.shard_path, build.shards), *(f"{build.id}/{n}" for n in beside)}
         self._delete([name for name in self._own_names() if name not in listed])
         return changed
 
     def _check_ready(self, build: Build) -> None:
         self._check_unchanged()
         self.claim.check_not_being_deleted(build.id)
-        sizes = self._names_and_sizes()
-        for shard in build.shards:
-            if sizes.get(name := build.shard_path(shard)) != shard.bytes:
-                raise StorageError(
-                    f"{self.folder / name} was written, but is not there in full. Check that all "
-                    "nodes share this storage, then run the same command again."
-                )
+        _check_written(self.folder, build)
 
     def _check_unchanged(self) -> None:
         """A whole other conversion may have come and gone while this one was stalled."""
@@ -121,12 +142,12 @@ class Destination:
     def _names(self) -> Iterator[str]:
         return (file.path[len(self.folder.path) + 1 :] for file in self.folder.walk())
 
-    def _names_and_sizes(self) -> dict[str, int]:
-        return {f.path[len(self.folder.path) + 1 :]: f.size for f in self.folder.walk()}
-
     def _own_names(self) -> list[str]:
+        """Those that may be deleted."""
+        if self._has_writers:
+            return []
         renewing = self.claim.file.path.rpartition("/")[2]
-        return [name for name in self._names() if _is_ours(name) and not name.startswith(renewing)]
+        return [name for name in self._names() if is_ours(name) and not name.startswith(renewing)]
 
     def _delete(self, names: list[str]) -> None:
         self._delete_partial_files()
@@ -148,8 +169,86 @@ class Destination:
             (self.folder / folder).prune()
 
 
-def _is_ours(name: str) -> bool:
-    """Whether only a conversion could have written this. Other files are never deleted."""
+class Appender:
+    """Adds one converted build to a dataset, unless it is there already."""
+
+    def __init__(self, folder: WritablePath, game: Game, positions: int, build_id: str) -> None:
+        self._committer: Committer | None = None
+        found = Snapshot.open(folder) if holds_dataset(folder) else None
+        if found and build_id in (build.id for build in found.builds):
+            self._snapshot = found
+            return
+        # Once there is a log, no conversion takes the new build's files for leftovers.
+        manifest = open_for_commits(folder, game, lanes_for(positions))
+        self._snapshot = found.reopened() if found else Snapshot(folder, manifest)
+        self._committer = Committer(folder / str(manifest.log), self._snapshot.commit)
+
+    @property
+    def newest(self) -> int:
+        return self._committer.newest if self._committer else self._snapshot.commit
+
+    def commit(self, build: Build) -> bool:
+        """False if it was there already."""
+        if not self._committer:
+            return False
+        _check_written(self._snapshot.root, build)
+        added = self._committer.commit(build)
+        self._snapshot.reopened()  # The commit counts only if this is still the dataset.
+        with contextlib.suppress(StorageError):  # Readers can do without.
+            self._committer.summarise(self._snapshot.commit)
+        return added
+
+
+def _check_written(folder: ReadablePath, build: Build) -> None:
+    for shard in build.shards:
+        file, size = folder / build.shard_path(shard), None
+        with contextlib.suppress(MissingError):
+            size = file.read_range(0, 1)[1]
+        if size != shard.bytes:
+            raise StorageError(
+                f"{file} was written, but is not there in full. Check that all nodes share this "
+                "storage, then run the same command again."
+            )
+
+
+def holds_dataset(folder: ReadablePath) -> bool:
+    try:
+        return bool(_OUR_MANIFEST.search((folder / MANIFEST).read_range(0, 100)[0]))
+    except MissingError:
+        return False
+
+
+def open_for_commits(folder: WritablePath, game: Game, lanes: int) -> Manifest:
+    """The manifest of a dataset that can grow, which is made, or given a log, if need be.
+
+    A store that cannot commit safely is refused before anything changes.
+    """
+    log, failure = f"commits-{secrets.token_hex(8)}", None
+    if not holds_dataset(folder):
+        Destination(folder, False).check_ours()
+        (folder / MANIFEST).create(Manifest(game, lanes, [], log=log).to_bytes())
+    for _ in range(_UPGRADE_TRIES):
+        manifest = read_manifest(folder)
+        if manifest.game != game:
+            raise UsageError(f"{folder} holds {manifest.game}, so {game} cannot be added to it.")
+        probe = folder / f"{manifest.log or log}/probe"
+        probe.create(b"")
+        if manifest.log:
+            return manifest
+        probe.delete()
+        (folder / log).prune()
+        try:
+            grown = dataclasses.replace(manifest, log=log).to_bytes()
+            with claim.Claim(folder) as held, held.replacing(folder / MANIFEST, grown):
+                if read_manifest(folder) != manifest:
+                    held.taken_over()
+        except StorageError as error:  # Most likely another writer has done the same.
+            failure = error
+    raise failure or StorageError(f"{folder} keeps being replaced. Try again when that has ended.")
+
+
+def is_ours(name: str) -> bool:
+    """Whether only we could have written this. Other files are never deleted."""
     if name.endswith(PARTIAL):
         name = name.removesuffix(PARTIAL).rpartition(".")[0]
         if name == MANIFEST or name.startswith(claim.PREFIX):

@@ -1,12 +1,15 @@
 """What each column of a table of positions is. All other code asks here rather than list names."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
 import numpy as np
 
+from loader.errors import UsageError
+
 HISTORY_LENGTH = 8  # how many boards a position keeps: the present one and seven before it
+POLICY_TOTAL = 1 << 15  # A policy is stored as whole numbers with this sum.
 
 INDICES = ("uint8", "uint16")
 SIGNED = ("int8", "int16", "int32", "int64")
@@ -41,7 +44,11 @@ class Column:
         holds_moves: Its values are moves, so they turn with the board.
         indexed_by: For a ragged column, the one that says which move each entry belongs to. It is
             served as (B, num_moves), with zeros for the other moves, and turns with the board.
+        move_bits: It has one bit for each move, lowest first. It is served as bool (B, num_moves),
+            and turns with the board.
         served_as: Its dtype in a batch. By default bool, int64 or float32, by its own kind.
+        scale: What a stored value of 1 is worth, in a column that is indexed by another.
+        filler: Its value for positions from a source that lacks it.
     """
 
     role: Role = Role.EXTRA
@@ -51,7 +58,10 @@ class Column:
     lengths: str | None = None
     holds_moves: bool = False
     indexed_by: str | None = None
+    move_bits: bool = False
     served_as: str | None = None
+    scale: float = 1
+    filler: float = 0
 
 
 COLUMNS = {
@@ -63,7 +73,20 @@ COLUMNS = {
     "to_play": Column(Role.LABEL, SIGNED, Identity.PLAY, required=True),
     "outcome": Column(Role.LABEL, (*SIGNED, *FLOATS), required=True, served_as="float32"),
     "has_outcome": Column(Role.LABEL, ("bool",), required=True),
+    "policy_count": Column(Role.INTERNAL, INDICES),
+    "policy_moves": Column(Role.INTERNAL, INDICES, lengths="policy_count", holds_moves=True),
+    "policy": Column(
+        dtypes=("uint16",),
+        lengths="policy_count",
+        indexed_by="policy_moves",
+        served_as="float32",
+        scale=1 / POLICY_TOTAL,
+    ),
+    "weight": Column(dtypes=FLOATS, filler=1),
+    "legal": Column(dtypes=("uint8",), identity=Identity.NONE, move_bits=True, served_as="bool"),
 }
+FLAG = "has_"  # has_X says for which positions the column X is known.
+TARGETS = ("policy", "has_policy", "value", "has_value", "weight")  # what a search adds
 _PLAIN_EXTRA = Column()
 
 
@@ -107,7 +130,7 @@ def check_types(types: ColumnTypes) -> None:
         if (
             stored.dtype not in described.dtypes
             or (stored.shape and (single or constant))
-            or (constant and walked)
+            or (constant and (walked or described.move_bits))
             or not all(isinstance(length, int) and length > 0 for length in stored.shape)
         ):
             raise ValueError(f"the column {name} has the wrong type or shape")
@@ -115,14 +138,28 @@ def check_types(types: ColumnTypes) -> None:
         raise ValueError(f"the column {min(missing)} is missing")
 
 
-def common_types(builds: list[ColumnTypes]) -> dict[str, ColumnType]:
-    """The columns that all builds have in one shape, each in a type that holds all their values."""
-    common = {}
-    for name, first in builds[0].items():
-        types = {build[name] for build in builds if name in build}
-        if not all(name in build and build[name].shape == first.shape for build in builds):
-            continue
-        # NumPy would join uint64 with a signed type as float64. Its values are below 2**63.
-        dtype = np.result_type(*(stored.dtype.replace("uint64", "int64") for stored in types))
-        common[name] = first if len(types) == 1 else ColumnType(dtype.name, first.shape)
-    return common
+def joined_types(parts: Iterable[ColumnTypes]) -> dict[str, ColumnType]:
+    """Types that hold all columns of all parts, for `Positions.astype` to convert each part to.
+
+    An extra that only some parts have is filled in for the others, and gets a flag.
+    """
+    distinct = [dict(items) for items in {tuple(part.items()) for part in parts}]
+    names = {name for part in distinct for name in part}
+    partial = {name for name in names if not all(name in part for part in distinct)}
+    extras = (name for name in partial if column(name).role is Role.EXTRA)
+    flags = {FLAG + name for name in extras if not name.startswith(FLAG)}
+    joined = {}
+    for name in sorted(names | flags):
+        types = {part[name] for part in distinct if name in part} or {ColumnType("bool")}
+        if len(shapes := {held.shape for held in types}) > 1:
+            raise UsageError(
+                f"The column {name} has the shapes {sorted(shapes)} in different parts of the "
+                "data, so those cannot be used together."
+            )
+        if len(types) == 1 and name not in partial and name not in flags:
+            joined[name] = types.pop()
+        else:
+            # NumPy would join uint64 with a signed type as float64. Its values are below 2**63.
+            dtype = np.result_type(*(held.dtype.replace("uint64", "int64") for held in types))
+            joined[name] = ColumnType(dtype.name, shapes.pop())
+    return joined

@@ -9,7 +9,15 @@ import numpy as np
 from numpy import uint64
 
 from loader.compiled import copy_items, kernel
-from loader.dataset.schema import ColumnType, ColumnTypes, Role, column
+from loader.dataset.schema import (
+    FLAG,
+    POLICY_TOTAL,
+    ColumnType,
+    ColumnTypes,
+    Role,
+    column,
+    joined_types,
+)
 
 Arrays = dict[str, np.ndarray]
 
@@ -64,12 +72,21 @@ class Positions:
         return Positions(self.columns, {name: self.scratch[name] for name in names})
 
     def astype(self, types: ColumnTypes) -> Positions:
-        """With just these columns, converted where they are held in another way."""
+        """With just these columns: converted where they are held otherwise, filled where absent."""
         columns = {}
         for name, wanted in types.items():
-            values = self[name] if wanted.constant is None else self.columns[name]
+            values = self.columns[name] if name in self.columns else self._filler(name)
+            if wanted.constant is None and not values.ndim:
+                values = np.full((len(self), *wanted.shape), values)
             columns[name] = values.astype(wanted.dtype, copy=False)
         return Positions(columns, self.scratch)
+
+    def _filler(self, name: str) -> np.ndarray:
+        if name == "policy_moves":  # Without a search, all of a policy is on the label.
+            return self["move"]
+        if name.startswith(FLAG):
+            return np.array(name.removeprefix(FLAG) in self.columns)
+        return np.array({"policy_count": 1, "policy": POLICY_TOTAL}.get(name, column(name).filler))
 
     def slice(self, start: int, stop: int) -> Positions:
         """A view of positions start to stop."""
@@ -100,6 +117,9 @@ class Positions:
     def concat(tables: Sequence[Positions]) -> Positions:
         if len(tables) == 1:
             return tables[0]
+        if any(table.columns.keys() != tables[0].columns.keys() for table in tables):
+            types = joined_types(table.types for table in tables)
+            tables = [table.astype(types) for table in tables]
         columns = {}
         for name, first in tables[0].columns.items():
             parts = [table.columns[name] for table in tables]

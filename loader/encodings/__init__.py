@@ -1,14 +1,15 @@
 """History bits → a model's inputs."""
 
-from loader.encodings.base import Encoding
+from loader.encodings.base import Encoder
 from loader.encodings.boards import Boards, Cells
 from loader.encodings.breakthrough import BreakthroughAttacks, BreakthroughPerspective
+from loader.encodings.custom import Custom, Encoding
 from loader.encodings.othello import OthelloFeatures, OthelloPatterns
 from loader.encodings.planes import Planes
 from loader.errors import UsageError, check_choice
 from loader.games import Game
 
-_KINDS: tuple[type[Encoding], ...] = (
+_KINDS: tuple[type[Encoder], ...] = (
     Planes,
     Boards,
     Cells,
@@ -20,8 +21,17 @@ _KINDS: tuple[type[Encoding], ...] = (
 ENCODINGS = {kind.name: kind for kind in _KINDS}
 
 
-def find_encoding(encoding: str | Encoding, game: Game) -> Encoding:
-    if not isinstance(encoding, Encoding):
+AnyEncoding = (
+    str | Encoder | Encoding
+)  # what users give: a name, one of ours with options, or theirs
+
+
+def find_encoding(encoding: AnyEncoding, game: Game) -> Encoder:
+    if isinstance(encoding, Encoding):
+        return Custom(encoding)
+    if isinstance(encoding, type):
+        raise UsageError(f"encoding must be an instance: {encoding.__name__}(), not the class.")
+    if not isinstance(encoding, Encoder):
         check_choice("encoding", encoding, ENCODINGS)
         encoding = ENCODINGS[encoding]()
     if encoding.game not in (None, game.name):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from loader.dataset.schema import HISTORY_LENGTH
-from loader.errors import UsageError
+from loader.errors import UsageError, check_bool, check_choice
 from loader.games import Game
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.uint8, torch.bool)
@@ -36,6 +36,15 @@ class OutputSpec:
         return self
 
 
+def checked_output(
+    game: Game, device: torch.device | str | int, dtype: torch.dtype, channels_last: bool = False
+) -> OutputSpec:
+    check_choice("dtype", dtype, DTYPES)
+    return OutputSpec(
+        game, checked_device(device), dtype, check_bool("channels_last", channels_last)
+    )
+
+
 def checked_device(device: torch.device | str | int) -> torch.device:
     try:
         checked = torch.device(device)
@@ -49,7 +58,7 @@ def checked_device(device: torch.device | str | int) -> torch.device:
     return checked
 
 
-class Encoding(ABC):
+class Encoder(ABC):
     """A way to show positions to a model. Once bound, several threads may use it at once."""
 
     name: ClassVar[str]

@@ -5,11 +5,11 @@ import torch
 from torch import Tensor
 
 from loader.dataset.schema import HISTORY_LENGTH
-from loader.encodings.base import Encoding
+from loader.encodings.base import Encoder
 from loader.games import BLACK, Game
 
 
-class Boards(Encoding):
+class Boards(Encoder):
     """int8 (B, 8, N, N), newest first, as `loader.encode_batch` takes them."""
 
     name = "boards"
@@ -30,7 +30,7 @@ class Boards(Encoding):
         return boards.view(-1, *self.shape(self.output.game))
 
 
-class Cells(Encoding):
+class Cells(Encoder):
     """int64 (B, N·N) in cell order, with 0 for Black, 1 for White and 2 for empty."""
 
     name = "cells"

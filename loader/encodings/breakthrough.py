@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from loader.compiled import kernel, lowest_bit
-from loader.encodings.base import Encoding
+from loader.encodings.base import Encoder
 from loader.errors import UsageError, check_choice, check_int
 from loader.games import BLACK, WHITE, Breakthrough, Game
 from loader.games.breakthrough import PAWNS, is_legal
@@ -18,7 +18,7 @@ from loader.games.breakthrough import PAWNS, is_legal
 WHITE_PAWN, BLACK_PAWN, WHITE_ATTACK, BLACK_ATTACK, BLACK_TO_MOVE, CODES = 1, 2, 3, 6, 12, 24
 
 
-class BreakthroughAttacks(Encoding):
+class BreakthroughAttacks(Encoder):
     """The `breakthrough-attacks` encoding: int64 (B, 64) indices, each cell × 24 + code.
 
     With `dense`, (B, 1536) zeros and ones.
@@ -100,7 +100,7 @@ _LOWEST_BITS = uint64(0x0101010101010101)
 _UPWARDS, _DOWNWARDS = uint64(0x0102040810204080), uint64(0x8040201008040201)
 
 
-class BreakthroughPerspective(Encoding):
+class BreakthroughPerspective(Encoder):
     """The `breakthrough-perspective` encoding: int64 (B, 32), increasing and padded with −1.
 
     For Black the board is turned by 180°, so the mover always heads for rank 8. The inputs are the

@@ -1,5 +1,6 @@
 """Boards → the 17 planes, by equality and stack: the definition that every fast path must equal."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,9 +26,8 @@ def encode(history: Sequence[Any] | Tensor | np.ndarray, to_play: int) -> Tensor
     """
     if not hasattr(history, "__len__") or len(history) == 0:
         raise UsageError("history is empty: give a list of boards, starting with the present one.")
-    boards = [
-        _as_tensor(board, f"history[{t}]") for t, board in enumerate(history[:HISTORY_LENGTH])
-    ]
+    newest = list(itertools.islice(history, HISTORY_LENGTH))  # A deque cannot be sliced.
+    boards = [_as_tensor(board, f"history[{t}]") for t, board in enumerate(newest)]
     for t, board in enumerate(boards):
         if board.ndim != 2 or board.shape[0] != board.shape[1]:
             raise UsageError(
@@ -39,7 +39,7 @@ def encode(history: Sequence[Any] | Tensor | np.ndarray, to_play: int) -> Tensor
                 f"history[{t}] has shape {tuple(board.shape)}, but history[0] has "
                 f"{tuple(boards[0].shape)}. All boards must be of one size."
             )
-    devices = {board.device for board in history[:HISTORY_LENGTH] if isinstance(board, Tensor)}
+    devices = {board.device for board in newest if isinstance(board, Tensor)}
     if len(devices) > 1:
         raise UsageError(f"The boards are on {sorted(map(str, devices))}. Move them to one device.")
     if np.shape(to_play) or isinstance(to_play, bool) or to_play not in (BLACK, WHITE):

@@ -9,7 +9,7 @@ from numpy import uint64
 from torch import Tensor
 
 from loader.compiled import kernel
-from loader.encodings.base import Encoding
+from loader.encodings.base import Encoder
 from loader.errors import UsageError, check_int
 from loader.games import Game, Othello
 from loader.games.game import cell_number
@@ -17,7 +17,7 @@ from loader.games.game import cell_number
 _FIRST_DISCS, _MOVES = 4, 60
 
 
-class _Staged(Encoding):
+class _Staged(Encoder):
     """What both encodings share: the stage of the game."""
 
     game = Othello.name

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from loader.compiled import copy_items, fence, inlined, kernel, lowest_bit, stream_bits, test_bytes
 from loader.dataset.schema import HISTORY_LENGTH
-from loader.encodings.base import Encoding
+from loader.encodings.base import Encoder
 from loader.encodings.buffers import Buffers
 from loader.games import BLACK, Game
 from loader.threads import OrderedMap
@@ -24,7 +24,7 @@ _SAMPLES_A_THREAD = 512  # For fewer, starting a thread costs more than it saves
 _SPREAD = np.array([int(f"{byte:b}", 4) for byte in range(256)], np.uint64)
 
 
-class Planes(Encoding):
+class Planes(Encoder):
     name = "planes"
 
     def __init__(self, threads: int = 1) -> None:
@@ -45,8 +45,12 @@ class Planes(Encoding):
         """Planes that are yet to be written. An accelerator's allocator recycles by itself."""
         output = self.output
         order = torch.channels_last if output.channels_last else torch.contiguous_format
-        shape = (batch, *self.shape(output.game))
+        shape = (batch, PLANES, output.game.size, output.game.size)
         return torch.empty(shape, dtype=output.dtype, device=output.device, memory_format=order)
+
+    def from_planes(self, planes: Tensor) -> Tensor:
+        """The inputs, once a kernel has filled what `empty` gave."""
+        return planes
 
     def on_device(self, history: Tensor, to_play: Tensor) -> Tensor:
         batch, size = len(history), self.output.game.size

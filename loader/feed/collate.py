@@ -12,7 +12,7 @@ from torch import Tensor
 
 from loader.batch import Batch
 from loader.dataset import blocks
-from loader.dataset.schema import HISTORY_LENGTH, ColumnType, common_types
+from loader.dataset.schema import HISTORY_LENGTH, TARGETS, ColumnType, joined_types
 from loader.dataset.table import Positions
 from loader.encodings.base import DTYPES, OutputSpec, checked_device
 from loader.encodings.encode import stack_planes
@@ -77,7 +77,7 @@ def _collate_blocks(
         games.add(game)
     if len(games) > 1:
         raise UsageError(f"The records mix {' and '.join(sorted(map(str, games)))}.")
-    types = common_types([table.types for _, table in tables])
+    types = joined_types([table.types for _, table in tables])
     output = OutputSpec(games.pop(), device, dtype).resolved()
     return _planes_batcher(kind, output, tuple(types.items()), default_threads())(tables)
 
@@ -91,7 +91,7 @@ def _planes_batcher(
 
 
 def _collate_positions(records: list[Record], device: torch.device, dtype: torch.dtype) -> Batch:
-    """These records name no game, and have no outcome, extras or symmetry to assemble."""
+    """These records name no game, and need no assembling."""
     boards: np.ndarray = np.empty(0, np.int8)
     numbers = np.empty((3, len(records)), np.int64)
     for i, record in enumerate(records):
@@ -116,15 +116,34 @@ def _collate_positions(records: list[Record], device: torch.device, dtype: torch
         wrong = ((boards < WHITE) | (boards > BLACK)).any(axis=(1, 2, 3)).argmax()
         raise _damaged(records[wrong], ValueError("a cell is not 0, 1 or -1"))
     side, move, index = _sent(numbers, device)
+    targets = {name: _sent(array, device) for name, array in _targets(records).items()}
     return Batch(
         inputs=stack_planes(_sent(boards, device), side).to(dtype),
         move=move,
         to_play=side,
-        outcome=torch.zeros_like(move, dtype=torch.float32),
-        has_outcome=torch.zeros_like(move, dtype=torch.bool),
+        outcome=targets.pop("outcome", torch.zeros_like(move, dtype=torch.float32)),
+        has_outcome=targets.pop("has_outcome", torch.zeros_like(move, dtype=torch.bool)),
         mask=torch.ones_like(move, dtype=torch.bool),
         index=index,
+        extras=targets,
     )
+
+
+def _targets(records: list[Record]) -> dict[str, np.ndarray]:
+    """What an export of self-play adds to each record, stacked."""
+    names = {key for record in records for key in record}
+    stacked: dict[str, list[np.ndarray]] = {
+        n: [] for n in ("outcome", "has_outcome", *TARGETS) if f"{n}.npy" in names
+    }
+    for record in records:
+        try:
+            for name, arrays in stacked.items():
+                arrays.append(_array(record[f"{name}.npy"]))
+                if arrays[-1].shape != arrays[0].shape:
+                    raise ValueError(f"its {name} has another shape than the first record's")
+        except blocks.MALFORMED as error:
+            raise _damaged(record, error) from error
+    return {name: np.stack(arrays) for name, arrays in stacked.items()}
 
 
 def _array(value: Any) -> np.ndarray:

@@ -18,7 +18,7 @@ from loader.hashing import keyed_hash, permute_all
 
 
 class Block(NamedTuple):
-    """A block as a backend's kernels see it during one epoch."""
+    """A block as a backend's kernels see it during one pass through the data."""
 
     words: list[int]  # the addresses of the arrays that `Slots` lists, then what the backend adds
     memory: Any  # whatever keeps those addresses valid
@@ -44,7 +44,6 @@ class Segment:
     blocks: list[Block]
     runs: Runs  # with the blocks numbered as in that list
     symmetries: int = 1  # how many to choose from: a power of two
-    symmetry_key: int = 0
 
     def __len__(self) -> int:
         return int(self.runs.length.sum())
@@ -55,7 +54,9 @@ class Segment:
         return Segment(blocks, Runs(numbers, 0 * numbers, np.array(sizes), numbers >= 0))
 
 
-def host_block(table: Positions, first: int, row_key: int | None, slots: Slots) -> Block:
+def host_block(
+    table: Positions, first: int, row_key: int | None, symmetry_key: int, slots: Slots
+) -> Block:
     """Shuffled now, while it is in the processor's cache, a block is later only copied in runs."""
     rows = np.arange(len(table))
     if row_key is not None:
@@ -63,13 +64,14 @@ def host_block(table: Positions, first: int, row_key: int | None, slots: Slots) 
         table = table.take(rows)
     arrays = [*map(table.__getitem__, slots.columns), *map(table.offsets, slots.offsets)]
     arrays.append(rows + first)
-    return Block([array.ctypes.data for array in arrays], arrays)
+    return Block([*(array.ctypes.data for array in arrays), symmetry_key], arrays)
 
 
 def gather(segment: Segment, types: ColumnTypes, slots: Slots) -> Positions:
     """The samples of `host_block`s in order, with the scratch columns index, mask and symmetry."""
     block, first, length, real = segment.runs
-    addresses = np.array([each.words for each in segment.blocks]).T.copy()  # (arrays, blocks)
+    words = np.array([each.words for each in segment.blocks], np.uint64).T.copy()
+    addresses, symmetry_keys = words[:-1].view(np.int64), words[-1]  # (arrays, blocks), (blocks,)
     entries = {
         lengths: _entries_of_runs(addresses[slot], block, first, length)
         for lengths, slot in slots.offsets.items()
@@ -89,7 +91,7 @@ def gather(segment: Segment, types: ColumnTypes, slots: Slots) -> Positions:
         for name, held in types.items()
     }
     index = copied(len(slots), "int64", (), None)
-    symmetry = _symmetries(index, segment.symmetries, uint64(segment.symmetry_key))
+    symmetry = _symmetries(index, segment.symmetries, symmetry_keys[block], length)
     return Positions(columns, {"index": index, "mask": real.repeat(length), "symmetry": symmetry})
 
 
@@ -121,8 +123,10 @@ def _copy_runs(
 
 
 @kernel
-def _symmetries(index: np.ndarray, count: int, key: uint64) -> np.ndarray:
-    result = np.empty(len(index), np.uint8)
-    for i in range(len(index)):
-        result[i] = keyed_hash(index[i], key) & uint64(count - 1)
+def _symmetries(index: np.ndarray, count: int, keys: np.ndarray, length: np.ndarray) -> np.ndarray:
+    result, end = np.empty(len(index), np.uint8), 0
+    for run in range(len(keys)):
+        for i in range(end, end + length[run]):
+            result[uint64(i)] = keyed_hash(index[uint64(i)], keys[run]) & uint64(count - 1)
+        end += length[run]
     return result

@@ -1,10 +1,12 @@
 """Finding out which part of a distributed job this process is."""
 
+import functools
 import os
+from typing import Any
 
 import torch.distributed as dist
 
-from loader.errors import UsageError, check_int
+from loader.errors import UsageError, check_int, warn
 
 _LAUNCHERS = (
     ("RANK", "WORLD_SIZE"),  # torchrun, Ray Train and most others
@@ -25,7 +27,7 @@ def explicit_rank(rank: int | None, world_size: int | None) -> tuple[int, int] |
 
 
 def detected_rank() -> tuple[int, int]:
-    if dist.is_available() and dist.is_initialized():
+    if group_size():
         return dist.get_rank(), dist.get_world_size()
     for rank_name, size_name in _LAUNCHERS:
         rank, size = os.environ.get(rank_name, ""), os.environ.get(size_name, "")
@@ -39,3 +41,29 @@ def detected_rank() -> tuple[int, int]:
                 "no rank. Initialise torch.distributed first, or pass rank and world_size."
             )
     return 0, 1
+
+
+def group_size() -> int:
+    """Of the process group, or 0 if there is none."""
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 0
+
+
+def from_every_rank(value: Any) -> list[Any]:
+    values = [None] * group_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def warn_of_a_missing_group(rank: int, world_size: int) -> None:
+    """A program that knows nothing of ranks may well be started by `srun -n 4`."""
+    if world_size > 1 and not group_size() and not os.environ.get(_LAUNCHERS[0][1]):
+        _warn_once(rank, world_size)
+
+
+@functools.cache
+def _warn_once(rank: int, world_size: int) -> None:
+    warn(
+        f"SLURM or MPI says that this is rank {rank} of {world_size}, so this feed gives only that "
+        "share of the data, though there is no process group. Initialise torch.distributed, or "
+        "pass rank and world_size (world_size=1 for all of the data)."
+    )

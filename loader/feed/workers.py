@@ -5,31 +5,43 @@ second iteration on, so the parent's epoch and saved place are also kept in a fe
 memory, through which the workers report back too.
 """
 
+import dataclasses
 import inspect
+import json
 import multiprocessing
 import os
+from collections.abc import Iterator
 from enum import IntEnum
+from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.data import default_collate, get_worker_info
+from torch.utils.data import default_collate, default_convert, get_worker_info
 
 from loader.errors import UsageError
-from loader.feed.cursor import Cursor, Pass
+from loader.feed.cursor import Cursor, Pass, Place
+from loader.feed.parts import MAX_PARTS, Scope
 
 _NONE = -1
 _MAX_WORKERS = 1024
+_TEXT_WORDS = 16 * MAX_PARTS
+_PREFETCHED = 3  # the batches that a worker makes for a single look, at torch's default settings
+_ACCELERATE = (
+    "A feed gives each rank its own whole batches, which Accelerate would split again. Leave out "
+    "the DataLoader: use accelerator.prepare(feed), with Feed(..., device=accelerator.device)."
+)
 
 
 class _Word(IntEnum):
-    """The words of the shared memory."""
+    """The words of the shared memory. After them come the scope and the saved place, as JSON."""
 
     EPOCH = 0
-    SAVED_PLACE = 1  # or _NONE
-    LOADS = 2  # how often a state has been loaded
-    RESUMED_BY = 3  # how many workers the iteration had that took up the saved place, or 0
-    WORKERS_AHEAD = 4  # whether workers have iterated since the parent last knew the place
-    FINISHED_EPOCH = 5  # the last one whose last batch was handed out, or _NONE
+    LOADS = 1  # how often a state has been loaded
+    RESUMED_BY = 2  # how many workers the iteration had that took up the saved place, or 0
+    WORKERS_AHEAD = 3  # whether workers have iterated since the parent last knew the place
+    FINISHED_EPOCH = 4  # the last one whose last batch was handed out, or _NONE
+    BEGUN_EPOCH = 5  # the last one of which more was taken than for a look, or _NONE
     WARNED = 6  # of a repeated epoch
     LOAD_TAKEN = 7  # from here on, one for each worker: the last load that it took up
 
@@ -37,11 +49,11 @@ class _Word(IntEnum):
 class SharedCursor(Cursor):
     """A cursor that also works across a DataLoader's processes."""
 
-    def __init__(self, shuffled: bool) -> None:
-        super().__init__(shuffled)
+    def __init__(self, shuffled: bool, scope: Scope) -> None:
+        super().__init__(shuffled, scope)
         self._loads = 0
         self._began_in_worker = False
-        self._loaded_in_worker: tuple[int, bool] | None = None  # a place, and if it is its own
+        self._loaded_in_worker: tuple[Place, bool] | None = None  # and whether it is its own
         self._make_shared_memory()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -56,22 +68,29 @@ class SharedCursor(Cursor):
     def set_epoch(self, epoch: int) -> None:
         self._hear_from_workers()
         super().set_epoch(epoch)
+        self._shared[_Word.BEGUN_EPOCH] = _NONE
 
-    def load(self, epoch: int, place: int, of_this_worker: bool = False) -> None:
+    def start(self, epoch: int, scope: Scope) -> None:
+        self._hear_from_workers()
+        super().start(epoch, scope)
+        self._shared[[_Word.FINISHED_EPOCH, _Word.BEGUN_EPOCH]] = _NONE
+
+    def load(self, epoch: int, scope: Scope, place: Place, of_this_worker: bool = False) -> None:
         self._hear_from_workers()
         if get_worker_info():
-            self.epoch_before_load, self.epoch, self.place = self.epoch, epoch, place
+            self.before_load = self.epoch, self.scope
+            self.epoch, self.scope, self.place = epoch, scope, place
             self._loaded_in_worker = place, of_this_worker
         else:
             self._loads += 1
-            super().load(epoch, place)
-            self._shared[_Word.FINISHED_EPOCH] = _NONE
+            super().load(epoch, scope, place)
+            self._shared[[_Word.FINISHED_EPOCH, _Word.BEGUN_EPOCH]] = _NONE
 
     def undo_load(self) -> None:
         if not get_worker_info():
             super().undo_load()
 
-    def known_place(self) -> int:
+    def known_place(self) -> Place:
         self._hear_from_workers()
         if self._shared[_Word.WORKERS_AHEAD] and not get_worker_info():
             raise UsageError(
@@ -81,6 +100,11 @@ class SharedCursor(Cursor):
             )
         return self.place
 
+    def progress(self) -> tuple[Place | None, bool]:
+        """The saved place that the next iteration will use, and whether an epoch was finished."""
+        self._hear_from_workers()
+        return self.saved_place, bool(self._shared[_Word.FINISHED_EPOCH] != _NONE)
+
     def rewind(self) -> None:
         self._hear_from_workers()
         super().rewind()
@@ -88,34 +112,46 @@ class SharedCursor(Cursor):
 
     def begin(self, global_batch: int, end: int) -> Pass:
         if worker := get_worker_info():
-            self.place = self._start_of_worker(worker.id, worker.num_workers, global_batch)
+            origin, is_own = self._origin_of_worker(worker.id, worker.num_workers)
+            start = origin.total + (0 if is_own else worker.id * global_batch)
+            self.place = origin if start == origin.total else Place(start)
             self._warn_if_repeated()
-            return Pass(self.epoch, self.place, worker.num_workers, self._jumps)
-        begun = super().begin(global_batch, end)
-        self._shared[_Word.SAVED_PLACE] = _NONE
+            return Pass(self.epoch, self.scope, origin, start, worker.num_workers, self._jumps)
+        was_saved, begun = self.saved_place, super().begin(global_batch, end)
+        if was_saved:
+            self._write_text()
         return begun
 
-    def advance(self, by: Pass, place: int, finished: bool) -> None:
-        super().advance(by, place, finished)
-        if finished and by.jumps == self._jumps:
-            self._shared[_Word.FINISHED_EPOCH] = by.epoch
+    def advance(self, by: Pass, place: Place, steps: int, finished: bool) -> None:
+        steps -= (_PREFETCHED - 1) * bool(get_worker_info())
+        super().advance(by, place, steps, finished)
+        if by.jumps == self._jumps:
+            if steps == 2 and not by.origin.total:
+                self._shared[_Word.BEGUN_EPOCH] = by.epoch
+            if finished:
+                self._shared[_Word.FINISHED_EPOCH] = by.epoch
 
-    def _jump(self, epoch: int, saved_place: int | None) -> None:
-        super()._jump(epoch, saved_place)
+    def _jump(self, epoch: int, scope: Scope, saved_place: Place | None) -> None:
+        super()._jump(epoch, scope, saved_place)
         if not get_worker_info():
             self._tell_workers()
 
     def _warn_if_repeated(self) -> None:
-        """Any process may have finished the epoch, and only one is to warn."""
+        """Any process may have gone through the epoch, and only one is to warn."""
         if not self._shared[_Word.WARNED]:
-            self._finished_epoch, armed = self._shared[_Word.FINISHED_EPOCH], self._warns_of_repeats
+            words = self._shared[[_Word.FINISHED_EPOCH, _Word.BEGUN_EPOCH]]
+            (self._finished_epoch, self._begun_epoch), armed = (
+                words.tolist(),
+                self._warns_of_repeats,
+            )
             super()._warn_if_repeated()
             if armed and not self._warns_of_repeats:
                 self._shared[_Word.WARNED] = 1
 
-    def _start_of_worker(self, worker: int, workers: int, global_batch: int) -> int:
+    def _origin_of_worker(self, worker: int, workers: int) -> tuple[Place, bool]:
+        """Where the iteration starts, and whether that place is this worker's own."""
         shared, parent = self._shared, multiprocessing.parent_process()
-        needs_parent = self._began_in_worker or self._saved_place is not None
+        needs_parent = self._began_in_worker or self.saved_place is not None
         if needs_parent and parent and parent.pid != self._owner:
             raise UsageError(
                 "This feed was made in another process than its DataLoader. "
@@ -123,31 +159,38 @@ class SharedCursor(Cursor):
             )
         shared[_Word.WORKERS_AHEAD] = 1
         if self._began_in_worker and not self._loaded_in_worker:
-            self.epoch, saved, self._loads = shared[: _Word.LOADS + 1].tolist()
-            self._saved_place = None if saved == _NONE else saved
+            self.epoch, self._loads = shared[: _Word.LOADS + 1].tolist()
+            scope, saved = json.loads(self._text.tobytes().rstrip(b"\0"))
+            self.scope, self.saved_place = Scope(*scope), saved and Place(*saved)
         self._began_in_worker = True
 
-        start = 0
-        if self._loaded_in_worker:
-            (start, is_own), self._loaded_in_worker = self._loaded_in_worker, None
-            if is_own:
-                return start
-        elif self._saved_place is not None:
-            taken = _Word.LOAD_TAKEN + worker
-            if shared[taken] != self._loads and shared[_Word.RESUMED_BY] in (0, workers):
-                shared[taken], shared[_Word.RESUMED_BY] = self._loads, workers
-                start = self._saved_place
-        return start + worker * global_batch
+        if loaded := self._loaded_in_worker:
+            self._loaded_in_worker = None
+            return loaded
+        taken = _Word.LOAD_TAKEN + worker
+        if (
+            self.saved_place
+            and shared[taken] != self._loads
+            and shared[_Word.RESUMED_BY] in (0, workers)
+        ):
+            shared[taken], shared[_Word.RESUMED_BY] = self._loads, workers
+            return self.saved_place, False
+        return Place(), False
 
     @property
-    def _shared(self) -> Any:
+    def _shared(self) -> np.ndarray:
         return self._memory.numpy()
+
+    @property
+    def _text(self) -> np.ndarray:
+        return self._shared[-_TEXT_WORDS:].view(np.uint8)
 
     def _make_shared_memory(self) -> None:
         # torch unlinks the memory at once, so not even SIGKILL leaves it behind.
-        memory = torch.zeros(_Word.LOAD_TAKEN + _MAX_WORKERS, dtype=torch.int64, device="cpu")
-        self._memory, self._owner = memory.share_memory_(), os.getpid()
-        self._shared[_Word.FINISHED_EPOCH] = _NONE
+        words = _Word.LOAD_TAKEN + _MAX_WORKERS + _TEXT_WORDS
+        self._memory = torch.zeros(words, dtype=torch.int64, device="cpu").share_memory_()
+        self._owner = os.getpid()
+        self._shared[[_Word.FINISHED_EPOCH, _Word.BEGUN_EPOCH]] = _NONE
         self._tell_workers()
 
     def _take_ownership(self) -> None:
@@ -156,28 +199,46 @@ class SharedCursor(Cursor):
             self._make_shared_memory()
 
     def _tell_workers(self) -> None:
-        saved = _NONE if self._saved_place is None else self._saved_place
-        self._shared[: _Word.WORKERS_AHEAD + 1] = self.epoch, saved, self._loads, 0, 0
+        self._shared[: _Word.WORKERS_AHEAD + 1] = self.epoch, self._loads, 0, 0
+        self._write_text()
+
+    def _write_text(self) -> None:
+        saved = self.saved_place and dataclasses.astuple(self.saved_place)
+        text = json.dumps([dataclasses.astuple(self.scope), saved]).encode()
+        self._text[:] = np.frombuffer(text.ljust(len(self._text), b"\0"), np.uint8)
 
     def _hear_from_workers(self) -> None:
         """In the parent: a saved place that workers have taken up is used up."""
         self._take_ownership()
         if self._shared[_Word.RESUMED_BY] and not get_worker_info():
-            self._saved_place = None
+            self.saved_place = None
 
 
-def refuse_batching_twice() -> None:
-    """Called by `Feed.__iter__`: explain `DataLoader(feed)` without `batch_size=None`.
+def refuse_wrong_wrappers(world_size: int) -> None:
+    """Called by `Feed.__iter__`: explain the wrappers that would batch or shard it a second time.
 
-    torch does not tell a dataset how it is being batched, so this looks at the object that asked
-    for the iterator. Should torch change that, users get its own `TypeError` instead.
+    Neither torch nor Accelerate tells a dataset how it is used, so this looks at the objects that
+    asked for the iterator. Should they change, users get those libraries' own errors instead.
     """
+    collate = None
+    for frame in _callers():
+        package, asker = frame.f_globals.get("__name__", ""), None
+        if package.startswith(("torch.utils.data", "accelerate.")):
+            asker = frame.f_locals.get("self")
+        elif not package.startswith(("loader.", "torchdata.", "multiprocessing.", "torch.")):
+            break  # The user's own code may make anything of the batches.
+        collate = collate or getattr(asker, "collate_fn", None)
+        name = type(asker).__name__
+        shards_again = name in ("DataLoaderDispatcher", "IterableDatasetShard") and world_size > 1
+        if shards_again or (name == "DataLoaderDispatcher" and collate is default_convert):
+            raise UsageError(_ACCELERATE)
+    if collate is default_collate:
+        raise UsageError(
+            "A feed's batches are whole already. Use DataLoader(feed, batch_size=None)."
+        )
+
+
+def _callers() -> Iterator[FrameType]:
     frame = inspect.currentframe()
-    for _ in range(2):
-        frame = frame.f_back if frame else None
-    if frame and frame.f_globals.get("__name__", "").startswith("torch.utils.data"):
-        asker = frame.f_locals.get("self")
-        if getattr(asker, "collate_fn", None) is default_collate:
-            raise UsageError(
-                "A feed's batches are whole already. Use DataLoader(feed, batch_size=None)."
-            )
+    while frame := frame and frame.f_back:
+        yield frame

@@ -19,6 +19,7 @@ class Breakthrough(Game):
     name = "breakthrough"
     layout = "changes"
     sizes = range(SIZE, SIZE + 1)
+    first_player = WHITE
 
     @property
     def num_moves(self) -> int:
@@ -43,6 +44,18 @@ class Breakthrough(Game):
         """An action is 64 × the cell left + the cell reached."""
         return Replay(*_replay(actions))
 
+    def actions(self, moves: np.ndarray) -> np.ndarray:
+        start, direction = np.divmod(moves, 3)
+        end = start + SIZE * (direction - 1) + 1 - 2 * (np.arange(len(moves)) % 2)
+        return np.where((end >= 0) & (end < CELLS), CELLS * start + end, -1)
+
+    def legal(self, history: np.ndarray, to_play: np.ndarray) -> np.ndarray:
+        return _legal(history, to_play)
+
+    def is_on_board(self, move: int, to_play: int) -> bool:
+        start, end = self.move_cells(move, to_play)
+        return 0 <= end < CELLS and abs(end % SIZE - start % SIZE) == 1
+
 
 @kernel
 def is_legal(board: np.ndarray, colour: int, start: int, end: int) -> bool:
@@ -54,7 +67,9 @@ def is_legal(board: np.ndarray, colour: int, start: int, end: int) -> bool:
 
 
 @kernel
-def _replay(actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, int, int, float]:
+def _replay(
+    actions: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, int, int, np.ndarray, float]:
     boards, to_play = np.empty((len(actions), CELLS), np.int8), np.empty(len(actions), np.int8)
     moves, board = np.empty(len(actions), np.int16), np.zeros(CELLS, np.int8)
     for rank in range(2):
@@ -78,4 +93,22 @@ def _replay(actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, in
         if end % SIZE in (0, SIZE - 1) or (captures and not (board == -colour).any()):
             score = float(colour)
         turns, colour = turns + 1, -colour
-    return boards[:turns], to_play[:turns], moves[:turns], turns, illegal.value, score
+    return boards[:turns], to_play[:turns], moves[:turns], turns, illegal.value, board, score
+
+
+@kernel
+def _legal(history: np.ndarray, to_play: np.ndarray) -> np.ndarray:
+    legal = np.zeros((len(history), 3 * CELLS), np.bool_)
+    for i in range(len(history)):
+        up, home = (1, 0) if to_play[i] == WHITE else (-1, SIZE - 1)
+        lost = False
+        for file in range(SIZE):
+            lost |= history[i, 1, SIZE * file + home] & 1 != 0
+        for start in range(0 if lost else CELLS):
+            if history[i, 0, start] & 1 and 0 <= start % SIZE + up < SIZE:
+                for direction in range(3):
+                    end = start + SIZE * (direction - 1) + up
+                    if 0 <= end < CELLS:
+                        blocked = history[i, 0, end] | history[i, 1, end] * (direction == 1)
+                        legal[i, 3 * start + direction] = not blocked & 1
+    return legal

@@ -2,9 +2,11 @@
 
 Only what every rule set forbids is illegal: an occupied point, retaking a simple ko at once, and a
 lone stone's suicide. A larger group may take itself off the board, as some rule sets allow.
+The moves that `Go.legal` offers leave out all suicide, as most rule sets do.
 """
 
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 
@@ -19,6 +21,8 @@ BLACK_MOVE, WHITE_MOVE, ADD_BLACK, ADD_WHITE, CLEAR = range(5)
 class Go(Game):
     name = "go"
     layout = "changes"
+    row_1_on_top = True  # Row 1 is SGF's first, which GTP calls N.
+    unknown_extras: ClassVar = {"komi": np.float32(0), "has_komi": np.False_}
 
     @property
     def num_moves(self) -> int:
@@ -39,11 +43,17 @@ class Go(Game):
     def replay(self, actions: np.ndarray) -> Replay:
         return Replay(*_replay(actions, self._neighbours))
 
+    def actions(self, moves: np.ndarray) -> np.ndarray:
+        return moves + KIND * (np.arange(len(moves)) % 2)
+
+    def legal(self, history: np.ndarray, to_play: np.ndarray) -> np.ndarray:
+        return _legal(history, self._neighbours)
+
 
 @kernel
 def _replay(
     actions: np.ndarray, neighbours: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, int, int]:
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, int, int, np.ndarray]:
     area, most = len(neighbours), int(np.count_nonzero(actions < ADD_BLACK * KIND))
     boards, to_play = np.empty((most, area), np.int8), np.empty(most, np.int8)
     moves, board = np.empty(most, np.int16), np.zeros(area, np.int8)
@@ -71,7 +81,7 @@ def _replay(
                 break
             turns += 1
         played += 1
-    return boards[:turns], to_play[:turns], moves[:turns], played, illegal.value
+    return boards[:turns], to_play[:turns], moves[:turns], played, illegal.value, board
 
 
 @kernel
@@ -108,3 +118,39 @@ def _capture(board: np.ndarray, neighbours: np.ndarray, start: int, group: np.nd
     for stone in group[:found]:
         board[stone] = colour if free else 0
     return 0 if free else found
+
+
+@kernel
+def _legal(history: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
+    area = len(neighbours)
+    legal = np.ones((len(history), area + 1), np.bool_)
+    board, group = np.empty(area, np.int8), np.empty(area, np.int64)
+    for i in range(len(history)):
+        for cell in range(area):  # The mover's stones are 1, and the opponent's −1.
+            board[cell] = np.int8(history[i, 0, cell] & 1) - np.int8(history[i, 1, cell] & 1)
+            legal[i, cell] = not board[cell]
+        for cell in range(area):
+            enclosed = not board[cell]
+            for side in range(4):
+                other = np.uint64(neighbours[cell, side])
+                enclosed &= (board[other] != 0) | (neighbours[cell, side] == cell)
+            if enclosed:  # Few points are, so each is simply tried.
+                legal[i, cell] = _is_playable(board.copy(), history[i], neighbours, cell, group)
+    return legal
+
+
+@kernel
+def _is_playable(
+    board: np.ndarray, history: np.ndarray, neighbours: np.ndarray, cell: int, group: np.ndarray
+) -> bool:
+    _, ko = _play(board, neighbours, cell, 1, group)
+    if not board[cell]:
+        return False
+    if ko < 0:
+        return True
+    for other in range(len(board)):  # A ko is taken back if the board is that of a move ago.
+        if board[other] != np.int8(history[0, other] >> 1 & 1) - np.int8(
+            history[1, other] >> 1 & 1
+        ):
+            return True
+    return False

@@ -2,9 +2,11 @@
 
 import re
 from enum import IntEnum
+from typing import ClassVar
 
 import numpy as np
 
+from loader.compiled import kernel
 from loader.games.game import BLACK, WHITE, Game, Illegal, Replay
 
 
@@ -27,6 +29,7 @@ def rule_named(text: str) -> Rule:
 class Gomoku(Game):
     name = "gomoku"
     layout = "moves"
+    unknown_extras: ClassVar = {"rule": np.uint8(Rule.UNKNOWN)}
 
     def replay(self, actions: np.ndarray) -> Replay:
         """Actions are cells, from Black on. A five does not end the game, as rules differ there."""
@@ -41,4 +44,23 @@ class Gomoku(Game):
         to_play = np.full(turns, BLACK, np.int8)
         to_play[1::2] = WHITE
         moves = actions[:turns].astype(np.int16)
-        return Replay(np.empty((turns, 0), np.int8), to_play, moves, turns, illegal)
+        boards = np.empty((turns + 1, 0), np.int8)
+        return Replay(boards[:-1], to_play, moves, turns, illegal, boards[-1])
+
+
+@kernel
+def first_five(moves: np.ndarray, size: int) -> int:
+    """The first of these cells, played in turn, that makes five or more in a row; or −1."""
+    board = np.zeros((size + 2, size + 2), np.int8)  # with an empty border
+    for turn in range(len(moves)):
+        x, y, colour = moves[turn] // size + 1, moves[turn] % size + 1, 1 + turn % 2
+        board[x, y] = colour
+        for across, up in ((1, 0), (0, 1), (1, 1), (1, -1)):
+            run = 1
+            for sign in (1, -1):
+                step = sign
+                while board[x + step * across, y + step * up] == colour:
+                    run, step = run + 1, step + sign
+            if run >= 5:
+                return turn
+    return -1

@@ -1,5 +1,6 @@
 """Othello. Black starts, from e4 and d5. A move is a cell; passes are implied and no samples."""
 
+import itertools
 import math
 
 import numpy as np
@@ -14,15 +15,42 @@ _D4, _D5, _E4, _E5 = 27, 28, 35, 36
 class Othello(Game):
     name = "othello"
     layout = "changes"
+    row_1_on_top = True
     sizes = range(SIZE, SIZE + 1)
     score_column = "disc_difference"
 
     def replay(self, actions: np.ndarray) -> Replay:
         return Replay(*_replay(actions))
 
+    def next_turn(self, replay: Replay) -> tuple[int, int]:
+        side, board = super().next_turn(replay)[0], replay.last_board
+        return (-side, 1) if not _can_move(board, side) and _can_move(board, -side) else (side, 0)
+
+    def legal(self, history: np.ndarray, to_play: np.ndarray) -> np.ndarray:
+        sides = np.packbits(history & 1, axis=2, bitorder="little").view("<u8")[..., 0]
+        mover, opponent = np.ascontiguousarray(sides.T)
+        moves = np.zeros_like(mover)
+        for direction in itertools.product((-1, 0, 1), repeat=2):
+            run = _stepped(mover, *direction) & opponent
+            for _ in range(SIZE - 3):
+                run |= _stepped(run, *direction) & opponent
+            moves |= _stepped(run, *direction)
+        moves &= ~(mover | opponent)
+        return np.unpackbits(moves.view(np.uint8), bitorder="little").view(bool).reshape(-1, CELLS)
+
+
+def _stepped(discs: np.ndarray, across: int, up: int) -> np.ndarray:
+    """uint64 (n,) boards, with bit `cell` set for a disc, moved by one cell."""
+    below_the_top = np.uint64(0x7F7F7F7F7F7F7F7F)
+    if up:
+        discs = (discs & below_the_top) << 1 if up > 0 else discs >> 1 & below_the_top
+    return discs << SIZE * across if across > 0 else discs >> SIZE * -across
+
 
 @kernel
-def _replay(actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, int, int, float]:
+def _replay(
+    actions: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, int, int, np.ndarray, float]:
     most = 2 * min(len(actions), CELLS)
     boards, to_play = np.empty((most, CELLS), np.int8), np.zeros(most, np.int8)
     moves, board = np.zeros(most, np.int16), np.zeros(CELLS, np.int8)
@@ -50,7 +78,7 @@ def _replay(actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, in
     if not _can_move(board, BLACK) and not _can_move(board, WHITE):
         lead = board.sum()
         score = float(lead + np.sign(lead) * np.sum(board == 0))  # Empty cells go to the winner.
-    return boards[:turns], to_play[:turns], moves[:turns], played, illegal.value, score
+    return boards[:turns], to_play[:turns], moves[:turns], played, illegal.value, board, score
 
 
 @kernel

@@ -7,14 +7,16 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from loader.errors import DataError
-from loader.readers import divided, move_lines, pgn, psq, sgf, text, wthor
+from loader.readers import divided, katago, leela_zero, move_lines, pgn, psq, sgf, text, wthor
 from loader.readers.events import Count, Diagnostic, Event, Reject
 from loader.readers.format import Format, Head
-from loader.readers.records import GameFilter, Record, play
+from loader.readers.records import ReadOptions, Record, play
 
 # Where a file's ending does not decide, the first format that recognises its content reads it.
 FORMATS: tuple[Format, ...] = (
     wthor.FORMAT,
+    katago.FORMAT,
+    leela_zero.FORMAT,
     psq.FORMAT,
     sgf.FORMAT,
     pgn.BREAKTHROUGH,
@@ -25,6 +27,7 @@ FORMATS: tuple[Format, ...] = (
 )
 ENDINGS = tuple(sorted({end for each in FORMATS for end in each.endings + each.shared_endings}))
 LOOKED_FOR = ", ".join(f"*{ending}" for ending in ENDINGS)
+PACKED_ENDINGS = (".gz", ".bz2", ".xz")  # of a single compressed file
 
 _ARCHIVE = re.compile(  # zip, gzip, bzip2, xz, 7z, rar, zstd, tar
     rb"PK\x03\x04|\x1f\x8b\x08|BZh\d1AY|\xfd7zXZ|7z\xbc\xaf|Rar!\x1a|\(\xb5/\xfd|.{257}ustar[ \0]",
@@ -41,10 +44,11 @@ class File(NamedTuple):
 
 def plain_name(name: str) -> str:
     """In lower case, and without the ending that compressing it added."""
-    return name.lower().removesuffix(".gz")
+    name = name.lower()
+    return name.rpartition(".")[0] if name.endswith(PACKED_ENDINGS) else name
 
 
-def read(files: Sequence[File], wanted: GameFilter) -> Iterator[Event]:
+def read(files: Sequence[File], wanted: ReadOptions) -> Iterator[Event]:
     """The positions in these files. Small files are quicker when many are read in one call."""
     rows, others = [], []
     for file in files:
@@ -61,13 +65,15 @@ def read(files: Sequence[File], wanted: GameFilter) -> Iterator[Event]:
     yield from play(itertools.chain.from_iterable(parse(file, wanted) for file in others), wanted)
 
 
-def parse(file: File, wanted: GameFilter) -> Iterator[Record | Event]:
+def parse(file: File, wanted: ReadOptions) -> Iterator[Record | Event]:
     """Recognise the file's format, and hand it to that reader."""
     stream = io.BytesIO(file.content) if isinstance(file.content, bytes) else file.content
     data, name = stream.read(_HEAD_BYTES), plain_name(file.name)
     found = next((each for each in FORMATS if name.endswith(each.endings)), None)
+    if found is katago.FORMAT and not file.named and (count := katago.not_wanted(wanted)):
+        return iter([count])
     if not found and _ARCHIVE.match(data):
-        fault = "is an archive, but not named .zip, .gz or .tar.gz; unpack or rename it"
+        fault = "is an archive, but not named .zip, .tar, .gz, .bz2 or .xz; unpack or rename it"
         if file.named:
             raise DataError(f"{file.name} {fault}.")
         return iter([Diagnostic(file.name, 1, f"the file {fault}")])
@@ -80,8 +86,24 @@ def parse(file: File, wanted: GameFilter) -> Iterator[Record | Event]:
             raise DataError(f"{file.name} is {what}.")
         return iter([Diagnostic(file.name, 1, f"the file is {what}")])
 
-    head = Head(data, wanted.game if file.named else None)
-    found = found or next((each for each in FORMATS if each.recognise(head)), None)
-    if found or file.named:
-        return (found or divided.FORMAT).read(text.Rewound(data, stream), file.name, wanted)
-    return iter([Count("files passed over, being in no format that is read")])
+    head = Head(data, wanted, file.named)
+    if found := found or next((each for each in FORMATS if each.recognise(head)), None):
+        return found.read(text.Rewound(data, stream), file.name, wanted)
+    hint = " (if it is Gomoku, give --read-as gomoku)" * move_lines.may_be_gomoku(head)
+    if file.named:
+        raise DataError(
+            f"{file.name} is in a format that is not read{hint}. These are: "
+            f"{'; '.join(each.name for each in FORMATS)}."
+        )
+    return iter([passed_over(name, hint)])
+
+
+def passed_over(name: str, hint: str = "") -> Count:
+    """For a file that is in no format that is read."""
+    stem, _, ending = name.rpartition("/")[2].rpartition(".")
+    kind = (
+        f"ending in .{ending}" if stem and re.fullmatch(r"\w{1,12}", ending) else "with no ending"
+    )
+    if ending.isdecimal():
+        kind = "ending in a number"
+    return Count(f"files {kind} passed over, being in no format that is read{hint}")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from loader.dataset.digests import game_digests
+from loader.dataset.origins import Origins, Span
 from loader.dataset.table import Positions
 from loader.games import Game
 
@@ -20,12 +21,16 @@ class ParsedGames:
     positions: Positions
     sizes: np.ndarray  # int64 (g,), none of them zero
     digests: np.ndarray  # uint64 (g, 2): each whole game, named by its parsed content
-    continues: bool = False
+    origins: Origins  # with the positions' numbers as their traces
+    first: int = 0  # in a part of a large game, how many of its positions came before
 
     @staticmethod
-    def whole_games(game: Game, positions: Positions, sizes: np.ndarray) -> "ParsedGames":
+    def whole_games(
+        game: Game, positions: Positions, sizes: np.ndarray, spans: list[Span]
+    ) -> "ParsedGames":
         sizes = sizes[sizes > 0]
-        return ParsedGames(game, positions, sizes, game_digests(game, positions, sizes))
+        digests = game_digests(game, positions, sizes)
+        return ParsedGames(game, positions, sizes, digests, Origins.of(spans))
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,9 +54,10 @@ class Diagnostic:
 
 @dataclass(frozen=True, slots=True)
 class Count:
-    """One more of something that the summary counts."""
+    """More of something that the summary counts."""
 
     what: str
+    amount: int = 1
 
 
 Event = ParsedGames | Reject | Diagnostic | Count

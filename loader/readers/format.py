@@ -7,9 +7,9 @@ from functools import cached_property
 
 from loader.readers import text
 from loader.readers.events import Event
-from loader.readers.records import GameFilter, Record
+from loader.readers.records import ReadOptions, Record
 
-Reader = Callable[[text.Stream, str, GameFilter], Iterator[Record | Event]]
+Reader = Callable[[text.Stream, str, ReadOptions], Iterator[Record | Event]]
 
 
 @dataclass
@@ -17,7 +17,13 @@ class Head:
     """The first few kilobytes of a file, by which its format is recognised."""
 
     data: bytes
-    expected: str | None  # the game that the user says it holds
+    wanted: ReadOptions
+    named: bool  # by the user, rather than found in a folder or an archive
+
+    @property
+    def expected(self) -> str | None:
+        """The game that the user says it holds."""
+        return self.wanted.read_as or (self.wanted.game if self.named else None)
 
     @cached_property
     def text(self) -> str:
@@ -34,7 +40,8 @@ class Format:
     """An input format.
 
     Attributes:
-        read: Takes a file's bytes, its name and the filter. Yields a `Record` for each game.
+        name: For messages.
+        read: Takes a file's bytes, its name and the options. Yields a `Record` for each game.
         recognise: Whether a file is in this format, where its ending does not say.
         endings: A file with one of these is in this format.
         shared_endings: A file with one of these may be, so it is worth opening.
@@ -42,6 +49,7 @@ class Format:
             one bad row, and does not stop the conversion.
     """
 
+    name: str
     read: Reader
     recognise: Callable[[Head], bool]
     endings: tuple[str, ...] = ()

@@ -1,26 +1,29 @@
-"""One game a line: Gomoku as `h8_i9_i7`, and Othello transcripts as `f5d6c3`."""
+"""One game a line, alone or in a table: Gomoku as `h8_i9` or `h8i9`, and Othello as `f5d6`."""
 
 import functools
 import re
 from collections.abc import Iterator
 
-import numpy as np
-
 from loader.games import Game, Gomoku, Othello
-from loader.games.game import cell_name
-from loader.games.gomoku import Rule
+from loader.games.game import MAX_MOVES, cell_name
 from loader.readers import divided, text
-from loader.readers.events import HEADING, Count, Event
+from loader.readers.events import HEADING, Count, Event, Reject
 from loader.readers.format import Format, Head
-from loader.readers.records import NOT_A_MOVE, GameFilter, Record
+from loader.readers.records import NOT_A_MOVE, OTHER_START, PASSED, ReadOptions, Record
 
-_GOMOKU_LINE = re.compile(r"[a-z]\d\d?(\s*_\s*[a-z]\d\d?)+", re.IGNORECASE)
-_OTHELLO_LINE = re.compile(r"(d3|c4|f5|e6)(\s*[a-h][1-8]){2}", re.IGNORECASE)
 OTHELLO_PASSES = ("pa", "ps", "pass", "--")
 
+_JOINED_GOMOKU = re.compile(r"[a-z]\d\d?\s*+_\s*+[a-z]\d", re.IGNORECASE)
+_FROM_THE_CENTRE = re.compile(r"(1\.\s*+)?h8(\s*+(\d\.\s*+)?[a-o]\d\d?){2}", re.IGNORECASE)
+_OTHELLO_LINE = re.compile(r"(d3|c4|f5|e6)(\s*+[a-h][1-8]){2}", re.IGNORECASE)
+_TWO_MOVES = re.compile(r"(1\.\s*+)?[a-z]\d\d?[\s_]*+[a-z]\d", re.IGNORECASE)
+_ONLY_MOVES = re.compile(r"(?:[a-z]\d\d?+|pass|p[as]|--|\d++\.|[\s_])++")
+
 _TOKEN = re.compile(r"[a-z]\d+|pass|p[as]|--|[^\s_,;\"]+", re.ASCII)
-_HOLDS_MOVES = re.compile(r"^[a-z]\d+$|[a-z]\d+[\s_]*[a-z]\d", re.ASCII)
-_FINAL_SCORE = re.compile(r"[\s,;\"]+[-+]?\d+([-:]\d+)?$")
+_MOVE_NUMBER = re.compile(r"(?<![a-z\d])\d++\.")
+_HOLDS_MOVES = re.compile(r"^[a-z]\d++$|[a-z]\d++[\s_]*+[a-z]\d", re.ASCII)
+_FINAL_SCORE = re.compile(r"(?<![\s,;\"])[\s,;\"]++[-+]?\d++([-:]\d++)?$")
+_BOARD = re.compile(r"[-.*xobw012]{60}|(?:[a-z\d]{1,20}+/){7}")
 _MAX_HEADINGS = 5
 
 
@@ -29,24 +32,26 @@ def cell_numbers(size: int) -> dict[str, int]:
     return {cell_name(cell, size): cell for cell in range(size * size)}
 
 
-def read_gomoku(stream: text.Stream, name: str, wanted: GameFilter) -> Iterator[Record | Event]:
+def read_gomoku(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Record | Event]:
     """Such lines state neither the board's size, nor the rule, nor the result."""
     game = Gomoku(wanted.size or 15)
-    for record in _read(stream, name, game):
+    for record in _read(stream, name, game, wanted):
         if isinstance(record, Record) and wanted.admits(game):
             yield Count(f"lines of moves, which name no board, read as {game}")
-            record.extras["rule"] = np.uint8(Rule.UNKNOWN)
+            record.extras |= game.unknown_extras
         yield record
 
 
-def read_othello(stream: text.Stream, name: str, wanted: GameFilter) -> Iterator[Record | Event]:
-    return _read(stream, name, Othello(8))
+def read_othello(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Record | Event]:
+    return _read(stream, name, Othello(8), wanted)
 
 
-def _read(stream: text.Stream, name: str, game: Game) -> Iterator[Record | Event]:
-    cells, headings = cell_numbers(game.size), 0
+def _read(
+    stream: text.Stream, name: str, game: Game, wanted: ReadOptions
+) -> Iterator[Record | Event]:
+    cells, headings, is_othello = cell_numbers(game.size), 0, isinstance(game, Othello)
     for number, line in text.lines(stream, name):
-        line = line.lower()
+        line = whole = line.lower()
         if headings < _MAX_HEADINGS and not (
             _HOLDS_MOVES.search(line) or len(re.findall(r"[a-z]\d", line)) > 3
         ):
@@ -54,28 +59,80 @@ def _read(stream: text.Stream, name: str, game: Game) -> Iterator[Record | Event
             yield HEADING
             continue
         headings = _MAX_HEADINGS
-        if isinstance(game, Othello):
-            moves = [
-                m for m in _TOKEN.findall(_FINAL_SCORE.sub("", line)) if m not in OTHELLO_PASSES
-            ]
-        else:
-            moves = _TOKEN.findall(line)
+        if not wanted.released:
+            line = _MOVE_NUMBER.sub(" ", _column_of_moves(line))
+            if wanted.admits(game) and any(map(_BOARD.match, _fields(whole))):
+                yield Reject(name, number, whole, OTHER_START)
+                continue
+        moves = _TOKEN.findall(_FINAL_SCORE.sub("", line) if is_othello else line)
+        if len(moves) > MAX_MOVES:
+            raise text.long_game(name, number)
+        if is_othello:
+            moves = [move for move in moves if move not in OTHELLO_PASSES]
+        elif "pass" in moves and wanted.admits(game) and not wanted.released:
+            moves = moves[: moves.index("pass")]
+            yield PASSED
         actions = [cells.get(move, NOT_A_MOVE) for move in moves]
-        yield Record(name, game, actions, functools.partial(_source, number, moves))
+        source = functools.partial(_source, number, moves)
+        yield Record(
+            name,
+            game,
+            actions,
+            source,
+            line=number,
+            may_be_gomoku=is_othello and not wanted.read_as,
+        )
+
+
+def _fields(line: str) -> list[str]:
+    # A spreadsheet's outer quotes are gone by now, so the others cannot be trusted to pair up.
+    return [field.strip(' "') for field in re.split("[,;\t]", line)]
+
+
+def _column_of_moves(line: str) -> str:
+    """The field of a table's row that holds the game. Commas may also just part its moves."""
+    fields = _fields(line)
+    listed = [field for field in fields if _ONLY_MOVES.fullmatch(field)]
+    games = [field for field in fields if _TWO_MOVES.match(field)]
+    if not games or len(listed) == len(list(filter(None, fields))):
+        return line
+    return max(games, key=lambda field: len(_HOLDS_MOVES.findall(field)))
 
 
 def _source(line: int, moves: list[str], action: int) -> tuple[int, str]:
     return line, moves[action]
 
 
+def _begins(head: Head, start: re.Pattern[str]) -> bool:
+    """Whether a line, or a field of one, begins so."""
+    fields = (
+        head.lines if head.wanted.released else [f for n in head.lines for f in (n, *_fields(n))]
+    )
+    return any(map(start.match, fields)) and not divided.has_labels(head)
+
+
+def may_be_gomoku(head: Head) -> bool:
+    return not head.wanted.read_as and _begins(head, _TWO_MOVES)
+
+
 def _is_gomoku(head: Head) -> bool:
-    return any(map(_GOMOKU_LINE.match, head.lines)) and not divided.has_labels(head)
+    if head.wanted.read_as not in (None, Gomoku.name):
+        return False
+    if _begins(head, _JOINED_GOMOKU):
+        return True
+    if head.wanted.released or any(line.startswith("[") for line in head.lines):
+        return False
+    return _begins(head, _TWO_MOVES if head.wanted.read_as else _FROM_THE_CENTRE)
 
 
 def _is_othello(head: Head) -> bool:
-    fits = head.expected == Othello.name or any(map(_OTHELLO_LINE.match, head.lines))
-    return fits and not divided.has_labels(head)
+    if head.wanted.read_as not in (None, Othello.name):
+        return False
+    if head.expected == Othello.name and head.wanted.released:
+        return not divided.has_labels(head)
+    return _begins(head, _TWO_MOVES if head.expected == Othello.name else _OTHELLO_LINE)
 
 
-GOMOKU = Format(read_gomoku, _is_gomoku, shared_endings=(".txt",))
-OTHELLO = Format(read_othello, _is_othello, shared_endings=(".txt",))
+_ENDINGS = (".txt", ".csv", ".tsv")
+GOMOKU = Format("lines of Gomoku moves", read_gomoku, _is_gomoku, shared_endings=_ENDINGS)
+OTHELLO = Format("Othello transcripts", read_othello, _is_othello, shared_endings=_ENDINGS)

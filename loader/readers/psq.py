@@ -6,26 +6,28 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from loader.dataset.origins import Players
 from loader.games import BLACK, WHITE, Gomoku
 from loader.games.game import MAX_SIZE
 from loader.games.gomoku import Rule, rule_named
 from loader.readers import text
 from loader.readers.events import Event, Reject
 from loader.readers.format import Format, Head
-from loader.readers.records import NOT_A_MOVE, GameFilter, Record
+from loader.readers.records import NOT_A_MOVE, ReadOptions, Record
 
 _HEADER = re.compile(r"piskvorky\s+(\d{1,3})\s*x\s*(\d{1,3})", re.IGNORECASE)
 
-_MOVE = re.compile(r"(-?\d{1,9})\s*[,;\t]\s*(-?\d{1,9})(\s*[,;\t]\s*-?[\d.,]+)?", re.ASCII)
+_COMMA = r"(?:\s*+[,;]| *+\t)\s*+"
+_MOVE = re.compile(rf"(-?\d{{1,9}}){_COMMA}(-?\d{{1,9}})(?:{_COMMA}(-?[\d.,]++))?", re.ASCII)
 _CUT_MOVE = re.compile(r"\d+[,;\t][\d,;\t]*")
-_LEAGUE = re.compile(r"\d\s*[,;\t]\s*([a-z].*)", re.IGNORECASE)
+_LEAGUE = re.compile(rf"\d{_COMMA}([a-z].*)", re.IGNORECASE)
 # The result ends the file's name, round_A_B_result. The trailer's digit is not the winner.
 _RESULT = re.compile(r"(?:^|/)\d+_\d+_\d+_([012])\.psq(\.gz)?$", re.IGNORECASE)
 _SCORES = {"0": 0, "1": BLACK, "2": WHITE}
 _MOST_LINES = 10_000
 
 
-def read(stream: text.Stream, name: str, wanted: GameFilter) -> Iterator[Record | Event]:
+def read(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Record | Event]:
     lines = [line for _, line in zip(range(_MOST_LINES), text.lines(stream, name), strict=False)]
     if not lines:
         return
@@ -51,11 +53,26 @@ def read(stream: text.Stream, name: str, wanted: GameFilter) -> Iterator[Record 
     rule = rule_named(leagues[-1]) if leagues else Rule.UNKNOWN
     result = _RESULT.search(name)
     score = _SCORES[result[1]] if result else math.nan
-    yield Record(name, Gomoku(size), actions, body.__getitem__, score, {"rule": np.uint8(rule)})
+    record = Record(name, Gomoku(size), actions, body.__getitem__, score, {"rule": np.uint8(rule)})
+    record.line, record.players = lines[start][0], _players([line for _, line in rest])
+    if count and body[count - 1][0] - body[0][0] == count - 1:  # No blank line is in between.
+        record.line, record.line_per_move = body[0][0], True
+    if not wanted.released:
+        # The organisers' moves take no time. Where no move takes any, none is known to be theirs.
+        timed = (bool((move[3] or "").strip("0.,")) for move in found[:count] if move)
+        imposed = next((turn for turn, took_time in enumerate(timed) if took_time), 0)
+        record.by_move["opening"] = np.arange(count) < imposed
+    yield record
+
+
+def _players(trailer: list[str]) -> Players:
+    """Two engines' files come first, Black's and then White's."""
+    names = [line.removesuffix(".zip") for line in trailer[:2] if re.search("[A-Za-z]", line)]
+    return Players(*names) if len(names) == 2 and not any(map(_LEAGUE.match, names)) else Players()
 
 
 def _has_header(head: Head) -> bool:
     return any(_HEADER.match(line) for line in head.lines)
 
 
-FORMAT = Format(read, _has_header, endings=(".psq",), file_per_game=True)
+FORMAT = Format("Gomocup (.psq)", read, _has_header, endings=(".psq",), file_per_game=True)

@@ -1,4 +1,4 @@
-"""Game records, whatever their format → positions: every move played, with that move as label."""
+"""Game records, whatever their format: checked against the rules, and turned into positions."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -6,35 +6,39 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from loader.dataset.layouts import layout_of
-from loader.dataset.table import index_dtype
-from loader.games import Game
-from loader.games.game import Illegal, Replay
+from loader.dataset.origins import Players, Span
+from loader.dataset.replays import positions_of
+from loader.dataset.table import Arrays
+from loader.games import Game, Gomoku
+from loader.games.game import ILLEGAL_REASONS, Illegal, Replay
 from loader.readers.events import Count, Event, ParsedGames, Reject
 
 NOT_A_MOVE = -1  # the action for text that names no move
+AS_GOMOKU = "if they are Gomoku, give --read-as gomoku"
+PASSED = Count("Gomoku games that are kept only up to a pass")
+OTHER_START = "the game starts from a position of its own, which is not read, so it is set aside"
 
 _TURNS_AT_ONCE = 1 << 15
-_REASONS = {
-    Illegal.OFF_BOARD: "is not a move on the board",
-    Illegal.OCCUPIED: "is on an occupied cell",
-    Illegal.FLIPS_NOTHING: "flips no disc",
-    Illegal.KO: "retakes a ko at once",
-    Illegal.SUICIDE: "is suicide",
-    Illegal.NO_PAWN_MOVE: "is not one that a pawn of the side to move can make",
-    Illegal.GAME_OVER: "comes after the end of the game",
-}
 
 
 @dataclass(frozen=True)
-class GameFilter:
-    """--game and --size: which games to keep. They also apply where a file does not say."""
+class ReadOptions:
+    """What the user says about the sources.
+
+    Attributes:
+        game, size: Which games to keep. They also apply where a file does not say.
+        read_as: What the records are, whatever they claim.
+        released: Read as the first release did, mistakes included. That serves only to recognise
+            a conversion which it finished, so that repeating one changes nothing.
+    """
 
     game: str | None = None
     size: int | None = None
+    read_as: str | None = None
+    released: bool = False
 
     def admits(self, game: Game) -> bool:
-        return self.game in (None, game.name) and self.size in (None, game.size)
+        return (self.read_as or self.game) in (None, game.name) and self.size in (None, game.size)
 
 
 @dataclass(slots=True)
@@ -46,59 +50,66 @@ class Record:
     actions: list[int] | np.ndarray  # as the game's `replay` takes them
     source: Callable[[int], tuple[int, str]]  # an action's line and text
     score: float = math.nan  # for Black; only its sign counts, unless the game has a score column
-    extras: dict[str, np.generic] = field(default_factory=dict)  # the same names for all of a game
+    extras: dict[str, np.generic] = field(default_factory=dict)  # one value for the whole game
+    by_move: Arrays = field(default_factory=dict)  # extras with a value for each move
+    line: int = 0  # on which it begins
+    line_per_move: bool = False
+    players: Players = field(default_factory=Players)
+    may_be_gomoku: bool = False  # though it is read as another game
 
 
-def left_out(game: Game) -> Count:
-    return Count(f"games of {game} left out by --game or --size")
+def left_out(game: Game, wanted: ReadOptions) -> Count:
+    if wanted.read_as not in (None, game.name):
+        return Count(f"games of {game} left out, since their format cannot hold {wanted.read_as}")
+    hint = f" ({AS_GOMOKU})" * (wanted.game == Gomoku.name and game.name == "go")
+    return Count(f"games of {game} left out by --game or --size{hint}")
 
 
-def play(items: Iterable[Record | Event], wanted: GameFilter) -> Iterator[Event]:
+def play(items: Iterable[Record | Event], wanted: ReadOptions) -> Iterator[Event]:
     """Replay the records among `items`, and pass the events on."""
-    waiting: dict[Game, list[tuple[Record, Replay]]] = {}
+    waiting: dict[tuple[object, ...], list[tuple[Record, Replay]]] = {}
     turns = 0
     for record in items:
         if not isinstance(record, Record):
             yield record
         elif not wanted.admits(record.game):
-            yield left_out(record.game)
+            yield left_out(record.game, wanted)
         else:
             replay = record.game.replay(np.asarray(record.actions, np.int64))
             if replay.illegal:
-                line, text = record.source(replay.played)
-                reason = f"move {text[:40]} {_REASONS[Illegal(replay.illegal)]}"
-                yield Reject(record.file, line, text, f"{reason}; the game is kept up to there")
+                yield _illegal_move(record, replay)
             if replay.to_play.any():
-                waiting.setdefault(record.game, []).append((record, replay))
+                kind = (record.game, *record.extras, *record.by_move)
+                waiting.setdefault(kind, []).append((record, replay))
                 turns += len(replay.moves)
                 if math.isnan(record.score) and math.isnan(replay.score):
                     yield Count("games with no known result")
             if turns >= _TURNS_AT_ONCE:
-                yield from (_positions(game, games) for game, games in waiting.items())
+                yield from map(_positions, waiting.values())
                 waiting, turns = {}, 0
-    yield from (_positions(game, games) for game, games in waiting.items())
+    yield from map(_positions, waiting.values())
 
 
-def _positions(game: Game, games: list[tuple[Record, Replay]]) -> ParsedGames:
+def _illegal_move(record: Record, replay: Replay) -> Reject:
+    line, text = record.source(replay.played)
+    reason = f"move {text[:40]} {ILLEGAL_REASONS[Illegal(replay.illegal)]}"
+    reason += "; the game is kept up to there"
+    if record.may_be_gomoku:
+        reason += f" (the records were read as {record.game.name}; {AS_GOMOKU})"
+    return Reject(record.file, line, text, reason)
+
+
+def _positions(games: list[tuple[Record, Replay]]) -> ParsedGames:
     records, replays = zip(*games, strict=True)
-    boards, to_play, moves = (np.concatenate([r[field] for r in replays]) for field in range(3))
-    lengths = np.array([len(replay.moves) for replay in replays])
-    at = np.flatnonzero(to_play)
-    owner = np.repeat(np.arange(len(games)), lengths)[at]
-    turn = at - (np.cumsum(lengths) - lengths)[owner]
-
-    # What the record states comes first, since a game can also be lost on time.
-    scores = np.array([r.score if not math.isnan(r.score) else end.score for r, end in games])
-    score = np.nan_to_num(scores)[owner] * to_play[at]
+    game = records[0].game
+    table = positions_of(game, replays, np.array([record.score for record in records], float))
+    owner = table.scratch["game"]
+    sizes = np.bincount(owner)
+    sized = list(zip(records, sizes.tolist(), strict=True))
     columns = {
-        "move": moves[at].astype(index_dtype(game.num_moves)),
-        "to_play": to_play[at],
-        "outcome": np.sign(score).astype(np.int8),
-        "has_outcome": ~np.isnan(scores)[owner],
+        name: np.array([r.extras[name] for r in records])[owner] for name in records[0].extras
     }
-    if game.score_column:
-        columns[game.score_column] = score.astype(np.int8)
-    for name in records[0].extras:
-        columns[name] = np.array([record.extras[name] for record in records])[owner]
-    table = layout_of(game).store(boards, moves, at, turn).with_columns(**columns)
-    return ParsedGames.whole_games(game, table, np.bincount(owner))
+    for name in records[0].by_move:
+        columns[name] = np.concatenate([record.by_move[name][:size] for record, size in sized])
+    spans = [Span(size, r.file, r.line, r.line_per_move, 0, r.players) for r, size in sized]
+    return ParsedGames.whole_games(game, table.keep_scratch().with_columns(**columns), sizes, spans)

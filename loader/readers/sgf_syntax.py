@@ -12,13 +12,15 @@ from loader.readers import text
 from loader.readers.events import Reject
 
 MAX_GAME = 64 << 20  # bytes, with all variations and comments
+MAX_TOKENS = 1_000_000  # nodes, values and parentheses in a game
 
 _UTF8 = (
     rb"(?:[^\\\]\x80-\xff]++|\\[\0-\x7f]?+|[\xc2-\xdf][\x80-\xbf]"
     rb"|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3})*+"
 )
 _MOVE = re.compile(rb";\s*+[BW]\s*+\[[a-z]{0,2}\]")
-_START = re.compile(rb"\(\s*;")
+_START = re.compile(rb"\(\s*+(?:;|[A-Z]{2}\[)")  # Some programs leave out the first semicolon.
+_STRICT_START = re.compile(rb"\(\s*+;")
 # A mark; or a property's name and, if that is UTF-8, its value.
 _TOKEN = re.compile(rb"\s*+(?:([();])|([A-Za-z]*+)\s*+\[(?:(%b)\])?+)" % _UTF8)
 _UNFINISHED = re.compile(rb"\s*+[A-Za-z]*+\s*+(\[|\Z)")
@@ -42,16 +44,26 @@ class Tree(NamedTuple):
     line: int  # of the source's first byte
     nodes: list[list[tuple[bytes, bytes, int]]]  # each property's name, value and offset
     fault: int | None  # where the game stopped being SGF
+    unclosed: bool  # whether all that is wrong there is that it lacks its last parenthesis
 
     def line_at(self, offset: int) -> int:
         return self.line + self.source.count(b"\n", 0, offset)
 
 
-def trees(stream: text.Stream, name: str) -> Iterator[Tree | Reject]:
+class _Parsed(NamedTuple):
+    nodes: list[list[tuple[bytes, bytes, int]]]
+    fault: int | None
+    end: int
+    ran_out: bool = False  # of data
+    unclosed: bool = False
+    too_large: bool = False
+
+
+def trees(stream: text.Stream, name: str, strict: bool) -> Iterator[Tree | Reject]:
     """Text between games is passed over, as the specification asks, unless it holds moves."""
     chunks, data, at, line, reported = text.utf8(stream), b"", 0, 1, False
     while True:
-        start = _START.search(data, at)
+        start = (_STRICT_START if strict else _START).search(data, at)
         stray = _MOVE.search(data, at, start.start() if start else len(data))
         if stray and not reported:
             reason = "moves stand outside any game, so a parenthesis or a bracket is misplaced"
@@ -62,12 +74,13 @@ def trees(stream: text.Stream, name: str) -> Iterator[Tree | Reject]:
         begin = start.start() if start else max(at, len(data) - 64)
         line += data.count(b"\n", at, begin)
         parsed = _parse(data, begin) if start else None
-        if not parsed or parsed[3]:  # The game may go on in what has not been read.
-            if len(data) - begin > MAX_GAME:
-                raise DataError(
-                    f"{name}, line {line}: the game is larger than the limit of {MAX_GAME >> 20} "
-                    "MB. Check that the file is SGF, or remove the game's variations."
-                )
+        if parsed and (parsed.too_large or parsed.end - begin > MAX_GAME):
+            raise DataError(
+                f"{name}, line {line}: the game is larger than the limit of {MAX_GAME >> 20} MB or "
+                f"{MAX_TOKENS:,} nodes and values. Check that the file is SGF, or remove the "
+                "game's variations."
+            )
+        if not parsed or parsed.ran_out:  # The game may go on in what has not been read.
             # Doubling what is held keeps the repeated parsing of a large game linear.
             wanted = range(1 + (len(data) - begin) // text.PIECE)
             if more := b"".join(chunk for _, chunk in zip(wanted, chunks, strict=False)):
@@ -75,40 +88,39 @@ def trees(stream: text.Stream, name: str) -> Iterator[Tree | Reject]:
                 continue
             if not parsed:
                 return
-        nodes, fault, at, _ = parsed
-        yield Tree(data[begin:at], line, nodes, fault)
-        line, reported = line + data.count(b"\n", begin, at), fault is not None
+        at = parsed.end
+        yield Tree(data[begin:at], line, parsed.nodes, parsed.fault, parsed.unclosed)
+        line, reported = line + data.count(b"\n", begin, at), parsed.fault is not None
 
 
-def _parse(
-    data: bytes, begin: int
-) -> tuple[list[list[tuple[bytes, bytes, int]]], int | None, int, bool]:
-    """The main line's nodes, its fault, where the game ends, and whether the data ran out."""
+def _parse(data: bytes, begin: int) -> _Parsed:
     nodes: list[list[tuple[bytes, bytes, int]]] = []
     at, depth, on_main_line, name, fault = begin, 0, True, b"", None
     branch = before_branch = branch_nodes = 0  # of the latest parenthesis
-    while True:
+    for _ in range(MAX_TOKENS):
         match = _TOKEN.match(data, at)
         end = match and (_value_end(data, match.end()) if match.lastindex == 2 else match.end())
         if not (match and end):
             junk = None if _UNFINISHED.match(data, at) else _JUNK.match(data, at)
+            unclosed = fault is None and not junk and not data[at:].strip()
             if fault is None and (on_main_line or not junk):
                 fault, on_main_line = at - begin, False
             if not junk:
-                return nodes, fault, len(data), True
+                return _Parsed(nodes, fault, len(data), ran_out=True, unclosed=unclosed)
             at = junk.end()  # On to the game's end, so that its variations do not pass for games.
             continue
         mark, label, value = match.groups()
         if label in _ROOT_ONLY and depth > 1 and branch_nodes == 1:
             # That was no variation but the next game: this one lacks its closing parenthesis.
-            return nodes[:before_branch], branch - begin if fault is None else fault, branch, False
+            where = branch - begin if fault is None else fault
+            return _Parsed(nodes[:before_branch], where, branch, unclosed=fault is None)
         branch_nodes += mark == b";"
         if mark == b"(":
             depth, branch, before_branch, branch_nodes = depth + 1, match.start(1), len(nodes), 0
         elif mark == b")":
             depth, on_main_line = depth - 1, False  # The main line takes every first branch.
             if depth == 0:
-                return nodes, fault, match.end(), False
+                return _Parsed(nodes, fault, match.end())
         elif on_main_line and mark:
             nodes.append([])
             name = b""
@@ -116,8 +128,10 @@ def _parse(
             # Old files write AddBlack for AB. A value with no name adds to the last property.
             name = label.translate(None, b"abcdefghijklmnopqrstuvwxyz") or label.upper() or name
             value = data[match.end() : end - 1] if value is None else value
+            nodes = nodes or [[]]
             nodes[-1].append((name, value, end - 1 - len(value) - begin))
         at = end
+    return _Parsed(nodes, fault, at, too_large=True)
 
 
 def _value_end(data: bytes, start: int) -> int | None:

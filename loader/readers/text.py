@@ -7,9 +7,13 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from loader.errors import DataError
+from loader.games.game import MAX_MOVES
 
 MAX_LINE = 1 << 16  # bytes; a row has under 200
 PIECE = 1 << 20
+# Real rows shrink some 40 times, and one row repeated 300 times; a bomb shrinks 1,000 times.
+MAX_EXPANSION = 500
+FREE_EXPANSION = 16 << 20  # bytes that any file may unpack to
 
 _LFS_POINTER = b"version https://git-lfs"
 _HTML = re.compile(rb"\s*(<\?xml[^>]*>\s*)?<(!doctype\s+html|html|head|body)", re.IGNORECASE)
@@ -41,6 +45,21 @@ def long_line(name: str, line: int) -> DataError:
         f"{name}, line {line}: the line is longer than the limit of {MAX_LINE:,} bytes. "
         "Check that this is a text file with one row a line."
     )
+
+
+def long_game(name: str, line: int) -> DataError:
+    return DataError(
+        f"{name}, line {line}: the game has more than the limit of {MAX_MOVES:,} moves and set-up "
+        "stones. Remove it from the source."
+    )
+
+
+def check_expansion(unpacked: int, packed: int, name: object) -> None:
+    if unpacked > FREE_EXPANSION + MAX_EXPANSION * packed:
+        raise DataError(
+            f"{name} unpacks to more than the limit of {MAX_EXPANSION} times its size. "
+            "If you trust it, unpack it yourself and convert the result."
+        )
 
 
 def failed_download(head: bytes) -> str | None:

@@ -12,7 +12,7 @@ from loader.games import Othello
 from loader.readers import text
 from loader.readers.events import Event
 from loader.readers.format import Format, Head
-from loader.readers.records import NOT_A_MOVE, GameFilter, Record
+from loader.readers.records import NOT_A_MOVE, ReadOptions, Record
 
 _HEADER = struct.Struct("<4xI4xB3x")  # the number of games, and the board's size or 0
 _GAME = np.dtype([("names", "<u2", 3), ("score", "u1"), ("best", "u1"), ("moves", "u1", 60)])
@@ -30,7 +30,7 @@ def _has_header(head: Head) -> bool:
     return dated and data[12] in (0, 8)
 
 
-def read(stream: text.Stream, name: str, wanted: GameFilter) -> Iterator[Record | Event]:
+def read(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Record | Event]:
     """A bad move's "line" is the number of its game."""
     header, game = stream.read(_HEADER.size), Othello(8)
     if not header:
@@ -46,7 +46,7 @@ def read(stream: text.Stream, name: str, wanted: GameFilter) -> Iterator[Record 
             count += 1
             score = 2 * discs - 64 if discs <= 64 else math.nan  # Black's, with empty cells won.
             source = functools.partial(_source, count, moves)
-            yield Record(name, game, _ACTIONS[moves[:length]], source, score)
+            yield Record(name, game, _ACTIONS[moves[:length]], source, score, line=count)
     if data or count != stated:
         raise DataError(
             f"{name} is damaged or cut short: its size does not fit the {stated:,} games that its "
@@ -59,4 +59,4 @@ def _source(game: int, moves: np.ndarray, action: int) -> tuple[int, str]:
     return game, f"{'abcdefgh'[letter - 1]}{number}" if 1 <= letter <= 8 else str(moves[action])
 
 
-FORMAT = Format(read, _has_header, endings=(".wtb",))
+FORMAT = Format("WTHOR (.wtb)", read, _has_header, endings=(".wtb",))

@@ -153,7 +153,9 @@ class DiskPath(WritablePath):
         folder = os.path.dirname(self.path)
         partial = f"{self.path}.{secrets.token_hex(4)}{PARTIAL}"
         with self._faults("write"):
-            os.makedirs(folder, exist_ok=True)
+            if not os.path.isdir(folder):
+                os.makedirs(folder, exist_ok=True)
+                _sync_folder(os.path.dirname(folder))
             try:
                 yield partial
             finally:

@@ -49,15 +49,16 @@ class Backend(ABC):
         """A verified block in a form that can serve any number of epochs."""
         return table
 
-    def block(self, kept: Any, first: int, row_key: int | None) -> Block:
-        """That block for one epoch. It starts at index `first`, and the key shuffles its rows."""
-        return host_block(kept, first, row_key, self.slots)
+    def block(self, kept: Any, first: int, row_key: int | None, symmetry_key: int) -> Block:
+        """That block, which starts at index `first`, for one pass through the data."""
+        return host_block(kept, first, row_key, symmetry_key, self.slots)
 
     def gather(self, segment: Segment) -> Any:
         """The work that is done once for all of a segment's batches."""
         samples = self.assembler.finalise(gather(segment, self.assembler.types, self.slots))
         samples = samples.with_columns(depth=np.minimum(samples["depth"], self.history - 1))
-        samples.offsets()  # Worked out here, and not while other threads wait for a batch.
+        for lengths in self.slots.offsets:
+            samples.offsets(lengths)  # Worked out here, and not while threads wait for a batch.
         return samples
 
     @abstractmethod
@@ -88,7 +89,7 @@ class TableBatcher:
 
         def batch(backend: Backend) -> Batch:
             types = backend.assembler.types
-            blocks = [backend.block(backend.keep(t.astype(types)), at, None) for at, t in tables]
+            blocks = [backend.block(backend.keep(t.astype(types)), at, None, 0) for at, t in tables]
             segment = Segment.of_all_rows(blocks, [len(table) for _, table in tables])
             return backend.finish(backend.prepare(backend.gather(segment), 0, len(segment)))
 

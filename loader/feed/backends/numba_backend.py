@@ -18,7 +18,7 @@ class NumbaBackend(Backend):
         samples, assembler, tensor = gathered.slice(start, stop), self.assembler, torch.from_numpy
         history = layout_of(self.output.game).history_bits(samples, samples.scratch["symmetry"])
         inputs = self.encoding.on_host(history, samples["to_play"])
-        columns = assembler.tensors({k: tensor(v) for k, v in assembler.arrays(samples).items()})
+        columns = {name: tensor(array) for name, array in assembler.dense(samples).items()}
         index, mask = tensor(samples.scratch["index"]), tensor(samples.scratch["mask"])
         return assembler.batch(inputs, columns, index, mask, tensor(history))
 

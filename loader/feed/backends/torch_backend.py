@@ -59,7 +59,7 @@ class TorchBackend(Backend):
         if self.output.game.layout == "changes":
             others["board"] = samples["board"]
 
-        groups, size = (self.assembler.arrays(samples), others), 0
+        groups, size = (self.assembler.sparse(samples), others), 0
         sections: tuple[Sections, Sections] = ({}, {})
         for arrays, of_group in zip(groups, sections, strict=True):
             for name, array in arrays.items():

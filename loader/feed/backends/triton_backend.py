@@ -49,6 +49,8 @@ class Field:
     row: int  # the first of the `width` rows that it takes in that matrix
     width: int
     holds_moves: bool
+    move_bits: bool
+    scale: float
     moves: Source | None  # for a sparse column, the move of each entry
     offsets: Source | None  # and where each position's entries start
 
@@ -79,7 +81,7 @@ class KernelSpec:
 class DeviceSegment:
     """A segment whose blocks and plan are on their way to the device."""
 
-    plan: Tensor  # int64: the symmetry's key and mask, then each run's words, then each block's
+    plan: Tensor  # int64: the mask for symmetries, then each run's words, then each block's
     runs: int
     arrived: torch.cuda.Event | None
     streams: set[torch.cuda.Stream] = field(default_factory=set)  # on which it has been used
@@ -104,7 +106,8 @@ class TritonBackend(Backend):
                 (self._source(moves), self._offsets(lengths)) if moves and lengths else (None,) * 2
             )
             where = (group, self._rows[group], width)
-            self._fields[name] = Field(self._source(name), *where, described.holds_moves, *sparse)
+            how = (described.holds_moves, described.move_bits, described.scale)
+            self._fields[name] = Field(self._source(name), *where, *how, *sparse)
             self._rows[group] += width
         self._spec = self._kernel_spec()
 
@@ -161,18 +164,20 @@ class TritonBackend(Backend):
         address = buffer.data_ptr()
         return Block([address + start for start in starts], buffer), len(table)
 
-    def block(self, kept: tuple[Block, int], first: int, row_key: int | None) -> Block:
+    def block(
+        self, kept: tuple[Block, int], first: int, row_key: int | None, symmetry_key: int
+    ) -> Block:
         """The kernel shuffles the rows. To it, a permutation of no bits means none."""
         block, size = kept
         bits = 0 if row_key is None else max((size - 1).bit_length(), 6)  # as `permute_all` has it
-        return Block([*block.words, first, size, bits, row_key or 0], block.memory)
+        return Block([*block.words, first, size, bits, row_key or 0, symmetry_key], block.memory)
 
     def gather(self, segment: Segment) -> DeviceSegment:
         block, first, length, real = segment.runs
         ends, blocks = np.cumsum(length), np.array([b.words for b in segment.blocks], np.uint64)
-        block_starts = 2 + 4 * len(ends) + blocks.shape[1] * block
+        block_starts = 1 + 4 * len(ends) + blocks.shape[1] * block
         runs = np.stack([ends, block_starts, first - (ends - length), real], axis=1)
-        symmetry = np.array([segment.symmetry_key, segment.symmetries - 1], np.uint64)
+        symmetry = np.array([segment.symmetries - 1], np.uint64)
         words = [part.view(np.int64).ravel() for part in (symmetry, runs, blocks)]
         with self._copies.active():
             buffer = self._copies.buffer(8 * sum(map(len, words)))
@@ -218,6 +223,7 @@ class TritonBackend(Backend):
                 columns[name] = rows[at.group][at.row]
         index, mask = rows[0][0], rows[2][0]
         if isinstance(self.encoding, Planes):
+            inputs = self.encoding.from_planes(inputs)
             return self.assembler.batch(inputs, columns, index, mask, None)
         with self._copies.on_device():
             encoded = self.encoding.on_triton(inputs, columns["to_play"])

@@ -1,8 +1,8 @@
 """The fused kernel: it finds a batch's samples in their blocks, and writes inputs and labels.
 
 A program makes a few samples. What belongs to a sample is (samples, 1), and what belongs to its
-cells is (samples, cells). Nothing is scattered: each output cell looks through the sample's history
-for the cell that the symmetry brings to it, so that every store is contiguous.
+cells is (samples, cells). No plane is scattered: each output cell looks through the sample's
+history for the cell that the symmetry brings to it, so that every store is contiguous.
 
 The hashes and the permutation are those of `loader.hashing`.
 """
@@ -79,7 +79,8 @@ def make_batch(
     number = tl.minimum(number, size - 1)
     block, row, real = _locate(plan, runs, start + number, SPEC.slots)
     sample, index = number.to(tl.int64), tl.load(block + SPEC.slots) + row
-    symmetry = (_keyed_hash(index, tl.load(plan)).to(tl.int64) & tl.load(plan + 1)).to(tl.int32)
+    drawn = _keyed_hash(index, tl.load(block + SPEC.slots + 4))
+    symmetry = (drawn.to(tl.int64) & tl.load(plan)).to(tl.int32)
     black = _read(block, row, TO_PLAY) > 0
 
     tl.store(integers + sample, index)
@@ -121,9 +122,9 @@ def _locate(plan: tl.tensor, runs: tl.tensor, sample: tl.tensor, SLOTS: tl.const
     low, span = tl.zeros_like(sample), runs
     while span > 1:  # A binary search for the first run that ends after the sample.
         half = span // 2
-        low += tl.where(tl.load(plan + 2 + 4 * (low + half - 1)) <= sample, half, 0)
+        low += tl.where(tl.load(plan + 1 + 4 * (low + half - 1)) <= sample, half, 0)
         span -= half
-    run = plan + 2 + 4 * low
+    run = plan + 1 + 4 * low
     block, row = plan + tl.load(run + 1), tl.load(run + 2) + sample
 
     rows, bits = tl.load(block + SLOTS + 1), tl.load(block + SLOTS + 2)
@@ -184,14 +185,18 @@ def _write_field(
     move_map: tl.tensor,
     FIELD: tl.constexpr,
 ) -> None:
-    """What `Assembler.finalise` and `Assembler.tensors` do to one column."""
+    """What `Assembler.finalise` and `Assembler.dense` do to one column."""
     WIDTH: tl.constexpr = FIELD.width
     SOURCE: tl.constexpr = FIELD.source
     MOVES: tl.constexpr = FIELD.moves
     OFFSETS: tl.constexpr = FIELD.offsets
     item = tl.minimum(tl.arange(0, triton.next_power_of_2(WIDTH))[None, :], WIDTH - 1)
-    target = group + size.to(tl.int64) * FIELD.row + sample * WIDTH + item
-    if MOVES is None:
+    start = group + size.to(tl.int64) * FIELD.row + sample * WIDTH
+    target = start + item
+    if FIELD.move_bits:
+        values = _read(block, row * SOURCE.width + item // 8, SOURCE).to(tl.int32) >> item % 8 & 1
+        target = start + tl.load(move_map + item)
+    elif MOVES is None:
         values = _read(block, row * WIDTH + item, SOURCE)
         if FIELD.holds_moves:
             values = tl.load(move_map + values.to(tl.int32))
@@ -205,6 +210,8 @@ def _write_field(
             value = tl.load(_array(block, SOURCE) + first + entry, has, 0).to(values.dtype)
             values += tl.where(tl.load(move_map + move) == item, value, 0)
             entry += 1
+        if FIELD.scale != 1:
+            values *= FIELD.scale
     tl.store(target, values.to(group.dtype.element_ty))
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from loader.dataset.digests import game_digests
+from loader.dataset.origins import Origins, Span, runs_of
 from loader.dataset.spool import Spool, SpoolEntry
 from loader.dataset.table import Positions
 from loader.games import BLACK, Gomoku
@@ -16,7 +17,7 @@ from loader.readers import text
 from loader.readers.divided import parse, rows
 from loader.readers.events import HEADING, Diagnostic, Event, ParsedGames, Reject, constant
 from loader.readers.format import Format, Head
-from loader.readers.records import GameFilter, left_out
+from loader.readers.records import ReadOptions, left_out
 
 ENDING = ".board2action.txt"
 SIBLING_ENDING = ".hitted_record.txt"
@@ -31,7 +32,9 @@ _SOLVED = {
 _MAX_HEADINGS = 5
 _PARTS_IN_MEMORY = 16
 _OPENING = re.compile(r"([a-o]\d+(?:_[a-o]\d+)+)(?!\w)", re.IGNORECASE | re.ASCII)
-_LABELLED = re.compile(r"\d\"?\s*[:;,\t]\s*\"?[a-z]\d+$", re.IGNORECASE)
+_LABELLED = re.compile(r"\d\"?+(\s*+[:;,]| *+\t)\s*+\"?[a-z]\d++$", re.IGNORECASE)
+_BOARD_NUMBER = re.compile(r"\d{9,}+|\de\+?\d|\d{1,3}([,.' \u00a0\u202f]\d{3}){2}", re.IGNORECASE)
+_ROW_OF_MOVES = re.compile(r"([a-z]\d++[\s_]*+)*+\"?+[:;,\t]\s*+\"?+[a-z]\d++$", re.IGNORECASE)
 _LIST_OF_MOVES = re.compile(r"[a-o]\d+(_[a-o]\d+)+\.txt")
 _NO_OPENING = b"?\n"
 _CUT_LABEL = re.compile(rb"\b[a-oA-O]1[ \t]*$")
@@ -50,10 +53,10 @@ def has_labels(head: Head) -> bool:
     return any(map(_LABELLED.search, head.lines))
 
 
-def read(stream: text.Stream, name: str, wanted: GameFilter) -> Iterator[Event]:
+def read(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Event]:
     """A later row can cast doubt on an earlier one's order, so positions wait for the end."""
     if not wanted.admits(GAME):
-        yield left_out(GAME)
+        yield left_out(GAME, wanted)
         return
     file = _File(name)
     parts: list[Positions] = []
@@ -82,7 +85,9 @@ def read(stream: text.Stream, name: str, wanted: GameFilter) -> Iterator[Event]:
         for first, part in settled():
             digest += game_digests(GAME, part, np.array([len(part)]), first)
         for first, part in settled():
-            yield ParsedGames(GAME, part, np.array([len(part)]), digest, continues=first > 0)
+            spans = [Span(size, name, line, 1) for line, size in runs_of(part.scratch["line"])]
+            sizes = np.array([len(part)])
+            yield ParsedGames(GAME, part.keep_scratch(), sizes, digest, Origins.of(spans), first)
 
 
 def read_small(files: Sequence[tuple[bytes, str]]) -> Iterator[Event]:
@@ -92,9 +97,11 @@ def read_small(files: Sequence[tuple[bytes, str]]) -> Iterator[Event]:
     openings = np.frombuffer(b"".join([_opening(name) for _, name in files]), np.uint8)
     *columns, sizes = parse.parse_plain_files(data, ends, openings)
     if sizes.any():
-        yield ParsedGames.whole_games(GAME, _table(*columns), sizes)
+        sized = zip(files, sizes.tolist(), strict=True)
+        spans = [Span(size, name, 1, 1) for (_, name), size in sized if size]
+        yield ParsedGames.whole_games(GAME, _table(*columns), sizes, spans)
     for file in np.flatnonzero(sizes == 0).tolist():
-        yield from read(io.BytesIO(files[file][0]), files[file][1], GameFilter())
+        yield from read(io.BytesIO(files[file][0]), files[file][1], ReadOptions())
 
 
 def _opening(name: str) -> bytes:
@@ -161,9 +168,11 @@ class _File:
         return part
 
     def _parse(self, piece: bytes) -> tuple[Positions, np.ndarray]:
-        data = np.frombuffer(piece, np.uint8)
+        data, before = np.frombuffer(piece, np.uint8), self.tree[parse.LINES]
         *columns, faults = parse.parse(data, self.opening, self.tree)
-        return _table(*columns), faults
+        is_row = np.diff(np.flatnonzero(data == ord("\n")), prepend=-1) > 1
+        is_row[faults] = False
+        return _table(*columns).with_scratch(line=before + 1 + np.flatnonzero(is_row)), faults
 
     def _tidy(self, piece: bytes, faults: list[int]) -> tuple[bytes, list[Reject]]:
         """Respell the lines that the kernel refused, and report those that are really bad."""
@@ -189,5 +198,16 @@ class _File:
         return room and not rows.looks_like_a_row(line)
 
 
-# Never by content: under another name, rows are read only from a file that the user names.
-FORMAT = Format(read, lambda head: False, endings=(ENDING,))
+def _holds_rows(head: Head) -> bool:
+    """Under another name, rows are read only from a file that the user names."""
+    if not head.named:
+        return False
+    if head.wanted.released or not head.text.strip("\0 \t\r\n\ufeff"):
+        return True
+    return any(
+        len(_BOARD_NUMBER.findall(line)) > parse.SIZE // 2 or _ROW_OF_MOVES.match(line.strip(' "'))
+        for line in head.text.splitlines()
+    )
+
+
+FORMAT = Format("the divided Gomoku dataset's rows", read, _holds_rows, endings=(ENDING,))

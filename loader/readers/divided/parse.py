@@ -67,8 +67,8 @@ def parse_plain_files(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """`parse` for files laid end to end, whose openings are the lines of `openings`.
 
-    Returns count, depth, move and cells, and the int64 size of each file. A file with anything to
-    tidy or report is left out, with size 0.
+    Returns count, depth, move and cells, and the int64 size of each file. A file with a blank
+    line, or anything to tidy or report, is left out, with size 0.
     """
     count, depth, move, cells = _room(len(text))
     sizes, tree = np.zeros(len(ends), np.int64), np.empty(_TREE_SIZE, np.int64)
@@ -76,13 +76,13 @@ def parse_plain_files(
     for file, end in enumerate(ends):
         if end > start and text[end - 1] == _NEWLINE:
             tree[:_MOVES] = 0
-            made, stones, faults = _parse_into(
+            made, stones, _ = _parse_into(
                 text[start:end],
                 openings[name:],
                 tree,
                 (count[rows:], depth[rows:], move[rows:], cells[used:]),
             )
-            if not len(faults) and tree[TRUSTED] > 0 and not tree[BREAKS]:
+            if made == tree[LINES] and tree[TRUSTED] > 0 and not tree[BREAKS]:
                 sizes[file], rows, used = made, rows + made, used + stones
         while openings[name] != _NEWLINE:
             name += 1

@@ -4,14 +4,15 @@ import csv
 import re
 
 from loader.errors import UsageError
-from loader.games.game import cell_name, cell_number
+from loader.games.game import cell_name, named_cell
 from loader.readers.divided.parse import EMPTY_LINE, SIZE
 
 UNREADABLE = "?"
 
 _UNROUNDED = re.compile(r"(\d)[.,](\d{9})e\+?0?9", re.IGNORECASE | re.ASCII)  # all ten digits
 _ROW_LIKE = re.compile(
-    r"\d{9}|\d[.,]\d+e\+\d|\d{1,3}([,. ]\d{3}){3}|[a-z]\d+\s*:\s*[a-z]\d|^\W*([a-z]\d+_)+\w*\W*$",
+    r"\d{9}|\d[.,]\d+e\+\d|\d{1,3}([,. ]\d{3}){3}|[a-z]\d++\s*+:\s*+[a-z]\d"
+    r"|^\W*+[a-z]\d++_\w*+\W*+$",
     re.IGNORECASE,
 )
 _GROUPED = re.compile(r"\d{1,3}([,.' \u00a0\u202f])\d{3}(\1\d{3})+", re.ASCII)
@@ -86,7 +87,7 @@ def _is_move_list(board: list[str]) -> bool:
 
 def _cell(name: str) -> int:
     try:
-        return cell_number(name)
+        return named_cell(name, SIZE)
     except UsageError:
         raise UsageError(f"move {name[:20]!r} is not on the board") from None
 

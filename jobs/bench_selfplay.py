@@ -1,0 +1,137 @@
+"""Writing, opening and feeding a growing dataset: python -m jobs.bench_selfplay.
+
+The games are synthetic: 50 random moves on 15×15, each with 30 visited moves.
+"""
+
+import argparse
+import collections
+import multiprocessing
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+
+import loader
+from loader.bench.timing import Entry, time_in_turns
+from loader.bench.workloads import again, epochs
+
+SIZE, MOVES, VISITED, BATCH = 15, 50, 30, 1024
+
+
+def games(count: int) -> Iterator[dict[str, Any]]:
+    """Arguments for `add_game`. A few hundred are made, and then repeated."""
+    chance, made = np.random.default_rng(0), list[dict[str, Any]]()
+    for _ in range(min(count, 200)):
+        cells, policy = chance.permutation(SIZE * SIZE), []
+        for turn in range(MOVES):
+            visited = chance.choice(cells[turn:], VISITED, replace=False).tolist()
+            policy.append(dict(zip(visited, chance.integers(1, 50, VISITED).tolist(), strict=True)))
+        values = chance.uniform(-1, 1, MOVES).tolist()
+        made.append(
+            {"moves": cells[:MOVES].tolist(), "outcome": 1, "policy": policy, "value": values}
+        )
+    return (made[number % len(made)] for number in range(count))
+
+
+def write(path: str, positions: int, targets: bool = True) -> float:
+    """Positions a second, flushes included."""
+    listed, started = games(positions // MOVES), time.perf_counter()
+    with loader.Writer(path, "gomoku", SIZE) as writer:
+        for game in listed:
+            writer.add_game(**game) if targets else writer.add_game(game["moves"], 1)
+    return positions / (time.perf_counter() - started)
+
+
+def from_a_deque(buffer: collections.deque[tuple[np.ndarray, np.ndarray, float]]) -> Any:
+    """The usual replay buffer, doing the same work."""
+    planes, policies, values = [], [], []
+    for inputs, policy, value in random.sample(buffer, BATCH):
+        turns, flip = random.randrange(4), random.choice((1, -1))
+        planes.append(np.rot90(inputs, turns, (1, 2))[:, :, ::flip])
+        policies.append(np.rot90(policy, turns)[:, ::flip])
+        values.append(value)
+    return [torch.from_numpy(np.stack(each)) for each in (planes, policies, values)]
+
+
+def feeding(folder: str, window: int) -> Iterator[str]:
+    def feed(name: str) -> Any:
+        return epochs(loader.Feed(f"{folder}/{name}", BATCH, window=window, augment=True))
+
+    batch = loader.Dataset(f"{folder}/targets")[:20_000]
+    policies = batch.policy.view(-1, SIZE, SIZE).numpy()
+    buffer = collections.deque(
+        zip(batch.inputs.numpy(), policies, batch.value.numpy(), strict=True)
+    )
+    threads = min(torch.get_num_threads(), 4)
+    entries = {name: Entry(partial(feed, name), BATCH, threads) for name in ("targets", "plain")}
+    entries["deque"] = Entry(partial(again, partial(from_a_deque, buffer)), BATCH, threads)
+    rate = {name: each.median for name, each in time_in_turns(entries, 1.5, 5, False).items()}
+    yield f"A feed with dense policies: {rate['targets']:,.0f} positions/s"
+    yield f"  against the same feed without: {rate['targets'] / rate['plain']:.2f}"
+    yield f"  against a deque ({rate['deque']:,.0f}/s): {rate['targets'] / rate['deque']:.1f}×"
+
+
+def memory(path: str, window: int) -> str:
+    """While the window moves through the dataset, from the commit at which it is first full."""
+    make_feed = loader.Feed  # This imports it.
+    process, newest = psutil.Process(), loader.Dataset(path).commit
+    before, used = process.memory_info().rss, []
+    feed = make_feed(path, BATCH, window=window, reuse=4, augment=True, commit=0)
+    for commit in range(1, newest + 1):
+        feed.refresh(commit=commit)
+        peak = max(process.memory_info().rss for _ in feed)
+        used += [(peak - before) / 1e6] * (feed.num_positions == window)
+    return (
+        f"Memory beyond the imports, for a window of {window:,}: {used[0]:.0f} MB when first full, "
+        f"{used[-1]:.0f} MB {len(used)} commits later, {max(used):.0f} MB at most"
+    )
+
+
+def commits(path: str, counts: list[int]) -> Iterator[str]:
+    with loader.Writer(path, "gomoku", SIZE, flush_positions=1) as writer:
+        for count in counts:
+            for game in games(count - loader.Dataset(path).commit):
+                writer.add_game(**game)
+            started = time.perf_counter()
+            feed = loader.Feed(path, 256, window=10_000, reuse=1)
+            opening, seconds = time.perf_counter() - started, []
+            for _ in range(10):
+                for game in games(10):
+                    writer.add_game(**game)
+                started = time.perf_counter()
+                feed.refresh()
+                seconds.append(time.perf_counter() - started)
+                next(iter(feed))
+                seconds.append(time.perf_counter() - started)
+            refresh, batch = (1000 * statistics.median(seconds[i::2]) for i in (0, 1))
+            yield (
+                f"At {count:,} commits: opening {opening:.2f} s; a refresh that takes in ten more "
+                f"{refresh:.1f} ms, and {batch:.1f} ms with its first batch"
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--window", type=int, default=1_000_000)
+    parser.add_argument("--commits", type=int, default=10_000)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(prefix="board-loader-bench-") as folder:
+        write(f"{folder}/plain", options.window, targets=False)
+        rate = write(f"{folder}/targets", 3 * options.window)
+        print(f"One writer: {rate:,.0f} positions/s", flush=True)
+        print(*feeding(folder, options.window), sep="\n", flush=True)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            print(fresh.submit(memory, f"{folder}/targets", options.window).result(), flush=True)
+        print(*commits(f"{folder}/many", [options.commits // 10, options.commits]), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,158 @@
+"""A small AlphaZero for Gomoku: a network, and a tree search that plays many games in step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import loader
+
+_EXPLORATION = 1.5
+_NOISE, _NOISE_SHARE = 0.15, 0.25  # Dirichlet noise at the root, in self-play
+_SAMPLED_MOVES = 6  # So many are drawn by their visits, and later ones are the most visited.
+
+
+class Network(nn.Module):
+    """(B, 17, N, N) → scores (B, N·N), and values (B,) for the side to move."""
+
+    def __init__(self, channels: int = 32) -> None:
+        super().__init__()
+        self.stem = nn.Conv2d(17, channels, 3, padding=1)
+        self.layers = nn.ModuleList(nn.Conv2d(channels, channels, 3, padding=1) for _ in range(3))
+        self.policy = nn.Conv2d(channels, 1, 1)
+        self.value = nn.Sequential(
+            nn.Linear(2 * channels, 32), nn.ReLU(), nn.Linear(32, 1), nn.Tanh()
+        )
+
+    def forward(self, planes: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.stem(planes).relu()
+        for layer in self.layers:
+            features = features + layer(features).relu()
+        pooled = torch.cat([features.mean((2, 3)), features.amax((2, 3))], 1)
+        return self.policy(features).flatten(1), self.value(pooled)[:, 0]
+
+
+@dataclass
+class Game:
+    moves: list[int] = field(default_factory=list)
+    visits: list[np.ndarray] = field(default_factory=list)  # (N·N,) before each move
+    values: list[float] = field(default_factory=list)  # for the mover
+    outcome: int | None = None  # for Black
+
+
+class Node:
+    """A position. Its arrays are (N·N,), and values are for the side to move in it."""
+
+    def __init__(self, prior: np.ndarray) -> None:
+        self.prior, self.visits, self.total = prior, np.zeros_like(prior), np.zeros_like(prior)
+        self.mean = np.where(prior > 0, 0, -np.inf)  # An illegal move is never chosen.
+        self.children: dict[int, Node] = {}
+        self.count = 1
+
+    def choose(self) -> int:
+        bonus = _EXPLORATION * self.count**0.5 * self.prior / (1 + self.visits)
+        return int((self.mean + bonus).argmax())
+
+    def update(self, move: int, value: float) -> None:
+        self.count += 1
+        self.visits[move] += 1
+        self.total[move] += value
+        self.mean[move] = self.total[move] / self.visits[move]
+
+
+def result(moves: list[int], size: int) -> int | None:
+    """For the player of the last move: 1 for five in a row, 0 for a full board, else None."""
+    own, (x, y) = set(moves[::-2]), divmod(moves[-1], size)
+    for across, up in ((1, 0), (0, 1), (1, 1), (1, -1)) if len(own) >= 5 else ():
+        run = 1
+        for sign in (1, -1):
+            a, b = x + sign * across, y + sign * up
+            while 0 <= b < size and a * size + b in own:
+                a, b, run = a + sign * across, b + sign * up, run + 1
+        if run >= 5:
+            return 1
+    return 0 if len(moves) == size * size else None
+
+
+@torch.inference_mode()
+def evaluate(network: Network, games: list[list[int]], size: int) -> tuple[np.ndarray, list[float]]:
+    scores, values = network(loader.encode_moves(games, "gomoku", size, channels_last=True))
+    legal = loader.legal_moves(games, "gomoku", size)
+    priors = scores.masked_fill(~legal, -torch.inf).softmax(1) + 1e-8 * legal
+    return priors.double().numpy(), values.tolist()
+
+
+def search(
+    network: Network,
+    games: list[list[int]],
+    size: int,
+    simulations: int,
+    noise: np.random.Generator | None,
+) -> list[Node]:
+    priors, _ = evaluate(network, games, size)
+    if noise:
+        drawn = noise.gamma(_NOISE, size=priors.shape) * (priors > 0) + 1e-12 * priors
+        priors += _NOISE_SHARE * (drawn / drawn.sum(1, keepdims=True) - priors)
+    roots = list(map(Node, priors))
+    for _ in range(simulations):
+        leaves = []
+        for game, root in zip(games, roots, strict=True):
+            path = [(root, root.choose())]
+            while node := path[-1][0].children.get(path[-1][1]):
+                path.append((node, node.choose()))
+            moves = game + [move for _, move in path]
+            if (ended := result(moves, size)) is None:
+                leaves.append((path, moves))
+            else:
+                _back_up(path, ended)
+        if leaves:
+            priors, values = evaluate(network, [moves for _, moves in leaves], size)
+            for (path, _), prior, value in zip(leaves, priors, values, strict=True):
+                path[-1][0].children[path[-1][1]] = Node(prior)
+                _back_up(path, -value)
+    return roots
+
+
+def _back_up(path: list[tuple[Node, int]], value: float) -> None:
+    for node, move in reversed(path):
+        node.update(move, value)
+        value = -value
+
+
+def advance(
+    network: Network,
+    games: Sequence[Game],
+    size: int,
+    simulations: int,
+    random: np.random.Generator,
+    explore: bool,
+) -> None:
+    """Play one move in each game."""
+    roots = search(
+        network, [g.moves for g in games], size, simulations, random if explore else None
+    )
+    for game, root in zip(games, roots, strict=True):
+        if len(game.moves) < _SAMPLED_MOVES:
+            move = random.choice(size * size, p=root.visits / simulations)
+        else:
+            move = (root.visits + root.prior).argmax()
+        game.moves.append(int(move))
+        game.visits.append(root.visits)
+        game.values.append(root.total.sum() / simulations)
+        if (ended := result(game.moves, size)) is not None:
+            game.outcome = ended if len(game.moves) % 2 else -ended
+
+
+def match(first: Network, second: Network, count: int, size: int, simulations: int) -> int:
+    """How many games `first` wins, at equal search, with Black in every other one."""
+    games, random = [Game() for _ in range(count)], np.random.default_rng(0)
+    for turn in range(size * size):
+        for network, of_network in (
+            (first, games[turn % 2 :: 2]),
+            (second, games[1 - turn % 2 :: 2]),
+        ):
+            if going := [game for game in of_network if game.outcome is None]:
+                advance(network, going, size, simulations, random, explore=False)
+    return sum(game.outcome == (-1 if number % 2 else 1) for number, game in enumerate(games))

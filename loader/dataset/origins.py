@@ -1,0 +1,255 @@
+"""Where positions came from: the file, the line, the ply and the players.
+
+Each position has a *trace*, a number that counts through the sources in their order of play, and so
+a whole game is described once, as a *span* of traces. Both lie beside a build's shards and are no
+part of its identity. A feed reads neither.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from loader.dataset.manifest import BAD_JSON, Build, Shard
+from loader.dataset.snapshot import Split
+from loader.dataset.table import Positions
+from loader.errors import DataError, MissingError
+from loader.games import Game
+from loader.storage import ReadablePath
+
+SPANS_FILE, TRACES_ENDING = "sources.bin", ".sources"
+SPANS_VERSION = 1
+UNKNOWN_PLY = -1
+
+TEXTS = ("file", "black", "white", "black_rank", "white_rank")  # as numbers in `Origins.texts`
+SPAN = np.dtype(
+    [
+        ("start", "<i8"),  # its first trace
+        ("size", "<i4"),
+        ("line", "<i8"),  # of its first position, or 0
+        ("step", "<i1"),  # lines from one position to the next, or 0 if all have the game's
+        ("ply", "<i4"),  # of its first position
+        ("key", "<u8"),  # the word of its game's digest that decides a holdout
+        *((name, "<i4") for name in TEXTS),
+    ]
+)
+
+
+class Players(NamedTuple):
+    """As the record writes them. A rank may be a rating."""
+
+    black: str = ""
+    white: str = ""
+    black_rank: str = ""
+    white_rank: str = ""
+
+
+class Span(NamedTuple):
+    size: int
+    file: str = ""
+    line: int = 0
+    step: int = 0
+    ply: int = UNKNOWN_PLY
+    players: Players = Players()
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a position came from. What is not known is None."""
+
+    file: str | None  # inside an archive, the archive's path and then the member's
+    line: int | None  # of the row or, for most game records, on which the game begins
+    ply: int | None  # how many moves were played before it
+    black: str | None = None
+    white: str | None = None
+    black_rank: str | None = None
+    white_rank: str | None = None
+
+    def __str__(self) -> str:
+        known: dict[str, object] = {"line": self.line, "ply": self.ply}
+        for side, name, rank in (
+            ("Black", self.black, self.black_rank),
+            ("White", self.white, self.white_rank),
+        ):
+            known[side] = f"{name or '?'} ({rank})" if rank else name
+        facts = (f"{label} {value}" for label, value in known.items() if value is not None)
+        return ", ".join([self.file or "a Writer", *facts])
+
+
+@dataclass(frozen=True)
+class Origins:
+    spans: np.ndarray  # SPAN (s,), in order of `start`
+    texts: list[str]  # The first is "", for what is not known.
+    roots: tuple[str, ...] = ()  # the sources as they were named
+
+    @staticmethod
+    def of(spans: Sequence[Span]) -> Origins:
+        """Of positions that follow one another from trace 0, with no keys yet."""
+        texts, rows, start = {"": 0}, [], 0
+        for span in spans:
+            numbers = [texts.setdefault(text, len(texts)) for text in (span.file, *span.players)]
+            rows.append((start, span.size, span.line, span.step, span.ply, 0, *numbers))
+            start += span.size
+        return Origins(np.array(rows, SPAN), list(texts))
+
+    @staticmethod
+    def join(parts: Iterable[Origins]) -> Origins:
+        """Their traces must not overlap. The result does not depend on their order."""
+        parts = list(parts)
+        used = {p.texts[n] for p in parts for name in TEXTS for n in set(p.spans[name].tolist())}
+        texts = sorted(used | {""})
+        numbers = {text: number for number, text in enumerate(texts)}
+        pieces = [part.spans.copy() for part in parts]
+        for part, spans in zip(parts, pieces, strict=True):
+            renumbered = np.array([numbers.get(text, 0) for text in part.texts])
+            for name in TEXTS:
+                spans[name] = renumbered[spans[name]]
+        joined = np.concatenate(pieces)
+        roots = tuple(sorted({root for part in parts for root in part.roots}))
+        return Origins(joined[np.argsort(joined["start"])], texts, roots)
+
+    @property
+    def end(self) -> int:
+        """No trace is this large."""
+        return int((self.spans["start"] + self.spans["size"]).max(initial=0))
+
+    def changed(self, **fields: np.ndarray) -> Origins:
+        spans = self.spans.copy()
+        for name, values in fields.items():
+            spans[name] = values
+        return Origins(spans, self.texts, self.roots)
+
+    def moved(self, by: int | np.ndarray) -> Origins:
+        return self.changed(start=self.spans["start"] + by)
+
+    def only(self, wanted: np.ndarray) -> Origins:
+        """`wanted` is bool (s,)."""
+        return Origins(self.spans[wanted], self.texts, self.roots)
+
+    def find(self, traces: np.ndarray) -> np.ndarray:
+        """int64 (n,): the span of each."""
+        return np.searchsorted(self.spans["start"], traces, "right") - 1
+
+    def plies(self, traces: np.ndarray, table: Positions, game: Game) -> np.ndarray:
+        """int64 (n,) for the positions in `table`, which have these traces."""
+        if game.layout == "moves":
+            return table["count"].astype(np.int64)
+        at = self.find(traces)
+        first = self.spans["ply"][at]
+        return np.where(first == UNKNOWN_PLY, UNKNOWN_PLY, first + traces - self.spans["start"][at])
+
+    @property
+    def recorded(self) -> np.ndarray:
+        """bool (s,): False for positions from a dataset that had no sources."""
+        return (self.spans["file"] > 0) | (self.spans["ply"] != UNKNOWN_PLY)
+
+    def to_bytes(self) -> bytes:
+        head = {"version": SPANS_VERSION, "texts": self.texts, "roots": self.roots}
+        spans = self.changed(start=np.diff(self.spans["start"], prepend=0)).spans
+        # Like bytes of all spans go together, which compresses best.
+        planes = spans.view(np.uint8).reshape(len(spans), SPAN.itemsize).T
+        return zlib.compress(json.dumps(head).encode() + b"\n" + planes.tobytes(), 1)
+
+    @staticmethod
+    def from_bytes(data: bytes, file: object) -> Origins:
+        try:
+            line, _, planes = zlib.decompress(data).partition(b"\n")
+            if (head := json.loads(line))["version"] > SPANS_VERSION:
+                raise DataError(f"{file} is from a newer release. Upgrade board-loader.")
+            rows = np.frombuffer(planes, np.uint8).reshape(SPAN.itemsize, -1).T.copy()
+            read = Origins(rows.view(SPAN).ravel(), head["texts"], tuple(head["roots"]))
+        except (zlib.error, *BAD_JSON) as error:
+            raise _damaged(file) from error
+        return read.changed(start=np.cumsum(read.spans["start"]))
+
+
+NO_ORIGINS = Origins.of([Span(1)])  # All traces are 0.
+
+
+def runs_of(numbers: np.ndarray) -> list[tuple[int, int]]:
+    """The first and the length of each run of consecutive numbers in int (n,), which has some."""
+    starts = np.flatnonzero(np.diff(numbers, prepend=numbers[0]) != 1)
+    return list(
+        zip(numbers[starts].tolist(), np.diff(starts, append=len(numbers)).tolist(), strict=True)
+    )
+
+
+def traces_name(shard: Shard) -> str:
+    return shard.file.removesuffix(".tar") + TRACES_ENDING
+
+
+def pack_traces(traces: np.ndarray) -> bytes:
+    """Each in as few bytes as the largest needs, lowest first, and then a checksum."""
+    width = max(-(-int(traces.max()).bit_length() // 8), 1)
+    wide = traces.astype("<u4" if width <= 4 else "<u8", copy=False)
+    data = wide.view(np.uint8).reshape(len(traces), -1)[:, :width].T.tobytes()
+    return data + zlib.crc32(data).to_bytes(4, "little")
+
+
+def read_origins(root: ReadablePath, build: Build) -> Origins:
+    """`NO_ORIGINS` if the build has none."""
+    file = root / f"{build.id}/{SPANS_FILE}"
+    try:
+        return file.recheck(lambda: Origins.from_bytes(file.read(), file))
+    except MissingError:
+        return NO_ORIGINS
+
+
+def read_traces(root: ReadablePath, build: Build, shard: Shard) -> np.ndarray:
+    """int64 (positions,), for a build that has origins."""
+    if not build.is_shuffled:
+        return np.arange(shard.positions)
+    file = root / f"{build.id}/{traces_name(shard)}"
+
+    def read() -> np.ndarray:
+        data = file.read()
+        width, rest = divmod(len(data) - 4, shard.positions)
+        if rest or not 0 < width <= 8 or zlib.crc32(data[:-4]).to_bytes(4, "little") != data[-4:]:
+            raise _damaged(file)
+        traces = np.zeros((shard.positions, 8), np.uint8)
+        traces[:, :width] = np.frombuffer(data[:-4], np.uint8).reshape(width, -1).T
+        return traces.view("<i8").ravel()
+
+    return file.recheck(read)
+
+
+class Tracer:
+    """Finds the sources of a split's positions, and keeps what it read last."""
+
+    def __init__(self, split: Split) -> None:
+        self._split, root, shards = split, split.root, split.shards
+        builds = {build.id: build for build, _ in shards}
+        self._origins = functools.lru_cache(4)(lambda id: read_origins(root, builds[id]))
+        self._traces = functools.lru_cache(4)(lambda shard: read_traces(root, *shards[shard]))
+
+    def of_block(self, block: int) -> tuple[Origins, np.ndarray]:
+        """The origins of its build, and its positions' int64 traces."""
+        split, shard = self._split, self._split.shard_of(block)
+        origins, size = self._origins(split.shards[shard][0].id), split.block_sizes[block]
+        if origins is NO_ORIGINS:
+            return origins, np.zeros(size, np.int64)
+        start = split.block_firsts[block] - split.block_firsts[split.blocks_of(shard)[0]]
+        return origins, self._traces(shard)[start : start + size]
+
+    def source(self, index: int, position: Positions) -> Source | None:
+        """Of the position with this index, or None if none was recorded."""
+        block = self._split.block_of(index)
+        origins, traces = self.of_block(block)
+        trace = traces[index - self._split.block_firsts[block] :][:1]
+        (at,) = origins.find(trace)
+        if not origins.recorded[at]:
+            return None
+        span, ply = origins.spans[at], int(origins.plies(trace, position, self._split.game)[0])
+        file, *players = (origins.texts[span[name]] or None for name in TEXTS)
+        line = int(span["line"] + span["step"] * (trace[0] - span["start"]))
+        return Source(file, line or None, None if ply == UNKNOWN_PLY else ply, *players)
+
+
+def _damaged(file: object) -> DataError:
+    return DataError(f"{file} is damaged. Restore it from a copy, or repeat the conversion.")

@@ -1,0 +1,47 @@
+"""Policies as they are stored: only the moves that have weight, as whole numbers."""
+
+import numpy as np
+
+from loader.compiled import kernel
+from loader.dataset.schema import POLICY_TOTAL
+from loader.dataset.table import Arrays, Positions, index_dtype
+
+
+def policy_columns(weights: np.ndarray) -> Arrays:
+    """From (n, num_moves) counts or probabilities: none negative, and some in every row.
+
+    Each probability is kept to within 1 / POLICY_TOTAL, and each row's sum is exact.
+    """
+    count, moves, parts = _rounded(np.ascontiguousarray(weights, np.float64))
+    dtype = index_dtype(weights.shape[1])
+    return {
+        "policy_count": count.astype(dtype),
+        "policy_moves": moves.astype(dtype),
+        "policy": parts,
+    }
+
+
+def dense_policy(table: Positions, num_moves: int) -> np.ndarray:
+    """float32 (n, num_moves), with no symmetry applied."""
+    dense = np.zeros((len(table), num_moves), np.float32)
+    rows = np.repeat(np.arange(len(table)), table["policy_count"])
+    np.add.at(dense, (rows, table["policy_moves"]), table["policy"] / np.float32(POLICY_TOTAL))
+    return dense
+
+
+@kernel
+def _rounded(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    count, most = np.zeros(len(weights), np.int64), np.count_nonzero(weights)
+    moves, parts, used = np.empty(most, np.int64), np.empty(most, np.uint16), 0
+    for i in range(len(weights)):
+        largest = weights[i].max()  # Dividing by it keeps the sum finite.
+        total, running, given = (weights[i] / largest).sum(), 0.0, 0
+        for move in range(weights.shape[1]):
+            if weights[i, move]:
+                # Rounding the running sum keeps the errors from adding up.
+                running += weights[i, move] / largest
+                if part := round(running / total * POLICY_TOTAL) - given:
+                    moves[used], parts[used] = move, part
+                    given, used = given + part, used + 1
+                    count[i] += 1
+    return count, moves[:used], parts[:used]

@@ -1,0 +1,59 @@
+"""The iterator that a feed hands out."""
+
+import os
+from collections.abc import Generator, Iterator
+
+from loader.batch import Batch
+from loader.errors import UsageError, warn
+from loader.feed.cursor import Cursor
+
+
+class Iteration(Iterator[Batch]):
+    """Its two state methods are for torchdata alone.
+
+    Without workers, a StatefulDataLoader loads its state only when it is iterated, so after the
+    user's `set_epoch`. If that state is of a finished iteration, it starts a new one, which must
+    be of the epoch that the user set.
+    """
+
+    def __init__(self, batches: Generator[Batch, None, None], cursor: Cursor) -> None:
+        self._batches, self._cursor, self._exhausted = batches, cursor, False
+        self._failure, self._process = "", 0
+
+    def __next__(self) -> Batch:
+        self._process = self._process or os.getpid()
+        if self._process != os.getpid():  # It would wait for ever for threads that it lacks.
+            raise UsageError(
+                "This iteration began in another process, whose threads a fork does not copy. "
+                "Start a new one here: iterate the feed again."
+            )
+        if self._failure:  # Ending quietly would pass for the end of the epoch.
+            raise UsageError(
+                f"This iteration ended with {self._failure}. To go on from where it was, call "
+                "feed.load_state_dict(feed.state_dict()) and iterate again."
+            )
+        try:
+            return next(self._batches)
+        except StopIteration:
+            self._exhausted = True
+            raise
+        except BaseException as error:
+            self._failure = type(error).__name__
+            raise
+
+    def close(self) -> None:
+        """End the threads now. Dropping the iterator does the same."""
+        self._batches.close()
+
+    def state_dict(self) -> dict[str, bool]:
+        return {"exhausted": self._exhausted}
+
+    def load_state_dict(self, state: dict[str, bool]) -> None:
+        if state["exhausted"]:
+            self._cursor.undo_load()
+        elif self._cursor.before_load[0] > self._cursor.epoch:
+            warn(
+                "A StatefulDataLoader loads its state only when iterated, so this pass finishes "
+                f"epoch {self._cursor.epoch}, though the feed was set to epoch "
+                f"{self._cursor.before_load[0]}. Go on from the epoch in which it was saved."
+            )

@@ -1,0 +1,160 @@
+"""`Dataset`: any positions by their index, and where they came from."""
+
+import dataclasses
+import html
+from typing import Any
+
+import numpy as np
+import torch
+
+from loader.batch import Batch
+from loader.dataset.origins import Source, Tracer
+from loader.dataset.schema import HISTORY_LENGTH, Role, column
+from loader.dataset.snapshot import Snapshot
+from loader.dataset.table import Positions
+from loader.encodings import AnyEncoding, find_encoding
+from loader.encodings.base import checked_output
+from loader.errors import OutOfRangeError, UsageError, check_bool, check_int, printable
+from loader.feed.assembler import Assembler
+from loader.feed.backends import choose_backend
+from loader.feed.backends.base import TableBatcher
+from loader.feed.sources import AddedColumns
+from loader.progress import size_text
+from loader.storage import TIMEOUT, PathLike, StoreOptions, locate
+from loader.threads import OrderedMap
+
+_READS = 8  # at once
+
+
+class Dataset:
+    """One split of a dataset, for looking positions up. To train, use `Feed`.
+
+    `data[indices]` takes what `batch.index` holds: a number, a list, an array, a slice or a mask.
+    It gives a `Batch` of those positions, in that order and not augmented.
+
+    The arguments are those of `Feed`.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        split: str = "train",
+        *,
+        encoding: AnyEncoding = "planes",
+        history: int = HISTORY_LENGTH,
+        device: torch.device | str | int = "cpu",
+        dtype: torch.dtype = torch.float32,
+        legal: bool = False,
+        commit: int | None = None,
+        timeout: float = TIMEOUT,
+        retry_for: float | None = None,
+        token: str | None = None,
+    ) -> None:
+        root = locate(path, StoreOptions(timeout, retry_for, token))
+        snapshot = Snapshot.open(root, None if commit is None else check_int("commit", commit))
+        self._split, self._encoder = snapshot.split(split), find_encoding(encoding, snapshot.game)
+        self._output = checked_output(snapshot.game, device, dtype)
+        self._history = check_int("history", history, 1, HISTORY_LENGTH)
+        self._added = AddedColumns(snapshot.game, check_bool("legal", legal))
+        self._batcher: TableBatcher | None = None
+        self._tracer: Tracer | None = None
+
+    @property
+    def game(self) -> str:
+        return self._split.game.name
+
+    @property
+    def board_size(self) -> int:
+        return self._split.game.size
+
+    @property
+    def commit(self) -> int:
+        """The one that it was opened at. Later ones are not seen."""
+        return self._split.commit
+
+    @property
+    def shards(self) -> list[str]:
+        """The path or URL of each of the split's tar files, for a WebDataset pipeline."""
+        return [str(self._split.file(shard)) for shard in range(len(self._split.shards))]
+
+    def __len__(self) -> int:
+        return self._split.positions
+
+    def __getitem__(self, indices: Any) -> Batch:
+        index, split = self._checked(indices), self._split
+        if not len(index):
+            return self[0][:0]
+        order = np.argsort(index, kind="stable")
+        blocks = split.block_firsts.searchsorted(index[order], "right") - 1
+        numbers, starts = np.unique(blocks, return_index=True)
+        wanted = zip(numbers.tolist(), np.split(index[order], starts[1:]), strict=True)
+
+        def read(entry: tuple[int, np.ndarray]) -> Positions:
+            return split.read_block(entry[0]).take(entry[1] - split.block_firsts[entry[0]])
+
+        with OrderedMap(read, wanted, "read", min(_READS, len(numbers)), io=True) as tables:
+            table = Positions.concat(list(tables)).take(np.argsort(order))
+        if not self._batcher:
+            output = self._output.resolved()
+            assembler = Assembler(self._encoder.bound(output), self._added.types(split.types))
+            self._batcher = TableBatcher(
+                choose_backend(None, output.device)(assembler, self._history)
+            )
+        batch = self._batcher([(0, self._added.add(table))])
+        return dataclasses.replace(batch, index=torch.from_numpy(index).to(batch.index.device))
+
+    def source(self, index: int) -> Source:
+        """Where a position came from: its `file`, `line` and `ply`, and its players."""
+        if len(checked := self._checked(index)) != 1:
+            raise UsageError(f"source takes one index, not {len(checked)}.")
+        self._tracer = self._tracer or Tracer(self._split)
+        number = int(checked[0])
+        if not (source := self._tracer.source(number, self._split.read_position(number))):
+            raise UsageError(
+                f"{self._split.root} has no sources for position {number}: an earlier release made "
+                "it, or they were deleted. To have them, convert its files again to a new place."
+            )
+        return source
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_batcher": None, "_tracer": None}
+
+    def __repr__(self) -> str:
+        facts = (f"  {name:<11}{printable(value)}" for name, value in self._facts().items())
+        return "\n".join([f"Dataset {printable(self._split.root)}", *facts])
+
+    def _repr_html_(self) -> str:
+        rows = (
+            f"<tr><th>{name}</th><td>{html.escape(printable(value))}</td></tr>"
+            for name, value in ({"dataset": str(self._split.root)} | self._facts()).items()
+        )
+        return f"<table>{''.join(rows)}</table>"
+
+    def _facts(self) -> dict[str, str]:
+        split = self._split
+        extras = [n for n in self._added.types(split.types) if column(n).role is Role.EXTRA]
+        return {
+            "game": str(split.game),
+            "split": split.name + f", at commit {split.commit:,}" * bool(split.commit),
+            "positions": f"{split.positions:,}, in {size_text(split.bytes)}",
+            "inputs": str(self._encoder.shape(split.game)),
+            "extras": ", ".join(extras) or "none",
+        }
+
+    def _checked(self, indices: Any) -> np.ndarray:
+        """int64 (n,), with negative indices counted from the end."""
+        if isinstance(indices, slice):
+            return np.arange(*indices.indices(len(self)))
+        index = np.asarray(indices.cpu() if isinstance(indices, torch.Tensor) else indices)
+        if index.dtype == np.bool_ and index.shape == (len(self),):
+            return np.flatnonzero(index)
+        if index.ndim > 1 or (index.size and index.dtype.kind not in "iu"):
+            raise UsageError(
+                f"A dataset takes whole numbers, a slice or a full mask, not {indices!r:.60}."
+            )
+        if (outside := index[(index < -len(self)) | (index >= len(self))]).size:
+            raise OutOfRangeError(
+                f"The {self._split.name} split has {len(self):,} positions, so {outside[0]} is no "
+                "index of it."
+            )
+        return index.astype(np.int64).reshape(-1) % max(len(self), 1)
