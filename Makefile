@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test demo lint format
+.PHONY: test quick demo lint format
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+quick: lint
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not cluster'
 
 demo: .venv/.run
 	$(BIN)/board-loader demo

@@ -90,9 +90,10 @@ def s3_server():
 
 @contextlib.contextmanager
 def file_server(root, fault=lambda path: None, ranges=True, certificate=None):
-    """Serves `root` over HTTP, which is also how S3 is read. Yields the port.
+    """Serves `root` over HTTP, which is also how S3 and GCS are read. Yields the port.
 
-    fault(path) may return "503", "drop" (no answer), "cut" (half an answer) or "stall".
+    fault(path) may return "503", "drop" (no answer), "cut" (half an answer), "stall", "drip" (a
+    byte now and then), or a function that gets the request and answers it or returns "serve".
     """
     ended = threading.Event()
 
@@ -104,18 +105,27 @@ def file_server(root, fault=lambda path: None, ranges=True, certificate=None):
             pass
 
         def do_GET(self):
-            file, trouble = root / unquote(urlsplit(self.path).path)[1:], fault(self.path)
-            self.close_connection = trouble in ("drop", "cut", "stall")
+            path, trouble = unquote(urlsplit(self.path).path), fault(self.path)
+            file = root / path.rpartition("/storage/v1/b/")[2].replace("/o/", "/").lstrip("/")
+            if callable(trouble) and (trouble := trouble(self)) is None:
+                return
+            trouble = None if trouble == "serve" else trouble
+            self.close_connection = trouble in ("drop", "cut", "stall", "drip")
             if trouble == "stall":
                 ended.wait()
+            elif trouble == "drip":
+                with contextlib.suppress(OSError):
+                    self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 99999\r\n\r\n")
+                    while not ended.wait(0.05):
+                        self.wfile.write(b"x")
             elif trouble == "503" or not file.is_file():
                 self.answer(503 if trouble else 404, b"")
             elif trouble != "drop":
                 data = file.read_bytes()
-                asked = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+                asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
                 if not (asked and ranges):
                     self.answer(200, data, trouble)
-                elif part := data[int(asked[1]) : int(asked[2]) + 1]:
+                elif part := data[int(asked[1]) : int(asked[2] or len(data)) + 1]:
                     span = f"{asked[1]}-{int(asked[1]) + len(part) - 1}"
                     self.answer(206, part, trouble, f"bytes {span}/{len(data)}")
                 else:
@@ -123,8 +133,10 @@ def file_server(root, fault=lambda path: None, ranges=True, certificate=None):
 
         do_HEAD = do_GET
 
-        def answer(self, status, body, trouble=None, content_range=None):
+        def answer(self, status, body, trouble=None, content_range=None, **headers):
             self.send_response(status)
+            for name, value in headers.items():
+                self.send_header(name.replace("_", "-"), str(value))
             self.send_header("Content-Length", str(len(body)))
             if content_range:
                 self.send_header("Content-Range", content_range)

@@ -18,6 +18,8 @@ from loader.conversion import driver
 from tests.helpers import ROOT, ROWS, assert_same, cli, convert, files, wait_until, whole
 from tests.servers import BIN, free_port, torchrun
 
+pytestmark = pytest.mark.cluster
+
 
 @pytest.fixture(scope="module")
 def expected(corpus, tmp_path_factory):
@@ -160,10 +162,27 @@ exit(loader.cli.main(["convert", "{corpus}", "shards"]))"""
         assert sorted(seen) == list(range(ROWS))
 
     def test_a_submitted_training_job(self, cluster, dataset, tmp_path):
-        tiny = ["--blocks=1", "--channels=2", "--epochs=1", "--batch-size=200"]
+        tiny = ["--blocks=1", "--channels=2", "--epochs=1", "--batch-size=200", "--device=cpu"]
         done = self.submit(cluster, "-m", "jobs.train", dataset, "--out", tmp_path, *tiny)
         assert done.returncode == 0, done.stdout + done.stderr
         assert json.loads((tmp_path / "metrics.json").read_text())["positions"] == ROWS
+
+    def test_a_submitted_selfplay_job(self, cluster, tmp_path):
+        tiny = [
+            "--size=5",
+            "--simulations=2",
+            "--wait-for=100",
+            "--match-games=2",
+            "--minutes=0.01",
+        ]
+        done = self.submit(cluster, "-m", "jobs.selfplay", "--out", tmp_path, "--actors=2", *tiny)
+        assert "beats its untrained self" in done.stdout, done.stdout + done.stderr
+
+    def test_selecting_from_a_dataset(self, cluster, dataset, tmp_path):
+        options = {"where": "ply > 8", "holdout": 0.3, "dedup": "exact"}
+        loader.convert(dataset, tmp_path / "ray", **options)
+        convert(dataset, tmp_path / "plain", **options)
+        assert files(tmp_path / "ray", sources=True) == files(tmp_path / "plain", sources=True)
 
     def test_a_killed_node_changes_nothing(self, cluster, corpus, expected, tmp_path, monkeypatch):
         """The node dies holding what it has read, which Ray must make again."""

@@ -7,8 +7,15 @@ import subprocess
 import sys
 import zipfile
 
+import numpy as np
+import pytest
+
+from loader.bench import limit
+from loader.encodings.buffers import Buffers
 from tests.helpers import ROOT, ROWS, cli, job
 from tests.servers import torchrun
+
+pytestmark = pytest.mark.cluster
 
 
 def test_demo(tmp_path):
@@ -22,10 +29,28 @@ def test_bench(dataset):
     done = cli("bench", dataset, "--json", "--seconds=0.01", "--rounds=1")
     report = json.loads(done.stdout)
     rates = {name: rate["median"] for name, rate in report["rates"].items()}
-    ours, limit = rates["feed, batch 1024, 1 thread"], rates["torch.ones, batch 1024, 1 thread"]
-    assert report["ratios"]["feed / torch.ones, batch 1024, 1 thread"] == ours / limit
+    ours, limit = (
+        rates["feed, batch 1024, 1 thread"],
+        rates["streaming stores, batch 1024, 1 thread"],
+    )
+    assert report["ratios"]["feed / streaming stores, batch 1024, 1 thread"] == ours / limit
     assert (report["positions"], "stock WebDataset" in rates) == (ROWS, True)
-    assert report["limited_by"] in report["stage_nanoseconds"]
+    read, gather, encode = (1 / rates[name] for name in ("read", "gather", "Numba encoder"))
+    stages = {"read and verify": read, "shuffle and gather": gather - read, "encode": encode}
+    assert stages[report["limited_by"]] == max(stages.values())
+    assert 0 < report["operations"] <= 4
+
+
+def test_the_limit_writes_real_planes_over_the_whole_batch():
+    source, batch = (Buffers().take(shape, np.dtype("u1")) for shape in ((640,), (3, 640)))
+    source[:], batch[:] = np.random.default_rng(0).integers(1, 255, 640), 0
+    limit._repeat(source, batch, 1)
+    assert (batch == source).all()
+
+
+def test_bench_convert(tree_file):
+    done = job("bench_convert", tree_file.parent, "--rounds=1")
+    assert "× plain Python's" in done.stdout, done.stderr
 
 
 def test_peers_are_checked_and_reported_by_rank(dataset, tmp_path):

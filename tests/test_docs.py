@@ -1,36 +1,109 @@
-"""The examples in the docs, run as they stand."""
+"""The examples in the docs, run as they stand, and the reference held complete."""
 
+import dataclasses
+import inspect
+import os
+import random
 import re
+import shlex
 import subprocess
 import sys
 
 import pytest
 
 import loader
+from loader.cli import main
 from tests.helpers import ROOT, convert
 from tests.servers import torchrun
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def examples(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
+def follow(page):
+    """Run a page's commands and its Python, in order. Returns the variables that it left."""
+    scope = {}
+    for kind, text in re.findall(r"```(python|sh)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
+        if kind == "python":
+            exec(text, scope)
+        for program, *arguments in map(shlex.split, text.splitlines()) if kind == "sh" else ():
+            if program != "pip":
+                assert program == "board-loader"
+                assert main(arguments + ["--workers=0"] * (arguments[0] == "convert")) == 0
+    return scope
+
+
+def in_torchrun(page, number, tmp_path):
+    script = tmp_path / "example.py"
+    script.write_text(f"import os; os.chdir({str(tmp_path)!r})\n{examples(page)[number]}")
+    return torchrun([script], agents=1)
+
+
 @pytest.fixture
-def sizes(corpus, tmp_path, monkeypatch):
+def here(corpus, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return convert(corpus, "shards", holdout=0.3).positions
+    os.symlink(corpus, "divided")
 
 
-def test_the_readme(sizes):
-    import torch
+@pytest.fixture
+def sizes(here):
+    return convert("divided", "shards", holdout=0.3).positions
 
-    seen = []
-    layer = torch.nn.Linear(17 * 225, 225)
-    scope = {"model": lambda inputs: seen.append(len(inputs)) or layer(inputs.flatten(1))}
-    for example in examples("README.md"):
-        seen.clear()
-        exec(example.replace('"cuda"', '"cpu"'), scope)
-        assert sum(seen) >= sizes["train"]
+
+def test_the_readme(here, corpus, capsys):
+    os.makedirs("gomoku-first-move-always-win/gomoku")
+    os.symlink(corpus, "gomoku-first-move-always-win/gomoku/divided")
+    follow("README.md")
+    first, second = map(float, re.findall(r"loss ([\d.]+)", capsys.readouterr().out))
+    assert second < first
+
+
+def test_from_files_to_a_model(here):
+    scope = follow("docs/training.md")
+    assert scope["total"] == len(loader.Dataset("data", "val"))
+    assert scope["right"] > 10 * scope["total"] / 225
+
+
+def test_save_and_resume(sizes):
+    first = follow("docs/resuming.md")  # Its last checkpoint is from the middle of the last epoch.
+    second = follow("docs/resuming.md")
+    assert 0 < second["step"] < first["step"]
+    assert all(
+        a.equal(b) for a, b in zip(*(s["model"].parameters() for s in (first, second)), strict=True)
+    )
+
+
+def test_choose_and_mix_data(here, capsys):
+    os.mkdir("gomocup")
+    for number in range(30):
+        cells = random.Random(number).sample(range(225), 12)
+        moves = "".join(f"{c // 15 + 1},{c % 15 + 1},{i // 3}\n" for i, c in enumerate(cells))
+        with open(f"gomocup/0_{number}_1_1.psq", "w") as file:
+            file.write(f"Piskvorky 15x15, 11:11, 0\n{moves}A.zip\nB.zip\n-1\n1,Standard\n")
+    follow("docs/selecting.md")
+    said = capsys.readouterr().out
+    assert (said.count(" A B\n"), "30 of 100 samples" in said) == (3, True)
+    table = (ROOT / "docs/selecting.md").read_text().split("| Example |")[1].split("\n\n")[0]
+    for number, where in enumerate(re.findall(r"`([^`]+)` \|$", table, re.MULTILINE)):
+        assert convert("cup", str(number), where=f"{where} or stones == 1").left_out < 360
+    assert number == 6
+
+
+def test_selfplay(here, capsys):
+    follow("docs/selfplay.md")
+    assert "trained on 4000 samples at commit 1" in capsys.readouterr().out
+
+
+def test_live_games(sizes):
+    assert list(map(len, follow("docs/live-games.md")["games"])) == [6, 5, 4]
+
+
+def test_a_webdataset_pipeline(sizes, capsys):
+    exec(examples("docs/frameworks.md")[2], {})
+    assert f"read {sizes['train']} positions" in capsys.readouterr().out
 
 
 def test_the_encodings_page(played, tmp_path, monkeypatch):
@@ -41,17 +114,21 @@ def test_the_encodings_page(played, tmp_path, monkeypatch):
     assert scope["hidden"].shape == (256, 320)
 
 
-@pytest.mark.parametrize("number", [0, 1])
-def test_the_torchrun_recipes(sizes, tmp_path, number):
-    script = tmp_path / "recipe.py"
-    script.write_text(
-        f"import os; os.chdir({str(tmp_path)!r})\n{examples('docs/recipes.md')[number]}"
+@pytest.mark.cluster
+def test_several_nodes(sizes, tmp_path):
+    assert f"on {sizes['val']} of {sizes['val']} positions" in in_torchrun(
+        "docs/clusters.md", 0, tmp_path
     )
-    assert f"on {sizes['val']} positions" in torchrun([script], agents=1)
 
 
+@pytest.mark.cluster
+def test_the_accelerate_recipe(sizes, tmp_path):
+    assert f"on {2 * sizes['train']} positions" in in_torchrun("docs/frameworks.md", 1, tmp_path)
+
+
+@pytest.mark.cluster
 def test_the_lightning_recipe(sizes, tmp_path):
-    (tmp_path / "recipe.py").write_text(examples("docs/recipes.md")[2])
+    (tmp_path / "recipe.py").write_text(examples("docs/frameworks.md")[0])
     done = subprocess.run(
         [sys.executable, "recipe.py"], capture_output=True, text=True, timeout=200
     )
@@ -59,6 +136,7 @@ def test_the_lightning_recipe(sizes, tmp_path):
     assert "repeated" not in done.stderr
 
 
+@pytest.mark.cluster
 @pytest.mark.filterwarnings("ignore")
 def test_the_lightning_recipe_resumes(sizes):
     import lightning
@@ -66,7 +144,7 @@ def test_the_lightning_recipe_resumes(sizes):
     scope = {}
 
     def fit(checkpoint=None, batch_size=256, **options):
-        recipe = examples("docs/recipes.md")[2].replace("256", str(batch_size))
+        recipe = examples("docs/frameworks.md")[0].replace("256", str(batch_size))
         exec(recipe.partition("lightning.Trainer(")[0], scope)
 
         class Recording(scope["Model"]):
@@ -94,8 +172,59 @@ def test_the_lightning_recipe_resumes(sizes):
         assert resumed == whole_run[len(whole_run) // 2 :]
 
 
-def test_every_public_name_exists_and_is_documented():
-    text = "".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
-    for name in loader.__all__:
-        assert getattr(loader, name).__doc__
-        assert name in text
+def listed(section):
+    """The words in backticks in that section of the reference."""
+    text = (ROOT / "docs/reference.md").read_text().split(f"\n## {section}\n")[1].split("\n## ")[0]
+    return {word for code in re.findall("`([^`]+)`", text) for word in re.findall(r"[\w-]+", code)}
+
+
+def parameters(function):
+    return set(inspect.signature(function).parameters) - {"self"}
+
+
+@pytest.mark.parametrize("name", loader.__all__)
+def test_the_reference_has_every_public_name(name):
+    public = getattr(loader, name)
+    assert inspect.getdoc(public)
+    if name in ("Feed", "Batch", "Dataset", "Writer"):
+        members = {member: value for member, value in vars(public).items() if member[0] != "_"}
+        methods = filter(inspect.isfunction, members.values())
+        assert set(members).union(parameters(public), *map(parameters, methods)) <= listed(name)
+    elif name == "convert":
+        assert parameters(public) <= {word.lstrip("-").replace("-", "_") for word in listed(name)}
+    elif name == "Summary":
+        assert {field.name for field in dataclasses.fields(public)} <= listed("convert")
+    elif inspect.isfunction(public):
+        assert {name} | parameters(public) <= listed("Functions")
+    else:
+        assert name in listed("Functions") | listed("Errors")
+
+
+def test_the_reference_has_every_command_and_flag(capsys):
+    def usage(*command):
+        with pytest.raises(SystemExit):
+            main([*command, "--help"])
+        return capsys.readouterr().out
+
+    rows = (ROOT / "docs/reference.md").read_text().splitlines()
+    commands = re.findall(r"^    (\w+) ", usage(), re.MULTILINE)
+    texts = {command: usage(command).split("\n\n")[0] for command in commands}
+    assert set(re.findall(r"--[\w-]+", texts.pop("convert"))) <= listed("convert")
+    jobs = [file for file in ROOT.glob("jobs/*.py") if file.stem != "__init__"]
+    texts |= {file.stem: " ".join(re.findall(r'\("(--[\w-]+)"', file.read_text())) for file in jobs}
+    for name, text in texts.items():
+        (row,) = (row for row in rows if re.match(rf"\| `{name}\b", row))
+        assert set(re.findall(r"--[\w-]+", text)) == set(re.findall(r"--[\w-]+", row)), name
+    assert len(texts) > 15
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, _, anchor in (
+        link.partition("#") for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text())
+    ):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall("^#+ (.*)", file.read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], anchor

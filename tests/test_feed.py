@@ -3,6 +3,7 @@
 import gc
 import os
 import re
+import shutil
 import subprocess
 import sys
 import threading
@@ -192,20 +193,48 @@ batches = list(map(next, feeds))
     assert python(code, dataset) == "1\n"
 
 
-def test_memory_is_flat_and_neither_ray_nor_webdataset_is_needed(dataset):
+@pytest.mark.cluster
+@pytest.mark.parametrize("workers", [0, 1])
+def test_memory_is_flat_and_neither_ray_nor_webdataset_is_needed(dataset, workers):
     code = """
-import resource, sys
+import sys, psutil, torch
 sys.modules["ray"] = sys.modules["webdataset"] = None
 import loader
-feed = loader.Feed(sys.argv[1], 256)
-for epoch in range(150):
+feed, workers = loader.Feed(sys.argv[1], 512, augment=True), int(sys.argv[2])
+source = feed
+if workers:
+    source = torch.utils.data.DataLoader(feed, None, num_workers=workers, persistent_workers=True)
+for epoch in range(80 if workers else 400):
     feed.set_epoch(epoch)
-    for batch in feed:
+    for batch in source:
         pass
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    family = [psutil.Process(), *psutil.Process().children()]
+    print(sum(each.memory_info().rss - each.memory_info().shared for each in family))
 """
-    kilobytes = list(map(int, python(code, dataset).split()))
-    assert kilobytes[-1] - kilobytes[50] < 30_000
+    used = list(map(int, python(code, dataset, workers).split()))
+    assert min(used[-10:]) - max(used[5:10]) < 40e6
+
+
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+def test_a_resident_feed_reads_each_block_once(copy, dataset, backend):
+    options = {"augment": True, "rank": 1, "world_size": 3, "backend": backend}
+    resident, plain = (
+        loader.Feed(copy, 200, resident=True, **options),
+        loader.Feed(dataset, 200, **options),
+    )
+    for epoch in range(3):
+        resident.set_epoch(epoch)
+        plain.set_epoch(epoch)
+        assert_same(resident, plain)
+        shutil.rmtree(copy, ignore_errors=True)
+
+
+def test_a_dataset_that_does_not_fit(dataset, monkeypatch):
+    monkeypatch.setattr("loader.feed.sources.free_memory", lambda device: 50_000)
+    with pytest.raises(
+        loader.UsageError, match=r"needs .* kB of memory on cpu, and 50.0 kB is free"
+    ):
+        next(iter(loader.Feed(dataset, 4, resident=True)))
 
 
 @pytest.mark.parametrize(

@@ -8,25 +8,51 @@ from loader.encodings import ENCODINGS
 from loader.encodings.base import DTYPES
 from tests.helpers import assert_same
 
-pytestmark = pytest.mark.gpu
+# A kernel that differs from the torch backend is replaced by it, with only a warning.
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::loader.LoaderWarning")]
 
 
-def assert_same_as_cpu(path, **options):
+@pytest.fixture(params=["triton", "torch"])
+def backend(request):
+    return request.param
+
+
+def assert_same_as_cpu(path, backend, **options):
     there, here = (
-        loader.Feed(path, 257, augment=True, device=d, **options) for d in ("cuda", "cpu")
+        loader.Feed(path, 257, augment=True, **way, **options)
+        for way in ({"device": "cuda", "backend": backend}, {})
     )
     assert_same([batch.to("cpu") for batch in list(there)], here)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("channels_last", [False, True])
-def test_planes(dataset, dtype, channels_last):
-    assert_same_as_cpu(dataset, dtype=dtype, channels_last=channels_last)
+def test_planes(dataset, dtype, channels_last, backend):
+    assert_same_as_cpu(dataset, backend, dtype=dtype, channels_last=channels_last)
 
 
 @pytest.mark.parametrize("name", ENCODINGS)
-def test_every_encoding(played, name):
-    assert_same_as_cpu(played[ENCODINGS[name].game or "go"].dataset, encoding=name)
+def test_every_encoding(played, name, backend):
+    assert_same_as_cpu(
+        played[ENCODINGS[name].game or "go"].dataset, backend, encoding=name, legal=True
+    )
+
+
+def test_policies_in_a_mixture_and_resident_blocks(dataset, tmp_path, backend):
+    with loader.Writer(tmp_path, "gomoku") as writer:
+        writer.add_game(range(99), policy=[{move: 3, 224: 1} for move in range(99)])
+    assert_same_as_cpu({dataset: 2, tmp_path: 1}, backend, legal=True, resident=True)
+
+
+def test_a_graph_can_be_captured_while_the_feeds_threads_work(dataset):
+    batches = iter(loader.Feed(dataset, 64, device="cuda"))
+    inputs, graph = next(batches).inputs, torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        total = inputs.sum()
+    for batch in batches:
+        inputs.copy_(batch.inputs)
+        graph.replay()
+        assert total == batch.inputs.sum()
 
 
 def test_on_a_busy_stream_with_no_synchronisation(dataset):

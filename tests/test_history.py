@@ -4,6 +4,7 @@ import csv
 import io
 import os
 import random
+import re
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from loader.readers import File, text
 from loader.readers.events import Diagnostic, ParsedGames, Reject
 from loader.readers.records import ReadOptions
 from tests import reference
-from tests.helpers import convert, expected_samples, python, samples, whole
+from tests.helpers import cli, convert, expected_samples, python, samples, whole
 
 
 def read(lines, name):
@@ -50,6 +51,7 @@ def test_the_synthetic_corpus_equals_the_reference(dataset, games):
     assert samples(dataset) == expected_samples(games)
 
 
+@pytest.mark.cluster
 def test_the_real_rows_equal_their_known_order(real_data, tmp_path):
     sample = real_data / "divided-sample"
     with open(sample / "expected.tsv") as file:
@@ -58,8 +60,9 @@ def test_the_real_rows_equal_their_known_order(real_data, tmp_path):
     for row in rows:
         history = reference.history([reference.cell(move) for move in row["moves"].split("_")])
         expected.append((reference.planes(history, 1).tobytes(), reference.cell(row["label"])))
-    summary = convert(sample / "divided", tmp_path)
-    assert (summary.files, summary.full_history, summary.warnings) == (25, 1301, [])
+    done = cli("convert", sample / "divided", tmp_path)
+    assert re.search(r"files +25\n.*history +100.0%", done.stdout, re.DOTALL)
+    assert "warning" not in done.stderr
     for backend in ("numba", "torch"):
         fed = [
             (planes.tobytes(), move)
@@ -182,6 +185,7 @@ def test_mutated_bytes_give_a_right_answer_or_a_clear_error(data):
             assert (black, white, label) in [tuple(map(set, k[:2])) + k[2:] for k in kept]
 
 
+@pytest.mark.cluster
 def test_mutated_bytes_never_read_out_of_bounds(tmp_path):
     """The same fuzzing, with kernels compiled anew to check every index."""
     checked = {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path), "FUZZ_EXAMPLES": "1500"}

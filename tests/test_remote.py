@@ -1,10 +1,16 @@
 """Object stores and web servers, well and unwell."""
 
+import itertools
+import os
 import shutil
+import signal
+import subprocess
+import sys
 import threading
 import time
 from collections import Counter
 
+import psutil
 import pytest
 import trustme
 from torch.utils.data import DataLoader
@@ -17,6 +23,7 @@ from tests.servers import file_server, free_port, gcs_server
 URLS = {
     "http": "http://127.0.0.1:{port}/{path}",
     "s3": "s3://{path}?endpoint_override=http://127.0.0.1:{port}&anonymous=true",
+    "gs": "gs://{path}?endpoint_override=http://127.0.0.1:{port}&anonymous=true",
 }
 
 
@@ -124,3 +131,183 @@ def test_secrets_stay_out_of_errors():
         with pytest.raises(loader.LoaderError) as caught:
             feed(url, retry_for=0)
         assert "secret" not in str(caught.value)
+
+
+def answer(status, body=b"", **headers):
+    return lambda request: request.answer(status, body, **headers)
+
+
+def during(seconds, trouble):
+    """A fault that meets every read of a shard, for so long from the first."""
+    began = []
+
+    def fault(path):
+        if ".tar" in path:
+            began.append(time.monotonic())
+            return trouble if began[-1] < began[0] + seconds else None
+        return None
+
+    return fault, began
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize(
+    ("scheme", "trouble"),
+    [
+        ("http", answer(429)),
+        ("s3", answer(503, b"<Error><Code>SlowDown</Code></Error>")),
+        ("gs", "503"),
+    ],
+    ids=["http", "s3", "gs"],
+)
+def test_an_outage_is_waited_out_and_said_once(dataset, scheme, trouble):
+    with file_server(dataset.parent, during(5, trouble)[0]) as port:
+        remote = feed(URLS[scheme].format(port=port, path=dataset.name))
+        with pytest.warns(loader.LoaderWarning, match="waiting for the server") as caught:
+            assert_same(remote, feed(dataset))
+    assert len(caught) == 1
+
+
+def test_retry_after_is_honoured(dataset):
+    fault, asked = during(0.5, answer(429, Retry_After=1))
+    with file_server(dataset, fault) as port:
+        loader.Dataset(f"http://127.0.0.1:{port}")[0]
+    assert (len(asked), asked[1] - asked[0] >= 1) == (2, True)
+
+
+@pytest.mark.parametrize("scheme", URLS)
+def test_a_web_page_or_wrong_bytes_are_read_again(dataset, scheme):
+    def flipped(request):
+        first, last = map(int, request.headers["Range"].removeprefix("bytes=").split("-"))
+        size = next(dataset.rglob("train-000000.tar")).stat().st_size
+        request.answer(206, bytes(last + 1 - first), None, f"bytes {first}-{last}/{size}")
+
+    page = answer(200, b"<!DOCTYPE html><html>Log in</html>")
+    troubles = {".tar": [page, flipped], ".json": [page]}
+
+    def fault(path):
+        return next(
+            (left.pop() for ending, left in troubles.items() if ending in path and left), None
+        )
+
+    with file_server(dataset.parent, fault) as port:
+        data = loader.Dataset(URLS[scheme].format(port=port, path=dataset.name))
+        assert_same([data[0]], [loader.Dataset(dataset)[0]])
+    assert not any(troubles.values())
+
+
+@pytest.mark.parametrize(
+    ("scheme", "status", "body", "cause"),
+    [
+        ("gs", 401, b"{}", "401.*credentials"),
+        ("s3", 400, b"<Error><Code>ExpiredToken</Code></Error>", "credentials have expired"),
+        ("s3", 301, b"<Error><Code>PermanentRedirect</Code></Error>", "region"),
+        ("http", 401, b"", "token="),
+    ],
+)
+def test_a_refusal_names_its_cause(tmp_path, scheme, status, body, cause):
+    with (
+        file_server(tmp_path, lambda _: answer(status, body)) as port,
+        pytest.raises(loader.StorageError, match=cause),
+    ):
+        feed(URLS[scheme].format(port=port, path="b/data"))
+
+
+def test_connections_are_shared_by_shards(corpus, tmp_path):
+    with small_shards(shard=50):
+        convert(corpus, tmp_path / "many")
+    with file_server(tmp_path) as port:
+        list(remote := feed(URLS["gs"].format(port=port, path="many")))
+        ours = [s for s in psutil.Process().net_connections() if s.raddr and s.raddr.port == port]
+    assert 0 < len(ours) <= 17 < len(remote._sources[0].split.shards)
+
+
+@pytest.mark.parametrize("scheme", URLS)
+def test_proxies(dataset, scheme, monkeypatch):
+    """The address is a closed port, so only the proxy can have answered."""
+    with file_server(dataset.parent) as proxy:
+        url = URLS[scheme].format(port=free_port(), path=dataset.name)
+        monkeypatch.setenv("HTTP_PROXY", f"http://127.0.0.1:{proxy}")
+        assert_same([loader.Dataset(url)[5]], [loader.Dataset(dataset)[5]])
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        with pytest.raises(loader.StorageError, match="gave up"):
+            feed(url, retry_for=0)
+
+
+def test_https_goes_through_its_proxy(tmp_path, monkeypatch):
+    with file_server(tmp_path) as proxy:  # It answers CONNECT with 501.
+        monkeypatch.setenv("HTTPS_PROXY", f"http://127.0.0.1:{proxy}")
+        with pytest.raises(loader.StorageError, match=r"501.*through the proxy"):
+            feed(f"https://127.0.0.1:{free_port()}", retry_for=0)
+
+
+def test_a_hub_redirects_once_a_shard_and_alone_sees_the_token(dataset):
+    at_hub, at_store, signature = [], [], itertools.count()
+    valid_from = [0]
+
+    def redirect(request):
+        at_hub.append(request.headers["Authorization"])
+        location = f"http://127.0.0.1:{store}{request.path}?{next(signature)}"
+        request.answer(302, b"", Location=location)
+
+    def serve(request):
+        at_store.append(request.headers["Authorization"])
+        return (
+            "serve"
+            if int(request.path.partition("?")[2]) >= valid_from[0]
+            else request.answer(403, b"")
+        )
+
+    with (
+        file_server(dataset, lambda _: serve) as store,
+        file_server(dataset, lambda _: redirect) as hub,
+    ):
+        remote = feed(f"http://127.0.0.1:{hub}", token="secret")
+        assert_same(remote, feed(dataset))
+        assert len(at_hub) <= 7 < 100 < len(at_store)
+        valid_from[0] = next(signature)  # The signatures expire.
+        with pytest.warns(loader.LoaderWarning, match="repeated"):
+            assert_same(remote, feed(dataset))
+    assert (set(at_hub), set(at_store)) == ({"Bearer secret"}, {None})
+    assert "secret" not in f"{remote!r} {remote.state_dict()}"
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("scheme", URLS)
+def test_break_and_ctrl_c_return_while_a_server_drips(dataset, scheme):
+    code = """
+import signal, sys, threading, time, loader
+signal.signal(signal.SIGINT, signal.default_int_handler)
+for batch in loader.Feed(sys.argv[1], 1, shuffle=False):
+    time.sleep(0.5)
+    started = time.monotonic()
+    break
+print(time.monotonic() - started, flush=True)
+try:
+    list(loader.Feed(sys.argv[1], 500))
+except KeyboardInterrupt:
+    print(threading.active_count(), flush=True)
+"""
+    with file_server(dataset.parent, lambda path: "drip" if "000005.tar" in path else None) as port:
+        command = [sys.executable, "-c", code, URLS[scheme].format(port=port, path=dataset.name)]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+            assert float(process.stdout.readline()) < 2
+            time.sleep(1)
+            process.send_signal(signal.SIGINT)
+            started = time.monotonic()
+            assert process.stdout.readline() == b"1\n"
+            assert time.monotonic() - started < 2
+
+
+def test_a_forked_child_cannot_go_on_with_its_parents_iterator(dataset):
+    batches = iter(feed(dataset))
+    next(batches)
+    if not (child := os.fork()):
+        try:
+            next(batches)
+        except loader.UsageError:
+            os._exit(7)
+        finally:
+            os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+    assert len(list(batches)) == 11

@@ -6,16 +6,20 @@ import subprocess
 import sys
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
 from jobs import fit_othello
+from jobs.training import search
 from jobs.training.policy import Policy, cut_history
 from tests import reference
 from tests.helpers import ROOT, convert, job, wait_until, whole
 from tests.servers import torchrun
 
-TINY = ["--blocks=1", "--channels=8", "--epochs=4", "--augment"]
+pytestmark = pytest.mark.cluster
+
+TINY = ["--blocks=1", "--channels=8", "--epochs=4", "--augment", "--device=cpu"]
 
 
 def checkpoint(folder):
@@ -146,3 +150,32 @@ def test_train_breakthrough(played, tmp_path):
     counts = {name: row["positions"] for name, row in metrics(tmp_path).items()}
     undecided = int((~held_out.extras["decided"]).sum())
     assert counts == dict.fromkeys(("attacks", "perspective", "pawn count"), undecided)
+
+
+def test_selfplay_goes_on_after_a_kill(tmp_path):
+    options = [
+        "--out",
+        tmp_path,
+        "--size=5",
+        "--simulations=2",
+        "--wait-for=100",
+        "--match-games=4",
+    ]
+    with subprocess.Popen([sys.executable, "-m", "jobs.selfplay", *options], cwd=ROOT) as process:
+        file = tmp_path / "selfplay.pt"
+        wait_until(lambda: file.exists() and torch.load(file)["feed"]["epoch"])
+        family = psutil.Process(process.pid).children(recursive=True)
+        process.kill()
+    wait_until(lambda: not any(p.is_running() and p.status() != "zombie" for p in family))
+    before = torch.load(file)
+    done = job("selfplay", *options, f"--minutes={(before['seconds'] + 1) / 60}")
+    assert f"Going on from commit {before['feed']['commits'][0]}" in done.stdout, done.stderr
+    assert torch.load(file)["feed"]["epoch"] > before["feed"]["epoch"]
+    assert "beats its untrained self in" in done.stdout
+
+
+def test_the_search_finds_a_win_and_a_defence():
+    row = [0, 20, 1, 22, 2, 24, 3]  # Black has four on file a of 5×5.
+    roots = search.search(search.Network(), [row, [*row, 12]], 5, 600, None)
+    assert [int(root.visits.argmax()) for root in roots] == [4, 4]
+    assert search.result([3, 20, 4, 22, 5, 24, 6, 12, 7], 5) is None  # It would wrap round.

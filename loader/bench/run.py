@@ -158,8 +158,8 @@ def _against_torch(of: Workloads, threads: int, entries: dict[str, Entry], ratio
 
 
 def _operations(of: Workloads) -> int:
-    """On the trainer's thread, for one batch of a feed on CUDA: its launch, and torch's."""
-    counted = ["launch"]
+    """On the trainer's thread, for one batch of a feed on CUDA. Views do not count."""
+    counted: list[Any] = []
 
     class Count(TorchDispatchMode):
         def __torch_dispatch__(

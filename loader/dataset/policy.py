@@ -13,10 +13,9 @@ def policy_columns(weights: np.ndarray) -> Arrays:
     Each probability is kept to within 1 / POLICY_TOTAL, and each row's sum is exact.
     """
     count, moves, parts = _rounded(np.ascontiguousarray(weights, np.float64))
-    dtype = index_dtype(weights.shape[1])
     return {
-        "policy_count": count.astype(dtype),
-        "policy_moves": moves.astype(dtype),
+        "policy_count": count.astype(index_dtype(count.max())),
+        "policy_moves": moves.astype(index_dtype(weights.shape[1])),
         "policy": parts,
     }
 
@@ -40,8 +39,9 @@ def _rounded(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
             if weights[i, move]:
                 # Rounding the running sum keeps the errors from adding up.
                 running += weights[i, move] / largest
-                if part := round(running / total * POLICY_TOTAL) - given:
-                    moves[used], parts[used] = move, part
-                    given, used = given + part, used + 1
+                due = int(running / total * POLICY_TOTAL + 0.5)
+                if due > given:
+                    moves[used], parts[used] = move, due - given
+                    given, used = due, used + 1
                     count[i] += 1
     return count, moves[:used], parts[:used]

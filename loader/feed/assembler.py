@@ -164,7 +164,10 @@ def _unpacked(
             for byte in range(min(8, bits.shape[1] - start)):
                 word |= uint64(bits[i, uint64(start + byte)]) << uint64(8 * byte)
             word = ~word if usual else word
-            while word and (move := 8 * start + lowest_bit(word)) < moves:
+            while word:
+                move = 8 * start + lowest_bit(word)
+                if move >= moves:
+                    break
                 flags[i, uint64(move_maps[side, symmetry[i], uint64(move)])] = not usual
                 word &= word - uint64(1)
     return flags

@@ -199,7 +199,7 @@ class Feed(IterableDataset[Batch]):
 
     def __iter__(self) -> Iterator[Batch]:
         """Start the epoch again; or, once after `load_state_dict`, go on from the saved place."""
-        refuse_wrong_wrappers(self.world_size)
+        refuse_wrong_wrappers(lambda: self.world_size)
         self._agree_on_commits(or_refuse=True)
         if not get_worker_info():
             self._cursor.rewind()
@@ -218,6 +218,7 @@ class Feed(IterableDataset[Batch]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order and the symmetries. Setting the present epoch changes nothing."""
+        refuse_wrong_wrappers(lambda: self.world_size)  # Accelerate calls this before it iterates.
         self._cursor.set_epoch(check_int("epoch", epoch, 0, 2**63 - 1))
 
     def refresh(

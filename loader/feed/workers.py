@@ -10,7 +10,7 @@ import inspect
 import json
 import multiprocessing
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import IntEnum
 from types import FrameType
 from typing import Any
@@ -214,11 +214,11 @@ class SharedCursor(Cursor):
             self.saved_place = None
 
 
-def refuse_wrong_wrappers(world_size: int) -> None:
-    """Called by `Feed.__iter__`: explain the wrappers that would batch or shard it a second time.
+def refuse_wrong_wrappers(world_size: Callable[[], int]) -> None:
+    """Explain the wrappers that would batch or shard a feed a second time.
 
     Neither torch nor Accelerate tells a dataset how it is used, so this looks at the objects that
-    asked for the iterator. Should they change, users get those libraries' own errors instead.
+    are calling the feed. Should they change, users get those libraries' own errors instead.
     """
     collate = None
     for frame in _callers():
@@ -229,7 +229,7 @@ def refuse_wrong_wrappers(world_size: int) -> None:
             break  # The user's own code may make anything of the batches.
         collate = collate or getattr(asker, "collate_fn", None)
         name = type(asker).__name__
-        shards_again = name in ("DataLoaderDispatcher", "IterableDatasetShard") and world_size > 1
+        shards_again = name in ("DataLoaderDispatcher", "IterableDatasetShard") and world_size() > 1
         if shards_again or (name == "DataLoaderDispatcher" and collate is default_convert):
             raise UsageError(_ACCELERATE)
     if collate is default_collate:

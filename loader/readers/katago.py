@@ -191,7 +191,7 @@ def _positions(
         return
     rows, stones, counts, facts = rows[good], stones[good], counts[good], facts[good]
 
-    each = stones.sum(2)
+    weight, each = weight[good], stones.sum(2)
     count, dtype = each.sum(1), index_dtype(game.num_cells)
     # The order of play is unknown. The colours only have to alternate, ending with the opponent's.
     row, side, cell = np.nonzero(stones)
@@ -200,7 +200,7 @@ def _positions(
     cells[(np.cumsum(count) - count)[row] + 2 * number + (side ^ count[row] % 2)] = cell
     was_played = facts[:, _WAS_PLAYED] != 0
     columns = {
-        "count": count.astype(dtype),
+        "count": count.astype(index_dtype(count.max())),
         "cells": cells,
         "depth": np.zeros(len(rows), np.uint8),
         "move": counts.argmax(1).astype(index_dtype(game.num_moves)),
@@ -209,7 +209,7 @@ def _positions(
         "has_outcome": was_played,
         "value": value[good].clip(-1, 1).astype(np.float32),
         "has_value": np.array(True),
-        "weight": weight[good].astype(np.float32),
+        "weight": np.array(weight[0] if (weight == weight[0]).all() else weight, np.float32),
         **{extra: np.array(unknown) for extra, unknown in game.unknown_extras.items()},
     }
     keys = _game_keys(facts)

@@ -96,7 +96,7 @@ def _column_of_moves(line: str) -> str:
     games = [field for field in fields if _TWO_MOVES.match(field)]
     if not games or len(listed) == len(list(filter(None, fields))):
         return line
-    return max(games, key=lambda field: len(_HOLDS_MOVES.findall(field)))
+    return max(games, key=lambda field: len(re.findall(r"[a-z]\d", field)))
 
 
 def _source(line: int, moves: list[str], action: int) -> tuple[int, str]:
@@ -108,7 +108,9 @@ def _begins(head: Head, start: re.Pattern[str]) -> bool:
     fields = (
         head.lines if head.wanted.released else [f for n in head.lines for f in (n, *_fields(n))]
     )
-    return any(map(start.match, fields)) and not divided.has_labels(head)
+    if not any(map(start.match, fields)):
+        return False
+    return not (divided.has_labels(head) if head.wanted.released else divided.has_rows(head))
 
 
 def may_be_gomoku(head: Head) -> bool:

@@ -198,16 +198,18 @@ class _File:
         return room and not rows.looks_like_a_row(line)
 
 
-def _holds_rows(head: Head) -> bool:
+def _is_named_rows(head: Head) -> bool:
     """Under another name, rows are read only from a file that the user names."""
     if not head.named:
         return False
-    if head.wanted.released or not head.text.strip("\0 \t\r\n\ufeff"):
-        return True
+    return head.wanted.released or not head.text.strip("\0 \t\r\n\ufeff") or has_rows(head)
+
+
+def has_rows(head: Head) -> bool:
     return any(
         len(_BOARD_NUMBER.findall(line)) > parse.SIZE // 2 or _ROW_OF_MOVES.match(line.strip(' "'))
         for line in head.text.splitlines()
     )
 
 
-FORMAT = Format("the divided Gomoku dataset's rows", read, _holds_rows, endings=(ENDING,))
+FORMAT = Format("the divided Gomoku dataset's rows", read, _is_named_rows, endings=(ENDING,))

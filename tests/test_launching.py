@@ -1,0 +1,212 @@
+"""Ray and the jobs under schedulers, containers and mistakes."""
+
+import json
+import os
+import re
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+import loader
+from loader.feed import ranks
+from tests.helpers import ROOT, ROWS, cli, job, python, wait_until
+from tests.servers import free_port
+
+pytestmark = pytest.mark.cluster
+
+TINY = ["--blocks=1", "--channels=2", "--epochs=1", "--batch-size=500", "--device=cpu"]
+
+
+def refusal(done):
+    assert "Traceback" not in done.stderr, done.stderr
+    return done.returncode, done.stderr
+
+
+def with_patched_ray(patch, *arguments, **options):
+    code = f"import ray, sys, loader.cli\n{patch}\nsys.exit(loader.cli.main(sys.argv[1:]))"
+    command = [sys.executable, "-c", code, "convert", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=200, **options)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")],
+)
+def test_training_under_srun_or_mpirun_joins_a_group_or_refuses(dataset, tmp_path, names):
+    def rank(number, **more):
+        environment = os.environ | dict(zip(names, (str(number), "2"), strict=True)) | more
+        return job("train", dataset, "--out", tmp_path, *TINY, env=environment)
+
+    code, said = refusal(rank(0))
+    assert (code, "MASTER_ADDR" in said) == (2, True)
+    if "SLURM" in names[0]:
+        master = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        with ThreadPoolExecutor(2) as pool:
+            first, _ = pool.map(lambda number: rank(number, **master), range(2))
+        assert "Training on 2 × cpu" in first.stdout, first.stderr
+        assert json.loads((tmp_path / "metrics.json").read_text())["positions"] == ROWS
+
+
+def test_a_lone_feed_says_once_that_its_rank_is_from_slurm(dataset, monkeypatch):
+    ranks._warn_once.cache_clear()
+    monkeypatch.setenv("SLURM_PROCID", "1")
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        next(iter(loader.Feed(dataset, 4, world_size=1)))
+        assert not caught
+        for _ in range(2):
+            next(iter(loader.Feed(dataset, 4)))
+    assert ["rank 1 of 4" in str(each.message) for each in caught] == [True]
+
+
+def test_a_private_ray_in_an_awkward_place(tree_file, tmp_path):
+    """Under `uv run`, with a long TMPDIR, a home that cannot be written, and a CPU quota."""
+    (long := tmp_path / ("long" * 20)).mkdir()
+    (uv := tmp_path / "uv").symlink_to(sys.executable)
+    (tmp_path / "run").write_text("import subprocess, sys; sys.exit(subprocess.call(sys.argv[1:]))")
+    with open(tmp_path / "large", "wb") as large:
+        large.truncate(600 << 20)
+    code = """
+import json, sys, ray, ray._private.utils as utils, loader
+from loader.conversion import cluster
+utils._get_docker_cpus = lambda: 1.5
+with cluster.ray_runner(None) as runner:
+    spill = json.loads(ray._private.worker._global_node._config["object_spilling_config"])
+    uploaded = dict(ray.get_runtime_context().runtime_env)
+    print(runner.workers, spill["params"]["directory_path"], uploaded)
+    loader.convert(*sys.argv[1:])
+"""
+    (tmp_path / "main.py").write_text(code)
+    command = [uv, "run", sys.executable, "main.py", tree_file, tmp_path / "out"]
+    environment = os.environ | {"TMPDIR": str(long), "HOME": str(tmp_path / "large")}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    workers, spill, uploaded = done.stdout.split()
+    assert (workers, spill.startswith(str(long)), uploaded) == ("1", True, "{}")
+    assert not any(long.iterdir())
+
+
+def test_sigterm_ends_a_conversion_on_ray_tidily(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    command = [sys.executable, "-m", "loader", "convert", pipe, tmp_path / "out", "--workers=1"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as run, open(pipe, "w"):
+        family = psutil.Process(run.pid).children(recursive=True)
+        run.send_signal(signal.SIGTERM)
+        assert (run.communicate()[1], run.returncode) == ("Interrupted.\n", 130)
+    wait_until(lambda: not any(p.is_running() and p.status() != "zombie" for p in family))
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("patch", "cause"),
+    [
+        ("del ray._private.node.Node.start_api_server", "cannot start Ray .* privately"),
+        (
+            "def slow(*_, **__): raise Exception('The current node timed out during startup.')\n"
+            "ray._private.node.Node.start_raylet = slow",
+            "did not start.*timed out",
+        ),
+    ],
+    ids=["renamed", "slow"],
+)
+def test_a_ray_that_does_not_start(tree_file, tmp_path, patch, cause):
+    code, said = refusal(
+        with_patched_ray(f"import ray._private.node\n{patch}", tree_file, tmp_path)
+    )
+    assert (code, bool(re.search(f"{cause}.*--workers 0", said))) == (4, True), said
+
+
+def test_a_ray_client_address(tree_file, tmp_path):
+    address = {"RAY_ADDRESS": f"ray://127.0.0.1:{free_port()}"}
+    code, said = refusal(cli("convert", tree_file, tmp_path, env=os.environ | address))
+    assert (code, "ray job submit" in said) == (2, True)
+
+
+def test_a_cluster_that_starts_empty_and_then_lacks_the_package(tree_file, tmp_path):
+    """Its workers find a module of our name that cannot be imported."""
+    (tmp_path / "hide").mkdir()
+    (tmp_path / "hide/sitecustomize.py").write_text("import sys; sys.modules['loader'] = None")
+    code = """
+import os, sys, tempfile, threading, warnings, ray, loader
+from ray.cluster_utils import Cluster
+from jobs.training.launch import ray_workers
+warnings.showwarning = lambda message, *_: print(message, flush=True)
+os.environ["RAY_TMPDIR"] = tempfile.mkdtemp(dir="/tmp")
+os.mkdir(os.environ["RAY_TMPDIR"] + "/ray")
+cluster, small = Cluster(), {"object_store_memory": 100 << 20}
+try:
+    cluster.add_node(num_cpus=0, include_dashboard=False, **small)
+    ray.init(address=cluster.address)
+    def grow():
+        os.environ["PYTHONPATH"] = sys.argv[3]
+        own = tempfile.mkdtemp(dir=os.environ["RAY_TMPDIR"], prefix="")
+        cluster.add_node(num_cpus=1, temp_dir=own, **small)
+    threading.Timer(1, grow).start()
+    print(ray_workers(8, None))
+    try:
+        loader.convert(*sys.argv[1:3])
+    except loader.StorageError as error:
+        print(error)
+finally:
+    ray.shutdown()
+    cluster.shutdown()
+"""
+    said = python(code, tree_file, tmp_path / "out", tmp_path / "hide")
+    for part in (
+        "no node with a CPU yet",
+        "no GPU at present",
+        "8 workers need",
+        "cannot import loader",
+    ):
+        assert part in said
+
+
+def test_a_job_on_an_older_python():
+    code = "import sys; sys.version_info = (3, 10); import jobs.convert"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT)
+    code, said = refusal(done)
+    assert (code, "needs Python 3.11" in said) == (2, True)
+
+
+KERNEL = """
+import os, sys, time, numpy as np
+from loader.compiled import kernel
+@kernel
+def total(values):
+    return values.sum()
+if wait := os.environ.get("TOGETHER"):  # Both read the cache before either has written to it.
+    from numba.core import caching
+    real = caching.IndexDataCacheFile._open_for_write
+    def late(*arguments):
+        open(f"{wait}/{os.getpid()}", "w").close()
+        while len(os.listdir(wait)) < 2:
+            time.sleep(0.01)
+        return real(*arguments)
+    caching.IndexDataCacheFile._open_for_write = late
+print(*(total(np.ones(3, dtype)) for dtype in sys.argv[1:]), sum(total.stats.cache_hits.values()))
+"""
+
+
+def test_numbas_cache_survives_a_race_and_a_full_disk(tmp_path):
+    (tmp_path / "a.py").write_text(KERNEL)
+    (tmp_path / "meet").mkdir()
+
+    def run(*dtypes, limit=None, **environment):
+        command = [sys.executable, tmp_path / "a.py", *dtypes]
+        return subprocess.check_output(
+            command, env=os.environ | environment, text=True, preexec_fn=limit
+        )
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda dtype: run(dtype, TOGETHER=str(tmp_path / "meet")), ["i8", "f8"]))
+    assert run("i8", "f8") == "3 3.0 2\n"
+    shutil.rmtree(tmp_path / "__pycache__")
+    assert run("i8", limit=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))) == "3 0\n"

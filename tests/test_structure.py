@@ -1,0 +1,132 @@
+"""The layout that docs/architecture.md describes, and the small parts that all else rests on."""
+
+import ast
+import itertools
+import json
+import threading
+import time
+from functools import cached_property
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import loader
+from loader.dataset.manifest import Manifest, checksum
+from loader.feed.order import Pieces, _share
+from loader.games import GAMES, Game
+from loader.threads import OrderedMap
+from tests.helpers import ROOT
+
+BASE = {"errors", "compiled", "hashing", "threads", "progress"}
+MAY_IMPORT = {
+    "games": set(),
+    "storage": set(),
+    "batch": set(),
+    "dataset": {"games", "storage"},
+    "readers": {"games", "dataset"},
+    "notation": {"games", "dataset", "readers"},
+    "synthetic": {"games", "readers"},
+    "encodings": {"games", "dataset"},
+    "conversion": {"games", "storage", "dataset", "readers"},
+    "feed": {"games", "storage", "dataset", "encodings", "batch"},
+    "bench": {"storage", "dataset", "encodings", "feed"},
+} | {name: set() for name in BASE}
+LIBRARIES = {"ray": {"conversion"}, "torch": {"batch", "encodings", "feed", "bench"}, "jobs": set()}
+
+
+def imports(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def test_imports_point_one_way():
+    checked = 0
+    for file in (ROOT / "loader").rglob("*.py"):
+        part = file.relative_to(ROOT / "loader").parts[0].removesuffix(".py")
+        for top, *rest in imports(file) if part not in ("cli", "__init__", "__main__") else ():
+            if top == "loader" and rest:
+                assert rest[0] in MAY_IMPORT[part] | BASE | {part}, f"{file} imports {rest[0]}"
+                checked += 1
+            assert part in LIBRARIES.get(top, {part}), f"{file} imports {top}"
+    assert checked > 300
+
+
+@settings(max_examples=300)
+@given(
+    sizes=st.lists(st.integers(1, 40), min_size=1, max_size=8),
+    lanes=st.integers(1, 9),
+    batch_size=st.integers(1, 30),
+    world_size=st.integers(1, 4),
+    start=st.integers(0, 50),
+)
+def test_a_ranks_share_equals_the_plain_reference(sizes, lanes, batch_size, world_size, start):
+    total, starts, size = sum(sizes), np.cumsum([0, *sizes]), batch_size * world_size
+    line = np.array_split(np.arange(total), lanes)
+    steps = range(start % total, total, size)
+    for rank in range(world_size):
+        expected = []
+        for step in steps:
+            by_lane = sorted(range(step, step + size), key=lambda place: place % lanes)
+            for place in by_lane[rank * batch_size :][:batch_size]:
+                expected.append(line[place % lanes][place // lanes] if place < total else None)
+        found = []
+        runs = _share(*Pieces.of_steps(steps, batch_size, rank, world_size), lanes, starts)
+        for block, first, length, real in zip(*runs, strict=True):
+            assert 0 <= first < first + length <= sizes[block]
+            found += [starts[block] + row if real else None for row in range(first, first + length)]
+        assert found == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [("gomoku", 8), ("go", 8), ("othello", 8), ("breakthrough", 2)]
+)
+def test_a_games_symmetries(name, count):
+    game = GAMES[name](8)
+    for maps, size in ((game.cell_maps, 64), (game.move_maps, game.num_moves)):
+        assert len({tuple(each) for each in maps}) == count
+        assert (np.sort(maps) == np.arange(size)).all()
+
+
+def test_a_number_of_symmetries_that_cannot_be_drawn_evenly():
+    class Odd(Game):
+        name = "odd"
+        cell_maps = cached_property(lambda self: np.zeros((3, 4), np.int16))
+
+    with pytest.raises(loader.UsageError, match="1, 2, 4 or 8"):
+        Odd(2)
+
+
+def test_rewriting_a_manifest_keeps_the_keys_that_it_does_not_know(copy):
+    content = json.loads((copy / "manifest.json").read_text())
+    del content["sha256"]
+    (build,) = content["builds"]
+    for level in (content, build, build["columns"]["move"], build["splits"]["train"][0]):
+        level["later"] = [1, {"a": 2}]
+    (copy / "manifest.json").write_text(json.dumps(content | {"sha256": checksum(content)}))
+    loader.Writer(copy, "gomoku").close()
+    rewritten = json.loads((copy / "manifest.json").read_text())
+    assert rewritten == content | {name: rewritten[name] for name in ("version", "log", "sha256")}
+    assert Manifest.from_bytes((copy / "manifest.json").read_bytes(), "").log
+
+
+def test_working_ahead_keeps_the_order_its_bound_and_errors():
+    started = []
+
+    def work(number):
+        started.append(number)
+        time.sleep(0.002 * (number % 3))
+        return 1 / (20 - number)
+
+    before = threading.active_count()
+    with OrderedMap(work, itertools.count(), "test", threads=3, ahead=5) as results:
+        for number in range(20):
+            assert next(results) == 1 / (20 - number)
+            assert len(started) <= number + 1 + 5
+        with pytest.raises(ZeroDivisionError):
+            next(results)
+    assert threading.active_count() <= before

@@ -1,0 +1,198 @@
+"""Feeding from a dataset while it grows."""
+
+import itertools
+import json
+import random
+import threading
+from collections import Counter
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import loader
+from loader.dataset.snapshot import Split
+from loader.feed import sources
+from tests.helpers import TRITON, assert_same, indices
+from tests.servers import torchrun
+from tests.test_order import pair_ratio
+
+
+def grow(path, games, moves=10, size=15):
+    """One commit for each game."""
+    with loader.Writer(path, "gomoku", size, flush_positions=1) as writer:
+        for _ in range(games):
+            cells = random.sample(range(size * size), moves)
+            writer.add_game(cells, 1, policy=[{cell: 1} for cell in cells])
+
+
+def seen(feed):
+    return Counter(itertools.chain(*indices(feed)))
+
+
+def test_window_and_reuse(tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "_JOINED_POSITIONS", 25)
+    feed, total = loader.Feed(tmp_path / "run", 16, window=55, reuse=5.5), 0
+    read, real = [], Split.read_block
+    monkeypatch.setattr(Split, "read_block", lambda self, b: read.append(b) or real(self, b))
+    for epoch, games in enumerate([1, 1, 4, 1, 2, 9, 1]):
+        grow(tmp_path / "run", games)
+        total += 10 * games
+        read.clear()
+        assert (feed.refresh(), feed.epoch) == (total // 10, epoch)
+        batches = list(feed)
+        assert len(read) == min(games, 6)  # Only what is new is read.
+        counts, window = seen(batches), range(max(total - 55, 0), total)
+        assert (counts.total(), set(counts)) == (55 * games, set(window))
+        assert max(counts.values()) - min(counts.values()) <= 1
+        for batch in batches:
+            assert torch.equal(batch.inputs, loader.Dataset(tmp_path / "run")[batch.index].inputs)
+            assert torch.equal(batch.policy.argmax(1), batch.move)
+    assert sum(map(len, feed._sources[0]._kept)) < 55 + 2 * 30
+    assert (feed.refresh(), list(feed)) == (19, [])
+
+
+def test_a_window_as_a_function(tmp_path):
+    grow(tmp_path, 9)
+    feed = loader.Feed(tmp_path, 16, window=lambda total: total**0.5)
+    assert seen(feed) == Counter(range(81, 90))
+
+
+def test_a_state_names_its_commit(tmp_path):
+    def make(**options):
+        return loader.Feed(tmp_path, window=70, reuse=3, augment=True, **options)
+
+    grow(tmp_path, 6)
+    feed = make(batch_size=12)
+    feed.refresh()
+    grow(tmp_path, 4)
+    feed.refresh()
+    epoch = list(feed)
+    feed.load_state_dict(feed.state_dict() | {"place": 0, "taken": None})
+    states = [json.dumps(feed.state_dict())] + [json.dumps(feed.state_dict()) for _ in feed]
+    grow(tmp_path, 5)
+    feed.refresh()
+    following = list(feed)
+    for step in (0, 3, len(epoch)):
+        resumed = make(batch_size=12)
+        resumed.load_state_dict(json.loads(states[step]))
+        if step < len(epoch):
+            assert resumed.refresh(wait_for=10**9) == 10
+            assert_same(resumed, epoch[step:])
+        assert resumed.refresh(wait_for=50) == 15
+        assert_same(resumed, following)
+    ranks = [make(batch_size=5, rank=rank, world_size=3) for rank in range(3)]
+    for each in ranks:
+        each.load_state_dict(json.loads(states[3]))
+    assert sum(map(seen, ranks), Counter()) == seen(epoch[3:])
+
+
+def test_a_run_is_replayed_from_its_commits(tmp_path, dataset):
+    def make():
+        return loader.Feed({tmp_path / "run": 3, dataset: 1}, 32, window=45, reuse=3, augment=True)
+
+    feed, commits, batches = make(), [], []
+    for games in (3, 1, 5):
+        grow(tmp_path / "run", games)
+        commits.append(feed.refresh())
+        batches += feed
+    parts = Counter(part for batch in batches for part in batch.dataset[batch.mask].tolist())
+    assert (commits, parts) == ([3, 4, 9], {0: 270, 1: 90})
+    assert len({i for b in batches for i in b.index[b.mask & (b.dataset == 1)].tolist()}) == 90
+    again = make()
+    assert_same(
+        [batch for commit in commits for batch in (again.refresh(commit=commit), *again)[1:]],
+        batches,
+    )
+
+
+def test_a_trainer_may_start_before_the_first_game(tmp_path, capsys):
+    feed = loader.Feed(tmp_path / "run", 8, window=100)
+    with pytest.warns(loader.LoaderWarning, match="no positions yet"):
+        assert list(feed) == []
+    with pytest.raises(
+        TimeoutError, match=r"only 0 of 20 new positions in .*run \(no dataset yet\)"
+    ):
+        feed.refresh(wait_for=20, timeout=0.1)
+    assert "Waiting: 0 of 20" in capsys.readouterr().err
+    writing = threading.Timer(0.1, grow, (tmp_path / "run", 2, 10, 9))
+    writing.start()
+    assert feed.refresh(wait_for=20, timeout=30) == 2
+    assert (seen(feed), feed.input_shape) == (Counter(range(20)), (17, 9, 9))
+    writing.join()
+    with pytest.raises(loader.UsageError, match="not a dataset"):
+        loader.Feed(tmp_path / "typo", 8)
+
+
+@pytest.mark.parametrize("window", [None, 3000])
+def test_positions_of_one_game_meet_no_more_than_by_chance(tmp_path, window):
+    grow(tmp_path, 100, moves=30)
+    options = {"window": window, "world_size": 2, "commit": 100, "encoding": "cells"}
+    feeds = [loader.Feed(tmp_path, 64, rank=rank, **options) for rank in range(2)]
+    assert pair_ratio(feeds, [index // 30 for index in range(3000)]) < 1.2
+
+
+def test_several_ranks_need_a_group_or_a_commit(tmp_path):
+    grow(tmp_path, 3)
+    feed = loader.Feed(tmp_path, 4, rank=1, world_size=2)
+    for use in (iter, loader.Feed.refresh):
+        with pytest.raises(loader.UsageError, match="commit="):
+            use(feed)
+    with pytest.raises(loader.UsageError, match="no commit 4"):
+        feed.refresh(commit=4)
+    assert (feed.refresh(commit=2), seen(feed).total()) == (2, 10)
+
+
+@pytest.mark.cluster
+def test_ranks_agree_through_their_group_while_a_writer_runs(tmp_path):
+    (tmp_path / "train.py").write_text("""
+import sys, threading, time, torch, torch.distributed as dist, loader
+dist.init_process_group("gloo")
+done = threading.Event()
+def write():
+    with loader.Writer(sys.argv[1], "gomoku", flush_positions=1) as writer:
+        while not done.wait(0.01):
+            writer.add_game(range(5))
+if dist.get_rank():
+    threading.Thread(target=write).start()
+    time.sleep(0.5)
+try:
+    feed = loader.Feed(sys.argv[1], 8, window=200, encoding="cells")
+    for _ in range(4):
+        time.sleep(0.1 * dist.get_rank())
+        commit = feed.refresh(wait_for=20, timeout=60)
+        seen = torch.zeros(5 * commit)
+        for batch in feed:
+            seen.index_add_(0, batch.index, batch.mask.float())
+        dist.all_reduce(seen)
+        assert (seen[-200:] == 1).all() and not seen[:-200].any()
+finally:
+    done.set()
+sys.stdout.write(f"{commit} ")
+dist.destroy_process_group()
+""")
+    first, second = torchrun([tmp_path / "train.py"], tmp_path / "run", agents=1).split()
+    assert first == second
+
+
+def test_persistent_workers_follow_a_refresh(tmp_path):
+    grow(tmp_path, 2)
+    feed, twin = (loader.Feed(tmp_path, 8, window=30, reuse=2) for _ in "ab")
+    batches = DataLoader(feed, batch_size=None, num_workers=2, persistent_workers=True)
+    for _ in range(3):
+        grow(tmp_path, 2)
+        assert feed.refresh() == twin.refresh()
+        assert_same(batches, twin)
+
+
+@pytest.mark.filterwarnings("error::loader.LoaderWarning")
+def test_a_column_that_appears_later_and_the_triton_backend(tmp_path):
+    pytest.importorskip("triton")
+    feeds = [loader.Feed(tmp_path, 8, window=12, augment=True, **way) for way in (TRITON, {})]
+    for options in ({}, {}, {"value": [0.5] * 5}):
+        with loader.Writer(tmp_path, "gomoku", 6) as writer:
+            writer.add_game(random.sample(range(36), 5), **options)
+        assert feeds[0].refresh() == feeds[1].refresh()
+        batches = list(feeds[1])
+        assert_same([batch.to("cpu") for batch in feeds[0]], batches)
+    assert all(torch.equal(batch.has_value, batch.index >= 10) for batch in batches)

@@ -1,0 +1,368 @@
+"""Search targets, and writing games: checked, durable, and from many processes."""
+
+import json
+import multiprocessing
+import os
+import pickle
+import shutil
+import signal
+from collections import Counter
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import torch
+import webdataset
+
+import loader
+from loader.cli import main
+from loader.dataset import commits
+from loader.storage import DiskPath, NoConditionalWrites
+from loader.storage.s3 import S3Path
+from tests import reference
+from tests.helpers import (
+    ROOT,
+    TRITON,
+    assert_same,
+    convert,
+    files,
+    indices,
+    python,
+    records,
+    samples,
+    wait_until,
+    whole,
+)
+
+V1 = ROOT / "tests/fixtures/v1"
+SIZES = {"gomoku": 20, "go": 9, "othello": 8, "breakthrough": 8}
+
+
+def add_numbered(writer, number):
+    """A game of three moves whose positions all have its number as their weight."""
+    writer.add_game([0, 1, 2], weight=[number] * 3)
+
+
+def numbered_games(path):
+    counts = Counter(loader.Dataset(path)[:].weight.tolist()) if len(loader.Dataset(path)) else {}
+    assert set(counts.values()) <= {3}
+    return sorted(counts)
+
+
+def searched(path, name, moves):
+    """Write a game with a random policy over the legal moves. Returns that, and its values."""
+    random, size = np.random.default_rng(0), SIZES[name]
+    legal = loader.legal_moves([moves[:n] for n in range(len(moves))], name, size).numpy()
+    counts, values = (
+        legal * random.exponential(size=legal.shape) ** 4,
+        random.uniform(-1, 1, len(moves)),
+    )
+    with loader.Writer(path, name, size) as writer:
+        writer.add_game(moves, -1, policy=counts, value=values)
+    return torch.tensor(counts / counts.sum(1, keepdims=True)), torch.tensor(values).float()
+
+
+@pytest.mark.filterwarnings("error::loader.LoaderWarning")
+@pytest.mark.parametrize("name", SIZES)
+def test_targets_for_every_game_and_backend(played, name, tmp_path):
+    policy, values = searched(tmp_path, name, [move for *_, move in played[name].games[3][:12]])
+    plain = whole(tmp_path)
+    assert (plain.policy - policy).abs().max() < 0.0001
+    assert (plain.policy.sum(1) == 1).all()
+    assert torch.equal(plain.value, values)
+    assert torch.equal(plain.outcome, -plain.to_play.float())
+    assert (plain.has_value.all(), plain.weight.tolist()) == (True, [1] * 12)
+    assert_same([loader.collate(records(tmp_path))], [plain])
+
+    options = {"augment": True, "legal": True}
+    turned = whole(tmp_path, **options)
+    for i in range(12 * (name != "breakthrough")):
+        cells, shape = SIZES[name] ** 2, (SIZES[name],) * 2
+        images = zip(
+            *map(
+                reference.images,
+                (plain.inputs[i].numpy(), plain.policy[i, :cells].view(shape).numpy()),
+            ),
+            strict=True,
+        )
+        found = turned.inputs[i], turned.policy[i, :cells].view(shape)
+        assert any(all(map(np.array_equal, found, image)) for image in images)
+    if name == "breakthrough":
+        options["encoding"] = "breakthrough-perspective"
+        seen = whole(tmp_path, encoding=options["encoding"]).policy
+        assert torch.equal(
+            seen, plain.policy.flip(1).where(plain.to_play[:, None] == 1, plain.policy)
+        )
+        turned = whole(tmp_path, **options)
+    assert not turned.policy[~turned.legal].any()
+    assert_same([whole(tmp_path, **options, backend="torch")], [turned])
+    pytest.importorskip("triton")
+    assert_same([whole(tmp_path, **options, **TRITON).to("cpu")], [turned])
+
+
+def test_dicts_names_and_moves_that_are_history_only(tmp_path):
+    with loader.Writer(tmp_path, "go", 9) as writer:
+        policy = [None, {"pass": 1, 3: 3}, np.ones(82), {"a1": 1e-300}]
+        writer.add_game(
+            "e5 pass d4 a1", 0.6, policy=policy, value=[None, None, 9, -1], weight=[0, 0.5, 0, 2]
+        )
+    data = loader.Dataset(tmp_path)
+    batch = data[:]
+    assert (batch.move.tolist(), batch.weight.tolist()) == ([81, 0], [0.5, 2])
+    assert batch.policy[:, [0, 3, 81]].tolist() == [[0, 0.75, 0.25], [1, 0, 0]]
+    assert (batch.value.tolist(), batch.has_value.tolist()) == ([0, -1], [False, True])
+    assert batch.outcome.tolist() == pytest.approx([-0.6, -0.6])
+    assert torch.equal(batch.inputs, loader.encode_moves([["e5"], ["e5", "pass", "d4"]], "go", 9))
+    assert [data.source(i).ply for i in range(2)] == [1, 3]
+
+
+@pytest.mark.parametrize(
+    ("moves", "options", "message"),
+    [
+        ([0, 1, 0], {}, r"moves\[2\] = 0 \(a1\) is on an occupied cell"),
+        (
+            [0, 1],
+            {"policy": [{0: 1}, {0: 1, 1: 1}]},
+            r"policy\[1\], for the move a2, has weight on a1",
+        ),
+        ([0, 1], {"policy": [{0: 1}, {1: float("nan")}]}, r"policy\[1\].*NaN"),
+        ([0, 1], {"policy": [{0: 1}, {1: -1}]}, r"policy\[1\].*negative"),
+        ([0, 1], {"policy": [{0: 1}, {}]}, r"policy\[1\].*all zero"),
+        ([0, 1], {"policy": [{0: 1}, {"z9": 1}]}, r"policy\[1\] has 'z9'"),
+        ([0, 1], {"policy": [{0: 1}, np.ones(80)]}, r"policy\[1\] has the shape \(80,\)"),
+        ([0, 1], {"policy": np.ones((3, 81))}, r"shape \(3, 81\).*\(2, 81\)"),
+        ([0, 1], {"value": [0, float("nan")]}, r"value\[1\].*NaN"),
+        ([0, 1], {"value": [0, 1.5]}, r"value\[1\].*outside"),
+        ([0, 1], {"weight": [1, -1]}, r"weight\[1\]"),
+        ([0, 1], {"outcome": 2}, "outcome"),
+        ([0, 1], {"outcome": float("nan")}, "outcome"),
+    ],
+)
+def test_a_bad_game_is_named_and_loses_no_other(tmp_path, moves, options, message):
+    with loader.Writer(tmp_path, "gomoku", 9) as writer:
+        add_numbered(writer, 1)
+        with pytest.raises(loader.UsageError, match=message):
+            writer.add_game(moves, **options)
+        add_numbered(writer, 2)
+    assert numbered_games(tmp_path) == [1, 2]
+
+
+def test_show_export_and_convert_keep_targets(played, tmp_path, capsys):
+    path = tmp_path / "run"
+    searched(path, "go", [move for *_, move in played["go"].games[0][:9]])
+    batch = whole(path)
+    assert main(["show", str(path), "4", "--png", str(tmp_path / "a.png")]) == 0
+    best = loader.cell_name(batch.policy[4].argmax(), 9)
+    assert f"{best} {batch.policy[4].max():.1%}" in capsys.readouterr().out.split("The policy")[1]
+
+    assert main(["export", str(path), str(tmp_path / "a.parquet"), "--format=parquet"]) == 0
+    for row, policy in zip(
+        pq.read_table(tmp_path / "a.parquet").to_pylist(), batch.policy, strict=True
+    ):
+        assert (policy[row["policy_moves"]].tolist(), sum(row["policy"])) == (row["policy"], 1)
+    assert main(["export", str(path), str(tmp_path / "tars"), "--format=webdataset"]) == 0
+    tars = list(map(str, (tmp_path / "tars").iterdir()))
+    single = loader.collate(webdataset.WebDataset(tars, shardshuffle=False).decode())
+    convert(path, tmp_path / "shuffled")
+    converted = whole(tmp_path / "shuffled")
+    order = torch.tensor([loader.Dataset(tmp_path / "shuffled").source(i).ply for i in range(9)])
+    for name in ("inputs", "policy", "value", "has_value", "outcome"):
+        assert torch.equal(getattr(single, name), getattr(batch, name))
+        assert torch.equal(getattr(converted, name), getattr(batch, name)[order])
+
+
+@pytest.mark.parametrize(("dedup", "kept"), [("exact", 7), ("symmetry", 6)])
+def test_dedup_never_merges_rows_whose_targets_differ(tmp_path, dedup, kept):
+    same = {"policy": [None, {"b1": 1, "c1": 1}], "value": [0, 0], "weight": [0, 1]}
+    with loader.Writer(tmp_path / "run", "gomoku", 9) as writer:
+        for change in (
+            {},
+            {},
+            {"value": [0, 0.1]},
+            {"weight": [0, 2]},
+            {"policy": [None, {"b1": 2, "c1": 1}]},
+        ):
+            writer.add_game(["a2", "b1"], 1, **same | change)
+        writer.add_game(["a2", "b1"], 0.5, **same)
+        writer.add_game(
+            ["b1", "a2"], 1, **same | {"policy": [None, {"a2": 1, "a3": 1}]}
+        )  # its mirror image
+        writer.add_game(["b1", "a2"], 1, **same | {"policy": [None, {"a2": 1, "c1": 1}]})
+    assert convert(tmp_path / "run", tmp_path / "out", dedup=dedup).positions == {"train": kept}
+
+
+def test_flushing_by_size_by_time_and_at_exit_needs_neither_torch_nor_ray(tmp_path):
+    writer = loader.Writer(tmp_path, "gomoku", flush_positions=6, flush_seconds=None)
+    for number in (1, 2, 3):
+        add_numbered(writer, number)
+    assert numbered_games(tmp_path) == [1, 2]
+    with pickle.loads(pickle.dumps(writer)):  # A copy does not take the waiting game along.
+        pass
+    writer.close()
+    with pytest.raises(loader.UsageError, match="closed"):
+        add_numbered(writer, 9)
+    with loader.Writer(tmp_path, "gomoku", flush_seconds=0.05) as writer:
+        add_numbered(writer, 4)
+        wait_until(lambda: numbered_games(tmp_path) == [1, 2, 3, 4])
+    code = """import sys; sys.modules["torch"] = sys.modules["ray"] = None; import loader
+loader.Writer(sys.argv[1], "gomoku").add_game([0, 1, 2], policy=[{3: 1}] * 3, weight=[5] * 3)"""
+    python(code, tmp_path)
+    assert numbered_games(tmp_path) == [1, 2, 3, 4, 5]
+
+
+def in_forks(*functions):
+    processes = [multiprocessing.get_context("fork").Process(target=each) for each in functions]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    return [process.exitcode for process in processes]
+
+
+@pytest.mark.parametrize("start", ["nothing", "the first release's"])
+def test_a_kill_at_every_step(tmp_path, monkeypatch, start):
+    monkeypatch.setattr(commits, "SUMMARY_COMMITS", 2)
+    with loader.Writer(tmp_path / "warm", "gomoku") as writer:  # Or every fork would load kernels.
+        add_numbered(writer, 2)
+
+    def write_until_killed():
+        calls = iter(range(step))
+        for name in ("fsync", "link", "replace", "unlink", "mkdir"):
+            real = getattr(os, name)
+
+            def counted(*arguments, real=real, **keywords):
+                if next(calls, None) is None:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                return real(*arguments, **keywords)
+
+            setattr(os, name, counted)
+        writer = loader.Writer(path, "gomoku")
+        for number in (2, 3):
+            add_numbered(writer, number)
+            writer.flush()
+            (tmp_path / f"flushed-{step}-{number}").touch()
+
+    for step in range(1000):
+        path = tmp_path / str(step)
+        if start != "nothing":
+            shutil.copytree(V1 / "gomoku", path)
+        (code,) = in_forks(write_until_killed)
+        flushed = {int(file.name[-1]) for file in tmp_path.glob(f"flushed-{step}-*")}
+        if (path / "manifest.json").exists():
+            assert main(["verify", str(path)]) == 0
+        with loader.Writer(path, "gomoku") as writer:
+            add_numbered(writer, 4)
+        found = Counter(w for w in loader.Dataset(path)[:].weight.tolist() if w > 1)
+        assert set(found.values()) == {3}
+        assert flushed | {4} <= found.keys()
+        if code == 0:
+            break
+    assert (step > 25, flushed) == (True, {2, 3})
+
+
+def race(path, writers, games):
+    def write(first):
+        with loader.Writer(path, "gomoku", flush_positions=1) as writer:
+            for number in range(first, first + games):
+                add_numbered(writer, number)
+
+    assert in_forks(*(lambda n=n: write(2 + n * games) for n in range(writers))) == [0] * writers
+    found = Counter(w for w in loader.Dataset(path)[:].weight.tolist() if w > 1)
+    assert found == dict.fromkeys(range(2, 2 + writers * games), 3)
+    assert main(["verify", str(path)]) == 0
+
+
+def test_racing_writers(tmp_path):
+    race(tmp_path / "new", 4, 60)
+    assert len(list(tmp_path.rglob("*.jsonl"))) == 2
+    race(shutil.copytree(V1 / "gomoku", tmp_path / "old"), 4, 5)
+
+
+@pytest.mark.cluster
+def test_racing_writers_on_s3(s3):
+    race(f"s3://{s3.bucket()}/run", 3, 6)
+
+
+@pytest.mark.parametrize("lands", [False, True])
+def test_a_flush_that_fails_can_be_repeated(tmp_path, monkeypatch, lands):
+    def fail(file, data):
+        monkeypatch.undo()
+        if lands:  # Only the answer is lost.
+            file.create(data)
+        raise loader.StorageError("outage")
+
+    with loader.Writer(tmp_path, "gomoku") as writer:
+        add_numbered(writer, 1)
+        monkeypatch.setattr(DiskPath, "create", fail)
+        with pytest.raises(loader.StorageError, match="outage"):
+            writer.flush()
+        add_numbered(writer, 2)
+    assert numbered_games(tmp_path) == [1, 2]
+
+
+@pytest.mark.cluster
+def test_a_store_that_ignores_the_condition_is_refused(s3, monkeypatch):
+    put = S3Path._put
+    monkeypatch.setattr(S3Path, "_put", lambda self, data, writer: put(self, data, None))
+    bucket = s3.bucket(V1 / "gomoku")
+    for folder in ("new", "gomoku"):
+        with pytest.raises(NoConditionalWrites):
+            loader.Writer(f"s3://{bucket}/{folder}", "gomoku")
+    assert (s3.contents(bucket, "new"), s3.contents(bucket, "gomoku")) == ({}, files(V1 / "gomoku"))
+
+
+def test_places_that_a_writer_refuses(tmp_path):
+    (tmp_path / "notes.txt").touch()
+    with pytest.raises(loader.UsageError, match="other files"):
+        loader.Writer(tmp_path, "gomoku")
+    writer = loader.Writer(tmp_path / "run", "gomoku")
+    with pytest.raises(loader.UsageError, match="holds gomoku 15×15"):
+        loader.Writer(tmp_path / "run", "gomoku", 9)
+    add_numbered(writer, 1)
+    with pytest.raises(loader.UsageError, match="--overwrite"):
+        convert(V1 / "gomoku.txt", tmp_path / "run")
+    convert(V1 / "gomoku.txt", tmp_path / "run", overwrite=True)
+    assert files(tmp_path / "run") == files(V1 / "gomoku")
+    with pytest.raises(loader.DataError, match="replaced"):
+        writer.close()
+
+
+def test_appending_to_a_dataset_of_the_first_release(tree_file, tmp_path, capsys):
+    path = shutil.copytree(V1 / "gomoku", tmp_path / "old")
+    summary = convert(tree_file, path, append=True)
+    assert (summary.commit, summary.changed) == (1, True)
+    convert(tree_file, tmp_path / "alone")
+    assert samples(path) == samples(V1 / "gomoku") + samples(tmp_path / "alone")
+    assert json.loads((path / "manifest.json").read_text())["version"] == 2  # which that refuses
+
+    before = files(path, sources=True)
+    assert not convert(tree_file, path, append=True).changed
+    assert not convert(V1 / "gomoku.txt", path, overwrite=True).changed  # its first conversion
+    assert files(path, sources=True) == before
+
+    saved, feed = json.loads((V1 / "state.json").read_text()), loader.Feed(path, 4, seed=7)
+    feed.load_state_dict(saved["state"])
+    assert (indices(feed), feed.commit, feed.refresh()) == (saved["indices"], 0, 1)
+    main(["info", str(path), "--json"])
+    assert json.loads(capsys.readouterr().out)["positions"] == {"train": samples(path).total()}
+
+
+def test_damage_to_commits_is_never_silent(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(commits, "SUMMARY_COMMITS", 4)
+    with loader.Writer(tmp_path, "gomoku", flush_positions=1) as writer:
+        for number in range(1, 8):
+            add_numbered(writer, number)
+    (log,) = tmp_path.glob("commits-*")
+    for file in (log / "0000000006.json", next(log.glob("*.jsonl"))):
+        data = file.read_bytes()
+        for damaged in (data[:-9], data.replace(b'"positions":3', b'"positions":2'), b""):
+            file.write_bytes(damaged)
+            with pytest.raises(loader.DataError, match=file.name):
+                loader.Feed(tmp_path, 1)
+        file.write_bytes(data)
+    (log / "0000000006.json").unlink()
+    with pytest.raises(loader.DataError, match=r"0000000006\.json is missing"):
+        loader.Feed(tmp_path, 1)
+    (log / "0000000005.json").unlink()
+    assert main(["verify", str(tmp_path)]) == 3
+    assert "0000000005.json is missing" in capsys.readouterr().err
