@@ -7,4 +7,5 @@ pip:
   - lazy-loader>=0.4
   - numba>=0.61
   - numpy>=2.0
+  - psutil>=5.9
   - pyarrow>=21

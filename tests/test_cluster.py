@@ -85,6 +85,8 @@ class TestOnTwoNodes:
             def add_node(**options):
                 own = tempfile.mkdtemp(dir=temp, prefix="")
                 memory = {"object_store_memory": 200 << 20}
+                # Another test's cluster may hold the default port, and no job could be submitted.
+                options["dashboard_agent_listen_port"] = free_port()
                 return cluster.add_node(num_cpus=2, temp_dir=own, **memory, **options)
 
             try:

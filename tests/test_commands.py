@@ -59,9 +59,16 @@ def test_peers_are_checked_and_reported_by_rank(dataset, tmp_path):
     torchrun(["-m", "jobs.bench_peers"], dataset, *options, agents=1)
     report = json.loads((tmp_path / "a.json").read_text())
     assert list(report["loaders"]) == ["board-loader", "NumPy memmap, compact"]
+    assert report["limit"] > 0
     assert all(
         len(r["ranks"]) == 2 and sum(r["ranks"]) == r["rate"] for r in report["loaders"].values()
     )
+
+
+def test_bench_selfplay():
+    done = job("bench_selfplay", "--window=20000", "--commits=200")
+    assert "against a deque" in done.stdout, done.stderr
+    assert "At 200 commits" in done.stdout, done.stderr
 
 
 def test_bench_games(played):

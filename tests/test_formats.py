@@ -1,6 +1,7 @@
 """What a release stored must open in every later one. Never regenerate the fixtures."""
 
 import dataclasses
+import gzip
 import json
 import shutil
 
@@ -14,7 +15,7 @@ from loader.storage import locate
 from tests import oracles, reference
 from tests.helpers import ROOT, convert, expected_samples, files, indices, job, samples, whole
 
-V1 = ROOT / "tests/fixtures/v1"
+V1, V2 = ROOT / "tests/fixtures/v1", ROOT / "tests/fixtures/v2"
 
 
 def test_version_1_datasets():
@@ -55,6 +56,7 @@ def test_a_version_1_state():
     assert batches[0].move.tolist() == saved["moves"]
 
 
+@pytest.mark.cluster
 def test_a_version_1_checkpoint(tmp_path):
     saved = load_checkpoint(V1)
     Policy(**saved["network"]).load_state_dict(saved["model"])
@@ -69,6 +71,49 @@ def test_a_version_1_checkpoint(tmp_path):
     torch.save(saved | {"version": 2}, tmp_path / "checkpoint.pt")
     with pytest.raises(loader.DataError, match="Upgrade"):
         load_checkpoint(tmp_path)
+
+
+def test_a_version_2_dataset():
+    """The version 1 dataset, then a Writer's two games, then an appended conversion."""
+    data, before = loader.Dataset(V2 / "grown"), len(loader.Dataset(V1 / "gomoku"))
+    assert (data.commit, len(data)) == (3, before + 9)
+    assert torch.equal(data[:before].inputs, whole(V1 / "gomoku").inputs)
+    index = before
+    for game in json.loads((V2 / "games.json").read_text()):
+        for ply in filter(game["weight"].__getitem__, range(len(game["moves"]))):
+            batch, visits = data[index], game["policy"][ply]
+            assert torch.equal(batch.inputs, loader.encode_moves([game["moves"][:ply]]))
+            assert (batch.value, batch.weight) == (game["value"][ply], game["weight"][ply])
+            shares = [visits.get(str(move), 0) / sum(visits.values()) for move in range(225)]
+            assert (batch.policy[0].tolist(), data.source(index).ply) == (shares, ply)
+            index += 1
+    for index in range(before + 6, len(data)):
+        source = data.source(index)
+        assert (source.file, source.line) == ("/data/more.txt", 1)
+        assert loader.cell_name(data[index].move.item()) == ["a1", "b2", "c3"][source.ply]
+
+
+def test_a_version_2_state():
+    """This also pins the order of a mixture and of a window."""
+    saved = json.loads((V2 / "state.json").read_text())
+    parts, window = {V2 / "grown": 2, V1 / "gomoku": 1}, {V2 / "grown": 12}
+    feed = loader.Feed(parts, 4, seed=7, augment=True, window=window, reuse=3)
+    feed.load_state_dict(saved.pop("state"))
+    batches = [batch[batch.mask] for batch in feed]
+    assert {name: [getattr(b, name).tolist() for b in batches] for name in saved} == saved
+
+
+@pytest.mark.cluster
+def test_a_version_1_selfplay_checkpoint(tmp_path):
+    """Its tensors are constant, so that it compresses."""
+    shutil.copytree(V2 / "selfplay", out := tmp_path / "run")
+    (out / "selfplay.pt").write_bytes(gzip.decompress((out / "selfplay.pt.gz").read_bytes()))
+    before = torch.load(out / "selfplay.pt")
+    tiny = ["--size=5", "--simulations=2", "--wait-for=1", "--match-games=2"]
+    done = job("selfplay", "--out", out, *tiny, f"--minutes={(before['seconds'] + 0.1) / 60}")
+    assert "Going on from commit 1," in done.stdout, done.stderr
+    first, *later = json.loads((out / "curve.json").read_text())
+    assert ([first], bool(later)) == (before["curve"], True)
 
 
 def test_a_newer_dataset_is_refused(tmp_path):

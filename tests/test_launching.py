@@ -145,12 +145,13 @@ cluster, small = Cluster(), {"object_store_memory": 100 << 20}
 try:
     cluster.add_node(num_cpus=0, include_dashboard=False, **small)
     ray.init(address=cluster.address)
-    def grow():
-        os.environ["PYTHONPATH"] = sys.argv[3]
-        own = tempfile.mkdtemp(dir=os.environ["RAY_TMPDIR"], prefix="")
-        cluster.add_node(num_cpus=1, temp_dir=own, **small)
-    threading.Timer(1, grow).start()
-    print(ray_workers(8, None))
+    asking = threading.Thread(target=ray_workers, args=(8, None))
+    asking.start()
+    asking.join(1)
+    os.environ["PYTHONPATH"] = sys.argv[3]
+    own = tempfile.mkdtemp(dir=os.environ["RAY_TMPDIR"], prefix="")
+    cluster.add_node(num_cpus=1, temp_dir=own, **small)
+    asking.join()
     try:
         loader.convert(*sys.argv[1:3])
     except loader.StorageError as error:

@@ -147,7 +147,10 @@ def test_real_games_with_values(real_data, tmp_path):
         by_size.setdefault(re.search(r"SZ\[([\d:]+)\]", game)[1], []).append(game)
     plain = {
         size: np.array(
-            [len(re.findall(form, " ".join(of_size))) for form in (r";[BW]\[", r";[BW]\[\w*\]C\[\d")]
+            [
+                len(re.findall(form, " ".join(of_size)))
+                for form in (r";[BW]\[", r";[BW]\[\w*\]C\[\d")
+            ]
         )
         for size, of_size in by_size.items()
     }
