@@ -9,3 +9,5 @@ pip:
   - numpy>=2.0
   - psutil>=5.9
   - pyarrow>=21
+  - tqdm>=4.66
+  - urllib3>=2.0

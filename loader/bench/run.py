@@ -188,7 +188,10 @@ def _on_accelerator(
             torch.testing.assert_close(vars(there.to("cpu")), vars(here), rtol=0, atol=0)
         except AssertionError as error:
             raise DataError(f"Batches made on {device} differ from the CPU's: {error}") from error
-    wait = partial(torch.accelerator.synchronize, torch.device(device))
+
+    def wait() -> None:
+        torch.zeros((), device=device).item()  # Reading a value waits for any kind of device.
+
     for name, make in {
         "feed": partial(of.feed, size, device=device),
         "resident feed": partial(of.feed, size, device=device, resident=True),
