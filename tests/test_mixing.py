@@ -38,6 +38,8 @@ def drawn(batch):
 
 def steps(weights, global_batch, world_size=1, epoch=0, state=None, count=None, **options):
     """The samples of each global batch, and the state after them."""
+    parts = weights if isinstance(weights, dict) else [weights]
+    commits = {path: loader.Dataset(path).commit for path in parts}
     feeds = [
         loader.Feed(
             weights,
@@ -45,7 +47,7 @@ def steps(weights, global_batch, world_size=1, epoch=0, state=None, count=None, 
             rank=r,
             world_size=world_size,
             encoding="cells",
-            commit={},
+            commit=commits,
             **options,
         )
         for r in range(world_size)
@@ -179,7 +181,7 @@ def test_mixtures_and_states_that_cannot_work(dataset, weights):
             loader.Feed(path, 4, **options)
     state = steps(weights, 10, count=2)[1]
     for feed, bad, message in [
-        (loader.Feed(dataset, 4), state, "weights"),
+        (loader.Feed(dataset, 4), state, "weights.*in the same order"),
         (loader.Feed(weights, 4, epoch_size=99), state, "epoch_size"),
         (loader.Feed(weights, 4), state | {"taken": [20, 1, 0]}, "do not agree"),
         (loader.Feed(weights, 4), state | {"sizes": [1, 1, 10]}, "sizes"),

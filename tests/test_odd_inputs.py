@@ -301,3 +301,10 @@ def test_other_input_is_still_told_from_the_first_releases(tmp_path):
         convert(tmp_path / "a.psq", dest)
     convert(tmp_path / "a.psq", dest, overwrite=True)
     assert "opening" in whole(dest).extras
+
+
+def test_read_as_is_suggested_only_where_it_helps(tmp_path):
+    """Gomocup keeps its results in such a file, with two made-up moves for each game."""
+    (tmp_path / "a.pgn").write_text('[White "a"]\n[Black "b"]\n[Result "0-1"]\n\n1. d4 d5 0-1\n')
+    with pytest.raises(loader.DataError, match=r"is not read\. These are"):
+        convert(tmp_path / "a.pgn", tmp_path / "out")

@@ -259,3 +259,22 @@ def test_a_new_holdout_is_that_of_the_files(small, tmp_path, by):
 def test_a_dataset_cannot_be_its_own_source(copy):
     with pytest.raises(loader.UsageError, match="both a source and the destination"):
         convert(copy, copy, fraction=0.5, overwrite=True)
+
+
+@pytest.mark.parametrize("name", ["policy", "policy_moves", "policy_count", "cells", "board"])
+def test_where_refuses_a_column_that_is_not_one_number(tmp_path, name):
+    with loader.Writer(tmp_path / "run", "go", 9) as writer:
+        writer.add_game([0, 1, 2], policy=[{5: 1, 6: 1}] * 3)
+    with pytest.raises(loader.UsageError, match=f"unknown name {name}"):
+        convert(tmp_path / "run", tmp_path / "out", where=f"{name} > 0")
+
+
+def test_mistakes_are_named_by_their_cause(played, tmp_path):
+    with pytest.raises(loader.UsageError, match="a rank such as '5k'"):
+        convert(played["go"].file, tmp_path / "out", where="rank >= 5")
+    (tmp_path / "page.sgf").write_text("<!DOCTYPE html><html></html>")
+    with pytest.raises(loader.DataError, match="left out by --game"):
+        convert([played["go"].file, tmp_path / "page.sgf"], tmp_path / "out", game="gomoku")
+    loader.Writer(tmp_path / "empty", "go").close()
+    with pytest.raises(IndexError, match="has no positions"):
+        loader.Dataset(tmp_path / "empty")[:]

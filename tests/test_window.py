@@ -9,11 +9,12 @@ from collections import Counter
 import pytest
 import torch
 from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import loader
 from loader.dataset.snapshot import Split
 from loader.feed import sources
-from tests.helpers import TRITON, assert_same, indices
+from tests.helpers import TRITON, assert_same, convert, indices
 from tests.servers import torchrun
 from tests.test_order import pair_ratio
 
@@ -104,6 +105,82 @@ def test_a_run_is_replayed_from_its_commits(tmp_path, dataset):
         [batch for commit in commits for batch in (again.refresh(commit=commit), *again)[1:]],
         batches,
     )
+
+
+@pytest.mark.parametrize(("window", "named"), [(40, True), (40, False), (None, False)])
+def test_resuming_a_mixture_whose_other_part_was_appended_to(tmp_path, copy, window, named):
+    def make(named):
+        windows = {run: window} if named else window
+        return loader.Feed({run: 4, copy: 1}, 8, window=windows, reuse=4)
+
+    grow(run := tmp_path / "run", 6)
+    (feed := make(named)).refresh()
+    next(batches := iter(feed))
+    state = feed.state_dict()
+    (tmp_path / "more.txt").write_text("a1_a2\n")
+    convert(tmp_path / "more.txt", copy, append=True)
+    if not named:  # Which parts are meant is no longer plain.
+        with pytest.raises(loader.UsageError, match=rf"window=\{{'{run}': {window}\}}"):
+            make(False).load_state_dict(state)
+    (resumed := make(True)).load_state_dict(state)
+    assert_same(resumed, batches)
+    with pytest.raises(loader.UsageError, match="a commit for each part"):
+        resumed.refresh(commit={run: 6})
+
+
+@pytest.mark.parametrize("set_epoch", [False, True])
+def test_resuming_a_loop_that_refreshes_at_its_end(tmp_path, set_epoch):
+    grow(tmp_path, 4)
+    feed, resumed = (loader.Feed(tmp_path, 8, window=30, reuse=2) for _ in "ab")
+    list(feed)
+    resumed.load_state_dict(feed.state_dict())
+    assert list(resumed) == []
+    grow(tmp_path, 1)
+    for each in (feed, resumed):
+        each.set_epoch(each.epoch + set_epoch)
+        each.refresh()
+    assert_same(resumed, feed)
+
+
+def test_epochs_after_an_older_state_say_that_they_leave_out_newer_commits(tmp_path):
+    grow(tmp_path, 1)
+    state = loader.Feed(tmp_path, 8).state_dict()
+    grow(tmp_path, 2)
+    (feed := loader.Feed(tmp_path, 8)).load_state_dict(state)
+    with pytest.warns(loader.LoaderWarning, match="has grown since.*refresh"):
+        feed.set_epoch(1)
+    assert (feed.num_positions, feed.refresh(), feed.num_positions) == (10, 3, 30)
+
+
+@pytest.mark.cluster
+def test_ranks_that_differ_are_told(dataset, tmp_path):
+    grow(tmp_path / "run", 1)
+    (tmp_path / "train.py").write_text("""
+import os, sys, time, warnings, torch.distributed as dist, loader
+from loader.feed import ranks
+ranks._PATIENCE = 0.1
+early = loader.Feed(sys.argv[1], 8, seed=5)
+dist.init_process_group("gloo")
+warnings.simplefilter("always")
+warnings.showwarning = lambda message, *_: os.write(1, f"{message}\\n".encode())
+for feed in (early, loader.Feed(sys.argv[1], 8, seed=42 + dist.get_rank())):
+    iter(feed)
+dist.barrier()
+time.sleep(2 * dist.get_rank())
+loader.Feed(sys.argv[2], 8)
+dist.destroy_process_group()
+""")
+    said = torchrun([tmp_path / "train.py"], dataset, tmp_path / "run", agents=1)
+    assert (said.count("another seed"), "waits for the other ranks" in said) == (1, True)
+
+
+def test_a_stateful_dataloader_cannot_save_a_refreshed_feed(tmp_path):
+    grow(tmp_path, 4)
+    (feed := loader.Feed(tmp_path, 8, window=30)).refresh()
+    for workers in (0, 1):
+        batches = StatefulDataLoader(feed, batch_size=None, num_workers=workers)
+        with pytest.raises(loader.UsageError, match="Iterate the feed itself"):
+            next(iter(batches)), batches.state_dict()
 
 
 def test_a_trainer_may_start_before_the_first_game(tmp_path, capsys):

@@ -1,11 +1,13 @@
 """Search targets, and writing games: checked, durable, and from many processes."""
 
+import itertools
 import json
 import multiprocessing
 import os
 import pickle
 import shutil
 import signal
+import sys
 from collections import Counter
 
 import numpy as np
@@ -315,7 +317,7 @@ def test_places_that_a_writer_refuses(tmp_path):
     (tmp_path / "notes.txt").touch()
     with pytest.raises(loader.UsageError, match="other files"):
         loader.Writer(tmp_path, "gomoku")
-    writer = loader.Writer(tmp_path / "run", "gomoku")
+    writer = loader.Writer(tmp_path / "run", "gomoku", flush_seconds=None)
     with pytest.raises(loader.UsageError, match="holds gomoku 15×15"):
         loader.Writer(tmp_path / "run", "gomoku", 9)
     add_numbered(writer, 1)
@@ -325,6 +327,63 @@ def test_places_that_a_writer_refuses(tmp_path):
     assert files(tmp_path / "run") == files(V1 / "gomoku")
     with pytest.raises(loader.DataError, match="replaced"):
         writer.close()
+
+
+def test_ctrl_c_at_every_line_of_a_flush(tmp_path):
+    def interrupt(frame, event, _):
+        if not frame.f_code.co_filename.endswith(("writer.py", "commits.py")):
+            return None
+        if event == "line" and next(lines) == step:
+            raise KeyboardInterrupt
+        return interrupt
+
+    with loader.Writer(tmp_path, "gomoku", flush_seconds=None) as writer:
+        for step in itertools.count():
+            writer.add_game([step])
+            lines = itertools.count()
+            try:
+                sys.settrace(interrupt)
+                writer.flush()
+                break
+            except KeyboardInterrupt:
+                writer.flush()
+            finally:
+                sys.settrace(None)
+    assert step > 20
+    assert loader.Dataset(tmp_path)[:].move.tolist() == list(range(step + 1))
+
+
+@pytest.mark.parametrize("case", ["grown", "moved", "rotated", "other flags", "a Writer's"])
+def test_appending_never_doubles_what_is_there(tmp_path, case):
+    (source := tmp_path / "source").mkdir()
+
+    def add(*rows):
+        for row in rows:
+            if case == "a Writer's":
+                with loader.Writer(source, "gomoku") as writer:
+                    writer.add_game([row, 112])
+            else:
+                (source / f"{row}.txt").write_text(f"a{row}_h8\n")
+
+    add(1, 2)
+    convert(source, tmp_path / "run", append=True)
+    before = files(tmp_path / "run", sources=True)
+    add(*[3] * (case != "other flags"))
+    if case == "moved":
+        source = source.rename(tmp_path / "elsewhere")
+    if case == "rotated":
+        (source / "1.txt").unlink()
+    with pytest.raises(loader.UsageError, match=r"already has [12] of these"):
+        convert(source, tmp_path / "run", append=True, seed=int(case == "other flags"))
+    assert files(tmp_path / "run", sources=True) == before
+    (tmp_path / "new.txt").write_text("a1_h8\na9_h8\n")  # One game is the same by chance.
+    assert convert(tmp_path / "new.txt", tmp_path / "run", append=True).commit == 2
+
+
+def test_appending_without_the_datasets_holdout_warns(corpus, tmp_path):
+    convert(corpus, tmp_path, holdout=0.3)
+    (warning,) = convert(V1 / "gomoku.txt", tmp_path, append=True).warnings
+    assert "--holdout 0.3" in warning
 
 
 def test_appending_to_a_dataset_of_the_first_release(tree_file, tmp_path, capsys):
@@ -337,7 +396,8 @@ def test_appending_to_a_dataset_of_the_first_release(tree_file, tmp_path, capsys
 
     before = files(path, sources=True)
     assert not convert(tree_file, path, append=True).changed
-    assert not convert(V1 / "gomoku.txt", path, overwrite=True).changed  # its first conversion
+    again = convert(V1 / "gomoku.txt", path, overwrite=True)  # its first conversion
+    assert (again.changed, "commits since" in again.warnings[0]) == (False, True)
     assert files(path, sources=True) == before
 
     saved, feed = json.loads((V1 / "state.json").read_text()), loader.Feed(path, 4, seed=7)

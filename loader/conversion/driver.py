@@ -126,8 +126,9 @@ def convert(
         kept = deduplicate(runner, corpus, options, progress)
         _check_splits(kept, options, found.games)
 
-        appender = Appender(folder, corpus.game, corpus.positions, build_id) if append else None
-        if appender:
+        appender = None
+        if append:
+            appender = Appender(folder, corpus.game, corpus.positions, build_id, corpus.origins)
             _check_nodes(runner, sources, folder / MANIFEST)
         traced = build_id != untraced  # A finished conversion stays as it is.
         written = write_shards(
@@ -147,7 +148,7 @@ def convert(
         snapshot = Snapshot(folder, new_manifest(corpus.game, build, corpus.positions))
         changed = appender.commit(build) if appender else destination.publish(snapshot.manifest)
 
-    for message in found.warnings:
+    for message in (*found.warnings, *_warnings_of_growth(folder, options, append, changed)):
         warnings.warn(printable(message), LoaderWarning, stacklevel=2)
     return Summary(
         destination=str(folder),
@@ -264,6 +265,23 @@ def _check_splits(kept: Deduplication, options: BuildOptions, games: int) -> Non
                 f"one). {use} --holdout-by position."
             )
         raise UsageError(f"--holdout {options.holdout} leaves the {empty} split empty. {remedy}")
+
+
+def _warnings_of_growth(
+    folder: WritablePath, options: BuildOptions, append: bool, changed: bool
+) -> Iterator[str]:
+    manifest = read_manifest(folder)
+    if manifest.log and not (append or changed):
+        yield (
+            f"{folder} holds this very conversion, and keeps any commits since. To start afresh, "
+            "delete it or convert to a new place."
+        )
+    for build in manifest.builds if append and changed else ():
+        if (holdout := build.options.get("holdout")) and holdout != options.holdout:
+            yield (
+                f"{folder} was made with --holdout {holdout:g}. Append with the same, or copies of "
+                "held-out games go to train."
+            )
 
 
 def _build_id(found: ReadResult, options: BuildOptions) -> str:

@@ -38,6 +38,8 @@ def kept_rows(
             black, white = (origins.spans[side + kind][at] for side in ("black", "white"))
             names = Names(np.where(table["to_play"] == BLACK, black, white), origins.texts)
             return names.map(rank_number if name == "rank" else rating_number) if kind else names
+        if column(name).lengths or column(name).role is Role.INTERNAL:
+            return np.zeros(len(table))  # The driver refuses it, once it knows all the names.
         return (
             table[name] if name in table.columns else table.astype({name: ColumnType("f4")})[name]
         )

@@ -40,7 +40,7 @@ class BuildOptions:
             raise UsageError("holdout must be below 1, or nothing would be left to train on.")
         by = holdout_by if holdout else HOLDOUT_BY[0]
         if by != holdout_by:
-            message = "--holdout-by does nothing without --holdout, so there is no val split."
+            message = "--holdout-by does nothing without --holdout, so no new holdout is made."
             warnings.warn(message, LoaderWarning, stacklevel=3)
         parsed = None if where is None else Where.parse(where)
         return BuildOptions(

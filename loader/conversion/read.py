@@ -77,7 +77,7 @@ def read_sources(
             else f"No row is good. Nothing was published. Is {sources.all[0]} the right source? "
             f"What is read: {LOOKED_FOR}."
         )
-        raise DataError(*bad_rows, *doubts, verdict)
+        raise DataError(*bad_rows, *doubts, *([] if good else notes), verdict)
     if not good:
         raise DataError(*notes, no_data(sources.all))
 

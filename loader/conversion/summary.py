@@ -36,7 +36,7 @@ class Summary:
     def __str__(self) -> str:
         kept = sum(self.positions.values())
         rows = {
-            "files": f"{self.files:,}",
+            **({"files": f"{self.files:,}"} if self.files else {}),
             **count_rows(self.positions, self.counts, self.rejects_file),
             "bytes": f"{size_text(self.bytes)} in {self.shards:,} shard{'s' * (self.shards != 1)}"
             f", {self.bytes / kept:.1f} a position"

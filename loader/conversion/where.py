@@ -153,11 +153,13 @@ def _operand(node: ast.expr, other: ast.expr, values: Values) -> Any:
     negative = isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub)
     literal = node.operand if negative else node  # type: ignore[attr-defined]
     value = literal.value if isinstance(literal, ast.Constant) else None
+    name = other.id if isinstance(other, ast.Name) else ""
+    if isinstance(value, int | float) and name == "rank":
+        _refuse(node, "is no rank. Use a rank such as '5k', '3d' or '9p', or the name rating")
     if isinstance(value, int | float):
         return -float(value) if negative else float(value)
     if negative or not isinstance(value, str):
         _refuse(node, "is not a name, a number or a text")
-    name = other.id if isinstance(other, ast.Name) else ""
     if name == "player":
         return value
     if name == "rank" and not math.isnan(rank_number(value)):

@@ -62,9 +62,13 @@ class Committer:
     def __init__(self, log: WritablePath, newest: int) -> None:
         """The builds that it is given must not be among the commits up to `newest`."""
         self._log, self.newest = log, newest
+        self._last_try = "", 0  # a build's id, and `newest` before it was first tried
 
     def commit(self, build: Build) -> bool:
         """False if the build was there already, as after a try whose answer was lost."""
+        if self._last_try[0] != build.id:
+            self._last_try = build.id, self.newest
+        self.newest = self._last_try[1]  # So a repeat finds the build, wherever a try was cut off.
         while True:
             file = self._log.at(commit_file(self._log, self.newest + 1).path)
             if file.create(commit_line(self.newest + 1, build)):
@@ -72,7 +76,7 @@ class Committer:
                 return True
             others = [each.id for each in read_commits(self._log, self.newest)]
             if build.id in others:
-                return False  # `newest` stays, so that one more try finds it too.
+                return False
             self.newest += len(others)
             if not others:  # A network's disk may not show the rival's file at once.
                 time.sleep(0.05)

@@ -149,6 +149,11 @@ class Origins:
         """bool (s,): False for positions from a dataset that had no sources."""
         return (self.spans["file"] > 0) | (self.spans["ply"] != UNKNOWN_PLY)
 
+    def games(self) -> set[tuple[int, str, int]]:
+        """The key, file and line of each span that is recorded."""
+        spans = self.spans[self.recorded][["key", "file", "line"]].tolist()
+        return {(key, self.texts[file], line) for key, file, line in spans}
+
     def to_bytes(self) -> bytes:
         head = {"version": SPANS_VERSION, "texts": self.texts, "roots": self.roots}
         spans = self.changed(start=np.diff(self.spans["start"], prepend=0)).spans

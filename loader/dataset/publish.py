@@ -18,7 +18,7 @@ from loader.dataset.manifest import (
     Manifest,
     read_manifest,
 )
-from loader.dataset.origins import SPANS_FILE, TRACES_ENDING, traces_name
+from loader.dataset.origins import SPANS_FILE, TRACES_ENDING, Origins, read_origins, traces_name
 from loader.dataset.snapshot import Snapshot
 from loader.errors import DataError, MissingError, StorageError, UsageError
 from loader.games import Game
@@ -110,6 +110,8 @@ class Destination:
         with contextlib.suppress(MissingError, DataError):
             # Neither a log that it has gained nor the keys of later releases count.
             changed = dataclasses.replace(read_manifest(self.folder), log=None) != manifest
+        # `prepare` saw this very build. Its counts may differ, and no commit is dropped for that.
+        changed &= self._overwrite or not self._has_writers
         if changed:
             data = manifest.to_bytes()
             with self.claim.replacing(self.folder / MANIFEST, data):
@@ -172,12 +174,16 @@ class Destination:
 class Appender:
     """Adds one converted build to a dataset, unless it is there already."""
 
-    def __init__(self, folder: WritablePath, game: Game, positions: int, build_id: str) -> None:
+    def __init__(
+        self, folder: WritablePath, game: Game, positions: int, build_id: str, origins: Origins
+    ) -> None:
         self._committer: Committer | None = None
         found = Snapshot.open(folder) if holds_dataset(folder) else None
         if found and build_id in (build.id for build in found.builds):
             self._snapshot = found
             return
+        if found:
+            _refuse_repeats(found, origins)
         # Once there is a log, no conversion takes the new build's files for leftovers.
         manifest = open_for_commits(folder, game, lanes_for(positions))
         self._snapshot = found.reopened() if found else Snapshot(folder, manifest)
@@ -197,6 +203,21 @@ class Appender:
         with contextlib.suppress(StorageError):  # Readers can do without.
             self._committer.summarise(self._snapshot.commit)
         return added
+
+
+def _refuse_repeats(dataset: Snapshot, origins: Origins) -> None:
+    """Two sources may well share a game, but not at the same line of the same file, nor all."""
+    new = origins.games()
+    keys = {key for key, _, _ in new}
+    for build in filter(lambda build: build.is_shuffled, dataset.builds):
+        old = read_origins(dataset.root, build).games()
+        holds_all = all(key in keys for key, _, _ in old)
+        if repeats := old if holds_all else [file for _, file, _ in old & new if file]:
+            raise UsageError(
+                f"{dataset.root} already has {len(repeats):,} of these games, from another source "
+                "or with other flags, so nothing was appended. Name only the new files, or merge "
+                f"the two: board-loader convert {dataset.root} SOURCE NEW --dedup exact"
+            )
 
 
 def _check_written(folder: ReadablePath, build: Build) -> None:

@@ -15,7 +15,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Pass:
+class Traversal:
     """One iteration by one process: every `stride`-th global batch from the place `start` on."""
 
     epoch: int
@@ -58,7 +58,7 @@ class Cursor:
         """Go to where the next iteration will start."""
         self.place = self.saved_place or Place()
 
-    def begin(self, global_batch: int, end: int) -> Pass:
+    def begin(self, global_batch: int, end: int) -> Traversal:
         """Start an iteration, which uses up a saved place. No step starts at `end` or later."""
         self.rewind()
         if self._resuming:
@@ -69,11 +69,11 @@ class Cursor:
             self._begun_epoch = None
         self._resuming, self.saved_place = 0 < self.place.total < end, None
         self._warn_if_repeated()
-        return Pass(self.epoch, self.scope, self.place, self.place.total, 1, self._jumps)
+        return Traversal(self.epoch, self.scope, self.place, self.place.total, 1, self._jumps)
 
-    def advance(self, by: Pass, place: Place, steps: int, finished: bool) -> None:
+    def advance(self, by: Traversal, place: Place, steps: int, finished: bool) -> None:
         """After the iteration has handed out so many steps."""
-        if by.jumps == self._jumps:  # A pass from before a new epoch or a load no longer counts.
+        if by.jumps == self._jumps:  # One from before a new epoch or a load no longer counts.
             self.place = place
             if steps > 1:
                 self._begun_epoch = by.epoch

@@ -20,7 +20,7 @@ from loader.feed import growth, pipeline, ranks
 from loader.feed.assembler import Assembler
 from loader.feed.backends import choose_backend
 from loader.feed.backends.base import Backend, default_threads
-from loader.feed.cursor import Pass, Place
+from loader.feed.cursor import Place, Traversal
 from loader.feed.iteration import Iteration
 from loader.feed.parts import Parts, Scope, Window
 from loader.feed.sampling import Sampling
@@ -126,9 +126,12 @@ class Feed(IterableDataset[Batch]):
         if commit is not None:
             commits = self._parts.given_commits(commit, commits)
         self._cursor = SharedCursor(self._shuffle, self._parts.first_scope(commits))
+        self._ran_before = False  # whether a loaded state comes after a whole epoch
+        self._loaded_older = self._seed_compared = False
         self._parts.quotas(self._cursor.scope)
         if ranks.group_size():
             self._agree_on_commits(or_refuse=False)
+            self._compare_seeds()
 
     @property
     def game(self) -> str:
@@ -201,6 +204,7 @@ class Feed(IterableDataset[Batch]):
         """Start the epoch again; or, once after `load_state_dict`, go on from the saved place."""
         refuse_wrong_wrappers(lambda: self.world_size)
         self._agree_on_commits(or_refuse=True)
+        self._compare_seeds()
         if not get_worker_info():
             self._cursor.rewind()
             return Iteration(self._batches(None), self._cursor)
@@ -219,6 +223,12 @@ class Feed(IterableDataset[Batch]):
     def set_epoch(self, epoch: int) -> None:
         """Choose the order and the symmetries. Setting the present epoch changes nothing."""
         refuse_wrong_wrappers(lambda: self.world_size)  # Accelerate calls this before it iterates.
+        if self._loaded_older and epoch != self.epoch:
+            self._loaded_older = False
+            warn(
+                f"The dataset has grown since the state was saved, and {self!r} stays at that "
+                "state's commit. To take in the rest, call feed.refresh() in place of set_epoch."
+            )
         self._cursor.set_epoch(check_int("epoch", epoch, 0, 2**63 - 1))
 
     def refresh(
@@ -245,7 +255,7 @@ class Feed(IterableDataset[Batch]):
             return self.commit
 
         # Which commit the feed happened to open must not shape a run, or none could be replayed.
-        is_first = not (scope.refreshed or finished or (saved and saved.total))
+        is_first = not (scope.refreshed or finished or self._ran_before)
         seen = 0 if is_first else parts.positions(scope.commits)
         if commit is not None:
             commits = parts.given_commits(commit, scope.commits)
@@ -261,7 +271,7 @@ class Feed(IterableDataset[Batch]):
         else:
             fresh = max(parts.positions(commits) - seen, 0)
             self._cursor.start(self.epoch + 1, parts.next_scope(scope, self.epoch, commits, fresh))
-        self._commits_agreed = True
+        self._commits_agreed, self._loaded_older = True, False
         return self.commit
 
     def state_dict(self) -> dict[str, Any]:
@@ -272,8 +282,9 @@ class Feed(IterableDataset[Batch]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from `state` at the next iteration, at any world size and batch size."""
         epoch, scope, place = unpack_state(state, self._parts, self._identity(), self._worker())
+        self._loaded_older = sum(scope.commits) < sum(self._cursor.scope.commits)
         self._cursor.load(epoch, scope, place, of_this_worker="worker" in state)
-        self._commits_agreed = True
+        self._commits_agreed, self._ran_before = True, epoch > 0 or 0 < self._end <= place.total
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned DataLoader worker has no process group to ask.
@@ -309,6 +320,12 @@ class Feed(IterableDataset[Batch]):
             self._cursor.start(self.epoch, parts.first_scope(commits))
             self._commits_agreed = True
 
+    def _compare_seeds(self) -> None:
+        if self._shuffle and not self._seed_compared and self._has_group(or_refuse=False):
+            self._seed_compared = True
+            data = self._parts.fingerprint(self._cursor.scope.commits)
+            ranks.warn_of_another_seed(data, self._seed)
+
     @property
     def _game(self) -> Game:
         if not (game := self._parts.game):
@@ -331,7 +348,7 @@ class Feed(IterableDataset[Batch]):
         """The first place of each step."""
         return range(start, self._end, self._global_batch * stride)
 
-    def _begin(self) -> Pass:
+    def _begin(self) -> Traversal:
         return self._cursor.begin(self._global_batch, self._end)
 
     def _identity(self) -> dict[str, Any]:
@@ -377,7 +394,7 @@ class Feed(IterableDataset[Batch]):
         self._sources = [source(i, backend, self._resident) for i in range(len(parts))]
         return self._sources
 
-    def _batches(self, begun: Pass | None) -> Generator[Batch, None, None]:
+    def _batches(self, begun: Traversal | None) -> Generator[Batch, None, None]:
         this, global_batch = begun or self._begin(), self._global_batch
         steps, end = self._steps(this.start, this.stride), self._end
         if not all(this.scope.sizes):

@@ -45,7 +45,7 @@ def wait_for_positions(
             break
         names = " and ".join(
             f"{parts.parts[i].root}{'' if parts.parts[i].snapshot else ' (no dataset yet)'}"
-            for i in parts.followed
+            for i in parts.counted
         )
         progress = f"{fresh:,} of {wanted:,} new positions in {names} after {waited:.0f} s"
         if not in_time:

@@ -46,6 +46,11 @@ class Iteration(Iterator[Batch]):
         self._batches.close()
 
     def state_dict(self) -> dict[str, bool]:
+        if self._cursor.scope.refreshed:  # It would load too late for the next refresh to build on.
+            raise UsageError(
+                "A StatefulDataLoader cannot resume a feed that is refreshed. Iterate the feed "
+                "itself, and save feed.state_dict()."
+            )
         return {"exhausted": self._exhausted}
 
     def load_state_dict(self, state: dict[str, bool]) -> None:

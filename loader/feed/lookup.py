@@ -82,6 +82,8 @@ class Dataset:
 
     def __getitem__(self, indices: Any) -> Batch:
         index, split = self._checked(indices), self._split
+        if not len(self):
+            raise IndexError(f"{self!r} has no positions, so not even the columns are known.")
         if not len(index):
             return self[0][:0]
         order = np.argsort(index, kind="stable")

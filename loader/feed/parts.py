@@ -116,21 +116,24 @@ class Parts:
             raise UsageError("epoch_size and reuse both set an epoch's length. Give one of them.")
 
         self.follows = window is not None or reuse is not None
-        windows = (
-            self._by_part("window", window, list(weights)) if isinstance(window, Mapping) else None
+        named = (
+            self._by_part("window", window, list(weights)) if isinstance(window, Mapping) else {}
         )
         self.parts = [
-            Part(key, split, self.follows and (windows is None or windows[i] is not None), store)
+            Part(key, split, self.follows and (i in named or not named), store)
             for i, key in enumerate(weights)
         ]
-        growing = [part.can_grow or not self.is_mixture for part in self.parts]
-        if window is not None and not (windows or any(growing)):
-            raise UsageError("No part of this mixture can grow. Say which: window={path: size}.")
-        for i, part in enumerate(self.parts):
-            size = windows[i] if windows else window if growing[i] else None
-            part.window = size if size is None or callable(size) else check_int("window", size, 1)
-        followed = [i for i, part in enumerate(self.parts) if growing[i] or part.window]
-        self.followed = followed or list(range(len(self.parts)))  # those that a refresh looks at
+        growing = [i for i, part in enumerate(self.parts) if part.can_grow or not self.is_mixture]
+        if window is not None and not isinstance(window, Mapping):
+            if not growing:
+                raise UsageError("No part of this mixture can grow. Say which: window={path: N}.")
+            named = dict.fromkeys(growing, window)
+        for i, size in named.items():
+            is_number = size is not None and not callable(size)
+            self.parts[i].window = check_int("window", size, 1) if is_number else size
+        # A refresh looks at the first, and new positions count towards `reuse` in the second.
+        self.followed = sorted({*growing, *named}) or list(range(len(self.parts)))
+        self.counted = sorted(named) or self.followed
         self.game  # noqa: B018 - It refuses parts that differ.
 
     @property
@@ -149,15 +152,17 @@ class Parts:
         return [part.snapshot.commit if part.snapshot else 0 for part in self.parts]
 
     def given_commits(self, commit: int | Mapping[Any, int], others: list[int]) -> list[int]:
-        """From a user's `commit=`. The parts that it leaves out stay at `others`."""
+        """From a user's `commit=`. Parts that cannot grow may be left out, and stay at `others`."""
         if isinstance(commit, Mapping):
             given = self._by_part("commit", commit, [part.path for part in self.parts])
-        elif len(self.followed) == 1:
-            given = [commit if i in self.followed else None for i in range(len(self.parts))]
         else:
-            raise UsageError("This mixture needs a commit for each part: commit={path: number}.")
-        pairs = zip(given, others, strict=True)
-        return [other if one is None else check_int("commit", one) for one, other in pairs]
+            given = {self.followed[0]: commit} if len(self.followed) == 1 else {}
+        needed = {i for i, part in enumerate(self.parts) if part.can_grow}
+        if needed - given.keys() or not given:
+            raise UsageError(
+                "This mixture needs a commit for each part that can grow: commit={path: number}."
+            )
+        return [check_int("commit", given.get(i, other)) for i, other in enumerate(others)]
 
     def shown_commits(self, scope: Scope) -> Any:
         """As `given_commits` takes them."""
@@ -166,8 +171,8 @@ class Parts:
         return {self.parts[i].path: scope.commits[i] for i in self.followed}
 
     def positions(self, commits: list[int]) -> int:
-        """In the parts that a refresh looks at."""
-        return sum(self.parts[i].positions(commits[i]) for i in self.followed)
+        """In the parts that are counted."""
+        return sum(self.parts[i].positions(commits[i]) for i in self.counted)
 
     def first_scope(self, commits: list[int]) -> Scope:
         sizes = [part.size(commit) for part, commit in zip(self.parts, commits, strict=True)]
@@ -187,7 +192,7 @@ class Parts:
         if not all(scope.sizes):
             return 0
         if self._reuse:
-            share = sum(self._weights[i] for i in self.followed) / sum(self._weights)
+            share = sum(self._weights[i] for i in self.counted) / sum(self._weights)
             return round(self._reuse * scope.fresh / share)
         return self._epoch_size or sum(scope.sizes)
 
@@ -228,6 +233,7 @@ class Parts:
             "epoch_size": self._epoch_size,
             "window": windows if self.is_mixture else windows[0],
             "reuse": self._reuse,
+            "counted": self.counted if self.is_mixture and self._reuse else None,
         }
 
     def fingerprint(self, commits: list[int]) -> str:
@@ -235,8 +241,8 @@ class Parts:
         return " ".join(split.fingerprint if split and split.positions else "-" for split in splits)
 
     @staticmethod
-    def _by_part(name: str, values: Mapping[Any, Any], paths: list[Any]) -> list[Any]:
+    def _by_part(name: str, values: Mapping[Any, Any], paths: list[Any]) -> dict[int, Any]:
         by_text = {os.fspath(key): value for key, value in values.items()}
         if unknown := by_text.keys() - set(map(os.fspath, paths)):
             raise UsageError(f"{name} names {min(unknown)}, which is not a path of this feed.")
-        return [by_text.get(os.fspath(path)) for path in paths]
+        return {i: by_text[key] for i, key in enumerate(map(os.fspath, paths)) if key in by_text}

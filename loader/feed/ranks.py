@@ -1,7 +1,10 @@
 """Finding out which part of a distributed job this process is."""
 
+import contextlib
 import functools
 import os
+import threading
+from collections import Counter
 from typing import Any
 
 import torch.distributed as dist
@@ -14,6 +17,13 @@ _LAUNCHERS = (
     ("PMI_RANK", "PMI_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),  # Only srun sets this: a batch script is one process.
 )
+_PATIENCE = 30.0  # seconds
+_ABSENT = (
+    "A feed of a growing dataset waits for the other ranks, to agree on a commit. Every rank must "
+    "make it and call refresh. For a feed of one rank alone, pass world_size=1."
+)
+
+_feeds_made = Counter[str]()  # by their data
 
 
 def explicit_rank(rank: int | None, world_size: int | None) -> tuple[int, int] | None:
@@ -50,8 +60,25 @@ def group_size() -> int:
 
 def from_every_rank(value: Any) -> list[Any]:
     values = [None] * group_size()
-    dist.all_gather_object(values, value)
+    (reminder := threading.Timer(_PATIENCE, warn, [_ABSENT])).start()
+    try:
+        dist.all_gather_object(values, value)
+    finally:
+        reminder.cancel()
     return values
+
+
+def warn_of_another_seed(data: str, seed: int) -> None:
+    """`seed + rank` is a common habit. This uses the group's store, so it waits for no rank."""
+    _feeds_made[data] += 1
+    with contextlib.suppress(AttributeError, RuntimeError):  # torch does not make the store public.
+        store = dist.distributed_c10d._get_default_store()
+        first = store.compare_set(f"board-loader/{data}/{_feeds_made[data]}", "", str(seed))
+        if int(first) != seed:
+            warn(
+                f"This feed has seed {seed}, and another rank has another seed, {int(first)}. So "
+                "an epoch repeats some positions and misses others. Give all ranks the same seed."
+            )
 
 
 def warn_of_a_missing_group(rank: int, world_size: int) -> None:

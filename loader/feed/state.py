@@ -56,7 +56,7 @@ def unpack_state(
         if (list(saved) if isinstance(saved, tuple) else saved) != value:
             raise UsageError(
                 f"The state has {name} {saved!r}, but this feed has {value!r}. "
-                f"Make the feed with {name}={saved!r}."
+                f"Make the feed with {_argument(name, state, parts)}."
             )
     if "worker" in state and list(state["worker"]) != worker:
         raise UsageError(
@@ -72,6 +72,20 @@ def unpack_state(
         if sum(taken) != total:
             raise UsageError("The state's place and taken do not agree. Pass it as it was saved.")
     return check_int("The state's epoch", state["epoch"], 0, _LARGEST), scope, Place(total, taken)
+
+
+def _argument(name: str, state: Mapping[str, Any], parts: Parts) -> str:
+    """The one that gives a feed the state's value. A mixture takes its windows by path."""
+    if name == "weights":
+        return "the same parts and weights, in the same order"
+    if name not in ("window", "counted") or not isinstance(state.get("window"), list | tuple):
+        return f"{name}={state.get(name)!r}"
+    named = {
+        str(part.path): window
+        for i, (part, window) in enumerate(zip(parts.parts, state["window"], strict=False))
+        if window or i in (state.get("counted") or ())
+    }
+    return f"window={named or None}"
 
 
 def _scope(state: Mapping[str, Any], parts: Parts) -> Scope:

@@ -20,7 +20,7 @@ import torch
 from torch.utils.data import default_collate, default_convert, get_worker_info
 
 from loader.errors import UsageError
-from loader.feed.cursor import Cursor, Pass, Place
+from loader.feed.cursor import Cursor, Place, Traversal
 from loader.feed.parts import MAX_PARTS, Scope
 
 _NONE = -1
@@ -110,19 +110,19 @@ class SharedCursor(Cursor):
         super().rewind()
         self._shared[_Word.WORKERS_AHEAD] = 0
 
-    def begin(self, global_batch: int, end: int) -> Pass:
+    def begin(self, global_batch: int, end: int) -> Traversal:
         if worker := get_worker_info():
             origin, is_own = self._origin_of_worker(worker.id, worker.num_workers)
             start = origin.total + (0 if is_own else worker.id * global_batch)
             self.place = origin if start == origin.total else Place(start)
             self._warn_if_repeated()
-            return Pass(self.epoch, self.scope, origin, start, worker.num_workers, self._jumps)
+            return Traversal(self.epoch, self.scope, origin, start, worker.num_workers, self._jumps)
         was_saved, begun = self.saved_place, super().begin(global_batch, end)
         if was_saved:
             self._write_text()
         return begun
 
-    def advance(self, by: Pass, place: Place, steps: int, finished: bool) -> None:
+    def advance(self, by: Traversal, place: Place, steps: int, finished: bool) -> None:
         steps -= (_PREFETCHED - 1) * bool(get_worker_info())
         super().advance(by, place, steps, finished)
         if by.jumps == self._jumps:

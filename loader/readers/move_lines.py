@@ -114,7 +114,11 @@ def _begins(head: Head, start: re.Pattern[str]) -> bool:
 
 
 def may_be_gomoku(head: Head) -> bool:
-    return not head.wanted.read_as and _begins(head, _TWO_MOVES)
+    return not (head.wanted.read_as or _has_tags(head)) and _begins(head, _TWO_MOVES)
+
+
+def _has_tags(head: Head) -> bool:
+    return any(line.startswith("[") for line in head.lines)
 
 
 def _is_gomoku(head: Head) -> bool:
@@ -122,7 +126,7 @@ def _is_gomoku(head: Head) -> bool:
         return False
     if _begins(head, _JOINED_GOMOKU):
         return True
-    if head.wanted.released or any(line.startswith("[") for line in head.lines):
+    if head.wanted.released or _has_tags(head):
         return False
     return _begins(head, _TWO_MOVES if head.wanted.read_as else _FROM_THE_CENTRE)
 
