@@ -30,7 +30,7 @@ def batches(
         tasks = iter(lambda: list(itertools.islice(starts, -(-_TASK_SAMPLES // size))), [])
         prepared: Iterator[list[Any]] = map(prepare, tasks)
         if threads := backend.threads(threads):
-            ahead = max(threads, backend.least_ahead)
+            ahead = max(threads + 1, backend.least_ahead)  # So none idles while the caller wakes.
             prepared = OrderedMap(prepare, tasks, "batch", threads, ahead, upstream=segments)
             stack.enter_context(prepared)
         yield from map(backend.finish, itertools.chain.from_iterable(prepared))
