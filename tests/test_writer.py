@@ -131,6 +131,7 @@ def test_dicts_names_and_moves_that_are_history_only(tmp_path):
         ([0, 1], {"policy": [{0: 1}, {1: -1}]}, r"policy\[1\].*negative"),
         ([0, 1], {"policy": [{0: 1}, {}]}, r"policy\[1\].*all zero"),
         ([0, 1], {"policy": [{0: 1}, {"z9": 1}]}, r"policy\[1\] has 'z9'"),
+        ([0, 1], {"policy": [{0: 1}, {1: "many"}]}, r"policy\[1\] is not an array of numbers"),
         ([0, 1], {"policy": [{0: 1}, np.ones(80)]}, r"policy\[1\] has the shape \(80,\)"),
         ([0, 1], {"policy": np.ones((3, 81))}, r"shape \(3, 81\).*\(2, 81\)"),
         ([0, 1], {"value": [0, float("nan")]}, r"value\[1\].*NaN"),

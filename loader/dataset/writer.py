@@ -25,7 +25,7 @@ from loader.dataset.snapshot import Snapshot
 from loader.dataset.table import Positions
 from loader.errors import LoaderError, StorageError, UsageError, check_int, check_positive, warn
 from loader.games import Game
-from loader.games.moves import Moves, as_list, checked_replay, move_number, move_numbers, named_game
+from loader.games.moves import Moves, as_list, checked_replay, move_numbers, named_game
 from loader.storage import TIMEOUT, PathLike, StoreOptions, locate, require_writable
 
 _Game = tuple[Positions, Origins]
@@ -256,18 +256,34 @@ def _dense_policy(game: Game, policy: Any, count: int) -> np.ndarray:
         return _numbers("policy", policy, (count, game.num_moves))
     if len(policy) != count:
         _wrong_shape("policy", (len(policy),), (count, game.num_moves))
-    dense = np.zeros((count, game.num_moves))
+    dense, dicts = np.zeros((count, game.num_moves)), {}
     for turn, row in enumerate(policy):
         if isinstance(row, Mapping):
-            moves = move_numbers(game, list(row))
-            if (moves < 0).any():
-                wrong = next(move for move in row if move_number(game, move) < 0)
-                raise UsageError(f"policy[{turn}] has {wrong!r:.40}, which is no move in {game}.")
-            values = _numbers(f"policy[{turn}]", list(row.values()), moves.shape)
-            dense[turn] = np.bincount(moves, values, game.num_moves)
+            dicts[turn] = row
         elif row is not None:
             dense[turn] = _numbers(f"policy[{turn}]", row, (game.num_moves,))
+    if dicts:
+        _add_dicts(dense, game, dicts)
     return dense
+
+
+def _add_dicts(dense: np.ndarray, game: Game, dicts: dict[int, Mapping[Any, Any]]) -> None:
+    """All turns at once, since NumPy's cost for each call would double a writer's time."""
+    turns = np.repeat(list(dicts), [len(row) for row in dicts.values()])
+    keys = [move for row in dicts.values() for move in row]
+    moves = move_numbers(game, keys)
+    if (moves < 0).any():
+        at = int((moves < 0).argmax())
+        raise UsageError(f"policy[{turns[at]}] has {keys[at]!r:.40}, which is no move in {game}.")
+    try:
+        counts = _numbers(
+            "policy", [n for row in dicts.values() for n in row.values()], moves.shape
+        )
+    except UsageError:
+        for turn, row in dicts.items():  # Name the turn that is at fault.
+            _numbers(f"policy[{turn}]", list(row.values()), (len(row),))
+        raise
+    np.add.at(dense, (turns, moves), counts)
 
 
 def _numbers(name: str, values: Any, shape: tuple[int, ...]) -> np.ndarray:
