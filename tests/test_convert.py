@@ -166,7 +166,7 @@ def test_info(corpus, tmp_path):
 def test_work_is_shared_out_by_bytes():
     sizes = [170] * 3000 + [2 << 20] * 100 + [2 << 30]
     items = [Item(0, f"{number:04d}", size) for number, size in enumerate(sizes)]
-    first, *others = split_into_tasks(items, workers=4)
+    first, *others = (list(run) for run, _ in split_into_tasks(items, workers=4))
     assert first == items[-1:]
     assert [item for run in others for item in run] == items[:-1]
     weights = [sum(item.weight for item in run) for run in others[:-1]]

@@ -41,12 +41,8 @@ def read_sources(
 ) -> ReadResult:
     datasets = open_datasets(sources.datasets, wanted, options)
     calls = datasets.calls + [
-        Call(
-            read_items,
-            (sources.folders, run, wanted, options, max_bad == 0),
-            weight=sum(item.weight for item in run),
-        )
-        for run in split_into_tasks(sources.items, runner.workers)
+        Call(read_items, (sources.folders, run, wanted, options, max_bad == 0), weight=weight)
+        for run, weight in split_into_tasks(sources.items, runner.workers)
     ]
     results = run_all(runner, calls, "reading", shown)
     stats: list[ReadStats] = [result.returned for result in results]

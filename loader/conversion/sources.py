@@ -121,14 +121,16 @@ def no_data(sources: Sequence[ReadablePath]) -> DataError:
     )
 
 
-def split_into_tasks(items: Sequence[Item], workers: int) -> list[list[Item]]:
-    """Runs of items of about equal weight, the heaviest first so that none starts last."""
-    total = sum(item.weight for item in items)
-    target = min(_TASK_BYTES, max(total // (4 * max(workers, 1)), 1 << 18))
+def split_into_tasks(items: Sequence[Item], workers: int) -> list[tuple[tuple[Item, ...], int]]:
+    """Runs of items with their weights, about equal, the heaviest first so that none starts last.
+
+    A run is a tuple, which Ray pickles whole. It would go through a list item by item.
+    """
+    each = [item.weight for item in items]
+    target = min(_TASK_BYTES, max(sum(each) // (4 * max(workers, 1)), 1 << 18))
     runs: list[list[Item]] = []
     weights: list[int] = []
-    for item in items:
-        weight = item.weight
+    for item, weight in zip(items, each, strict=True):
         if not runs or weights[-1] + weight > target:
             runs.append([])
             weights.append(0)
@@ -136,7 +138,7 @@ def split_into_tasks(items: Sequence[Item], workers: int) -> list[list[Item]]:
         weights[-1] += weight
     # Only runs of one oversized file move, so that reports stay close to the order of paths.
     order = sorted(range(len(runs)), key=lambda run: -max(weights[run], target))
-    return [runs[run] for run in order]
+    return [(tuple(runs[run]), weights[run]) for run in order]
 
 
 def _found(folder: WritablePath, passed_over: Counter[str], released: bool) -> list[Listed]:
