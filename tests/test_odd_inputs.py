@@ -204,10 +204,10 @@ def understated_zip():
 
 
 LARGE = {
-    "quotes.pgn": (lambda: b'[Event "a"]\n[Black ' + b'"' * 2000 + b"\n1. f5 d6 *\n", "2"),
-    "spaces.txt": (lambda: b"f5d6c3" + b" " * 60_000 + b"d3\n", "4"),
-    "tabs.psq": (lambda: PSQ.encode() + b"1" + b"\t" * 60_000 + b"?\n", "3"),
-    "spaces.pgn": (lambda: b'[Event "a"]\n1. f5 d6\n[A "' + b" " * 60_000 + b"x\n", "2"),
+    "quotes.pgn": (lambda: b'[Event "a"]\n[Black ' + b'"' * 2000 + b"\n1. f5 d6 *\n", "No row is"),
+    "spaces.txt": (lambda: b"f5d6c3" + b" " * 60_000 + b"d3\n", "kept 4."),
+    "tabs.psq": (lambda: PSQ.encode() + b"1" + b"\t" * 60_000 + b"?\n", "kept 3."),
+    "spaces.pgn": (lambda: b'[Event "a"]\n1. f5 d6\n[A "' + b" " * 60_000 + b"x\n", "kept 2."),
     "understated.zip": (understated_zip, "damaged"),
     "stones.sgf": (lambda: b"(" + b";AB[aa:ss]" * 200_000 + b")", "limit of 10,000 moves"),
     "passes.sgf.gz": (lambda: gzip.compress(b"(" + b";B[]" * 4_000_000 + b")"), "1,000,000 nodes"),
@@ -218,7 +218,8 @@ import json, sys, warnings, loader
 warnings.simplefilter("ignore")
 for file in sys.argv[1:]:
     try:
-        result = str(loader.convert(file, file + ".out", workers=0, max_bad=1).positions["train"])
+        summary = loader.convert(file, file + ".out", workers=0, max_bad=1)
+        result = f"kept {summary.positions['train']}."
     except loader.DataError as error:
         result = str(error)
     peak = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])

@@ -37,6 +37,7 @@ _GOES_ON = re.compile(
     rb"\s*+\[|[\s;(]*+(?:[A-Z][A-Za-z]*+\s*+\[|\)[^\[\]]*?(?:\(\s*+;|\Z)|[A-Za-z]*+\s*+\Z)"
 )
 _NEAR, _FAR = 1 << 8, 1 << 12  # A wrong reading may never end, so look close by first.
+_LONGEST_READING = 1 << 20  # of two-byte text, which a pattern takes slowly, byte by byte
 
 
 class Tree(NamedTuple):
@@ -81,8 +82,9 @@ def trees(stream: text.Stream, name: str, strict: bool) -> Iterator[Tree | Rejec
                 "game's variations."
             )
         if not parsed or parsed.ran_out:  # The game may go on in what has not been read.
-            # Doubling what is held keeps the repeated parsing of a large game linear.
-            wanted = range(1 + (len(data) - begin) // text.PIECE)
+            # Multiplying what is held keeps the repeated parsing of a large game linear.
+            held = len(data) - begin
+            wanted = range(1 + min(3 * held, MAX_GAME - held) // text.PIECE)
             if more := b"".join(chunk for _, chunk in zip(wanted, chunks, strict=False)):
                 data, at = data[begin:] + more, 0
                 continue
@@ -142,9 +144,9 @@ def _value_end(data: bytes, start: int) -> int | None:
     bytes: it ends at the first bracket, in any of these readings, after which SGF goes on.
     """
     for reach in (_NEAR, _FAR, len(data)):
-        plain, *others = (
-            form.match(data, start, start + reach) for form in (_ONE_BYTE, *_TWO_BYTES)
-        )
+        plain = _ONE_BYTE.match(data, start, start + reach)
+        stop = start + min(reach, _LONGEST_READING)
+        others = [form.match(data, start, stop) for form in _TWO_BYTES]
         ends = [m.end() for m in (plain, *others) if m and _GOES_ON.match(data, m.end())]
         # A reading that would swallow a move is less likely than a fault, which gets reported.
         if ends and not (plain and _MOVE.search(data, plain.end(), min(ends))):
