@@ -270,13 +270,12 @@ def _check_splits(kept: Deduplication, options: BuildOptions, games: int) -> Non
 def _warnings_of_growth(
     folder: WritablePath, options: BuildOptions, append: bool, changed: bool
 ) -> Iterator[str]:
-    manifest = read_manifest(folder)
-    if manifest.log and not (append or changed):
+    if not (append or changed) and read_manifest(folder).log:
         yield (
             f"{folder} holds this very conversion, and keeps any commits since. To start afresh, "
             "delete it or convert to a new place."
         )
-    for build in manifest.builds if append and changed else ():
+    for build in read_manifest(folder).builds if append and changed else ():
         if (holdout := build.options.get("holdout")) and holdout != options.holdout:
             yield (
                 f"{folder} was made with --holdout {holdout:g}. Append with the same, or copies of "
