@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import loader
-from loader.feed.sampling import Streams
+from loader.feed.sampling import served_by_step
 from tests.helpers import ROOT, ROWS, TRITON, assert_same, convert, small_shards, whole
 
 V1 = ROOT / "tests/fixtures/v1"
@@ -65,13 +65,23 @@ def steps(weights, global_batch, world_size=1, epoch=0, state=None, count=None, 
 @settings(max_examples=300)
 @given(st.lists(st.integers(0, 3000), min_size=1, max_size=4).filter(any), st.integers(1, 700))
 def test_each_batch_is_within_a_sample_of_the_proportions(quotas, batch):
-    total, given_out = sum(quotas), [0] * len(quotas)
-    for place, taken, counts in Streams([0] * len(quotas), quotas, given_out).steps(batch):
-        size = min(batch, total - place)
-        assert (taken, sum(counts)) == (given_out, size)
+    total, nothing = sum(quotas), (0,) * len(quotas)
+    served = itertools.pairwise(served_by_step(tuple(quotas), nothing, batch))
+    for place, (before, after) in zip(range(0, total, batch), served, strict=False):
+        size, counts = (
+            min(batch, total - place),
+            [b - a for a, b in zip(before, after, strict=True)],
+        )
+        assert (sum(before), sum(counts)) == (place, size)
         assert all(abs(n - q * size / total) <= 1 for n, q in zip(counts, quotas, strict=True))
-        given_out = [a + b for a, b in zip(given_out, counts, strict=True)]
-    assert given_out == quotas
+    assert list(after) == quotas
+
+
+def test_an_epoch_too_long_to_end(weights):
+    endless, _ = steps(weights, 100, count=3, epoch_size=10**30)
+    assert [Counter(part for part, _ in step.elements()) for step in endless] == [
+        {0: 61, 1: 30, 2: 9}
+    ] * 3
 
 
 def test_proportions_and_whole_passes_across_epochs(weights):

@@ -8,9 +8,11 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import loader
-from loader.feed.order import Order, Pieces
+from loader.feed.order import Order, Pieces, _share
 from loader.hashing import hash_all, permute_all
 from loader.storage import DiskPath
 from tests import reference
@@ -85,11 +87,44 @@ def test_the_order_does_not_depend_on_hash_seeds(dataset):
     assert python(code, dataset, env=os.environ | {"PYTHONHASHSEED": "123"}).strip() == str(here)
 
 
+def pieces_of(steps, batch_size, rank, world_size):
+    """One rank's part of the global batches that start at these places."""
+    ones = np.ones(len(steps), np.int64)
+    size, skip = batch_size * world_size, batch_size * rank
+    return Pieces(np.array(steps), size * ones, skip * ones, batch_size * ones)
+
+
+@settings(max_examples=300)
+@given(
+    sizes=st.lists(st.integers(1, 40), min_size=1, max_size=8),
+    lanes=st.integers(1, 9),
+    batch_size=st.integers(1, 30),
+    world_size=st.integers(1, 4),
+    start=st.integers(0, 50),
+)
+def test_a_ranks_share_equals_the_plain_reference(sizes, lanes, batch_size, world_size, start):
+    total, starts, size = sum(sizes), np.cumsum([0, *sizes]), batch_size * world_size
+    line = np.array_split(np.arange(total), lanes)
+    steps = range(start % total, total, size)
+    for rank in range(world_size):
+        expected = []
+        for step in steps:
+            by_lane = sorted(range(step, step + size), key=lambda place: place % lanes)
+            for place in by_lane[rank * batch_size :][:batch_size]:
+                expected.append(line[place % lanes][place // lanes] if place < total else None)
+        found = []
+        runs = _share(*pieces_of(steps, batch_size, rank, world_size), lanes, starts)
+        for block, first, length, real in zip(*runs, strict=True):
+            assert 0 <= first < first + length <= sizes[block]
+            found += [starts[block] + row if real else None for row in range(first, first + length)]
+        assert found == expected
+
+
 def test_the_order_is_pinned():
     """If this fails, stored states would resume wrongly. Do not update it; see `order`."""
     sizes = np.array([8192] * 100 + [77])
-    order = Order(sizes, lanes=64, seed=5, epoch=3, shuffle=True)
-    runs = order.runs(Pieces.of_steps(range(0, order.positions, 3000), 1000, rank=1, world_size=3))
+    order = Order(sizes, lanes=64, seed=5, pass_number=3, shuffle=True)
+    runs = order.runs(pieces_of(range(0, order.positions, 3000), 1000, rank=1, world_size=3))
     keys = [np.uint64(order.row_key(block)) for block in range(101)]
     rows = [permute_all(np.arange(n), n, key) for n, key in zip(sizes, keys, strict=True)]
     row = np.concatenate([rows[b][first : first + n] for b, first, n, _ in zip(*runs, strict=True)])

@@ -9,12 +9,9 @@ from functools import cached_property
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import loader
 from loader.dataset.manifest import Manifest, checksum
-from loader.feed.order import Pieces, _share
 from loader.games import GAMES, Game
 from loader.threads import OrderedMap
 from tests.helpers import ROOT
@@ -54,32 +51,6 @@ def test_imports_point_one_way():
                 checked += 1
             assert part in LIBRARIES.get(top, {part}), f"{file} imports {top}"
     assert checked > 300
-
-
-@settings(max_examples=300)
-@given(
-    sizes=st.lists(st.integers(1, 40), min_size=1, max_size=8),
-    lanes=st.integers(1, 9),
-    batch_size=st.integers(1, 30),
-    world_size=st.integers(1, 4),
-    start=st.integers(0, 50),
-)
-def test_a_ranks_share_equals_the_plain_reference(sizes, lanes, batch_size, world_size, start):
-    total, starts, size = sum(sizes), np.cumsum([0, *sizes]), batch_size * world_size
-    line = np.array_split(np.arange(total), lanes)
-    steps = range(start % total, total, size)
-    for rank in range(world_size):
-        expected = []
-        for step in steps:
-            by_lane = sorted(range(step, step + size), key=lambda place: place % lanes)
-            for place in by_lane[rank * batch_size :][:batch_size]:
-                expected.append(line[place % lanes][place // lanes] if place < total else None)
-        found = []
-        runs = _share(*Pieces.of_steps(steps, batch_size, rank, world_size), lanes, starts)
-        for block, first, length, real in zip(*runs, strict=True):
-            assert 0 <= first < first + length <= sizes[block]
-            found += [starts[block] + row if real else None for row in range(first, first + length)]
-        assert found == expected
 
 
 @pytest.mark.parametrize(

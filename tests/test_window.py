@@ -49,7 +49,7 @@ def test_window_and_reuse(tmp_path, monkeypatch):
         for batch in batches:
             assert torch.equal(batch.inputs, loader.Dataset(tmp_path / "run")[batch.index].inputs)
             assert torch.equal(batch.policy.argmax(1), batch.move)
-    assert sum(map(len, feed._sources[0]._kept)) < 55 + 2 * 30
+    assert sum(map(len, feed._cache.kept[0]._kept)) < 55 + 2 * 30
     assert (feed.refresh(), list(feed)) == (19, [])
 
 

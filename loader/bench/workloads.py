@@ -54,7 +54,7 @@ class Workloads:
 
     def host_side(self, batch_size: int) -> Batches:
         feed = loader.Feed(self.dataset, batch_size, augment=True, world_size=1)
-        feed._backend_type = _WithoutTheLaunch
+        feed._cache.backend_type = _WithoutTheLaunch
         return epochs(feed)
 
     def streaming_stores(self, batch_size: int, threads: int) -> Batches:
@@ -81,9 +81,18 @@ class Workloads:
     def raw(self, batch_size: int) -> Batches:
         """Samples that are shuffled and gathered on the host, but not encoded."""
         source = BlockSource(self.split, self.backend("numba"))
-        steps = range(0, self.split.positions, batch_size)
         for epoch in itertools.count():
-            sampling = Sampling(0, epoch, True, True, steps, batch_size)
+            sampling = Sampling(
+                seed=0,
+                shuffle=True,
+                augment=True,
+                starts=(epoch * source.positions,),
+                quotas=(source.positions,),
+                served=(0,),
+                steps=range(0, source.positions, batch_size),
+                single_pass=True,
+                batch_size=batch_size,
+            )
             with pipeline.gathered([source], sampling) as segments:
                 for samples, length in segments:
                     for start in range(0, length, batch_size):

@@ -1,97 +1,71 @@
-"""Where a feed stands."""
+"""How far a feed has got, as one immutable value, and the few ways in which that changes."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
-from loader.errors import warn
-from loader.feed.parts import Scope
+from typing import NamedTuple
 
-
-@dataclass(frozen=True)
-class Place:
-    """How many samples of an epoch all ranks together have handed out."""
-
-    total: int = 0
-    taken: list[int] | None = None  # of each part, where that is needed
+from loader.feed.parts import EpochData
 
 
-@dataclass(frozen=True)
-class Traversal:
-    """One iteration by one process: every `stride`-th global batch from the place `start` on."""
+class Cursor(NamedTuple):
+    """A feed's epoch, the data that it draws on, and how much of that has been served.
+
+    Attributes:
+        served: For each part, how many samples of this epoch all ranks together have served.
+        resumes: Whether the next iteration goes on from `served`. Otherwise it starts the epoch.
+        has_trained: Whether any epoch has been finished. Until then, `refresh` starts the first.
+        ranks_agree: Whether all ranks are known to have the same commits in `data`.
+        jumps: How often the epoch or its data was changed, or a state loaded. An iteration that
+            began before the latest jump no longer moves the feed.
+    """
 
     epoch: int
-    scope: Scope
-    origin: Place  # of the iteration as a whole, which DataLoader workers share
-    start: int
-    stride: int
-    jumps: int  # the cursor's count of them when this began
+    data: EpochData
+    served: tuple[int, ...]
+    resumes: bool = False
+    has_trained: bool = False
+    ranks_agree: bool = False
+    jumps: int = 0
+
+    @staticmethod
+    def first(data: EpochData, ranks_agree: bool) -> Cursor:
+        return Cursor(0, data, _nothing_served(data), ranks_agree=ranks_agree)
+
+    @property
+    def samples_served(self) -> int:
+        return sum(self.served)
+
+    def at_epoch(self, epoch: int, data: EpochData) -> Cursor:
+        """At the start of that epoch."""
+        served = _nothing_served(data)
+        return self._replace(
+            epoch=epoch, data=data, served=served, resumes=False, jumps=self.jumps + 1
+        )
+
+    def on_agreed_data(self, epoch: int, data: EpochData) -> Cursor:
+        """At the start of that epoch, on commits that every rank takes too."""
+        return self.at_epoch(epoch, data)._replace(ranks_agree=True)
+
+    def at_state(
+        self, epoch: int, data: EpochData, served: tuple[int, ...], finished: bool
+    ) -> Cursor:
+        """Where a state was saved. `finished` says that its epoch has no step left."""
+        return self.on_agreed_data(epoch, data)._replace(
+            served=served, resumes=True, has_trained=epoch > 0 or finished
+        )
+
+    def rewound(self) -> Cursor:
+        """Where the next iteration will start."""
+        return self if self.resumes else self._replace(served=_nothing_served(self.data))
+
+    def begun(self) -> Cursor:
+        """At the start of an iteration. A loaded state serves only one."""
+        return self.rewound()._replace(resumes=False)
+
+    def advanced(self, served: tuple[int, ...], finished: bool) -> Cursor:
+        """After a step. `finished` says that it was the epoch's last."""
+        return self._replace(served=served, has_trained=self.has_trained or finished)
 
 
-class Cursor:
-    def __init__(self, shuffled: bool, scope: Scope) -> None:
-        self.epoch, self.scope, self.place = 0, scope, Place()
-        self.before_load = 0, scope
-        self.saved_place: Place | None = None  # where the next iteration starts, if not at 0
-        self._jumps = 0  # counts new epochs and loaded states
-        self._resuming = False  # whether an iteration from a saved place has steps left
-        self._finished_epoch: int | None = None
-        self._begun_epoch: int | None = None  # one of which more was taken than for a look
-        self._warns_of_repeats = shuffled
-
-    def set_epoch(self, epoch: int) -> None:
-        self._begun_epoch = None
-        if epoch != self.epoch:
-            self._jump(epoch, self.scope, None)
-
-    def start(self, epoch: int, scope: Scope) -> None:
-        self._finished_epoch = self._begun_epoch = None
-        self._jump(epoch, scope, None)
-
-    def load(self, epoch: int, scope: Scope, place: Place) -> None:
-        self.before_load = self.epoch, self.scope
-        self._finished_epoch = self._begun_epoch = None
-        self._jump(epoch, scope, place)
-
-    def undo_load(self) -> None:
-        self._jump(*self.before_load, None)
-
-    def rewind(self) -> None:
-        """Go to where the next iteration will start."""
-        self.place = self.saved_place or Place()
-
-    def begin(self, global_batch: int, end: int) -> Traversal:
-        """Start an iteration, which uses up a saved place. No step starts at `end` or later."""
-        self.rewind()
-        if self._resuming:
-            warn(
-                "The saved place was used up by an iteration that did not finish, so epoch "
-                f"{self.epoch} starts again. To look at a batch, do so before load_state_dict."
-            )
-            self._begun_epoch = None
-        self._resuming, self.saved_place = 0 < self.place.total < end, None
-        self._warn_if_repeated()
-        return Traversal(self.epoch, self.scope, self.place, self.place.total, 1, self._jumps)
-
-    def advance(self, by: Traversal, place: Place, steps: int, finished: bool) -> None:
-        """After the iteration has handed out so many steps."""
-        if by.jumps == self._jumps:  # One from before a new epoch or a load no longer counts.
-            self.place = place
-            if steps > 1:
-                self._begun_epoch = by.epoch
-            if finished:
-                self._finished_epoch, self._resuming = by.epoch, False
-
-    def _jump(self, epoch: int, scope: Scope, saved_place: Place | None) -> None:
-        self.epoch, self.scope, self.saved_place = epoch, scope, saved_place
-        self.place, self._jumps, self._resuming = saved_place or Place(), self._jumps + 1, False
-
-    def _warn_if_repeated(self) -> None:
-        repeated = self.epoch in (self._finished_epoch, self._begun_epoch)
-        if self._warns_of_repeats and self.place.total == 0 and repeated:
-            self._warns_of_repeats = False
-            message = (
-                f"Epoch {self.epoch} is being repeated, in the very same order. "
-                "Call feed.set_epoch(epoch) before each epoch."
-            )
-            if self._finished_epoch != self.epoch:
-                message += " Otherwise epochs that are cut short never reach the rest of the data."
-            warn(message)
+def _nothing_served(data: EpochData) -> tuple[int, ...]:
+    return (0,) * len(data.quotas)

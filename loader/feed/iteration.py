@@ -3,22 +3,26 @@
 import os
 from collections.abc import Generator, Iterator
 
+from torch.utils.data import get_worker_info
+
 from loader.batch import Batch
 from loader.errors import UsageError, warn
-from loader.feed.cursor import Cursor
+from loader.feed.workers import SharedCursor
 
 
 class Iteration(Iterator[Batch]):
-    """Its two state methods are for torchdata alone.
+    """One iteration's batches. It refuses to go on after an error or a fork.
 
-    Without workers, a StatefulDataLoader loads its state only when it is iterated, so after the
-    user's `set_epoch`. If that state is of a finished iteration, it starts a new one, which must
-    be of the epoch that the user set.
+    Its two state methods are for torchdata alone. A StatefulDataLoader without workers loads its
+    state only when it is iterated, so after the user's `set_epoch`. If that state is of a finished
+    iteration, it starts a new one, which must be of the epoch that the user set.
     """
 
-    def __init__(self, batches: Generator[Batch, None, None], cursor: Cursor) -> None:
-        self._batches, self._cursor, self._exhausted = batches, cursor, False
-        self._failure, self._process = "", 0
+    def __init__(self, batches: Generator[Batch, None, None], cursor: SharedCursor) -> None:
+        self._batches, self._cursor = batches, cursor
+        self._exhausted = False
+        self._failure = ""  # the name of the error that ended it
+        self._process = 0  # the id of the one that took the first batch
 
     def __next__(self) -> Batch:
         self._process = self._process or os.getpid()
@@ -46,7 +50,7 @@ class Iteration(Iterator[Batch]):
         self._batches.close()
 
     def state_dict(self) -> dict[str, bool]:
-        if self._cursor.scope.refreshed:  # It would load too late for the next refresh to build on.
+        if self._cursor.get().data.refreshed:  # It would load too late for the next refresh.
             raise UsageError(
                 "A StatefulDataLoader cannot resume a feed that is refreshed. Iterate the feed "
                 "itself, and save feed.state_dict()."
@@ -54,11 +58,13 @@ class Iteration(Iterator[Batch]):
         return {"exhausted": self._exhausted}
 
     def load_state_dict(self, state: dict[str, bool]) -> None:
+        loaded, before = self._cursor.get(), self._cursor.before_load
         if state["exhausted"]:
-            self._cursor.undo_load()
-        elif self._cursor.before_load[0] > self._cursor.epoch:
+            if not get_worker_info():  # A worker's next iteration asks the main process anyway.
+                self._cursor.set(loaded.at_epoch(before.epoch, before.data))
+        elif before.epoch > loaded.epoch:
             warn(
                 "A StatefulDataLoader loads its state only when iterated, so this pass finishes "
-                f"epoch {self._cursor.epoch}, though the feed was set to epoch "
-                f"{self._cursor.before_load[0]}. Go on from the epoch in which it was saved."
+                f"epoch {loaded.epoch}, though the feed was set to epoch {before.epoch}. Go on "
+                "from the epoch in which it was saved."
             )

@@ -32,7 +32,19 @@ class Dataset:
     `data[indices]` takes what `batch.index` holds: a number, a list, an array, a slice or a mask.
     It gives a `Batch` of those positions, in that order and not augmented.
 
-    The arguments are those of `Feed`.
+    Args:
+        path: The dataset's folder or URL.
+        split: "train" or "val".
+        commit: Open a growing dataset at this commit, and not at its newest.
+        encoding, history, device, dtype, legal: What a batch holds, and where, as for `Feed`.
+        timeout, retry_for, token: How a server is read, as for `Feed`.
+
+    Example:
+        >>> data = loader.Dataset("data/shards")
+        >>> data[[5, 0, 7]].inputs.shape
+        torch.Size([3, 17, 15, 15])
+        >>> data.source(5).file.endswith(".board2action.txt")
+        True
     """
 
     def __init__(
@@ -61,15 +73,17 @@ class Dataset:
 
     @property
     def game(self) -> str:
+        """The game's name, such as "gomoku"."""
         return self._split.game.name
 
     @property
     def board_size(self) -> int:
+        """How many cells the board has along each side."""
         return self._split.game.size
 
     @property
     def commit(self) -> int:
-        """The one that it was opened at. Later ones are not seen."""
+        """The commit at which it was opened. Later ones are not seen."""
         return self._split.commit
 
     @property
@@ -92,7 +106,8 @@ class Dataset:
         wanted = zip(numbers.tolist(), np.split(index[order], starts[1:]), strict=True)
 
         def read(entry: tuple[int, np.ndarray]) -> Positions:
-            return split.read_block(entry[0]).take(entry[1] - split.block_firsts[entry[0]])
+            block, indices_in_it = entry
+            return split.read_block(block).take(indices_in_it - split.block_firsts[block])
 
         with OrderedMap(read, wanted, "read", min(_READS, len(numbers)), io=True) as tables:
             table = Positions.concat(list(tables)).take(np.argsort(order))
@@ -106,7 +121,12 @@ class Dataset:
         return dataclasses.replace(batch, index=torch.from_numpy(index).to(batch.index.device))
 
     def source(self, index: int) -> Source:
-        """Where a position came from: its `file`, `line` and `ply`, and its players."""
+        """Look up where the position with this index came from.
+
+        Returns:
+            An object with `file`, `line`, `ply`, `black`, `white`, `black_rank` and `white_rank`.
+            Each is None if it is not known.
+        """
         if len(checked := self._checked(index)) != 1:
             raise UsageError(f"source takes one index, not {len(checked)}.")
         self._tracer = self._tracer or Tracer(self._split)
@@ -137,7 +157,7 @@ class Dataset:
         extras = [n for n in self._added.types(split.types) if column(n).role is Role.EXTRA]
         return {
             "game": str(split.game),
-            "split": split.name + f", at commit {split.commit:,}" * bool(split.commit),
+            "split": f"{split.name}, at commit {split.commit:,}" if split.commit else split.name,
             "positions": f"{split.positions:,}, in {size_text(split.bytes)}",
             "inputs": str(self._encoder.shape(split.game)),
             "extras": ", ".join(extras) or "none",

@@ -1,10 +1,10 @@
-"""The order of an epoch: a pure function of the seed, the epoch and a place in that epoch.
+"""The order of one pass through a dataset: a pure function of the seed and the pass's number.
 
 The blocks are shuffled, and so are the rows of each. They are laid end to end, and that line is cut
-into parts of equal length, the *lanes*. An epoch takes one position from each lane in turn, so
-place p belongs to lane p mod lanes. A global batch is a range of places, and so draws evenly on as
-many blocks as there are lanes. It is sorted by lane and cut into one part for each rank, which is
-why a rank reads only its own lanes.
+into stretches of equal length, the *lanes*. A pass takes one position from each lane in turn, so
+its place p belongs to lane p mod lanes. A global batch is a range of places, and so draws evenly on
+as many blocks as there are lanes. It is sorted by lane and cut into one piece for each rank, which
+is why a rank reads only its own lanes.
 
 That is even only for positions that were shuffled when stored. Others are held in memory, and come
 in a plain `Permutation`.
@@ -22,7 +22,7 @@ from loader.hashing import derive_key, hash_all, permute_all
 
 
 class Runs(NamedTuple):
-    """Samples in order, as r runs, each of consecutive rows of one block once it is shuffled."""
+    """Samples in order, as r runs. A run is consecutive rows of one shuffled block."""
 
     block: np.ndarray  # int64 (r,)
     first: np.ndarray  # int64 (r,)
@@ -31,61 +31,58 @@ class Runs(NamedTuple):
 
 
 class Pieces(NamedTuple):
-    """p ranges of places that all ranks share, and which of each one rank takes. All int64 (p,)."""
+    """p ranges of places that all ranks share, and one rank's piece of each. All are int64 (p,)."""
 
     start: np.ndarray
     size: np.ndarray
-    skip: np.ndarray  # the samples of the ranks before it
-    take: np.ndarray
-
-    @staticmethod
-    def of_steps(steps: range, batch_size: int, rank: int, world_size: int) -> "Pieces":
-        """The global batches that start at these places."""
-        starts = np.arange(steps.start, steps.stop, steps.step)
-        rest = (batch_size * world_size, rank * batch_size, batch_size)
-        return Pieces(starts, *(np.full_like(starts, value) for value in rest))
+    skip: np.ndarray  # how many of the range's samples go to the ranks before this one
+    take: np.ndarray  # how many go to this one
 
 
 class Order:
+    """One pass through blocks of the int64 `block_sizes`, lane by lane as described above."""
+
     def __init__(
-        self, block_sizes: np.ndarray, lanes: int, seed: int, epoch: int, shuffle: bool
+        self, block_sizes: np.ndarray, lanes: int, seed: int, pass_number: int, shuffle: bool
     ) -> None:
         self.positions = int(block_sizes.sum())
         self._lanes = lanes if shuffle else 1
         self._shuffle = shuffle
         self._blocks = np.arange(len(block_sizes))
         if shuffle:
-            keys = hash_all(self._blocks, derive_key("blocks", seed, epoch))
+            keys = hash_all(self._blocks, derive_key("blocks", seed, pass_number))
             self._blocks = np.argsort(keys)  # The hash is one-to-one, so there are no ties.
         self._starts = np.concatenate([[0], np.cumsum(block_sizes[self._blocks])])
-        self._row_key = derive_key("rows", seed, epoch)
-        self.symmetry_key = int(derive_key("symmetries", seed, epoch))
+        self._row_key = derive_key("rows", seed, pass_number)
+        self.symmetry_key = int(derive_key("symmetries", seed, pass_number))
 
     def runs(self, pieces: Pieces) -> Runs:
         at, first, length, real = _share(*pieces, self._lanes, self._starts)
         return Runs(self._blocks[at], first, length, real)
 
     def row_key(self, block: int) -> int | None:
-        """Of the permutation that shuffles this block's rows, if they are shuffled."""
+        """The key of the permutation of this block's rows, or None if they are not shuffled."""
         return int(hash_all(np.array([block]), self._row_key)[0]) if self._shuffle else None
 
 
 class Permutation:
-    """The positions `indices`, in blocks that start at the int64 indices `firsts`."""
+    """One pass through the positions `indices`, shuffled one by one.
+
+    They are held in blocks that start at the int64 indices `firsts`.
+    """
 
     def __init__(
-        self, indices: range, firsts: np.ndarray, seed: int, epoch: int, shuffle: bool
+        self, indices: range, firsts: np.ndarray, seed: int, pass_number: int, shuffle: bool
     ) -> None:
         self._indices, self._firsts = indices, firsts
-        self._key = derive_key("positions", seed, epoch) if shuffle else None
-        self.symmetry_key = int(derive_key("symmetries", seed, epoch))
+        self._key = derive_key("positions", seed, pass_number) if shuffle else None
+        self.symmetry_key = int(derive_key("symmetries", seed, pass_number))
 
     def runs(self, pieces: Pieces) -> Runs:
-        """One for each sample."""
-        ends = np.cumsum(pieces.take)
-        index = np.arange(ends[-1]) + np.repeat(
-            pieces.start + pieces.skip - ends + pieces.take, pieces.take
-        )
+        """A run of length 1 for each sample."""
+        samples_before = np.cumsum(pieces.take) - pieces.take
+        shifts = np.repeat(pieces.start + pieces.skip - samples_before, pieces.take)
+        index = np.arange(len(shifts)) + shifts
         if self._key is not None:
             index = permute_all(index, len(self._indices), self._key)
         block, row = _find_all(index + self._indices.start, self._firsts)
@@ -97,6 +94,7 @@ class Permutation:
 
 @kernel
 def _find_all(index: np.ndarray, firsts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The block and the row of each index, both int64 (n,)."""
     block = np.zeros_like(index)
     for i in range(len(index)):
         low, span = 0, len(firsts)
@@ -110,14 +108,14 @@ def _find_all(index: np.ndarray, firsts: np.ndarray) -> tuple[np.ndarray, np.nda
 
 @kernel
 def _share(
-    steps: np.ndarray,
+    places: np.ndarray,
     sizes: np.ndarray,
     skips: np.ndarray,
     takes: np.ndarray,
     lanes: int,
     starts: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """The `Runs` of some `Pieces`.
+    """The `Runs` of some `Pieces`. Places past the end of the pass are padding.
 
     Blocks are numbered along the shuffled line, on which block b begins at starts[b].
     """
@@ -125,22 +123,26 @@ def _share(
     at, first, length = np.empty(most, np.int64), np.empty(most, np.int64), np.empty(most, np.int64)
     real = np.empty(most, np.bool_)
     latest = np.zeros(lanes, np.int64)  # each lane's last block, which is usually its next
-    shortest, longer = divmod(positions, lanes)
+    shortest, longer_lanes = divmod(positions, lanes)
     runs = 0
-    for piece in range(len(steps)):
-        skip, take, (each, extra) = skips[piece], takes[piece], divmod(sizes[piece], lanes)
-        passed, (rounds, leader) = 0, divmod(steps[piece], lanes)
+    for piece in range(len(places)):
+        skip, take = skips[piece], takes[piece]
+        # The range starts in round `rounds`, at `first_lane`. It takes `each` positions of every
+        # lane, and one more of the `extra` lanes from there on.
+        rounds, first_lane = divmod(places[piece], lanes)
+        each, extra = divmod(sizes[piece], lanes)
+        passed = 0  # the range's samples in the lanes before this one
         for lane in range(lanes):
-            behind = lane < leader  # Then the lane has had its turn in this round.
-            share = each + (lane - leader + lanes * behind < extra)  # of the piece
+            had_its_turn = lane < first_lane
+            used_before = rounds + 1 if had_its_turn else rounds
+            distance = lane - first_lane + (lanes if had_its_turn else 0)
+            share = each + 1 if distance < extra else each
             # Of that share, this rank takes the lane's positions from `turn` up to `stop`.
-            turn = rounds + behind + max(skip - passed, 0)
-            stop = rounds + behind + min(skip + take - passed, share)
+            turn = used_before + max(skip - passed, 0)
+            stop = used_before + min(skip + take - passed, share)
             passed += share
-            lane_start, lane_length = (
-                lane * shortest + min(lane, longer),
-                shortest + (lane < longer),
-            )
+            lane_start = lane * shortest + min(lane, longer_lanes)
+            lane_length = shortest + 1 if lane < longer_lanes else shortest
             while turn < stop:
                 real[runs] = turn < lane_length
                 slot, limit = lane_start + turn, min(stop, lane_length) - turn
@@ -160,5 +162,8 @@ def _block_of(starts: np.ndarray, slot: int) -> int:
     low, high = 0, len(starts) - 1
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (middle, high) if starts[middle] <= slot else (low, middle)
+        if starts[middle] <= slot:
+            low = middle
+        else:
+            high = middle
     return low

@@ -3,38 +3,62 @@
 import contextlib
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
 from loader.dataset.snapshot import Snapshot, Split
 from loader.errors import NoDatasetError, UsageError, check_int, check_positive
-from loader.feed.sampling import Streams
 from loader.games import Game
 from loader.storage import PathLike, StoreOptions, locate
 
 MAX_PARTS = 256
-# Each appended build was shuffled only in itself, so a dataset that has some is held in memory up
-# to this size. The order of stored states depends on it.
-_MOST_HELD = 1 << 22
+# Each appended build was shuffled only in itself, so a dataset that has some is shuffled in memory
+# up to this size. The order of stored states depends on it.
+_MOST_APPENDED_IN_MEMORY = 1 << 22
 
 Window = int | Callable[[int], float]
 
 
 @dataclass(frozen=True)
-class Scope:
-    """What an epoch draws on. The lists have an entry for each part."""
+class EpochData:
+    """What an epoch draws on, and how much. The tuples have an entry for each part.
 
-    commits: list[int]
-    sizes: list[int]  # how many of the newest positions
-    offsets: list[int]  # epoch e starts at offset + e × quota in the part's stream
-    fresh: int  # the positions that the last refresh took in; before any, all
-    refreshed: bool = False
+    Attributes:
+        commits: The commit at which the part is read.
+        sizes: How many of its newest positions are used.
+        in_memory: Whether those are shuffled in memory, and not block by block.
+        quotas: How many samples the epoch takes of it.
+        offsets: Epoch e starts at offset + e × quota in the part's stream of passes.
+        single_pass: Whether epoch e is simply pass e through the stored blocks of one dataset.
+        fresh: How many new positions the last refresh took in. Before any, all are new.
+        refreshed: Whether a refresh chose these commits.
+    """
+
+    commits: tuple[int, ...]
+    sizes: tuple[int, ...]
+    in_memory: tuple[bool, ...]
+    quotas: tuple[int, ...]
+    offsets: tuple[int, ...]
+    single_pass: bool
+    fresh: int
+    refreshed: bool
+
+    @property
+    def epoch_size(self) -> int:
+        return sum(self.quotas)
+
+    def starts(self, epoch: int) -> tuple[int, ...]:
+        """Where that epoch starts in each part's stream."""
+        if self.single_pass:
+            return (epoch * self.epoch_size,)
+        pairs = zip(self.offsets, self.quotas, strict=True)
+        return tuple(offset + epoch * quota for offset, quota in pairs)
 
 
 class Part:
-    """One dataset, which may grow, and if `may_be_absent` need not exist yet."""
+    """One dataset of a feed. It may grow and, with `may_be_absent`, need not exist yet."""
 
     def __init__(
         self, path: PathLike, split: str, may_be_absent: bool, store: StoreOptions
@@ -42,17 +66,21 @@ class Part:
         self.path, self.root, self.split_name = path, locate(path, store), split
         self.window: Window | None = None
         self.snapshot: Snapshot | None = None  # as far as its commits have been read
-        self._split: Split | None = None
-        with contextlib.suppress(*[NoDatasetError] * may_be_absent):
+        self._split: Split | None = None  # the latest that `at` gave
+        try:
             self.snapshot = Snapshot.open(self.root)
-            if self.snapshot.positions:
-                self._split = self.snapshot.split(split)
+        except NoDatasetError:
+            if not may_be_absent:
+                raise
+        if self.snapshot and self.snapshot.positions:
+            self._split = self.snapshot.split(split)
 
     @property
     def can_grow(self) -> bool:
         return not self.snapshot or bool(self.snapshot.manifest.log)
 
-    def newest(self) -> int:
+    def newest_commit(self) -> int:
+        """Look in the store for new commits."""
         if self.snapshot:
             self.snapshot = self.snapshot.reopened().at(None)
         else:
@@ -61,7 +89,7 @@ class Part:
         return self.snapshot.commit if self.snapshot else 0
 
     def at(self, commit: int) -> Split | None:
-        """None while there is no dataset."""
+        """Its split as it was at that commit, or None while there is no dataset."""
         if commit and not self.snapshot:
             self.snapshot = Snapshot.open(self.root)
         if not self.snapshot:
@@ -75,24 +103,37 @@ class Part:
         return self._split
 
     def positions(self, commit: int) -> int:
-        return split.positions if (split := self.at(commit)) else 0
+        split = self.at(commit)
+        return split.positions if split else 0
 
-    def size(self, commit: int) -> int:
-        """How many positions its window has."""
-        total, window = self.positions(commit), self.window
-        if callable(window) and total:
-            return min(max(int(check_positive(f"window({total})", window(total))), 1), total)
-        return min(window, total) if isinstance(window, int) else total
+    def window_size(self, commit: int) -> int:
+        """How many of its positions are used at that commit."""
+        total = self.positions(commit)
+        if self.window is None or not total:
+            return total
+        if callable(self.window):
+            wanted = check_positive(f"window({total})", self.window(total))
+            return min(max(int(wanted), 1), total)
+        return min(self.window, total)
 
-    def is_held(self, commit: int) -> bool:
-        """Whether it is shuffled in memory, position by position."""
-        if self.window is not None or not (commit and (split := self.at(commit))):
-            return self.window is not None
-        return not split.is_shuffled or split.positions <= _MOST_HELD
+    def shuffled_in_memory(self, commit: int) -> bool:
+        """Whether it is shuffled position by position, since its blocks are not mixed enough."""
+        if self.window is not None:
+            return True
+        split = self.at(commit)
+        if not split or commit == 0:
+            return False
+        return not split.is_shuffled or split.positions <= _MOST_APPENDED_IN_MEMORY
 
 
 class Parts:
-    """All of a feed's, with the options that say how much an epoch takes."""
+    """All parts of a feed, with the options that say how much an epoch takes of each.
+
+    Attributes:
+        expects_growth: Whether `window` or `reuse` was given, so that a part need not exist yet.
+        watched: The numbers of the parts in which `refresh` looks for new commits.
+        counted: The numbers of the parts whose new positions count for `wait_for` and `reuse`.
+    """
 
     def __init__(
         self,
@@ -115,29 +156,25 @@ class Parts:
         if self._epoch_size and self._reuse:
             raise UsageError("epoch_size and reuse both set an epoch's length. Give one of them.")
 
-        self.follows = window is not None or reuse is not None
-        named = (
-            self._by_part("window", window, list(weights)) if isinstance(window, Mapping) else {}
-        )
-        self.parts = [
-            Part(key, split, self.follows and (i in named or not named), store)
-            for i, key in enumerate(weights)
-        ]
+        self.expects_growth = window is not None or reuse is not None
+        windows = _by_part("window", window, list(weights)) if isinstance(window, Mapping) else {}
+        self.parts = []
+        for i, key in enumerate(weights):
+            may_be_absent = self.expects_growth and (i in windows or not windows)
+            self.parts.append(Part(key, split, may_be_absent, store))
         growing = [i for i, part in enumerate(self.parts) if part.can_grow or not self.is_mixture]
         if window is not None and not isinstance(window, Mapping):
             if not growing:
                 raise UsageError("No part of this mixture can grow. Say which: window={path: N}.")
-            named = dict.fromkeys(growing, window)
-        for i, size in named.items():
+            windows = dict.fromkeys(growing, window)
+        for i, size in windows.items():
             is_number = size is not None and not callable(size)
             self.parts[i].window = check_int("window", size, 1) if is_number else size
-        # A refresh looks at the first, and new positions count towards `reuse` in the second.
-        self.followed = sorted({*growing, *named}) or list(range(len(self.parts)))
-        self.counted = sorted(named) or self.followed
-        self.game  # noqa: B018 - It refuses parts that differ.
+        self.watched = sorted({*growing, *windows}) or list(range(len(self.parts)))
+        self.counted = sorted(windows) or self.watched
 
-    @property
     def game(self) -> Game | None:
+        """That of all parts, or None while no part exists. Parts that differ are an error."""
         games = {part.snapshot.game: part.root for part in self.parts if part.snapshot}
         if len(games) > 1:
             found = ", and ".join(f"{root} is {game}" for game, root in games.items())
@@ -148,85 +185,13 @@ class Parts:
     def can_grow(self) -> bool:
         return any(part.can_grow for part in self.parts)
 
-    def opened_commits(self) -> list[int]:
-        return [part.snapshot.commit if part.snapshot else 0 for part in self.parts]
-
-    def given_commits(self, commit: int | Mapping[Any, int], others: list[int]) -> list[int]:
-        """From a user's `commit=`. Parts that cannot grow may be left out, and stay at `others`."""
-        if isinstance(commit, Mapping):
-            given = self._by_part("commit", commit, [part.path for part in self.parts])
-        else:
-            given = {self.followed[0]: commit} if len(self.followed) == 1 else {}
-        needed = {i for i, part in enumerate(self.parts) if part.can_grow}
-        if needed - given.keys() or not given:
-            raise UsageError(
-                "This mixture needs a commit for each part that can grow: commit={path: number}."
-            )
-        return [check_int("commit", given.get(i, other)) for i, other in enumerate(others)]
-
-    def shown_commits(self, scope: Scope) -> Any:
-        """As `given_commits` takes them."""
-        if len(self.followed) == 1:
-            return scope.commits[self.followed[0]]
-        return {self.parts[i].path: scope.commits[i] for i in self.followed}
-
-    def positions(self, commits: list[int]) -> int:
-        """In the parts that are counted."""
-        return sum(self.parts[i].positions(commits[i]) for i in self.counted)
-
-    def first_scope(self, commits: list[int]) -> Scope:
-        sizes = [part.size(commit) for part, commit in zip(self.parts, commits, strict=True)]
-        return Scope(commits, sizes, [0] * len(commits), self.positions(commits))
-
-    def next_scope(self, scope: Scope, epoch: int, commits: list[int], fresh: int) -> Scope:
-        """For the epoch after `epoch`. A part that has not changed goes on where it was."""
-        later = replace(self.first_scope(commits), fresh=fresh, refreshed=True)
-        for i, (old, new) in enumerate(zip(self.quotas(scope), self.quotas(later), strict=True)):
-            start = scope.offsets[i] + (epoch + 1) * old
-            if (scope.commits[i], scope.sizes[i]) != (commits[i], later.sizes[i]):
-                start = (start // max(scope.sizes[i], 1) + 1) * later.sizes[i]  # a new pass
-            later.offsets[i] = start - (epoch + 1) * new
-        return later
-
-    def epoch_size(self, scope: Scope) -> int:
-        if not all(scope.sizes):
-            return 0
-        if self._reuse:
-            share = sum(self._weights[i] for i in self.counted) / sum(self._weights)
-            return round(self._reuse * scope.fresh / share)
-        return self._epoch_size or sum(scope.sizes)
-
-    def quotas(self, scope: Scope) -> list[int]:
-        """The epoch's size shared out by weight, with the largest remainders rounded up."""
-        size, weights = self.epoch_size(scope), list(map(Fraction, self._weights))
-        shares = [size * weight / sum(weights) for weight in weights]
-        quotas = list(map(math.floor, shares))
-        by_remainder = sorted(range(len(shares)), key=lambda i: quotas[i] - shares[i])
-        for i in by_remainder[: size - sum(quotas)]:
-            quotas[i] += 1
-        if self._epoch_size and size and not all(quotas):
-            raise UsageError(
-                f"In an epoch of {size:,} samples, {self.parts[quotas.index(0)].root} would get "
-                "none. Raise epoch_size or that weight."
-            )
-        return quotas
-
-    def streams(self, scope: Scope, epoch: int, taken: list[int] | None) -> Streams | None:
-        """None if an epoch is simply one pass through stored blocks."""
-        if not (self.has_options or self.parts[0].is_held(scope.commits[0])):
-            return None
-        quotas = self.quotas(scope)
-        starts = [
-            offset + epoch * quota for offset, quota in zip(scope.offsets, quotas, strict=True)
-        ]
-        return Streams(starts, quotas, taken or [0] * len(quotas))
-
     @property
     def has_options(self) -> bool:
-        return self.is_mixture or self.follows or bool(self._epoch_size)
+        """Whether any argument makes an epoch other than one pass through one dataset."""
+        return self.is_mixture or self.expects_growth or bool(self._epoch_size)
 
     def options(self) -> dict[str, Any]:
-        """As a state records them."""
+        """The arguments that shape an epoch, as JSON-safe values for a saved state."""
         windows = ["a function" if callable(part.window) else part.window for part in self.parts]
         return {
             "weights": self._weights if self.is_mixture else None,
@@ -236,13 +201,118 @@ class Parts:
             "counted": self.counted if self.is_mixture and self._reuse else None,
         }
 
-    def fingerprint(self, commits: list[int]) -> str:
+    def opened_commits(self) -> list[int]:
+        """The newest commit of each part that this process has seen."""
+        return [part.snapshot.commit if part.snapshot else 0 for part in self.parts]
+
+    def commits_from_argument(
+        self, commit: int | Mapping[Any, int], defaults: Sequence[int]
+    ) -> list[int]:
+        """A commit for each part, from a user's `commit=`. Only those that can grow need one."""
+        if isinstance(commit, Mapping):
+            given = _by_part("commit", commit, [part.path for part in self.parts])
+        else:
+            given = {self.watched[0]: commit} if len(self.watched) == 1 else {}
+        needed = {i for i, part in enumerate(self.parts) if part.can_grow}
+        if needed - given.keys() or not given:
+            raise UsageError(
+                "This mixture needs a commit for each part that can grow: commit={path: number}."
+            )
+        return [check_int("commit", given.get(i, default)) for i, default in enumerate(defaults)]
+
+    def commits_as_argument(self, commits: Sequence[int]) -> Any:
+        """The reverse: one number or, if several parts are watched, a dict by path."""
+        if len(self.watched) == 1:
+            return commits[self.watched[0]]
+        return {self.parts[i].path: commits[i] for i in self.watched}
+
+    def splits(self, commits: Sequence[int]) -> list[Split]:
+        """The split of each part that exists, at its commit. All are of one game."""
+        found = [part.at(commit) for part, commit in zip(self.parts, commits, strict=True)]
+        self.game()
+        return [split for split in found if split]
+
+    def counted_positions(self, commits: Sequence[int]) -> int:
+        return sum(self.parts[i].positions(commits[i]) for i in self.counted)
+
+    def fingerprint(self, commits: Sequence[int]) -> str:
+        """A short text that differs if any position of any part does."""
         splits = (part.at(commit) for part, commit in zip(self.parts, commits, strict=True))
         return " ".join(split.fingerprint if split and split.positions else "-" for split in splits)
 
-    @staticmethod
-    def _by_part(name: str, values: Mapping[Any, Any], paths: list[Any]) -> dict[int, Any]:
-        by_text = {os.fspath(key): value for key, value in values.items()}
-        if unknown := by_text.keys() - set(map(os.fspath, paths)):
-            raise UsageError(f"{name} names {min(unknown)}, which is not a path of this feed.")
-        return {i: by_text[key] for i, key in enumerate(map(os.fspath, paths)) if key in by_text}
+    def epoch_data(
+        self,
+        commits: Sequence[int],
+        *,
+        sizes: Sequence[int] | None = None,
+        offsets: Sequence[int] | None = None,
+        fresh: int | None = None,
+        refreshed: bool = False,
+    ) -> EpochData:
+        """What an epoch takes at these commits. What is not given is as for a first epoch."""
+        pairs = list(zip(self.parts, commits, strict=True))
+        if sizes is None:
+            sizes = [part.window_size(commit) for part, commit in pairs]
+        if fresh is None:
+            fresh = self.counted_positions(commits)
+        in_memory = tuple(part.shuffled_in_memory(commit) for part, commit in pairs)
+        return EpochData(
+            commits=tuple(commits),
+            sizes=tuple(sizes),
+            in_memory=in_memory,
+            quotas=self._quotas(self._samples_in_epoch(sizes, fresh)),
+            offsets=tuple(offsets or [0] * len(pairs)),
+            single_pass=not (self.has_options or in_memory[0]),
+            fresh=fresh,
+            refreshed=refreshed,
+        )
+
+    def refreshed_data(
+        self, old: EpochData, epoch: int, commits: Sequence[int], fresh: int
+    ) -> EpochData:
+        """The data of `epoch`, after the epoch before it had `old`.
+
+        A part that has not changed goes on where it was. One that has starts a new pass.
+        """
+        new = self.epoch_data(commits, fresh=fresh, refreshed=True)
+        offsets = []
+        for i in range(len(self.parts)):
+            start = old.offsets[i] + epoch * old.quotas[i]
+            if (old.commits[i], old.sizes[i]) != (new.commits[i], new.sizes[i]):
+                next_pass = start // max(old.sizes[i], 1) + 1
+                start = next_pass * new.sizes[i]
+            offsets.append(start - epoch * new.quotas[i])
+        return replace(new, offsets=tuple(offsets))
+
+    def _samples_in_epoch(self, sizes: Sequence[int], fresh: int) -> int:
+        if not all(sizes):
+            return 0
+        if self._reuse:
+            share = sum(self._weights[i] for i in self.counted) / sum(self._weights)
+            return round(self._reuse * fresh / share)
+        return self._epoch_size or sum(sizes)
+
+    def _quotas(self, size: int) -> tuple[int, ...]:
+        """An epoch's samples shared out by weight, with the largest remainders rounded up."""
+        weights = list(map(Fraction, self._weights))
+        total = sum(weights)
+        shares = [size * weight / total for weight in weights]
+        quotas = list(map(math.floor, shares))
+        by_remainder = sorted(range(len(shares)), key=lambda i: quotas[i] - shares[i])
+        for i in by_remainder[: size - sum(quotas)]:
+            quotas[i] += 1
+        if self._epoch_size and size and not all(quotas):
+            raise UsageError(
+                f"In an epoch of {size:,} samples, {self.parts[quotas.index(0)].root} would get "
+                "none. Raise epoch_size or that weight."
+            )
+        return tuple(quotas)
+
+
+def _by_part(name: str, values: Mapping[Any, Any], paths: list[Any]) -> dict[int, Any]:
+    """The argument `name`, a dict by path, as a dict by the part's number."""
+    by_text = {os.fspath(key): value for key, value in values.items()}
+    texts = list(map(os.fspath, paths))
+    if unknown := by_text.keys() - set(texts):
+        raise UsageError(f"{name} names {min(unknown)}, which is not a path of this feed.")
+    return {i: by_text[text] for i, text in enumerate(texts) if text in by_text}

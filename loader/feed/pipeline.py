@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
@@ -19,21 +20,27 @@ _TASK_SAMPLES = 1024
 def batches(
     sources: Sequence[BlockSource], sampling: Sampling, threads: int
 ) -> Generator[Batch, None, None]:
-    """`sources` has one for each part, all with the same backend."""
+    """The batches of one iteration. `sources` has one for each part, all with one backend."""
     backend, size = sources[0].backend, sampling.batch_size
 
     def prepare(task: list[tuple[Any, int]]) -> list[Any]:
         return [backend.prepare(made, start, start + size) for made, start in task]
 
     with gathered(sources, sampling) as segments, contextlib.ExitStack() as stack:
-        starts = ((made, start) for made, length in segments for start in range(0, length, size))
-        tasks = iter(lambda: list(itertools.islice(starts, -(-_TASK_SAMPLES // size))), [])
+        tasks = _tasks(segments, size)
         prepared: Iterator[list[Any]] = map(prepare, tasks)
         if threads := backend.threads(threads):
             ahead = max(threads + 1, backend.least_ahead)  # So none idles while the caller wakes.
             prepared = OrderedMap(prepare, tasks, "batch", threads, ahead, upstream=segments)
             stack.enter_context(prepared)
         yield from map(backend.finish, itertools.chain.from_iterable(prepared))
+
+
+def _tasks(segments: Iterator[tuple[Any, int]], size: int) -> Iterator[list[tuple[Any, int]]]:
+    """Lists of batches for one thread to make. A batch is a segment, and its first sample there."""
+    starts = ((made, start) for made, length in segments for start in range(0, length, size))
+    while task := list(itertools.islice(starts, math.ceil(_TASK_SAMPLES / size))):
+        yield task
 
 
 @contextlib.contextmanager
@@ -44,7 +51,9 @@ def gathered(
     backend = sources[0].backend
 
     def read(item: Plan | BlockKey) -> Plan | tuple[BlockKey, Block]:
-        return item if isinstance(item, Plan) else (item, sources[item.part].block(*item[1:]))
+        if isinstance(item, Plan):  # It only keeps its place in the queue.
+            return item
+        return item, sources[item.part].block(item.number, item.row_key, item.symmetry_key)
 
     def segments(arrivals: Iterator[Plan | tuple[BlockKey, Block]]) -> Iterator[Segment]:
         symmetries = len(backend.output.game.cell_maps) if sampling.augment else 1
@@ -54,7 +63,8 @@ def gathered(
                 held = {key: held[key] for key in item.blocks}
                 yield Segment(list(held.values()), item.runs, symmetries)
             else:
-                held[item[0]] = item[1]
+                key, block = item
+                held[key] = block
 
     def gather(segment: Segment) -> tuple[Any, int]:
         return backend.gather(segment), len(segment)

@@ -8,6 +8,7 @@ from collections import Counter
 from typing import Any
 
 import torch.distributed as dist
+from torch.utils.data import get_worker_info
 
 from loader.errors import UsageError, check_int, warn
 
@@ -26,7 +27,57 @@ _ABSENT = (
 _feeds_made = Counter[str]()  # by their data
 
 
-def explicit_rank(rank: int | None, world_size: int | None) -> tuple[int, int] | None:
+class Ranks:
+    """A feed's rank and world size.
+
+    They are found on each use, since a feed may be made before its process group, or be sent to
+    another process.
+    """
+
+    def __init__(self, rank: int | None, world_size: int | None) -> None:
+        self._given = _checked(rank, world_size)
+        self._of_parent = (0, 1)  # as they were where this was pickled
+        self._unpickled_in = 0  # a process id
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_of_parent": self.rank_and_size()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _unpickled_in=os.getpid())
+
+    def rank_and_size(self) -> tuple[int, int]:
+        if self._in_spawned_worker():  # It has no process group to ask.
+            return self._of_parent
+        return self._given or detected_rank()
+
+    def are_a_group(self) -> bool:
+        """Whether there are other ranks, and a process group through which to reach them all."""
+        _, world_size = self.rank_and_size()
+        return world_size > 1 and group_size() == world_size and not get_worker_info()
+
+    def require_group(self) -> None:
+        """Refuse several ranks that have no way to agree on a commit."""
+        _, world_size = self.rank_and_size()
+        if world_size > 1 and not self.are_a_group():
+            raise UsageError(
+                f"The {world_size} ranks could see different commits of a growing dataset. "
+                "Initialise torch.distributed before making the feed, or give every rank the same "
+                "commit=."
+            )
+
+    def warn_of_a_missing_group(self) -> None:
+        """A program that knows nothing of ranks may well be started by `srun -n 4`."""
+        if self._given or self._in_spawned_worker() or group_size() or os.environ.get("WORLD_SIZE"):
+            return
+        rank, world_size = detected_rank()
+        if world_size > 1:
+            _warn_once(rank, world_size)
+
+    def _in_spawned_worker(self) -> bool:
+        return bool(get_worker_info()) and self._unpickled_in == os.getpid()
+
+
+def _checked(rank: int | None, world_size: int | None) -> tuple[int, int] | None:
     """The rank and world size that the caller gave, if any."""
     if rank is None and world_size is None:
         return None
@@ -37,6 +88,7 @@ def explicit_rank(rank: int | None, world_size: int | None) -> tuple[int, int] |
 
 
 def detected_rank() -> tuple[int, int]:
+    """The rank and world size, from the process group or else from a launcher's variables."""
     if group_size():
         return dist.get_rank(), dist.get_world_size()
     for rank_name, size_name in _LAUNCHERS:
@@ -54,13 +106,15 @@ def detected_rank() -> tuple[int, int]:
 
 
 def group_size() -> int:
-    """Of the process group, or 0 if there is none."""
+    """How many ranks the process group has, or 0 if there is none."""
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 0
 
 
 def from_every_rank(value: Any) -> list[Any]:
+    """Each rank's `value`. It waits for all of them, and warns if that takes long."""
     values = [None] * group_size()
-    (reminder := threading.Timer(_PATIENCE, warn, [_ABSENT])).start()
+    reminder = threading.Timer(_PATIENCE, warn, [_ABSENT])
+    reminder.start()
     try:
         dist.all_gather_object(values, value)
     finally:
@@ -79,12 +133,6 @@ def warn_of_another_seed(data: str, seed: int) -> None:
                 f"This feed has seed {seed}, and another rank has another seed, {int(first)}. So "
                 "an epoch repeats some positions and misses others. Give all ranks the same seed."
             )
-
-
-def warn_of_a_missing_group(rank: int, world_size: int) -> None:
-    """A program that knows nothing of ranks may well be started by `srun -n 4`."""
-    if world_size > 1 and not group_size() and not os.environ.get(_LAUNCHERS[0][1]):
-        _warn_once(rank, world_size)
 
 
 @functools.cache

@@ -1,7 +1,9 @@
 """Which samples one rank draws in an iteration.
 
-A plain feed's epoch is one pass through its dataset. For all others, each part is an endless
-*stream* of such passes, every one in a new order, and an epoch takes its *quota* of each stream.
+Each part of a feed is an endless stream of passes through its data, every pass in a new order. An
+epoch takes a range of each stream, whose length is that part's quota. Each step takes the next few
+samples of every range, and deals them out to the ranks. A feed of one dataset with no options is
+the simplest case: it has one part, and an epoch is one pass.
 """
 
 import itertools
@@ -14,9 +16,11 @@ import numpy as np
 from loader.feed.order import Order, Permutation, Pieces, Runs
 from loader.feed.sources import BlockSource
 
+Counts = tuple[int, ...]  # of samples, one for each part
+
 
 class BlockKey(NamedTuple):
-    """A block as one pass sees it."""
+    """A block, with the keys that shuffle its rows and choose its symmetries in one pass."""
 
     part: int
     number: int
@@ -25,121 +29,184 @@ class BlockKey(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """A segment whose blocks are yet to be read."""
+    """The samples of a segment, before their blocks are read."""
 
     blocks: list[BlockKey]
     runs: Runs  # with the blocks numbered as in that list
 
 
-@dataclass(frozen=True)
-class Streams:
-    """One epoch of a feed that is not plain. The lists have an entry for each part."""
+class _Ranges(NamedTuple):
+    """r ranges of samples in the order of serving, each within one pass through one part."""
 
-    starts: list[int]  # where the epoch begins in the stream
-    quotas: list[int]
-    taken: list[int]  # of the quota, before this iteration
-
-    def steps(self, global_batch: int) -> Iterator[tuple[int, list[int], list[int]]]:
-        """For each global batch: its first place, what was taken before it, and what it takes.
-
-        A part gets its share rounded down, and the parts that are most behind get one more.
-        """
-        quotas, total, taken = self.quotas, sum(self.quotas), self.taken
-        parts = range(len(quotas))
-        for place in range(sum(taken), total, global_batch):
-            size = min(global_batch, total - place)
-            counts = [min(quotas[i] * size // total, quotas[i] - taken[i]) for i in parts]
-            for _ in range(size - sum(counts)):
-                *_, chosen = max(
-                    (
-                        counts[i] * total < quotas[i] * size,
-                        quotas[i] * (place + size) - (taken[i] + counts[i]) * total,
-                        i,
-                    )
-                    for i in parts
-                    if taken[i] + counts[i] < quotas[i]
-                )
-                counts[chosen] += 1
-            yield place, taken, counts
-            taken = [before + count for before, count in zip(taken, counts, strict=True)]
-
-    def taken_at(self, places: range, global_batch: int) -> Iterator[list[int]]:
-        """What was taken before each of these places, which may go on past the epoch's end."""
-        within = (taken for place, taken, _ in self.steps(global_batch) if place in places)
-        return itertools.chain(within, itertools.repeat(self.quotas))
+    part: np.ndarray  # int64 (r,)
+    later_passes: np.ndarray  # int64 (r,): 0 for the pass in which the epoch begins
+    start: np.ndarray  # int64 (r,): within the pass
+    size: np.ndarray  # int64 (r,)
+    real: np.ndarray  # bool (r,): False for padding
 
 
-@dataclass(frozen=True)
+def served_by_step(quotas: Counts, served: Counts, global_batch: int) -> Iterator[Counts]:
+    """What has been served now, and after each further step. It stays at `quotas` in the end."""
+    if len(quotas) == 1:  # There is nothing to share out, and this runs for every batch.
+        yield from zip(range(served[0], quotas[0], global_batch), strict=True)
+    else:
+        while served != quotas:
+            yield served
+            taken = _shares_of_step(quotas, served, global_batch)
+            served = tuple(before + count for before, count in zip(served, taken, strict=True))
+    yield from itertools.repeat(quotas)
+
+
+def served_after(quotas: Counts, served: Counts, global_batch: int, steps: int) -> Counts:
+    return next(itertools.islice(served_by_step(quotas, served, global_batch), steps, None))
+
+
+def _shares_of_step(quotas: Counts, served: Counts, global_batch: int) -> list[int]:
+    """How many samples the next step takes of each part.
+
+    A part's fair share is size × quota / total. Each part gets that rounded down. The few samples
+    that are left go, one at a time, to the part that is furthest behind in the epoch as a whole.
+    Parts that are still below their fair share of this step come first, so that every batch is
+    within one sample of the proportions.
+    """
+    total, place = sum(quotas), sum(served)
+    size, parts = min(global_batch, total - place), range(len(quotas))
+    counts = [min(quotas[i] * size // total, quotas[i] - served[i]) for i in parts]
+
+    def need(i: int) -> tuple[bool, int, int]:
+        # Both sides are multiplied by `total`, which keeps them whole numbers.
+        is_below_share = counts[i] * total < quotas[i] * size
+        behind = quotas[i] * (place + size) - (served[i] + counts[i]) * total
+        return is_below_share, behind, i  # The later part wins a tie.
+
+    for _ in range(size - sum(counts)):
+        unfinished = [i for i in parts if served[i] + counts[i] < quotas[i]]
+        counts[max(unfinished, key=need)] += 1
+    return counts
+
+
+@dataclass(frozen=True, kw_only=True)
 class Sampling:
+    """All that decides which samples one process serves in one iteration.
+
+    Attributes:
+        starts: Where the epoch begins in each part's stream.
+        quotas: How many samples the epoch takes of each part.
+        served: How many of those were served before the first of `steps`.
+        steps: For each step of this process, how many samples all ranks serve before it. A
+            DataLoader worker passes over the steps of the other workers.
+        single_pass: Whether the last step is padded by `Order`, with samples from blocks that the
+            rank has just read. Otherwise it is padded with the epoch's first samples.
+    """
+
     seed: int
-    epoch: int
     shuffle: bool
     augment: bool
-    steps: range  # the first place of each global batch
+    starts: Counts
+    quotas: Counts
+    served: Counts
+    steps: range
+    single_pass: bool
     batch_size: int
     rank: int = 0
     world_size: int = 1
-    streams: Streams | None = None  # None for a plain feed
+
+    @property
+    def global_batch(self) -> int:
+        return self.batch_size * self.world_size
 
     def plans(self, sources: Sequence[BlockSource], length: int) -> Iterator[Plan]:
-        """Segments of so many steps."""
-        if not self.streams:
-            order = sources[0].order(self.seed, self.epoch, self.shuffle)
-            for start in range(0, len(self.steps), length):
-                steps = self.steps[start : start + length]
-                pieces = Pieces.of_steps(steps, self.batch_size, self.rank, self.world_size)
-                yield _plan(0, order, pieces)
-            return
+        """A plan for every `length` steps. `sources` has one for each part."""
+        sizes = [source.positions for source in sources]
+        orders: dict[tuple[int, int], Order | Permutation] = {}  # of the passes in use
+        for before, after in self._segments(length):
+            ranges = self._ranges(before, after, sizes)
+            ranges, pieces = _dealt(ranges, self.rank, self.world_size)
+            earlier_orders, orders = orders, {}
+            plans, numbers_of_plans = [], _grouped_by_pass(ranges, len(sources))
+            for numbers in numbers_of_plans:
+                part, later = int(ranges.part[numbers[0]]), int(ranges.later_passes[numbers[0]])
+                pass_number = self.starts[part] // sizes[part] + later
+                order = earlier_orders.get((part, later))
+                order = order or sources[part].order(self.seed, pass_number, self.shuffle)
+                orders[part, later] = order
+                plans.append(_plan(part, order, Pieces(*(column[numbers] for column in pieces))))
+            yield _interleaved(plans, numbers_of_plans, pieces.take, ranges.real)
 
-        orders: dict[tuple[int, int], Order | Permutation] = {}  # by part and pass
-        pieces_of_steps = self._pieces(self.streams, [source.positions for source in sources])
-        while listed := list(itertools.chain(*itertools.islice(pieces_of_steps, length))):
-            table, passes = np.array(listed), dict[tuple[int, int], list[int]]()
-            for number, piece in enumerate(listed):
-                passes.setdefault((piece[0], piece[1]), []).append(number)
-            orders = {
-                (part, turn): orders.get((part, turn))
-                or sources[part].order(self.seed, turn, self.shuffle)
-                for part, turn in passes
-            }
-            plans = [
-                _plan(key[0], orders[key], Pieces(*table[numbers, 2:6].T.copy()))
-                for key, numbers in passes.items()
-            ]
-            yield _interleaved(plans, list(passes.values()), table[:, 5], table[:, 6] > 0)
+    def _segments(self, length: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """What is served before and after each of `length` steps: both int64 (steps, parts)."""
+        stride = self.steps.step // self.global_batch
+        counts = served_by_step(self.quotas, self.served, self.global_batch)
+        served = next(counts)
+        remaining = self.steps
+        while remaining:
+            steps, remaining = len(remaining[:length]), remaining[length:]
+            rows = [served, *itertools.islice(counts, steps * stride)]
+            table, served = np.array(rows, np.int64), rows[-1]
+            yield table[:-1:stride], table[1::stride]
 
-    def _pieces(self, streams: Streams, sizes: list[int]) -> Iterator[list[tuple[int, ...]]]:
-        """For each step: a part, its pass, the four numbers of `Pieces`, and whether it is real.
+    def _ranges(self, before: np.ndarray, after: np.ndarray, sizes: list[int]) -> _Ranges:
+        """The samples of some global batches, padding included."""
+        steps, parts = before.shape
+        # Counted from the start of the pass in which the epoch begins, the numbers stay small.
+        epoch_starts = [start % size for start, size in zip(self.starts, sizes, strict=True)]
+        part = np.tile(np.arange(parts), steps)
+        start, stop = (before + epoch_starts).ravel(), (after + epoch_starts).ravel()
+        real = np.ones(len(part), np.bool_)
+        padding = steps * self.global_batch - int((stop - start).sum())
+        if padding and not self.single_pass:
+            part, real = np.append(part, 0), np.append(real, False)
+            start = np.append(start, epoch_starts[0])
+            stop = np.append(stop, epoch_starts[0] + padding)
+        ranges = _cut_into_passes(part, start, stop, real, np.array(sizes)[part])
+        if self.single_pass:
+            ranges.size[-1] += padding  # `Order` pads a range that runs past the end of its pass.
+        return ranges
 
-        A global batch is dealt to the ranks like cards, so each gets its share of every part.
-        """
-        world, global_batch = self.world_size, self.batch_size * self.world_size
 
-        def dealt(cards: int, ranks: int) -> int:
-            """How many of the first cards go to the first ranks."""
-            return cards // world * ranks + min(cards % world, ranks)
+def _cut_into_passes(
+    part: np.ndarray, start: np.ndarray, stop: np.ndarray, real: np.ndarray, pass_size: np.ndarray
+) -> _Ranges:
+    """Cut ranges of the parts' streams wherever a pass ends. All arguments are (n,)."""
+    first_pass, last_pass = start // pass_size, (stop - 1) // pass_size
+    cuts = np.where(stop > start, last_pass - first_pass + 1, 0)
+    owner = np.repeat(np.arange(len(part)), cuts)  # which range each new one is cut from
+    passes = first_pass[owner] + np.arange(len(owner)) - (np.cumsum(cuts) - cuts)[owner]
+    pass_start = passes * pass_size[owner]
+    first = np.maximum(start[owner] - pass_start, 0)
+    end = np.minimum(stop[owner] - pass_start, pass_size[owner])
+    return _Ranges(part[owner], passes, first, end - first, real[owner])
 
-        for place, taken, counts in streams.steps(global_batch):
-            if place >= self.steps.stop:
-                return
-            if place not in self.steps:
-                continue
-            wanted = [(i, streams.starts[i] + taken[i], n, True) for i, n in enumerate(counts)]
-            wanted.append((0, streams.starts[0], global_batch - sum(counts), False))
-            pieces, card = list[tuple[int, ...]](), 0
-            for part, at, count, real in wanted:
-                while count:
-                    turn, start = divmod(at, sizes[part])
-                    size = min(count, sizes[part] - start)
-                    skip = dealt(card + size, self.rank) - dealt(card, self.rank)
-                    stop = dealt(card + size, self.rank + 1) - dealt(card, self.rank + 1)
-                    if stop > skip:
-                        pieces.append((part, turn, start, size, skip, stop - skip, real))
-                    at, count, card = at + size, count - size, card + size
-            yield pieces
+
+def _dealt(ranges: _Ranges, rank: int, world_size: int) -> tuple[_Ranges, Pieces]:
+    """The ranges of which this rank gets some samples, and which samples those are.
+
+    How many it gets is decided as in dealing cards, one to each rank in turn. So every rank gets
+    its share of every part. A range is then cut into consecutive pieces of those sizes.
+    """
+    ends = np.cumsum(ranges.size)
+
+    def dealt_to_first(ranks: int) -> np.ndarray:
+        """How many samples of each range go to the first so many ranks."""
+        rounds, rest = np.divmod(ends, world_size)
+        return np.diff(rounds * ranks + np.minimum(rest, ranks), prepend=0)
+
+    skip = dealt_to_first(rank)
+    take = dealt_to_first(rank + 1) - skip
+    ours = take > 0
+    ranges = _Ranges(*(column[ours] for column in ranges))
+    return ranges, Pieces(ranges.start, ranges.size, skip[ours], take[ours])
+
+
+def _grouped_by_pass(ranges: _Ranges, parts: int) -> list[np.ndarray]:
+    """For each pass through each part, the int64 numbers of its ranges, in order."""
+    keys = ranges.later_passes * parts + ranges.part
+    numbers = np.argsort(keys, kind="stable")
+    return np.split(numbers, np.flatnonzero(np.diff(keys[numbers])) + 1)
 
 
 def _plan(part: int, order: Order | Permutation, pieces: Pieces) -> Plan:
+    """The plan for some pieces of one pass."""
     runs = order.runs(pieces)
     used = np.bincount(runs.block) > 0
     numbers = np.flatnonzero(used).tolist()
@@ -148,18 +215,28 @@ def _plan(part: int, order: Order | Permutation, pieces: Pieces) -> Plan:
 
 
 def _interleaved(
-    plans: list[Plan], pieces: list[list[int]], takes: np.ndarray, real: np.ndarray
+    plans: list[Plan], numbers_of_plans: list[np.ndarray], takes: np.ndarray, real: np.ndarray
 ) -> Plan:
-    """One plan with the pieces in order. plans[i] has those numbered pieces[i]."""
+    """Join the plans of several passes, and put their runs back in the order of the pieces.
+
+    Args:
+        numbers_of_plans: For each plan, which pieces it was made for.
+        takes, real: (pieces,): how many samples each piece has, and False if it is padding.
+    """
     if len(plans) == 1 and real.all():
         return plans[0]
-    before = np.cumsum([0, *(len(plan.blocks) for plan in plans)])
-    block = np.concatenate([plan.runs.block + at for plan, at in zip(plans, before, strict=False)])
+    keys: list[BlockKey] = []
+    blocks = []
+    for plan in plans:
+        blocks.append(plan.runs.block + len(keys))
+        keys += plan.blocks
+    block = np.concatenate(blocks)
     first = np.concatenate([plan.runs.first for plan in plans])
     length = np.concatenate([plan.runs.length for plan in plans])
-    numbers = np.concatenate(pieces)
-    run_ends = np.cumsum(length).searchsorted(np.cumsum(takes[numbers]), "right")
-    piece = np.repeat(numbers, np.diff(run_ends, prepend=0))
+
+    # No run spans two pieces, so counting samples shows which piece each run is from.
+    numbers = np.concatenate(numbers_of_plans)
+    runs_so_far = np.cumsum(length).searchsorted(np.cumsum(takes[numbers]), "right")
+    piece = np.repeat(numbers, np.diff(runs_so_far, prepend=0))
     rows = np.argsort(piece, kind="stable")
-    keys = [key for plan in plans for key in plan.blocks]
     return Plan(keys, Runs(block[rows], first[rows], length[rows], real[piece[rows]]))

@@ -1,6 +1,7 @@
 """Where a feed's blocks come from: the store in every epoch, or memory."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,19 +30,20 @@ _JOINED_POSITIONS = 1 << 14  # Small commits are joined in memory until they hav
 
 @dataclass(frozen=True)
 class AddedColumns:
-    """Those that are not stored, but made when a block is read."""
+    """The columns that are not stored, but made when a block is read."""
 
     game: Game
     legal: bool = False
     dataset: int | None = None  # which part of a mixture
 
     def types(self, stored: ColumnTypes) -> dict[str, ColumnType]:
-        added = (
-            {"legal": ColumnType("uint8", (-(-self.game.num_moves // 8),))} if self.legal else {}
-        )
+        """The types of a block's columns, once `add` has added these."""
+        types = dict(stored)
+        if self.legal:
+            types["legal"] = ColumnType("uint8", (math.ceil(self.game.num_moves / 8),))
         if self.dataset is not None:
-            added["dataset"] = ColumnType("uint8", (), self.dataset)
-        return {**stored, **added}
+            types["dataset"] = ColumnType("uint8", (), self.dataset)
+        return types
 
     def add(self, table: Positions) -> Positions:
         if self.legal:
@@ -62,8 +64,8 @@ class BlockSource:
         self._added, self._firsts = added or AddedColumns(split.game), split.block_firsts
         self._kept: list[Any] = []
 
-    def order(self, seed: int, epoch: int, shuffle: bool) -> Order | Permutation:
-        return Order(self.split.block_sizes, self.split.lanes, seed, epoch, shuffle)
+    def order(self, seed: int, pass_number: int, shuffle: bool) -> Order | Permutation:
+        return Order(self.split.block_sizes, self.split.lanes, seed, pass_number, shuffle)
 
     def block(self, number: int, row_key: int | None, symmetry_key: int) -> Block:
         kept = self._kept[number] if self._kept else self.backend.keep(self._read(number))
@@ -81,12 +83,11 @@ class BlockSource:
 
     @contextlib.contextmanager
     def _reading(self, numbers: range, remedy: str) -> Iterator[Iterator[Positions]]:
-        """These blocks, to be kept in memory."""
+        """Read these blocks in order to keep them, or refuse with `remedy` if they do not fit."""
         split, device = self.split, self.backend.block_device
         positions = int(split.block_sizes[numbers.start : numbers.stop].sum())
-        needed = positions * (
-            split.bytes_in_memory + _OFFSET_BYTES * len(self.backend.slots.offsets)
-        )
+        offset_bytes = _OFFSET_BYTES * len(self.backend.slots.offsets)
+        needed = positions * (split.bytes_in_memory + offset_bytes)
 
         def refusal(room: str) -> UsageError:
             return UsageError(
@@ -97,9 +98,8 @@ class BlockSource:
         if needed > (free := free_memory(device)):
             raise refusal(f"{size_text(free)} is free")
         # From a disk, threads would only take turns at the many tiny blocks of a self-play run.
-        reads = (
-            1 if isinstance(split.root, DiskPath) and not split.is_shuffled else self.reads_at_once
-        )
+        has_tiny_blocks = isinstance(split.root, DiskPath) and not split.is_shuffled
+        reads = 1 if has_tiny_blocks else self.reads_at_once
         try:
             with OrderedMap(self._read, numbers, "read", reads, 4 * reads, io=True) as tables:
                 yield tables
@@ -121,47 +121,57 @@ class WindowSource(BlockSource):
         positions: int,
         earlier: BlockSource | None,
     ) -> None:
-        """Only what `earlier` lacks is read."""
+        """Hold so many `positions`. Those that the `earlier` source holds are not read again."""
         super().__init__(split, backend, added)
         self.positions = positions
         self._indices = range(split.positions - positions, split.positions)
-        first_block = split.block_of(self._indices.start)
-        firsts, self._end = list[int](), int(split.block_firsts[first_block])
-        self._tail: list[Positions] = []  # the last that is kept, if more may be joined to it
-        if (
-            isinstance(earlier, WindowSource)
-            and earlier.backend is backend
-            and earlier._firsts[0] <= self._indices.start < earlier._end <= split.positions
-        ):
+        firsts: list[int] = []  # the index at which each of `_kept` starts
+        self._end = int(split.block_firsts[split.block_of(self._indices.start)])  # of what is held
+        self._tail: Positions | None = None  # the last of `_kept`, if more may be joined to it
+        if isinstance(earlier, WindowSource) and self._goes_on_from(earlier):
             dropped = int(earlier._firsts.searchsorted(self._indices.start, "right")) - 1
             firsts, self._kept = earlier._firsts[dropped:].tolist(), earlier._kept[dropped:]
-            self._end, self._tail = earlier._end, list(earlier._tail)
+            self._end, self._tail = earlier._end, earlier._tail
         if self._end < split.positions:
             self._read_the_rest(firsts)
-        self._firsts, self.reads_at_once = np.array(firsts), 1
+        self._firsts = np.array(firsts)
+        self.reads_at_once = 1
 
-    def order(self, seed: int, epoch: int, shuffle: bool) -> Permutation:
-        return Permutation(self._indices, self._firsts, seed, epoch, shuffle)
+    def order(self, seed: int, pass_number: int, shuffle: bool) -> Permutation:
+        return Permutation(self._indices, self._firsts, seed, pass_number, shuffle)
+
+    def _goes_on_from(self, earlier: "WindowSource") -> bool:
+        """Whether `earlier` holds the start of this window, and nothing past its end."""
+        holds_start = earlier._firsts[0] <= self._indices.start < earlier._end
+        return (
+            earlier.backend is self.backend and holds_start and earlier._end <= self._indices.stop
+        )
 
     def _read_the_rest(self, firsts: list[int]) -> None:
-        split, waiting = self.split, sum(map(len, self._tail))
-        if waiting:
-            del firsts[-1], self._kept[-1]
+        """Add the blocks from `_end` on to `_kept` and `firsts`, with small ones joined."""
+        split, waiting = self.split, []
+        start = self._end  # of the tables that wait to be joined
+        if self._tail is not None:
+            waiting.append(self._tail)
+            start = firsts.pop()
+            self._kept.pop()
         numbers = range(split.block_of(self._end), len(split.block_sizes))
         remedy = "Give a smaller window, or shuffle it once with `board-loader convert DATASET NEW`"
         with self._reading(numbers, remedy) as tables:
             for table in tables:
-                self._tail.append(table)
-                self._end, waiting = self._end + len(table), waiting + len(table)
-                if waiting >= _JOINED_POSITIONS or self._end == split.positions:
-                    joined = Positions.concat(self._tail)
-                    firsts.append(self._end - waiting)
+                waiting.append(table)
+                self._end += len(table)
+                is_full = self._end - start >= _JOINED_POSITIONS
+                if is_full or self._end == split.positions:
+                    joined = Positions.concat(waiting)
+                    firsts.append(start)
                     self._kept.append(self.backend.keep(joined))
-                    self._tail, waiting = [joined] * (waiting < _JOINED_POSITIONS), 0
+                    self._tail = None if is_full else joined
+                    start, waiting = self._end, []
 
 
 def free_memory(device: torch.device) -> int:
-    """In bytes."""
+    """How many more bytes this process can use on the device."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached

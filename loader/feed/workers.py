@@ -1,244 +1,170 @@
-"""What a feed needs only when a DataLoader iterates it.
+"""Keeping a feed's cursor right when DataLoader workers iterate copies of the feed.
 
-Each worker has a copy of the feed. A new worker goes by its copy. A persistent one cannot, from its
-second iteration on, so the parent's epoch and saved place are also kept in a few words of shared
-memory, through which the workers report back too.
+A new worker goes by the cursor in its copy. A persistent worker cannot do that after its first
+iteration, so the main process also writes its cursor to shared memory. The workers use the same
+memory to report what they have done.
 """
 
-import dataclasses
-import inspect
-import json
 import multiprocessing
 import os
-from collections.abc import Callable, Iterator
-from enum import IntEnum
-from types import FrameType
+import pickle
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate, default_convert, get_worker_info
+from torch.utils.data import get_worker_info
 
 from loader.errors import UsageError
-from loader.feed.cursor import Cursor, Place, Traversal
-from loader.feed.parts import MAX_PARTS, Scope
+from loader.feed.cursor import Cursor
+from loader.feed.parts import MAX_PARTS
+from loader.feed.sampling import served_after
 
-_NONE = -1
+NO_EPOCH = -1
 _MAX_WORKERS = 1024
-_TEXT_WORDS = 16 * MAX_PARTS
-_PREFETCHED = 3  # the batches that a worker makes for a single look, at torch's default settings
-_ACCELERATE = (
-    "A feed gives each rank its own whole batches, which Accelerate would split again. Leave out "
-    "the DataLoader: use accelerator.prepare(feed), with Feed(..., device=accelerator.device)."
+_SHARED = np.dtype(
+    [
+        ("cursor", np.uint8, 256 * MAX_PARTS),  # that of the main process, pickled
+        # Reports from workers since that cursor was written:
+        ("workers_began", np.int64),  # 1 if they began an iteration
+        ("workers_finished", np.int64),  # 1 if one of them served an epoch's last step
+        ("workers_resumed", np.int64),  # if they went on from the loaded state, their number
+        ("resumed_at", np.int64, _MAX_WORKERS),  # each one's `jumps` when it last did so
+        # For `Advice`, since any process may iterate and only one is to warn:
+        ("finished_epoch", np.int64),
+        ("begun_epoch", np.int64),
+        ("warned", np.int64),
+    ]
 )
 
 
-class _Word(IntEnum):
-    """The words of the shared memory. After them come the scope and the saved place, as JSON."""
+class SharedCursor:
+    """The one place where a feed's cursor is kept, in the main process and in each worker.
 
-    EPOCH = 0
-    LOADS = 1  # how often a state has been loaded
-    RESUMED_BY = 2  # how many workers the iteration had that took up the saved place, or 0
-    WORKERS_AHEAD = 3  # whether workers have iterated since the parent last knew the place
-    FINISHED_EPOCH = 4  # the last one whose last batch was handed out, or _NONE
-    BEGUN_EPOCH = 5  # the last one of which more was taken than for a look, or _NONE
-    WARNED = 6  # of a repeated epoch
-    LOAD_TAKEN = 7  # from here on, one for each worker: the last load that it took up
+    Attributes:
+        before_load: The cursor that the latest `load` replaced.
+    """
 
-
-class SharedCursor(Cursor):
-    """A cursor that also works across a DataLoader's processes."""
-
-    def __init__(self, shuffled: bool, scope: Scope) -> None:
-        super().__init__(shuffled, scope)
-        self._loads = 0
-        self._began_in_worker = False
-        self._loaded_in_worker: tuple[Place, bool] | None = None  # and whether it is its own
-        self._make_shared_memory()
+    def __init__(self, cursor: Cursor) -> None:
+        self._cursor = self.before_load = cursor
+        # In a worker: whether it has iterated before, and what it has loaded since.
+        self._is_persistent = self._loaded_state = self._loaded_own_state = False
+        self._allocate()
 
     def __getstate__(self) -> dict[str, Any]:
-        self._take_ownership()
+        self.get()  # A worker that is being spawned must get this process's own memory.
         return vars(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if not self._memory.is_shared():  # A plain copy, which must not steer the original.
-            self._make_shared_memory()
+            self._allocate()
 
-    def set_epoch(self, epoch: int) -> None:
-        self._hear_from_workers()
-        super().set_epoch(epoch)
-        self._shared[_Word.BEGUN_EPOCH] = _NONE
+    @property
+    def shared(self) -> np.ndarray:
+        """The shared memory, as one record of type `_SHARED`."""
+        return self._memory.numpy().view(_SHARED).reshape(())
 
-    def start(self, epoch: int, scope: Scope) -> None:
-        self._hear_from_workers()
-        super().start(epoch, scope)
-        self._shared[[_Word.FINISHED_EPOCH, _Word.BEGUN_EPOCH]] = _NONE
-
-    def load(self, epoch: int, scope: Scope, place: Place, of_this_worker: bool = False) -> None:
-        self._hear_from_workers()
+    def get(self) -> Cursor:
+        """The cursor, with all that workers have reported. Only they know how much they served."""
         if get_worker_info():
-            self.before_load = self.epoch, self.scope
-            self.epoch, self.scope, self.place = epoch, scope, place
-            self._loaded_in_worker = place, of_this_worker
-        else:
-            self._loads += 1
-            super().load(epoch, scope, place)
-            self._shared[[_Word.FINISHED_EPOCH, _Word.BEGUN_EPOCH]] = _NONE
+            return self._cursor
+        if self._owner != os.getpid():  # Ranks that inherited one feed each have their own workers.
+            self._allocate()
+        if self.shared["workers_resumed"]:
+            self._cursor = self._cursor._replace(resumes=False)
+        if self.shared["workers_finished"]:
+            self._cursor = self._cursor._replace(has_trained=True)
+        return self._cursor
 
-    def undo_load(self) -> None:
-        if not get_worker_info():
-            super().undo_load()
-
-    def known_place(self) -> Place:
-        self._hear_from_workers()
-        if self._shared[_Word.WORKERS_AHEAD] and not get_worker_info():
+    def get_exact(self) -> Cursor:
+        """The same, or an error if workers have served samples that it does not count."""
+        cursor = self.get()
+        if self.shared["workers_began"] and not get_worker_info():
             raise UsageError(
                 "DataLoader workers have been iterating this feed, so this process does not know "
                 "how far they are. Iterate the feed itself, which needs no workers to be fast, or "
                 "save the state of a torchdata StatefulDataLoader."
             )
-        return self.place
+        return cursor
 
-    def progress(self) -> tuple[Place | None, bool]:
-        """The saved place that the next iteration will use, and whether an epoch was finished."""
-        self._hear_from_workers()
-        return self.saved_place, bool(self._shared[_Word.FINISHED_EPOCH] != _NONE)
-
-    def rewind(self) -> None:
-        self._hear_from_workers()
-        super().rewind()
-        self._shared[_Word.WORKERS_AHEAD] = 0
-
-    def begin(self, global_batch: int, end: int) -> Traversal:
-        if worker := get_worker_info():
-            origin, is_own = self._origin_of_worker(worker.id, worker.num_workers)
-            start = origin.total + (0 if is_own else worker.id * global_batch)
-            self.place = origin if start == origin.total else Place(start)
-            self._warn_if_repeated()
-            return Traversal(self.epoch, self.scope, origin, start, worker.num_workers, self._jumps)
-        was_saved, begun = self.saved_place, super().begin(global_batch, end)
-        if was_saved:
-            self._write_text()
-        return begun
-
-    def advance(self, by: Traversal, place: Place, steps: int, finished: bool) -> None:
-        steps -= (_PREFETCHED - 1) * bool(get_worker_info())
-        super().advance(by, place, steps, finished)
-        if by.jumps == self._jumps:
-            if steps == 2 and not by.origin.total:
-                self._shared[_Word.BEGUN_EPOCH] = by.epoch
-            if finished:
-                self._shared[_Word.FINISHED_EPOCH] = by.epoch
-
-    def _jump(self, epoch: int, scope: Scope, saved_place: Place | None) -> None:
-        super()._jump(epoch, scope, saved_place)
+    def set(self, cursor: Cursor) -> None:
+        """Replace the cursor with one made from `get()`, and pass it on to persistent workers."""
+        self._cursor = cursor
         if not get_worker_info():
-            self._tell_workers()
+            self._publish()
 
-    def _warn_if_repeated(self) -> None:
-        """Any process may have gone through the epoch, and only one is to warn."""
-        if not self._shared[_Word.WARNED]:
-            words = self._shared[[_Word.FINISHED_EPOCH, _Word.BEGUN_EPOCH]]
-            (self._finished_epoch, self._begun_epoch), armed = (
-                words.tolist(),
-                self._warns_of_repeats,
-            )
-            super()._warn_if_repeated()
-            if armed and not self._warns_of_repeats:
-                self._shared[_Word.WARNED] = 1
+    def load(self, cursor: Cursor, of_this_worker: bool) -> None:
+        """`set` for a loaded state. A StatefulDataLoader loads each worker's own state in it."""
+        self.before_load = self._cursor
+        self.set(cursor)
+        if get_worker_info():
+            self._loaded_state, self._loaded_own_state = True, of_this_worker
 
-    def _origin_of_worker(self, worker: int, workers: int) -> tuple[Place, bool]:
-        """Where the iteration starts, and whether that place is this worker's own."""
-        shared, parent = self._shared, multiprocessing.parent_process()
-        needs_parent = self._began_in_worker or self.saved_place is not None
-        if needs_parent and parent and parent.pid != self._owner:
+    def begin(self, global_batch: int) -> tuple[Cursor, bool]:
+        """Start an iteration.
+
+        Returns:
+            The cursor before this process's first step, and whether a loaded state has put the
+            iteration past the start of its epoch.
+        """
+        worker = get_worker_info()
+        steps_of_others = worker.id if worker and not self._loaded_own_state else 0
+        cursor = self._cursor_of_worker(worker.id, worker.num_workers) if worker else self.get()
+        cursor = cursor.begun()
+        served = served_after(cursor.data.quotas, cursor.served, global_batch, steps_of_others)
+        self.set(cursor.advanced(served, finished=False))
+        return self._cursor, cursor.samples_served > 0
+
+    def advance(self, begun: Cursor, served: tuple[int, ...], finished: bool) -> bool:
+        """Count a step of the iteration that began at `begun`. False if the feed has moved on."""
+        if begun.jumps != self._cursor.jumps:
+            return False
+        self._cursor = self._cursor.advanced(served, finished)
+        if finished and get_worker_info():
+            self.shared["workers_finished"] = 1
+        return True
+
+    def _cursor_of_worker(self, worker: int, workers: int) -> Cursor:
+        cursor, shared = self._cursor, self.shared
+        was_loaded_here, is_persistent = self._loaded_state, self._is_persistent
+        self._loaded_state = self._loaded_own_state = False
+        self._is_persistent = True
+        if is_persistent or (cursor.resumes and not was_loaded_here):
+            self._require_parent_as_owner()
+        shared["workers_began"] = 1
+        if was_loaded_here:
+            return cursor
+        if is_persistent:
+            cursor = pickle.loads(shared["cursor"].tobytes())
+        if not cursor.resumes:
+            return cursor
+
+        # A loaded state serves one iteration, and the main process may not have noticed that yet.
+        used_by_this_worker = shared["resumed_at"][worker] == cursor.jumps
+        used_by_another_loader = shared["workers_resumed"] not in (0, workers)
+        if used_by_this_worker or used_by_another_loader:
+            return cursor._replace(resumes=False)
+        shared["resumed_at"][worker] = cursor.jumps
+        shared["workers_resumed"] = workers
+        return cursor
+
+    def _require_parent_as_owner(self) -> None:
+        parent = multiprocessing.parent_process()
+        if parent and parent.pid != self._owner:
             raise UsageError(
                 "This feed was made in another process than its DataLoader. "
                 "Make it there, or call set_epoch there before the first iteration."
             )
-        shared[_Word.WORKERS_AHEAD] = 1
-        if self._began_in_worker and not self._loaded_in_worker:
-            self.epoch, self._loads = shared[: _Word.LOADS + 1].tolist()
-            scope, saved = json.loads(self._text.tobytes().rstrip(b"\0"))
-            self.scope, self.saved_place = Scope(*scope), saved and Place(*saved)
-        self._began_in_worker = True
 
-        if loaded := self._loaded_in_worker:
-            self._loaded_in_worker = None
-            return loaded
-        taken = _Word.LOAD_TAKEN + worker
-        if (
-            self.saved_place
-            and shared[taken] != self._loads
-            and shared[_Word.RESUMED_BY] in (0, workers)
-        ):
-            shared[taken], shared[_Word.RESUMED_BY] = self._loads, workers
-            return self.saved_place, False
-        return Place(), False
-
-    @property
-    def _shared(self) -> np.ndarray:
-        return self._memory.numpy()
-
-    @property
-    def _text(self) -> np.ndarray:
-        return self._shared[-_TEXT_WORDS:].view(np.uint8)
-
-    def _make_shared_memory(self) -> None:
+    def _allocate(self) -> None:
         # torch unlinks the memory at once, so not even SIGKILL leaves it behind.
-        words = _Word.LOAD_TAKEN + _MAX_WORKERS + _TEXT_WORDS
-        self._memory = torch.zeros(words, dtype=torch.int64, device="cpu").share_memory_()
+        self._memory = torch.zeros(_SHARED.itemsize, dtype=torch.uint8, device="cpu")
+        self._memory.share_memory_()
         self._owner = os.getpid()
-        self._shared[[_Word.FINISHED_EPOCH, _Word.BEGUN_EPOCH]] = _NONE
-        self._tell_workers()
+        self.shared["finished_epoch"] = self.shared["begun_epoch"] = NO_EPOCH
+        self._publish()
 
-    def _take_ownership(self) -> None:
-        """Ranks that inherited one feed must not steer each other's workers."""
-        if self._owner != os.getpid() and not get_worker_info():
-            self._make_shared_memory()
-
-    def _tell_workers(self) -> None:
-        self._shared[: _Word.WORKERS_AHEAD + 1] = self.epoch, self._loads, 0, 0
-        self._write_text()
-
-    def _write_text(self) -> None:
-        saved = self.saved_place and dataclasses.astuple(self.saved_place)
-        text = json.dumps([dataclasses.astuple(self.scope), saved]).encode()
-        self._text[:] = np.frombuffer(text.ljust(len(self._text), b"\0"), np.uint8)
-
-    def _hear_from_workers(self) -> None:
-        """In the parent: a saved place that workers have taken up is used up."""
-        self._take_ownership()
-        if self._shared[_Word.RESUMED_BY] and not get_worker_info():
-            self.saved_place = None
-
-
-def refuse_wrong_wrappers(world_size: Callable[[], int]) -> None:
-    """Explain the wrappers that would batch or shard a feed a second time.
-
-    Neither torch nor Accelerate tells a dataset how it is used, so this looks at the objects that
-    are calling the feed. Should they change, users get those libraries' own errors instead.
-    """
-    collate = None
-    for frame in _callers():
-        package, asker = frame.f_globals.get("__name__", ""), None
-        if package.startswith(("torch.utils.data", "accelerate.")):
-            asker = frame.f_locals.get("self")
-        elif not package.startswith(("loader.", "torchdata.", "multiprocessing.", "torch.")):
-            break  # The user's own code may make anything of the batches.
-        collate = collate or getattr(asker, "collate_fn", None)
-        name = type(asker).__name__
-        shards_again = name in ("DataLoaderDispatcher", "IterableDatasetShard") and world_size() > 1
-        if shards_again or (name == "DataLoaderDispatcher" and collate is default_convert):
-            raise UsageError(_ACCELERATE)
-    if collate is default_collate:
-        raise UsageError(
-            "A feed's batches are whole already. Use DataLoader(feed, batch_size=None)."
-        )
-
-
-def _callers() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        yield frame
+    def _publish(self) -> None:
+        shared, data = self.shared, pickle.dumps(self._cursor)
+        shared["cursor"][: len(data)] = np.frombuffer(data, np.uint8)
+        shared["workers_began"] = shared["workers_finished"] = shared["workers_resumed"] = 0
