@@ -24,7 +24,7 @@ from loader.dataset.layouts import boards, history_bits
 from loader.dataset.table import Positions
 from loader.encodings import ENCODINGS
 from loader.encodings.base import OutputSpec
-from loader.games import Game
+from loader.games import WHITE, Game, rules_of
 from loader.readers.events import ParsedGames
 from loader.readers.records import ReadOptions, Record
 
@@ -48,7 +48,7 @@ def openspiel_replay(game: Game, played: list[ParsedGames]) -> Callable[[], None
         for size in part.sizes.tolist():
             state = rules.new_initial_state()
             for move, side in itertools.islice(moves, size):
-                if state.legal_actions() == [64] and game.name == "othello":
+                if state.legal_actions() == [64] and rules_of(game).passes_are_implied:
                     state.apply_action(64)
                 state.apply_action(openspiel_action(state, game, move, side))
             games.append(state.history())
@@ -63,8 +63,8 @@ def openspiel_replay(game: Game, played: list[ParsedGames]) -> Callable[[], None
 
 
 def openspiel_action(state: Any, game: Game, move: int, to_play: int) -> int:
-    cells = game.move_cells(move, to_play)
-    if game.name == "breakthrough":  # Its first player starts on ranks 7 and 8.
+    cells = rules_of(game).move_cells(move, to_play)
+    if game.first_player == WHITE:  # In OpenSpiel, Black starts, from ranks 7 and 8.
         cells = [cell ^ 7 for cell in cells]
     wanted = "".join(loader.cell_name(cell, 8) for cell in cells)
     return int(
@@ -87,9 +87,10 @@ def main() -> None:
     records = list(readers.parse(readers.File(file.read_bytes(), str(file), True), ReadOptions()))
     games = [np.asarray(record.actions) for record in records if isinstance(record, Record)]
     games = [actions for actions in games if len(actions)]
+    rules = rules_of(game)
     entries = {
         "replay": Entry(
-            partial(again, lambda: [game.replay(a).played for a in games]), len(table), 1
+            partial(again, lambda: [rules.replay(a).played for a in games]), len(table), 1
         ),
         "parse, store and replay": Entry(partial(again, partial(read, file)), len(table), 1),
         "replay, plain": Entry(partial(again, openspiel_replay(game, played)), len(table), 1),

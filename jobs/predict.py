@@ -47,7 +47,7 @@ def chances(model: Policy, positions: list[tuple[np.ndarray, int]]) -> torch.Ten
 def answer_board(model: Policy, board: str, size: int) -> None:
     history, to_play = position(board, size)
     best = chances(model, [(history, to_play)])[0].topk(min(5, int((history[0] == 0).sum())))
-    print(diagram(history, Gomoku(size), {int(best.indices[0]): "*"}))
+    print(diagram(history, Gomoku.describe(size), {int(best.indices[0]): "*"}))
     print(f"\n{SIDES[to_play]} to play")
     for chance, move in zip(best.values.tolist(), best.indices.tolist(), strict=True):
         print(f"  {loader.cell_name(move, size):<4}{chance:6.1%}")

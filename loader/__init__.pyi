@@ -20,8 +20,8 @@ from .errors import UsageError as UsageError
 from .feed.collate import collate as collate
 from .feed.feed import Feed as Feed
 from .feed.lookup import Dataset as Dataset
-from .games.game import cell_name as cell_name
-from .games.game import cell_number as cell_number
+from .games.cells import cell_name as cell_name
+from .games.cells import cell_number as cell_number
 from .notation import board_str2steps as board_str2steps
 from .notation import history_from_board as history_from_board
 from .notation import history_from_moves as history_from_moves

@@ -7,7 +7,7 @@ import numpy as np
 from loader.dataset.schema import HISTORY_LENGTH
 from loader.errors import UsageError, check_int
 from loader.games import BLACK, WHITE
-from loader.games.game import MAX_SIZE, cell_name, checked_cell, named_cell
+from loader.games.cells import MAX_SIZE, cell_name, checked_cell, named_cell
 from loader.readers.divided.parse import EMPTY_LINE, SIZE
 from loader.readers.divided.rows import board_lines, stones_of
 

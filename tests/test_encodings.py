@@ -45,13 +45,15 @@ def test_any_board_equals_the_reference(seed, side):
         pawns[random.choice(64, random.integers(17), replace=False)] = colour
     pawns = pawns.reshape(8, 8)
     for name, slow in SPARSE.items():
-        game, board = (Othello(8), discs) if "othello" in name else (Breakthrough(8), pawns)
+        game, board = (
+            (Othello.describe(8), discs) if "othello" in name else (Breakthrough.describe(8), pawns)
+        )
         assert both_ways(name, game, board, [side]) == [slow(board.tolist(), side)]
     for size in (112, 128):
         form = loader.BreakthroughPerspective(num_inputs=size)
         expected = plain.breakthrough_perspective(pawns.tolist(), side, size)
-        assert both_ways(form, Breakthrough(8), pawns, [side]) == [expected]
-    images = both_ways("othello-patterns", Othello(8), reference.images(discs), [side] * 8)
+        assert both_ways(form, Breakthrough.describe(8), pawns, [side]) == [expected]
+    images = both_ways("othello-patterns", Othello.describe(8), reference.images(discs), [side] * 8)
     assert all(Counter(image) == Counter(images[0]) for image in images)
 
 

@@ -10,7 +10,7 @@ import torch
 
 import loader
 from loader.encodings import ENCODINGS
-from loader.games import GAMES
+from loader.games import Breakthrough, rules_of
 from tests import oracles, reference
 from tests.helpers import TRITON, assert_same, first_block, whole, write_dataset
 from tests.test_games import members
@@ -150,7 +150,7 @@ def test_names_arrays_and_no_games():
     numbers = loader.encode_moves([[40, 81], []], "go", 9)
     for games in ([["E5", "pass"], ()], [np.array([40, 81]), torch.tensor([], dtype=torch.int64)]):
         assert torch.equal(loader.encode_moves(games, "go", 9), numbers)
-    pawns = [["a2-b3", "B7xA6"], [GAMES["breakthrough"](8).move_numbers["a2-b3"], "b7a6"]]
+    pawns = [["a2-b3", "B7xA6"], [rules_of(Breakthrough.describe(8)).named_move("a2-b3"), "b7a6"]]
     assert torch.equal(*loader.encode_moves(pawns, "breakthrough"))
     assert loader.encode_moves([]).shape == (0, 17, 15, 15)
     assert loader.legal_moves([], "othello").shape == (0, 64)

@@ -14,6 +14,7 @@ import loader
 from loader import readers
 from loader.dataset.layouts import boards
 from loader.dataset.table import Positions
+from loader.games import rules_of
 from loader.readers import File, text
 from loader.readers.events import ParsedGames, Reject
 from loader.readers.records import ReadOptions
@@ -33,7 +34,9 @@ def read(content, name="game", **choice):
 def names(content, *name, **choice):
     table, game, rejects = read(content, *name, **choice)
     assert not rejects
-    return " ".join(map(game.move_name, table["move"].tolist(), table["to_play"].tolist()))
+    return " ".join(
+        map(rules_of(game).move_name, table["move"].tolist(), table["to_play"].tolist())
+    )
 
 
 def wthor(*games, stated=None):
@@ -322,4 +325,6 @@ def test_mutated_records_never_crash(name, data):
         for board, move, side in zip(
             present, part.positions["move"], part.positions["to_play"], strict=True
         ):
-            assert all(board[cell] != side for cell in part.game.move_cells(int(move), side)[-1:])
+            assert all(
+                board[cell] != side for cell in rules_of(part.game).move_cells(int(move), side)[-1:]
+            )

@@ -5,14 +5,11 @@ import itertools
 import json
 import threading
 import time
-from functools import cached_property
 
-import numpy as np
 import pytest
 
 import loader
 from loader.dataset.manifest import Manifest, checksum
-from loader.games import GAMES, Game
 from loader.threads import OrderedMap
 from tests.helpers import ROOT
 
@@ -51,25 +48,6 @@ def test_imports_point_one_way():
                 checked += 1
             assert part in LIBRARIES.get(top, {part}), f"{file} imports {top}"
     assert checked > 300
-
-
-@pytest.mark.parametrize(
-    ("name", "count"), [("gomoku", 8), ("go", 8), ("othello", 8), ("breakthrough", 2)]
-)
-def test_a_games_symmetries(name, count):
-    game = GAMES[name](8)
-    for maps, size in ((game.cell_maps, 64), (game.move_maps, game.num_moves)):
-        assert len({tuple(each) for each in maps}) == count
-        assert (np.sort(maps) == np.arange(size)).all()
-
-
-def test_a_number_of_symmetries_that_cannot_be_drawn_evenly():
-    class Odd(Game):
-        name = "odd"
-        cell_maps = cached_property(lambda self: np.zeros((3, 4), np.int16))
-
-    with pytest.raises(loader.UsageError, match="1, 2, 4 or 8"):
-        Odd(2)
 
 
 def test_rewriting_a_manifest_keeps_the_keys_that_it_does_not_know(copy):

@@ -48,7 +48,7 @@ def convert(**options: Any) -> None:
 
 def demo(rows: int, keep: Path | None) -> None:
     from loader.cli.diagram import diagram
-    from loader.games import Gomoku
+    from loader.games import Gomoku, rules_of
     from loader.synthetic import write_corpus
 
     with tempfile.TemporaryDirectory(prefix="board-loader-demo-") as scratch:
@@ -58,8 +58,8 @@ def demo(rows: int, keep: Path | None) -> None:
         print(loader.convert(divided, shards, progress=True), flush=True)
 
         sample = next(iter(loader.Feed(shards, 1, encoding="boards")))
-        game, move, history = Gomoku(15), int(sample.move), sample.inputs[0].numpy()
-        label = game.move_name(move)
+        game, move, history = Gomoku.describe(15), int(sample.move), sample.inputs[0].numpy()
+        label = rules_of(game).move_name(move)
         print(f"\nA synthetic position. Black (X) is to play, and the label (*) is {label}.")
         print(diagram(history, game, {move: "*"}))
 

@@ -84,13 +84,15 @@ def show(dataset: str, index: int, split: str, png: str | None) -> None:
     from loader.dataset.layouts import boards, known_boards
     from loader.dataset.origins import Tracer
     from loader.dataset.policy import dense_policy
+    from loader.games import rules_of
     from loader.games.gomoku import Rule
 
     opened = _open(dataset).split(split)
     game, position = opened.game, opened.read_position(index)
     history = boards(position, game)[0, : known_boards(position)[0]]
     to_play, move = (int(position[name][0]) for name in ("to_play", "move"))
-    label, cells = game.move_name(move, to_play), game.move_cells(move, to_play)
+    rules = rules_of(game)
+    label, cells = rules.move_name(move, to_play), rules.move_cells(move, to_play)
     title = f"{split} {index}: {SIDES[to_play]} to play, label {label}"
     policy = dense_policy(position, game.num_moves)[0] if "policy" in position.columns else None
     percentages = {} if policy is None else policy_marks(policy, game, to_play)
@@ -102,7 +104,7 @@ def show(dataset: str, index: int, split: str, png: str | None) -> None:
     if policy is not None:
         print(f"The policy, in per cent:\n{diagram(history[:1], game, percentages)}")
         best = [int(each) for each in (-policy).argsort(kind="stable")[:8] if policy[each]]
-        print(", ".join(f"{game.move_name(each, to_play)} {policy[each]:.1%}" for each in best))
+        print(", ".join(f"{rules.move_name(each, to_play)} {policy[each]:.1%}" for each in best))
 
     outcome, result = float(position["outcome"][0]), "unknown"
     if position["has_outcome"][0]:

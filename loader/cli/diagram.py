@@ -4,7 +4,7 @@ import string
 
 import numpy as np
 
-from loader.games import BLACK, WHITE, Game
+from loader.games import BLACK, WHITE, Game, rules_of
 
 _STONES = {BLACK: "X", WHITE: "O", 0: "."}
 SIDES = {BLACK: "Black", WHITE: "White"}
@@ -41,7 +41,7 @@ def policy_marks(policy: np.ndarray, game: Game, to_play: int) -> dict[int, str]
     """From (num_moves,) probabilities: whole percentages, on the cells that the moves go to."""
     by_cell = np.zeros(game.num_cells)
     for move in np.flatnonzero(policy).tolist():
-        by_cell[game.move_cells(move, to_play)[-1:]] += policy[move]
+        by_cell[rules_of(game).move_cells(move, to_play)[-1:]] += policy[move]
     return {
         cell: str(min(round(100 * by_cell[cell]), 99)) for cell in np.flatnonzero(by_cell).tolist()
     }

@@ -78,8 +78,7 @@ def _draw_board(axes: Any, history: np.ndarray, marked: list[int], game: Game, t
     from matplotlib.patches import Circle
 
     size, numbers = game.size, recent_moves(history)
-    # Go and Gomoku are played on the crossings, and the others in the squares.
-    lines = np.arange(size) if game.name in ("go", "gomoku") else np.arange(size + 1) - 0.5
+    lines = np.arange(size) if game.played_on_crossings else np.arange(size + 1) - 0.5
     style = {"color": "#6b5426", "linewidth": 0.6, "zorder": 1}
     axes.hlines(lines, lines[0], lines[-1], **style)
     axes.vlines(lines, lines[0], lines[-1], **style)

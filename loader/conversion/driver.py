@@ -37,7 +37,7 @@ from loader.errors import (
     printable,
 )
 from loader.games import GAMES
-from loader.games.game import MAX_SIZE
+from loader.games.cells import MAX_SIZE
 from loader.readers.records import ReadOptions
 from loader.storage import DiskPath, PathLike, ReadablePath, WritablePath, locate, require_writable
 from loader.threads import OrderedMap

@@ -11,7 +11,7 @@ from loader.conversion.read_task import EXAMPLES, ReadStats, read_items
 from loader.conversion.runner import Call, Handle, Runner, run_all
 from loader.conversion.sources import Sources, as_notes, no_data, split_into_tasks
 from loader.errors import DataError, UsageError
-from loader.games import Game
+from loader.games import Game, rules_of
 from loader.readers import LOOKED_FOR
 from loader.readers.records import AS_GOMOKU, ReadOptions
 from loader.readers.sgf import LIKE_GOMOKU
@@ -97,7 +97,7 @@ def read_sources(
 
 
 def _doubts(like_gomoku: int, games: Counter[Game]) -> list[str]:
-    of_go = sum(count for game, count in games.items() if game.name == "go")
+    of_go = sum(count for game, count in games.items() if rules_of(game).look_alike)
     if not like_gomoku or like_gomoku < _DOUBTFUL_SHARE * of_go:
         return []
     return [

@@ -19,7 +19,7 @@ from loader.dataset.schema import HISTORY_LENGTH, POLICY_TOTAL, TARGETS, joined_
 from loader.dataset.snapshot import Snapshot
 from loader.dataset.table import Positions
 from loader.errors import LoaderError, MissingError, UsageError
-from loader.games import BLACK, WHITE, Game
+from loader.games import BLACK, WHITE, Game, rules_of
 from loader.storage import DiskPath, WritablePath
 
 _BLOCKS_A_PARQUET = 32
@@ -121,8 +121,9 @@ def _write_parquet(sink: Any, blocks: Iterable[Block], game: Game) -> None:
 
 def _arrow_table(game: Game, split: str, first: int, block: Positions) -> pa.Table:
     history, known, rows = boards(block, game), known_boards(block), len(block)
+    rules = rules_of(game)
     names = pa.array(
-        game.move_name(move, side) if game.is_on_board(move, side) else ""
+        rules.move_name(move, side) if rules.is_on_board(move, side) else ""
         for side in (BLACK, WHITE)
         for move in range(game.num_moves)
     )

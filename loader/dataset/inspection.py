@@ -16,7 +16,7 @@ from loader.dataset.schema import HISTORY_LENGTH
 from loader.dataset.snapshot import Snapshot, Split
 from loader.dataset.table import Positions
 from loader.errors import DataError, LoaderError, MissingError
-from loader.games import BLACK, WHITE
+from loader.games import BLACK, WHITE, rules_of
 from loader.games.gomoku import Rule
 from loader.storage import WritablePath
 from loader.threads import OrderedMap
@@ -123,7 +123,7 @@ def _count_positions(survey: Survey, table: Positions, snapshot: Snapshot) -> No
     for side in (BLACK, WHITE):
         counts = np.bincount(table["move"][table["to_play"] == side])
         for move in np.flatnonzero(counts).tolist():
-            survey.labels[game.move_cells(move, side)[-1:]] += counts[move]
+            survey.labels[rules_of(game).move_cells(move, side)[-1:]] += counts[move]
     results = np.where(table["has_outcome"], 1 - np.sign(table["outcome"]).astype(np.int64), 3)
     names = ("win", "draw", "loss", "unknown")
     survey.outcomes += Counter(dict(zip(names, np.bincount(results).tolist(), strict=False)))

@@ -13,7 +13,7 @@ from numpy import uint64
 from loader.compiled import kernel, lowest_bit
 from loader.dataset.schema import HISTORY_LENGTH
 from loader.dataset.table import Positions, index_dtype
-from loader.games import BLACK, WHITE, Game
+from loader.games import BLACK, WHITE, Game, rules_of
 
 COLOUR_SHIFT, AGE_SHIFT = 10, 11
 CELL_MASK = (1 << COLOUR_SHIFT) - 1
@@ -135,10 +135,11 @@ def boards(table: Positions, game: Game) -> np.ndarray:
 
 def legal_bits(table: Positions, game: Game) -> np.ndarray:
     """The column `legal`: uint8 (n, bytes), with a bit for each move."""
-    if type(game).legal is Game.legal and game.layout == "moves":
+    if game.empty_cells_are_legal and game.layout == "moves":
         return _empty_cells(table["cells"], table["count"], game.num_cells)
     parts = (table.slice(i, i + _LEGAL_AT_ONCE) for i in range(0, len(table), _LEGAL_AT_ONCE))
-    legal = (game.legal(history_bits(p, game), p["to_play"].astype(np.int8)) for p in parts)
+    rules = rules_of(game)
+    legal = (rules.legal(history_bits(p, game), p["to_play"].astype(np.int8)) for p in parts)
     return np.concatenate([np.packbits(each, axis=1, bitorder="little") for each in legal])
 
 

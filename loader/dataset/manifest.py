@@ -186,7 +186,7 @@ def known_game(name: str, size: int, version: int, where: object) -> Game:
         )
     if size not in GAMES[name].sizes:
         raise ValueError(f"the board size is {size}")
-    return GAMES[name](size)
+    return GAMES[name].describe(size)
 
 
 def checksum(content: Json) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 from loader.dataset.layouts import layout_of
 from loader.dataset.table import Positions, index_dtype
 from loader.games import Game
-from loader.games.game import Replay
+from loader.games.rules import Replay
 
 
 def positions_of(game: Game, replays: Sequence[Replay], scores: np.ndarray) -> Positions:

@@ -24,7 +24,7 @@ from loader.dataset.replays import positions_of
 from loader.dataset.snapshot import Snapshot
 from loader.dataset.table import Positions
 from loader.errors import LoaderError, StorageError, UsageError, check_int, check_positive, warn
-from loader.games import Game
+from loader.games import Game, rules_of
 from loader.games.moves import Moves, as_list, checked_replay, move_numbers, named_game
 from loader.storage import TIMEOUT, PathLike, StoreOptions, locate, require_writable
 
@@ -207,11 +207,12 @@ def _checked_game(
         dtype = np.int8 if outcome in (-1, 0, 1) else np.float32
         columns["outcome"] = (outcome * table["to_play"]).astype(dtype)
         columns["has_outcome"] = np.ones(count, np.bool_)
+    rules = rules_of(game)
 
     def refuse(name: str, wrong: Any, fault: str) -> None:
         if wrong.any():
             turn = int(wrong.argmax())
-            played = game.move_name(int(table["move"][turn]), int(table["to_play"][turn]))
+            played = rules.move_name(int(table["move"][turn]), int(table["to_play"][turn]))
             raise UsageError(f"{name}[{turn}], for the move {played}, {fault}.")
 
     weights = np.ones(count, np.float32)
@@ -239,7 +240,7 @@ def _checked_game(
         legal[np.arange(count), table["move"]] = True  # Go's records may have suicide.
         if (wrong := (counts > 0) & ~legal).any():
             move = int(np.argwhere(wrong)[0, 1])
-            name = game.move_name(move) if game.name != "breakthrough" else move
+            name = move if rules.names_depend_on_side else rules.move_name(move)
             refuse("policy", wrong.any(1), f"has weight on {name}, which is illegal there")
 
     rows = np.flatnonzero(kept)

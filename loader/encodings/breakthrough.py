@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from loader.compiled import kernel, lowest_bit
 from loader.encodings.base import Encoder
 from loader.errors import UsageError, check_choice, check_int
-from loader.games import BLACK, WHITE, Breakthrough, Game
+from loader.games import BLACK, WHITE, Breakthrough, Game, rules_of
 from loader.games.breakthrough import PAWNS, is_legal
 
 # A code is the sum of those that apply. A pawn attacks the two cells diagonally ahead of it.
@@ -218,8 +218,9 @@ def breakthrough_changes(
     cells = np.asarray(board)
     if cells.shape != (8, 8) or not np.isin(cells, (BLACK, WHITE, 0)).all():
         raise UsageError("board must be (8, 8), and hold only 1 (Black), -1 (White) and 0.")
-    game, cells = Breakthrough(8), cells.astype(np.int8).ravel()
-    start, end = game.move_cells(check_int("move", move, 0, game.num_moves - 1), int(to_play))
+    game, cells = Breakthrough.describe(8), cells.astype(np.int8).ravel()
+    move = check_int("move", move, 0, game.num_moves - 1)
+    start, end = rules_of(game).move_cells(move, int(to_play))
     if not (0 <= end < 64 and is_legal(cells, int(to_play), start, end)):
         raise UsageError(f"Move {move} is not one that a pawn of the side to move can make.")
 

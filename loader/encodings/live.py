@@ -16,7 +16,7 @@ from loader.dataset.table import Arrays, Positions
 from loader.encodings import AnyEncoding, find_encoding
 from loader.encodings.base import Encoder, OutputSpec, checked_device, checked_output
 from loader.errors import UsageError, check_int
-from loader.games import BLACK, WHITE, Game
+from loader.games import BLACK, WHITE, Game, rules_of
 from loader.games.moves import Moves, as_list, checked_replay, move_numbers, named_game
 
 
@@ -63,10 +63,10 @@ def legal_moves(
 
     The arguments are those of `encode_moves`. `encoding` matters only if it turns the board.
     """
-    rules = named_game(game, size)
-    frames = find_encoding(encoding, rules).move_frames(rules)
-    bits, to_play = _positions(games, rules)
-    legal = rules.legal(bits, to_play.astype(np.int8))
+    described = named_game(game, size)
+    frames = find_encoding(encoding, described).move_frames(described)
+    bits, to_play = _positions(games, described)
+    legal = rules_of(described).legal(bits, to_play.astype(np.int8))
     for side, frame in zip((BLACK, WHITE), frames, strict=True):
         if (np.diff(frame) != 1).any():
             legal[to_play == side] = legal[to_play == side][:, np.argsort(frame)]
@@ -93,11 +93,12 @@ def _positions(games: Iterable[Moves], game: Game) -> tuple[np.ndarray, np.ndarr
     if game.layout == "moves":
         return _from_stones(listed, game)
 
+    rules = rules_of(game)
     boards = np.zeros((len(listed), HISTORY_LENGTH, game.num_cells), np.int8)
     to_play = np.empty(len(listed), np.int64)
     for number, moves in enumerate(listed):
         replay = checked_replay(game, moves, f"games[{number}]")
-        to_play[number], passes = game.next_turn(replay)
+        to_play[number], passes = rules.next_turn(replay)
         earlier = replay.boards[::-1][: HISTORY_LENGTH - 1 - passes]
         boards[number, : 1 + passes] = replay.last_board
         boards[number, 1 + passes :][: len(earlier)] = earlier

@@ -12,7 +12,7 @@ from loader.compiled import kernel
 from loader.encodings.base import Encoder
 from loader.errors import UsageError, check_int
 from loader.games import Game, Othello
-from loader.games.game import cell_number
+from loader.games.cells import cell_number
 
 _FIRST_DISCS, _MOVES = 4, 60
 
@@ -64,7 +64,7 @@ def pattern_tables() -> PatternTables:
     configurations = used = 0
     for pattern in PATTERNS:
         first = [cell_number(name, 8) for name in pattern.split()]
-        images = Othello(8).cell_maps[:, first].tolist()
+        images = Othello.describe(8).cell_maps[:, first].tolist()
         powers, padding = 3 ** np.arange(len(first)), (0, _LONGEST - len(first))
         instances = {frozenset(image): image for image in reversed(images)}
         for image in sorted(instances.values(), key=images.index):

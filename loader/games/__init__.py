@@ -1,11 +1,31 @@
-"""Rules, coordinates and symmetries: one file a game."""
+"""Games: `Game` describes one as plain data, and `Rules` plays it. Each game has its own file."""
+
+import functools
 
 from loader.games.breakthrough import Breakthrough
 from loader.games.game import BLACK, WHITE, Game
 from loader.games.go import Go
 from loader.games.gomoku import Gomoku
 from loader.games.othello import Othello
+from loader.games.rules import Rules
 
-__all__ = ["BLACK", "GAMES", "WHITE", "Breakthrough", "Game", "Go", "Gomoku", "Othello"]
+__all__ = [
+    "BLACK",
+    "GAMES",
+    "WHITE",
+    "Breakthrough",
+    "Game",
+    "Go",
+    "Gomoku",
+    "Othello",
+    "Rules",
+    "rules_of",
+]
 
-GAMES: dict[str, type[Game]] = {game.name: game for game in (Gomoku, Go, Othello, Breakthrough)}
+GAMES: dict[str, type[Rules]] = {rules.name: rules for rules in (Gomoku, Go, Othello, Breakthrough)}
+
+
+@functools.cache
+def rules_of(game: Game) -> Rules:
+    """The rules of one of `GAMES`. They are cached, because they hold look-up tables."""
+    return GAMES[game.name](game)

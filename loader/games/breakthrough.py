@@ -3,38 +3,43 @@
 A move is 3 × the pawn's cell + its direction: 0 towards file a, 1 straight on, 2 towards file h.
 """
 
+import functools
 import math
-from functools import cached_property
+import re
 
 import numpy as np
 
 from loader.compiled import kernel
-from loader.games.game import BLACK, WHITE, Game, Illegal, Replay
+from loader.games.game import BLACK, WHITE, Game
+from loader.games.rules import Illegal, Replay, Rules
 
 SIZE, CELLS = 8, 64
 PAWNS = 16  # of each side
 
 
-class Breakthrough(Game):
+class Breakthrough(Rules):
     name = "breakthrough"
-    layout = "changes"
     sizes = range(SIZE, SIZE + 1)
-    first_player = WHITE
+    usual_size = SIZE
+    names_depend_on_side = True  # A move's number does not say whether the pawn goes up or down.
 
-    @property
-    def num_moves(self) -> int:
-        return 3 * CELLS
-
-    @cached_property
-    def cell_maps(self) -> np.ndarray:
-        """The only symmetry is from left to right."""
-        grid = np.arange(CELLS, dtype=np.int16).reshape(SIZE, SIZE)
-        return np.stack([grid.ravel(), grid[::-1].ravel()])
-
-    @cached_property
-    def move_maps(self) -> np.ndarray:
+    @staticmethod
+    @functools.cache
+    def describe(size: int) -> Game:
+        # The only symmetry is from left to right, which also swaps the two diagonal directions.
+        grid = np.arange(size * size, dtype=np.int16).reshape(size, size)
+        cell_maps = np.stack([grid.ravel(), grid[::-1].ravel()])
         directions = np.array([[0, 1, 2], [2, 1, 0]], np.int16)
-        return (3 * self.cell_maps[:, :, None] + directions[:, None, :]).reshape(2, -1)
+        move_maps = 3 * cell_maps[:, :, None] + directions[:, None, :]
+        return Game(
+            name=Breakthrough.name,
+            shape=(size, size),
+            num_moves=3 * size * size,
+            cell_maps=cell_maps,
+            move_maps=move_maps.reshape(2, -1),
+            layout="changes",
+            first_player=WHITE,
+        )
 
     def move_cells(self, move: int, to_play: int) -> list[int]:
         start, direction = divmod(move, 3)
@@ -55,6 +60,12 @@ class Breakthrough(Game):
     def is_on_board(self, move: int, to_play: int) -> bool:
         start, end = self.move_cells(move, to_play)
         return 0 <= end < CELLS and abs(end % SIZE - start % SIZE) == 1
+
+    def standard_name(self, text: str) -> str:
+        """Records also write "a2-b3" as "a2b3", and a capture as "a2xb3" or "a2:b3"."""
+        name = super().standard_name(text)
+        cells = re.fullmatch(r"([a-z]\d)[x:]?([a-z]\d)", name)
+        return f"{cells[1]}-{cells[2]}" if cells else name
 
 
 @kernel

@@ -5,38 +5,46 @@ lone stone's suicide. A larger group may take itself off the board, as some rule
 The moves that `Go.legal` offers leave out all suicide, as most rule sets do.
 """
 
-from functools import cached_property
-from typing import ClassVar
+import functools
 
 import numpy as np
 
 from loader.compiled import kernel
-from loader.games.game import BLACK, WHITE, Game, Illegal, Replay
+from loader.games.game import BLACK, WHITE, Game, square_symmetries
+from loader.games.gomoku import Gomoku
+from loader.games.rules import Illegal, Replay, Rules
 
 # An action is cell + KIND × one of these.
 KIND = 1024
 BLACK_MOVE, WHITE_MOVE, ADD_BLACK, ADD_WHITE, CLEAR = range(5)
 
 
-class Go(Game):
+class Go(Rules):
     name = "go"
-    layout = "changes"
-    row_1_on_top = True  # Row 1 is SGF's first, which GTP calls N.
-    unknown_extras: ClassVar = {"komi": np.float32(0), "has_komi": np.False_}
+    usual_size = 19
+    look_alike = Gomoku.name  # Gomoku is often saved as SGF that is marked as Go, or not marked.
 
-    @property
-    def num_moves(self) -> int:
-        return self.num_cells + 1
+    @staticmethod
+    @functools.cache
+    def describe(size: int) -> Game:
+        cell_maps = square_symmetries(size)
+        passes = np.full((len(cell_maps), 1), size * size, np.int16)
+        return Game(
+            name=Go.name,
+            shape=(size, size),
+            num_moves=size * size + 1,
+            cell_maps=cell_maps,
+            move_maps=np.hstack([cell_maps, passes]),
+            layout="changes",
+            unknown_extras={"komi": np.float32(0), "has_komi": np.False_},
+            row_1_on_top=True,  # Row 1 is SGF's first, which GTP calls N.
+            played_on_crossings=True,
+        )
 
-    @cached_property
-    def move_maps(self) -> np.ndarray:
-        passes = np.full((len(self.cell_maps), 1), self.num_cells, np.int16)
-        return np.hstack([self.cell_maps, passes])
-
-    @cached_property
+    @functools.cached_property
     def _neighbours(self) -> np.ndarray:
-        """int64 (N·N, 4). Off the board, a cell stands for itself."""
-        grid = np.pad(np.arange(self.num_cells).reshape(self.size, self.size), 1, mode="edge")
+        """int64 (N·N, 4). Where a neighbour would be off the board, the cell itself is listed."""
+        grid = np.pad(np.arange(self.game.num_cells).reshape(self.game.shape), 1, mode="edge")
         sides = (grid[:-2, 1:-1], grid[2:, 1:-1], grid[1:-1, :-2], grid[1:-1, 2:])
         return np.stack(sides, axis=-1).reshape(-1, 4)
 

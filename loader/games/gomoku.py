@@ -1,13 +1,14 @@
 """Gomoku and Renju. No stone ever leaves the board, so a position is a list of moves."""
 
+import functools
 import re
 from enum import IntEnum
-from typing import ClassVar
 
 import numpy as np
 
 from loader.compiled import kernel
-from loader.games.game import BLACK, WHITE, Game, Illegal, Replay
+from loader.games.game import BLACK, WHITE, Game, square_symmetries
+from loader.games.rules import Illegal, Replay, Rules
 
 
 class Rule(IntEnum):
@@ -26,17 +27,32 @@ def rule_named(text: str) -> Rule:
     return next((names[word] for word in words if word in names), Rule.UNKNOWN)
 
 
-class Gomoku(Game):
+class Gomoku(Rules):
     name = "gomoku"
-    layout = "moves"
-    unknown_extras: ClassVar = {"rule": np.uint8(Rule.UNKNOWN)}
+    usual_size = 15
+
+    @staticmethod
+    @functools.cache
+    def describe(size: int) -> Game:
+        symmetries = square_symmetries(size)
+        return Game(
+            name=Gomoku.name,
+            shape=(size, size),
+            num_moves=size * size,
+            cell_maps=symmetries,
+            move_maps=symmetries,
+            layout="moves",
+            empty_cells_are_legal=True,
+            unknown_extras={"rule": np.uint8(Rule.UNKNOWN)},
+            played_on_crossings=True,
+        )
 
     def replay(self, actions: np.ndarray) -> Replay:
         """Actions are cells, from Black on. A five does not end the game, as rules differ there."""
         taken: set[int] = set()
-        illegal = Illegal.NO
+        illegal, area = Illegal.NO, self.game.num_cells
         for cell in actions.tolist():
-            if cell in taken or not 0 <= cell < self.num_cells:
+            if cell in taken or not 0 <= cell < area:
                 illegal = Illegal.OCCUPIED if cell in taken else Illegal.OFF_BOARD
                 break
             taken.add(cell)

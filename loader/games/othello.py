@@ -1,23 +1,39 @@
 """Othello. Black starts, from e4 and d5. A move is a cell; passes are implied and no samples."""
 
+import functools
 import itertools
 import math
 
 import numpy as np
 
 from loader.compiled import kernel
-from loader.games.game import BLACK, WHITE, Game, Illegal, Replay
+from loader.games.game import BLACK, WHITE, Game, square_symmetries
+from loader.games.rules import Illegal, Replay, Rules
 
 SIZE, CELLS = 8, 64
 _D4, _D5, _E4, _E5 = 27, 28, 35, 36
 
 
-class Othello(Game):
+class Othello(Rules):
     name = "othello"
-    layout = "changes"
-    row_1_on_top = True
     sizes = range(SIZE, SIZE + 1)
-    score_column = "disc_difference"
+    usual_size = SIZE
+    passes_are_implied = True
+
+    @staticmethod
+    @functools.cache
+    def describe(size: int) -> Game:
+        symmetries = square_symmetries(size)
+        return Game(
+            name=Othello.name,
+            shape=(size, size),
+            num_moves=size * size,
+            cell_maps=symmetries,
+            move_maps=symmetries,
+            layout="changes",
+            score_column="disc_difference",
+            row_1_on_top=True,
+        )
 
     def replay(self, actions: np.ndarray) -> Replay:
         return Replay(*_replay(actions))

@@ -16,8 +16,8 @@ from loader.dataset.origins import Span, runs_of
 from loader.dataset.policy import policy_columns
 from loader.dataset.table import Positions, index_dtype
 from loader.errors import DataError, UsageError
-from loader.games import BLACK, WHITE, Gomoku
-from loader.games.game import MAX_SIZE
+from loader.games import BLACK, WHITE, Game, Gomoku
+from loader.games.cells import MAX_SIZE
 from loader.hashing import derive_key, hash_all
 from loader.readers import text
 from loader.readers.events import Count, Event, ParsedGames, Reject
@@ -81,15 +81,17 @@ def read(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Event]
         elif not side:
             reason = "the board is not square (--size leaves such out)"
             yield from (Reject(name, row + 1, "", reason) for row in rows.tolist())
-        elif not wanted.admits(Gomoku(side)):
-            yield Count(left_out(Gomoku(side), wanted).what.replace("games", "rows", 1), len(rows))
+        elif not wanted.admits(Gomoku.describe(side)):
+            yield Count(
+                left_out(Gomoku.describe(side), wanted).what.replace("games", "rows", 1), len(rows)
+            )
         else:
             for part in _whole_games(rows, facts):
                 framed = visits[part, :-1].reshape(-1, frame, frame).swapaxes(1, 2)
                 stones = planes(part)[:, 1:, :side, :side].reshape(len(part), 2, -1)
                 counts = framed[:, :side, :side].reshape(len(part), -1)
                 yield from _positions(
-                    name, Gomoku(side), part, stones, counts, visits[part], facts[part]
+                    name, Gomoku.describe(side), part, stones, counts, visits[part], facts[part]
                 )
 
 
@@ -162,7 +164,7 @@ def _whole_games(rows: np.ndarray, facts: np.ndarray) -> list[np.ndarray]:
 
 def _positions(
     name: str,
-    game: Gomoku,
+    game: Game,
     rows: np.ndarray,
     stones: np.ndarray,
     counts: np.ndarray,

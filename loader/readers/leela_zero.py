@@ -17,13 +17,13 @@ from loader.dataset.policy import policy_columns
 from loader.dataset.schema import HISTORY_LENGTH
 from loader.errors import DataError
 from loader.games import BLACK, WHITE, Go
-from loader.games.game import MAX_MOVES
+from loader.games.rules import MAX_MOVES
 from loader.readers import text
 from loader.readers.events import Event, ParsedGames, Reject
 from loader.readers.format import Format, Head
 from loader.readers.records import ReadOptions, left_out
 
-GAME = Go(19)
+GAME = Go.describe(19)
 
 _LINES = 2 * HISTORY_LENGTH + 3
 _PLANE = re.compile("[0-9a-fA-F]{90}[01]")  # The last digit is one cell, and the others four each.

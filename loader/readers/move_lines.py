@@ -4,8 +4,9 @@ import functools
 import re
 from collections.abc import Iterator
 
-from loader.games import Game, Gomoku, Othello
-from loader.games.game import MAX_MOVES, cell_name
+from loader.games import Game, Gomoku, Othello, rules_of
+from loader.games.cells import cell_name
+from loader.games.rules import MAX_MOVES
 from loader.readers import divided, text
 from loader.readers.events import HEADING, Count, Event, Reject
 from loader.readers.format import Format, Head
@@ -34,7 +35,7 @@ def cell_numbers(size: int) -> dict[str, int]:
 
 def read_gomoku(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Record | Event]:
     """Such lines state neither the board's size, nor the rule, nor the result."""
-    game = Gomoku(wanted.size or 15)
+    game = Gomoku.describe(wanted.size or Gomoku.usual_size)
     for record in _read(stream, name, game, wanted):
         if isinstance(record, Record) and wanted.admits(game):
             yield Count(f"lines of moves, which name no board, read as {game}")
@@ -43,13 +44,16 @@ def read_gomoku(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator
 
 
 def read_othello(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Record | Event]:
-    return _read(stream, name, Othello(8), wanted)
+    for record in _read(stream, name, Othello.describe(8), wanted):
+        if isinstance(record, Record):
+            record.may_be_gomoku = not wanted.read_as
+        yield record
 
 
 def _read(
     stream: text.Stream, name: str, game: Game, wanted: ReadOptions
 ) -> Iterator[Record | Event]:
-    cells, headings, is_othello = cell_numbers(game.size), 0, isinstance(game, Othello)
+    cells, headings, rules = cell_numbers(game.size), 0, rules_of(game)
     for number, line in text.lines(stream, name):
         line = whole = line.lower()
         if headings < _MAX_HEADINGS and not (
@@ -64,24 +68,17 @@ def _read(
             if wanted.admits(game) and any(map(_BOARD.match, _fields(whole))):
                 yield Reject(name, number, whole, OTHER_START)
                 continue
-        moves = _TOKEN.findall(_FINAL_SCORE.sub("", line) if is_othello else line)
+        moves = _TOKEN.findall(_FINAL_SCORE.sub("", line) if game.score_column else line)
         if len(moves) > MAX_MOVES:
             raise text.long_game(name, number)
-        if is_othello:
+        if rules.passes_are_implied:
             moves = [move for move in moves if move not in OTHELLO_PASSES]
         elif "pass" in moves and wanted.admits(game) and not wanted.released:
             moves = moves[: moves.index("pass")]
             yield PASSED
         actions = [cells.get(move, NOT_A_MOVE) for move in moves]
         source = functools.partial(_source, number, moves)
-        yield Record(
-            name,
-            game,
-            actions,
-            source,
-            line=number,
-            may_be_gomoku=is_othello and not wanted.read_as,
-        )
+        yield Record(name, game, actions, source, line=number)
 
 
 def _fields(line: str) -> list[str]:

@@ -51,7 +51,7 @@ class _Game(NamedTuple):
 
 
 def read_othello(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Record | Event]:
-    cells, game = cell_numbers(8), Othello(8)
+    cells, game = cell_numbers(8), Othello.describe(8)
     for found in _games(stream, name):
         result = found.result
         moves = [move for move in found.moves if move[1] not in OTHELLO_PASSES]
@@ -65,7 +65,7 @@ def read_othello(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterato
 def read_breakthrough(
     stream: text.Stream, name: str, wanted: ReadOptions
 ) -> Iterator[Record | Event]:
-    pawn_moves, game = _pawn_moves(), Breakthrough(8)
+    pawn_moves, game = _pawn_moves(), Breakthrough.describe(8)
     for found in _games(stream, name):
         actions = [pawn_moves.get(move, NOT_A_MOVE) for _, move in found.moves]
         score = {"1-0": WHITE, "0-1": BLACK}.get(found.result, math.nan)

@@ -8,7 +8,7 @@ import numpy as np
 
 from loader.dataset.origins import Players
 from loader.games import BLACK, WHITE, Gomoku
-from loader.games.game import MAX_SIZE
+from loader.games.cells import MAX_SIZE
 from loader.games.gomoku import Rule, rule_named
 from loader.readers import text
 from loader.readers.events import Event, Reject
@@ -53,7 +53,9 @@ def read(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Record
     rule = rule_named(leagues[-1]) if leagues else Rule.UNKNOWN
     result = _RESULT.search(name)
     score = _SCORES[result[1]] if result else math.nan
-    record = Record(name, Gomoku(size), actions, body.__getitem__, score, {"rule": np.uint8(rule)})
+    record = Record(
+        name, Gomoku.describe(size), actions, body.__getitem__, score, {"rule": np.uint8(rule)}
+    )
     record.line, record.players = lines[start][0], _players([line for _, line in rest])
     if count and body[count - 1][0] - body[0][0] == count - 1:  # No blank line is in between.
         record.line, record.line_per_move = body[0][0], True

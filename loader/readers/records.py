@@ -9,8 +9,8 @@ import numpy as np
 from loader.dataset.origins import Players, Span
 from loader.dataset.replays import positions_of
 from loader.dataset.table import Arrays
-from loader.games import Game, Gomoku
-from loader.games.game import ILLEGAL_REASONS, Illegal, Replay
+from loader.games import Game, rules_of
+from loader.games.rules import ILLEGAL_REASONS, Illegal, Replay
 from loader.readers.events import Count, Event, ParsedGames, Reject
 
 NOT_A_MOVE = -1  # the action for text that names no move
@@ -61,8 +61,10 @@ class Record:
 def left_out(game: Game, wanted: ReadOptions) -> Count:
     if wanted.read_as not in (None, game.name):
         return Count(f"games of {game} left out, since their format cannot hold {wanted.read_as}")
-    hint = f" ({AS_GOMOKU})" * (wanted.game == Gomoku.name and game.name == "go")
-    return Count(f"games of {game} left out by --game or --size{hint}")
+    what = f"games of {game} left out by --game or --size"
+    if wanted.game and wanted.game == rules_of(game).look_alike:
+        what += f" (if they are {wanted.game.title()}, give --read-as {wanted.game})"
+    return Count(what)
 
 
 def play(items: Iterable[Record | Event], wanted: ReadOptions) -> Iterator[Event]:
@@ -75,7 +77,7 @@ def play(items: Iterable[Record | Event], wanted: ReadOptions) -> Iterator[Event
         elif not wanted.admits(record.game):
             yield left_out(record.game, wanted)
         else:
-            replay = record.game.replay(np.asarray(record.actions, np.int64))
+            replay = rules_of(record.game).replay(np.asarray(record.actions, np.int64))
             if replay.illegal:
                 yield _illegal_move(record, replay)
             if replay.to_play.any():

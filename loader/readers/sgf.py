@@ -8,9 +8,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from loader.dataset.table import Arrays
-from loader.games import Game, Go, Gomoku, go
-from loader.games.game import MAX_MOVES, MAX_SIZE
+from loader.games import Game, Go, Gomoku, Rules, go
+from loader.games.cells import MAX_SIZE
 from loader.games.gomoku import first_five
+from loader.games.rules import MAX_MOVES
 from loader.readers import text
 from loader.readers.events import Count, Diagnostic, Event, Reject
 from loader.readers.format import Format, Head
@@ -20,8 +21,9 @@ from loader.readers.sgf_syntax import Tree, trees
 
 LIKE_GOMOKU = Count("Go games that look like Gomoku")
 
-_GAMES: dict[str, tuple[type[Game], int]] = {"1": (Go, 19), "4": (Gomoku, 15)}  # by GM, with SZ
-_NUMBERS = {kind.name: number for number, (kind, _) in _GAMES.items()}
+_GO_NUMBER, _GOMOKU_NUMBER = "1", "4"  # as the property GM has them
+_GAMES: dict[str, type[Rules]] = {_GO_NUMBER: Go, _GOMOKU_NUMBER: Gomoku}
+_NUMBERS = {rules.name: number for number, rules in _GAMES.items()}
 _SET_UP = {b"AE": go.CLEAR, b"AB": go.ADD_BLACK, b"AW": go.ADD_WHITE}
 _MOVES = {b"B": go.BLACK_MOVE, b"W": go.WHITE_MOVE}
 # White's chances of a win, a loss and no result, the score, and the visits.
@@ -43,13 +45,13 @@ def read(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Record
 
 def _game(tree: Tree, name: str, wanted: ReadOptions) -> Iterator[Record | Event]:
     facts = Facts(tree, wanted.released)
-    number = facts["GM"] or _NUMBERS.get(wanted.game or "", "1")
+    number = facts["GM"] or _NUMBERS.get(wanted.game or "", _GO_NUMBER)
     number = _NUMBERS.get(wanted.read_as or "", number)
     if number not in _GAMES:
         yield Count(f"SGF games passed over, being marked as neither Go nor Gomoku ({AS_GOMOKU})")
         return
-    kind, usual = _GAMES[number]
-    size = re.fullmatch(r"(\d{1,2})(:\1)?", facts["SZ"] or str(usual), re.ASCII)
+    rules = _GAMES[number]
+    size = re.fullmatch(r"(\d{1,2})(:\1)?", facts["SZ"] or str(rules.usual_size), re.ASCII)
     if not size or not 2 <= int(size[1]) <= MAX_SIZE:
         if wanted.size and re.fullmatch(r"\d+(:\d+)?", facts["SZ"]) and not wanted.released:
             yield Count("games on boards that are not square, or too large, left out by --size")
@@ -57,7 +59,7 @@ def _game(tree: Tree, name: str, wanted: ReadOptions) -> Iterator[Record | Event
             reason = f"the board is not a square of 2 to {MAX_SIZE} lines (--size leaves such out)"
             yield Reject(name, tree.line, f"SZ[{facts['SZ']}]", reason)
         return
-    game = kind(int(size[1]))
+    game = rules.describe(int(size[1]))
     if not wanted.admits(game):
         yield left_out(game, wanted)
         return
@@ -79,7 +81,7 @@ def _game(tree: Tree, name: str, wanted: ReadOptions) -> Iterator[Record | Event
         yield Diagnostic(name, problem[0], message)
         problem = None
 
-    if kind is Go:
+    if number == _GO_NUMBER:
         if actions and actions[0] // go.KIND == go.WHITE_MOVE and facts.handicap > 1:
             reason = "the handicap stones are not given, so every board would be wrong"
             yield Reject(name, tree.line, f"HA[{facts['HA']}]", reason)

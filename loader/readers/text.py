@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from loader.errors import DataError
-from loader.games.game import MAX_MOVES
+from loader.games.rules import MAX_MOVES
 
 MAX_LINE = 1 << 16  # bytes; a row has under 200
 PIECE = 1 << 20

@@ -32,7 +32,7 @@ def _has_header(head: Head) -> bool:
 
 def read(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Record | Event]:
     """A bad move's "line" is the number of its game."""
-    header, game = stream.read(_HEADER.size), Othello(8)
+    header, game = stream.read(_HEADER.size), Othello.describe(8)
     if not header:
         return
     if len(header) < _HEADER.size or _HEADER.unpack(header)[1] not in (0, 8):

@@ -12,7 +12,7 @@ import numpy as np
 
 from loader import progress
 from loader.errors import UsageError, check_int
-from loader.games.game import cell_name
+from loader.games.cells import cell_name
 from loader.hashing import derive_key, hash_all
 from loader.readers.divided import ENDING, SIBLING_ENDING
 from loader.synthetic import player, tree

@@ -21,7 +21,7 @@ from loader.readers.records import ReadOptions, left_out
 
 ENDING = ".board2action.txt"
 SIBLING_ENDING = ".hitted_record.txt"
-GAME = Gomoku(parse.SIZE)
+GAME = Gomoku.describe(parse.SIZE)
 
 _SOLVED = {
     "to_play": constant(BLACK, np.int8),

@@ -4,7 +4,7 @@ import csv
 import re
 
 from loader.errors import UsageError
-from loader.games.game import cell_name, named_cell
+from loader.games.cells import cell_name, named_cell
 from loader.readers.divided.parse import EMPTY_LINE, SIZE
 
 UNREADABLE = "?"

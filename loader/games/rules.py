@@ -1,0 +1,137 @@
+"""How a game is played: replaying a record, legal moves, whose turn it is, and moves' names.
+
+A *move* is a label: a number below `Game.num_moves`. An *action* is one step of a record, as
+`Rules.replay` takes it. It may say more than a move does, such as which colour plays it.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from enum import IntEnum
+from functools import cached_property
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from loader.games.cells import MAX_SIZE, cell_name
+from loader.games.game import BLACK, WHITE, Game
+
+MAX_MOVES = 10_000  # in a game, with any set-up stones. A long game of Go has 400.
+
+
+class Illegal(IntEnum):
+    """Why a replay stopped early."""
+
+    NO = 0
+    OFF_BOARD = 1
+    OCCUPIED = 2
+    FLIPS_NOTHING = 3
+    KO = 4
+    SUICIDE = 5
+    NO_PAWN_MOVE = 6
+    GAME_OVER = 7
+
+
+ILLEGAL_REASONS = {
+    Illegal.OFF_BOARD: "is not a move on the board",
+    Illegal.OCCUPIED: "is on an occupied cell",
+    Illegal.FLIPS_NOTHING: "flips no disc",
+    Illegal.KO: "retakes a ko at once",
+    Illegal.SUICIDE: "is suicide",
+    Illegal.NO_PAWN_MOVE: "is not one that a pawn of the side to move can make",
+    Illegal.GAME_OVER: "comes after the end of the game",
+}
+
+
+class Replay(NamedTuple):
+    """A game as m turns, each with the board before it."""
+
+    boards: np.ndarray  # int8 (m, N·N), or (m, 0) where the moves say it all
+    to_play: np.ndarray  # int8 (m,): 0 for a turn that is no sample, such as a forced pass
+    moves: np.ndarray  # int16 (m,)
+    played: int  # how many actions were legal
+    illegal: int  # an `Illegal`
+    last_board: np.ndarray  # int8 (N·N,) or (0,), as in `boards`: after the last legal action
+    score: float = math.nan  # for Black, where the last board decides it
+
+
+class Rules(ABC):
+    """The rules of one `Game`. The defaults suit a game in which sides take turns to fill cells.
+
+    Attributes:
+        name: The game's name.
+        sizes: Those of the square boards that it is played on.
+        usual_size: The size that is meant where none is given.
+        passes_are_implied: A side with no move passes without saying so, and a pass is no move.
+        names_depend_on_side: One move's number stands for different cells for Black and White.
+        look_alike: The name of another game whose records often claim to be of this one.
+    """
+
+    name: ClassVar[str]
+    sizes: ClassVar[range] = range(1, MAX_SIZE + 1)
+    usual_size: ClassVar[int]
+    passes_are_implied: ClassVar[bool] = False
+    names_depend_on_side: ClassVar[bool] = False
+    look_alike: ClassVar[str | None] = None
+
+    def __init__(self, game: Game) -> None:
+        self.game = game
+
+    @staticmethod
+    @abstractmethod
+    def describe(size: int) -> Game:
+        """The game on a board of one of `sizes`. Cache it, since readers ask for every record."""
+
+    @abstractmethod
+    def replay(self, actions: np.ndarray) -> Replay:
+        """Play int64 (a,) actions up to the first illegal one. A negative one is always illegal."""
+
+    def actions(self, moves: np.ndarray) -> np.ndarray:
+        """int64 (m,): the actions for int64 (m,) moves that are played in turn from the start."""
+        return moves
+
+    def next_turn(self, replay: Replay) -> tuple[int, int]:
+        """Who is to play after a whole replay, and how many forced passes come before that."""
+        if not len(replay.to_play):
+            return self.game.first_player, 0
+        return -int(replay.to_play[-1]), 0
+
+    def legal(self, history: np.ndarray, to_play: np.ndarray) -> np.ndarray:
+        """bool (n, num_moves): which moves are legal in each of n positions.
+
+        Args:
+            history: uint8 (n, 2, N·N), for the side to move and then the opponent. Bit t of a byte
+                says that this side had a stone on this cell t moves ago.
+            to_play: int8 (n,).
+        """
+        occupied = (history[:, 0] | history[:, 1]) & 1
+        return occupied == 0
+
+    def move_cells(self, move: int, to_play: int) -> list[int]:
+        """The cells that a move names, with the one that it goes to last. A pass names none."""
+        return [move] if move < self.game.num_cells else []
+
+    def is_on_board(self, move: int, to_play: int) -> bool:
+        """False for a number that would take this side's piece over the edge, and has no name."""
+        return True
+
+    def move_name(self, move: int, to_play: int = BLACK) -> str:
+        """Such as "h8", "a2-b3" or "pass"."""
+        names = [cell_name(cell, self.game.size) for cell in self.move_cells(move, to_play)]
+        return "-".join(names) or "pass"
+
+    def standard_name(self, text: str) -> str:
+        """A move as someone wrote it, spelt as `move_name` would spell it."""
+        return text.strip().lower()
+
+    def named_move(self, text: str) -> int:
+        """The number of the move with this name, or −1 if there is none."""
+        return self._moves_by_name.get(self.standard_name(text), -1)
+
+    @cached_property
+    def _moves_by_name(self) -> dict[str, int]:
+        return {
+            self.move_name(move, side): move
+            for side in (BLACK, WHITE)
+            for move in range(self.game.num_moves)
+            if self.is_on_board(move, side)
+        }
