@@ -27,10 +27,15 @@ _DEFAULTS = StoreOptions()
 
 
 def locate(path: PathLike, options: StoreOptions = _DEFAULTS) -> ReadablePath:
-    """The location of a path or URL. Clients for remote stores are imported only when needed."""
-    if not isinstance(path, str | os.PathLike) or not (text := os.fspath(path)):
+    """Return the object through which a path or URL is read and written.
+
+    The client of a remote store is imported only when a URL needs it.
+    """
+    text = os.fspath(path) if isinstance(path, str | os.PathLike) else ""
+    if not text:
         raise UsageError(f"Expected a path or a URL, not {path!r}.")
-    if not (match := re.match("([A-Za-z][A-Za-z0-9+]*)://", text)):
+    match = re.match("([A-Za-z][A-Za-z0-9+]*)://", text)
+    if not match:
         return DiskPath(os.path.abspath(os.path.expanduser(text)))
     scheme = match[1].lower()
     if scheme == "file":

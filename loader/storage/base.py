@@ -1,4 +1,4 @@
-"""`ReadablePath`: a file or folder on any store."""
+"""The interface that every store implements: `ReadablePath`, and `WritablePath` on top of it."""
 
 from __future__ import annotations
 
@@ -18,32 +18,37 @@ class NoConditionalWrites(StorageError):
 
 
 class Listed(NamedTuple):
+    """A file that `WritablePath.walk` found."""
+
     path: str
     size: int
-    identity: str  # as `WritablePath.identity` gives it
+    identity: str  # equal for any two paths that lead to the same file
 
 
 class ReadablePath(ABC):
-    """Picklable and safe across `fork`. Every fault is a `StorageError` that names the file."""
+    """A file or folder on a disk, an object store or a web server.
+
+    It can be pickled, and used after a `fork`. Every fault is a `StorageError` that names the file.
+    """
 
     path: str
 
     @abstractmethod
     def at(self, path: str) -> Self:
-        """Another path on the same store."""
+        """Return another path on the same store, with the same options."""
 
     @abstractmethod
     def read(self) -> bytes:
-        """The whole file."""
+        """Return the whole file."""
 
     @abstractmethod
     def read_range(self, offset: int, length: int) -> tuple[bytes, int]:
-        """Up to `length` bytes, and the size of the whole file."""
+        """Return up to `length` bytes from `offset` on, and the size of the whole file."""
 
     def recheck(self, read: Callable[[], T]) -> T:
         """Call `read`, which reads this file and raises a `DataError` if it is damaged.
 
-        A remote store calls it a few times, since the damage may have been done on the way.
+        A remote store then tries again a few times, since the damage may have happened in transit.
         """
         return read()
 
@@ -63,15 +68,18 @@ class WritablePath(ReadablePath):
 
     @abstractmethod
     def walk(self, wanted: Callable[[str], bool] = bool) -> Iterator[Listed]:
-        """Every file below whose name is wanted, in any order."""
+        """Yield every file below this folder whose name `wanted` accepts, in any order."""
 
     @abstractmethod
     def read_source(self, size: int) -> bytes:
-        """The whole file, which was listed with this size. Raises if it changes, or has changed."""
+        """Return the whole of a source file, which had `size` bytes when it was listed.
+
+        Raises a `StorageError` if it now has another size, or changes during the read.
+        """
 
     @abstractmethod
     def open_source(self, size: int) -> BinaryIO:
-        """As `read_source`, but a seekable stream, in which every read is of the same version."""
+        """Like `read_source`, but return a seekable stream, which raises if the file changes."""
 
     @abstractmethod
     def write(self, data: bytes) -> None:
@@ -79,19 +87,19 @@ class WritablePath(ReadablePath):
 
     @abstractmethod
     def replace(self, data: bytes) -> None:
-        """Write so that readers see the old content or the new, and nothing else."""
+        """Write the file atomically: a reader sees either the old content or the new."""
 
     @abstractmethod
     def create(self, data: bytes) -> bool:
-        """Write the file, whole and at once, unless it exists. True if this call made it.
+        """Write the file atomically, unless it exists. Return True if this call made it.
 
-        Of several processes that race, one gets True. Raises `NoConditionalWrites` where the
+        If several processes race, exactly one gets True. Raises `NoConditionalWrites` where the
         store cannot promise that.
         """
 
     @abstractmethod
     def move_to(self, target: WritablePath) -> None:
-        """Replace `target`, on the same store, with this file, so that readers see one of the two.
+        """Move this file over `target`, on the same store. Readers see its old content or the new.
 
         Raises `MissingError` if this file is gone, and leaves `target` as it is.
         """
@@ -112,11 +120,12 @@ class WritablePath(ReadablePath):
         return True
 
     def identity(self) -> str:
-        """Equal for any two paths that lead to the same file."""
+        """Return a text that is equal for any two paths that lead to the same file."""
         return str(self)
 
 
 def require_writable(location: ReadablePath, role: str) -> WritablePath:
+    """Return `location` if it is writable. `role`, such as "a destination", goes in the error."""
     if not isinstance(location, WritablePath):
         raise UsageError(
             f"{location} cannot be {role}, since a web server can be neither listed nor written. "

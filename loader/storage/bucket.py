@@ -1,6 +1,7 @@
 """What s3:// and gs:// have in common. Each adds its own requests and credentials."""
 
 import contextlib
+import functools
 import os
 import secrets
 from abc import abstractmethod
@@ -17,7 +18,8 @@ from loader.storage.versions import changed, open_version
 
 T = TypeVar("T")
 
-WRITER = "board-loader-writer"  # the metadata by which `create` knows its own object
+# The metadata key under which `create` stores a random id, to recognise the object as its own.
+WRITER = "board-loader-writer"
 
 _URL_OPTIONS = ("endpoint_override", "scheme", "region", "anonymous")
 _PROBE_WRITES = 4  # Two would do, but another process may clear the scratch file in between.
@@ -31,24 +33,29 @@ class Bucket(Client):
     def __init__(self, query: str, options: StoreOptions) -> None:
         super().__init__(options)
         given = dict(parse_qsl(query))
-        if unknown := given.keys() - set(_URL_OPTIONS):
+        unknown = given.keys() - set(_URL_OPTIONS)
+        if unknown:
             raise UsageError(f"Unknown URL option {min(unknown)!r}; use {', '.join(_URL_OPTIONS)}.")
-        self._endpoint, self._scheme = given.get("endpoint_override"), given.get("scheme", "https")
+        self._endpoint = given.get("endpoint_override")
+        self._scheme = given.get("scheme", "https")
         if self._scheme not in ("http", "https"):
             raise UsageError(f"The URL option scheme is http or https, not {self._scheme!r}.")
         self.region = given.get("region")
         self.anonymous = given.get("anonymous", "").lower() in ("1", "true")
-        self.conditional_writes: bool | None = None  # until probed
+        self.conditional_writes: bool | None = None  # None until the store has been probed
 
     def endpoint(self, *variables: str) -> str | None:
         """The store's address, if the URL or one of these environment variables gives it."""
-        if not (address := self._endpoint or first_variable(*variables)):
+        address = self._endpoint or first_variable(*variables)
+        if not address:
             return None
-        return (address if "://" in address else f"{self._scheme}://{address}").rstrip("/")
+        if "://" not in address:
+            address = f"{self._scheme}://{address}"
+        return address.rstrip("/")
 
 
 class Refusal(Exception):
-    """An answer that waiting will not change. `code` and `text` are the store's own words."""
+    """An HTTP error that retrying will not mend. `code` and `text` come from the store's answer."""
 
     def __init__(self, status: int, code: str, text: str) -> None:
         super().__init__(f"HTTP {status} {code}".strip() + (f": {text[:300]}" if text else ""))
@@ -64,18 +71,24 @@ class Refusal(Exception):
 
 
 class Stat(NamedTuple):
+    """What the store says about one object."""
+
     size: int
-    writer: str | None
+    writer: str | None  # its metadata under `WRITER`, if any
 
 
 class Page(NamedTuple):
+    """One page of a listing."""
+
     sizes: dict[str, int]  # by key
-    next: str | None
+    next: str | None  # the token that asks for the next page, or None on the last
 
 
 class BucketPath(WritablePath):
+    """An object, or a folder of objects, at "BUCKET/KEY"."""
+
     scheme: ClassVar[str]
-    _VARIABLES: ClassVar[tuple[str, ...]]  # how those that affect credentials begin
+    _VARIABLES: ClassVar[tuple[str, ...]]  # prefixes of the environment variables for credentials
 
     def __init__(self, path: str, bucket: Bucket) -> None:
         self.path, self._bucket = path.strip("/"), bucket
@@ -94,13 +107,14 @@ class BucketPath(WritablePath):
         return self._read_part(0, None).data  # As a range, so that the answer states the size.
 
     def read_range(self, offset: int, length: int) -> tuple[bytes, int]:
-        return self._read_part(offset, length)[:2]
+        part = self._read_part(offset, length)
+        return part.data, part.size
 
     def recheck(self, read: Callable[[], T]) -> T:
         return self._bucket.retries.recheck(read)
 
     def read_source(self, size: int) -> bytes:
-        part = self._read_part(0, size + 1, size)
+        part = self._read_part(0, size + 1, size)  # One byte more shows whether it has grown.
         if part.size != size:
             raise changed(self)
         return part.data
@@ -112,14 +126,16 @@ class BucketPath(WritablePath):
         if self._key:
             with contextlib.suppress(MissingError):
                 return self._call(self._stat).size
-        if not any(self._keys(limit=1)) and self._key:
+        has_files = any(self._keys(limit=1))
+        if self._key and not has_files:  # A bucket's root is a folder even when it is empty.
             raise MissingError(f"{self}: no such file.")
         return None
 
     def walk(self, wanted: Callable[[str], bool] = bool) -> Iterator[Listed]:
         with contextlib.suppress(MissingError):
             for key, size in self._keys():
-                name, path = key.rpartition("/")[2], f"{self._name}/{key}"
+                name = key.rpartition("/")[2]
+                path = f"{self._name}/{key}"
                 if name and wanted(name):  # A key that ends with a slash marks a folder.
                     yield Listed(path, size, f"{self.scheme}://{path}")
 
@@ -138,20 +154,23 @@ class BucketPath(WritablePath):
                 f"{self}: this store cannot write a file only if it is absent, so writers cannot "
                 "share it safely. Use a newer version of the store, another store, or a disk."
             )
-        writer, attempts = secrets.token_hex(16), 0
+        writer = secrets.token_hex(16)
+        attempts = 0
 
         def attempt() -> bool:
             nonlocal attempts
             attempts += 1
             if self._put_if_absent(data, writer):
                 return True
-            # It may be ours, from an attempt whose answer was lost.
+            # The object exists. It may be ours, from an attempt whose answer was lost.
             try:
-                found = self._call(self._stat).writer
+                stored_writer = self._call(self._stat).writer
+                if stored_writer:
+                    return stored_writer == writer
                 # A store that keeps no metadata leaves only the content to go by.
-                return found == writer if found else attempts > 1 and self.read() == data
+                return attempts > 1 and self.read() == data
             except MissingError:
-                raise TransientError("the file exists, but cannot be read", True) from None
+                raise TransientError("the file exists, but cannot be read", reached=True) from None
 
         return self._call(attempt, writing=True)
 
@@ -164,10 +183,11 @@ class BucketPath(WritablePath):
             self._call(lambda: self._delete(self._key))
 
     def prune(self) -> None:
-        """A bucket has no folders, but other programs leave an empty object to mark one."""
+        """Delete the empty object that other programs leave to mark a folder, if it is alone."""
         marker = f"{self._key}/"
         with contextlib.suppress(MissingError):
-            if all(key == marker for key, _ in self._keys(limit=2)) and any(self._keys(limit=1)):
+            has_other_keys = any(key != marker for key, _ in self._keys(limit=2))
+            if not has_other_keys and any(self._keys(limit=1)):
                 self._call(lambda: self._delete(marker))
 
     # Each of these requests makes one attempt, and may raise a `TransientError` or a `Refusal`.
@@ -183,7 +203,7 @@ class BucketPath(WritablePath):
 
     @abstractmethod
     def _put(self, data: bytes, writer: str | None) -> None:
-        """With a writer, store that as metadata, and only if the object is absent."""
+        """Upload the object. Given a `writer`, store it as metadata, and never overwrite."""
 
     @abstractmethod
     def _copy(self, target: Self) -> None: ...
@@ -193,14 +213,15 @@ class BucketPath(WritablePath):
 
     @abstractmethod
     def _find_credentials(self) -> Any:
-        """None if there are none. Requests then go unsigned, which suits a public bucket."""
+        """Return the credentials, or None. Requests then go unsigned, as a public bucket allows."""
 
     def _credentials(self) -> Any:
-        """Found once in each process, since they may hold a lock or a connection."""
+        """Return the cached credentials. Each process has its own, since they may hold a lock."""
         if self._bucket.anonymous:
             return None
         with process_lock(self.scheme):
-            if (key := self._credentials_key()) not in _credentials:
+            key = self._credentials_key()
+            if key not in _credentials:
                 _credentials[key] = self._find_credentials()
             return _credentials[key]
 
@@ -209,28 +230,34 @@ class BucketPath(WritablePath):
             _credentials.pop(self._credentials_key(), None)
 
     def _credentials_key(self) -> tuple[Any, ...]:
+        """The key of the cache, which changes with the process and with the environment."""
         names = [name for name in os.environ if name.startswith(self._VARIABLES)]
-        return os.getpid(), self.scheme, *((name, os.environ[name]) for name in names)
+        variables = tuple((name, os.environ[name]) for name in names)
+        return os.getpid(), self.scheme, variables
 
-    def _read_part(self, offset: int, length: int | None, size: int | None = None) -> Part:
+    def _read_part(self, offset: int, length: int | None, expected_size: int | None = None) -> Part:
+        """Read a range, with retries. A `length` of None reads to the end of the file."""
+
         def attempt() -> Part:
             answer = self._get(range_header(offset, length))
             part = part_of(answer, offset, length, self)
-            stated = answer.status != 200 or "Content-Length" in answer.headers
+            states_size = answer.status != 200 or "Content-Length" in answer.headers
             # Without a stated size, only the store can say whether this is all there is.
-            if not stated and part.size != size and part.size != self._stat().size:
-                raise TransientError("the answer was cut short", True)
+            if not states_size and part.size != expected_size and part.size != self._stat().size:
+                raise TransientError("the answer was cut short", reached=True)
             return part
 
         return self._call(attempt)
 
     def _keys(self, limit: int = 1000) -> Iterator[tuple[str, int]]:
-        """Every key below this folder with its size, asked for `limit` at a time."""
-        prefix, page = f"{self._key}/" if self._key else "", Page({}, None)
+        """Yield every key below this folder with its size, asking for `limit` keys at a time."""
+        prefix = f"{self._key}/" if self._key else ""
+        token = None
         while True:
-            page = self._call(lambda: self._list(prefix, limit, page.next))  # noqa: B023
+            page = self._call(functools.partial(self._list, prefix, limit, token))
             yield from page.sizes.items()
-            if not page.next:
+            token = page.next
+            if not token:
                 return
 
     def _put_if_absent(self, data: bytes, writer: str) -> bool:
@@ -238,7 +265,7 @@ class BucketPath(WritablePath):
             self._put(data, writer)
         except Refusal as refusal:
             if refusal.status == 409:  # Another write to this key is under way, and may yet fail.
-                raise TransientError(refusal, True) from refusal
+                raise TransientError(refusal, reached=True) from refusal
             if refusal.status != 412:
                 raise
             return False
@@ -252,9 +279,9 @@ class BucketPath(WritablePath):
             try:
                 return not all(scratch._put_if_absent(b"?", "probe") for _ in range(_PROBE_WRITES))
             except Refusal as refusal:
-                if refusal.status != 501 and (
-                    refusal.status != 400 or refusal.concerns_credentials
-                ):
+                is_bad_request = refusal.status == 400 and not refusal.concerns_credentials
+                may_lack_the_condition = refusal.status == 501 or is_bad_request
+                if not may_lack_the_condition:
                     raise
                 scratch._put(b"?", None)  # If this fails too, the condition was not the cause.
                 return False
@@ -265,6 +292,11 @@ class BucketPath(WritablePath):
         return honoured
 
     def _call(self, request: Callable[[], T], writing: bool = False) -> T:
+        """Make a request with retries, and turn a `Refusal` into a `StorageError`.
+
+        A 404 is a `MissingError`, except when `writing`: then it is the bucket that is missing.
+        """
+
         def attempt() -> T:
             try:
                 return request()
@@ -286,6 +318,7 @@ class BucketPath(WritablePath):
         return self._bucket.retries.run(self, translated)
 
     def _remedy(self, refusal: Refusal) -> str:
+        """Return advice for the user, to end the error's message."""
         if refusal.is_expiry:
             return "Your credentials have expired. Renew them, then try again."
         if refusal.status == 407:
@@ -299,12 +332,13 @@ class BucketPath(WritablePath):
 
 
 def first_variable(*names: str) -> str | None:
+    """Return the value of the first of these environment variables that is set and not empty."""
     return next((os.environ[name] for name in names if os.environ.get(name)), None)
 
 
 @contextlib.contextmanager
 def parsing() -> Iterator[None]:
-    """A store's reply that cannot be parsed was cut short, or came from something in between."""
+    """Make a parsing error transient: the answer was cut short, or came from a proxy or gateway."""
     try:
         yield
     except (ValueError, SyntaxError, KeyError, TypeError, AttributeError) as error:

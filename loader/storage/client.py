@@ -28,7 +28,7 @@ from loader.threads import stop_event
 _WEB_PAGE = re.compile(
     rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?<(!doctype html|html|head|body)", re.I
 )
-_CONTENT_RANGE = re.compile(r"bytes (\d+|\*)[^/]*/(\d+)")
+_CONTENT_RANGE = re.compile(r"bytes (?P<start>\d+|\*)[^/]*/(?P<size>\d+)")
 
 
 class Part(NamedTuple):
@@ -40,10 +40,11 @@ class Part(NamedTuple):
 
 
 class Client:
-    """What all paths below one URL share."""
+    """Sends requests. All paths below one URL share it, with its timeout, retries and proxies."""
 
     def __init__(self, options: StoreOptions) -> None:
-        self.timeout, self.retries = float(options.timeout), Retries(options.retry_for)
+        self.timeout = float(options.timeout)
+        self.retries = Retries(options.retry_for)
         self._proxies: dict[tuple[str, str], str | None] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -58,10 +59,16 @@ class Client:
         body: bytes | None = None,
         decode: bool = False,
     ) -> Answer:
-        """One attempt, which follows no redirect. `decode` undoes a Content-Encoding."""
-        origin = urlsplit(url)[:2]
+        """Send one request, without retrying it or following a redirect.
+
+        Args:
+            where: The path that error messages name. The URL itself may hold a secret.
+            decode: Undo the answer's Content-Encoding.
+        """
+        parts = urlsplit(url)
+        origin = (parts.scheme, parts.netloc)
         if origin not in self._proxies:
-            self._proxies[origin] = _proxy_for(*origin)
+            self._proxies[origin] = _proxy_for(parts.scheme, parts.netloc)
         proxy = self._proxies[origin]
         if body is not None:
             headers = {**headers, "Content-Length": str(len(body))}
@@ -90,40 +97,51 @@ class Client:
 
 
 def raise_if_transient(answer: Answer, code: str = "") -> None:
-    """`code` is the store's own name for the fault, such as SlowDown."""
+    """Raise a `TransientError` if the answer is a failure that is worth retrying.
+
+    `code` is the store's own name for the fault, such as SlowDown.
+    """
     if answer.status in (408, 429) or (answer.status >= 500 and answer.status != 501):
         retry_after = 0.0
         with contextlib.suppress(urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
             retry_after = urllib3.Retry().get_retry_after(answer) or 0
-        raise TransientError(f"HTTP {answer.status} {code}".strip(), True, retry_after)
+        reason = f"HTTP {answer.status} {code}".strip()
+        raise TransientError(reason, reached=True, retry_after=retry_after)
     # A gateway or a login page answers 200. A stored web page comes as a range, with 206.
     if answer.status == 200 and _WEB_PAGE.match(answer.data):
         raise TransientError("the answer is a web page, not the file")
 
 
 def range_header(offset: int, length: int | None) -> dict[str, str]:
-    """A length of None is to the end of the file."""
-    return {"Range": f"bytes={offset}-{'' if length is None else offset + max(length, 1) - 1}"}
+    """Return the Range header for `length` bytes from `offset`, or for all the rest if None."""
+    if length is None:
+        return {"Range": f"bytes={offset}-"}
+    last = offset + max(length, 1) - 1  # HTTP has no empty range.
+    return {"Range": f"bytes={offset}-{last}"}
 
 
 def part_of(answer: Answer, offset: int, length: int | None, where: object) -> Part:
-    """What an answer to `range_header` holds, if it is whole."""
+    """Take the requested range from the answer to a request with `range_header(offset, length)`.
+
+    Raises a `TransientError` if the answer is cut short, or holds another range.
+    """
     data, headers = answer.data, answer.headers
     version = headers.get("x-goog-generation") or headers.get("ETag")
-    if answer.status == 200:
+    if answer.status == 200:  # The server sent the whole file.
         part = data[offset:][:length]
         if len(part) < len(data):
             _warn_of_whole_files(urlsplit(str(where)).netloc)
         return Part(part, len(data), version)
     stated = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", ""))
     if answer.status == 416:  # The file ends before the range starts.
-        return Part(b"", int(stated[2]) if stated else 0, None)
-    if not stated or stated[1] != str(offset):
-        raise TransientError("the answer does not give the range that was asked for", True)
-    size = int(stated[2])
-    expected = max(size - offset if length is None else min(size - offset, length), 0)
+        return Part(b"", int(stated["size"]) if stated else 0, None)
+    if not stated or stated["start"] != str(offset):
+        raise TransientError("the answer does not give the range that was asked for", reached=True)
+    size = int(stated["size"])
+    remaining = max(size - offset, 0)
+    expected = remaining if length is None else min(remaining, max(length, 0))
     if len(data) < expected:
-        raise TransientError("the answer was cut short", True)
+        raise TransientError("the answer was cut short", reached=True)
     return Part(data[:expected], size, version)
 
 
@@ -137,7 +155,10 @@ def basic_login(url: str) -> str | None:
 
 
 def process_lock(name: str) -> threading.Lock:
-    """A forked child gets a new one, since its parent's may be held by a thread that it lacks."""
+    """Return this process's lock of that name.
+
+    A forked child gets a new lock, since the parent's may be held by a thread that the child lacks.
+    """
     return _locks.setdefault((os.getpid(), name), threading.Lock())
 
 
@@ -172,7 +193,10 @@ def _connections(_process: int, proxy: str | None) -> urllib3.PoolManager:
 
 
 class HTTPConnection(urllib3.connection.HTTPConnection):
-    """Hangs up once its thread's work is not wanted. A server that drips bytes never times out."""
+    """A connection that closes its socket when the thread that reads from it is told to stop.
+
+    The timeout is not enough, since a server that keeps sending bytes slowly never triggers it.
+    """
 
     def getresponse(self) -> urllib3.HTTPResponse:  # type: ignore[override]
         with stop_event().calling(functools.partial(_hang_up, self.sock)):
@@ -192,7 +216,8 @@ class _HTTPSPool(urllib3.HTTPSConnectionPool):
 
 
 def _hang_up(connection: Any) -> None:
-    # Below TLS, whose state belongs to the thread that reads. TLS inside TLS has `socket`.
+    # Shut down the plain socket, since only the reading thread may touch the TLS state. Through an
+    # HTTPS proxy, the connection is a wrapper that keeps its socket in the attribute `socket`.
     with contextlib.suppress(OSError):
         socket.socket.shutdown(getattr(connection, "socket", connection), socket.SHUT_RDWR)
 

@@ -17,6 +17,8 @@ _NO_HARD_LINKS = (errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, er
 
 
 class DiskPath(WritablePath):
+    """A file or folder on a disk. A file is written under a temporary name, and then renamed."""
+
     def __init__(self, path: str) -> None:
         self.path = path
 
@@ -47,10 +49,11 @@ class DiskPath(WritablePath):
                 before = os.fstat(file.fileno())
                 if not stat.S_ISREG(before.st_mode):  # A pipe has neither a size nor a version.
                     return file.readall()
-                data, after = _read_at(file, 0, size), os.fstat(file.fileno())
+                data = _read_at(file, 0, size)
+                after = os.fstat(file.fileno())
         except OSError as error:
             raise self._fault("read", error) from error
-        if not len(data) == before.st_size == size or _version(before) != _version(after):
+        if len(data) != size or before.st_size != size or _version(before) != _version(after):
             raise changed(self)
         return data
 
@@ -61,7 +64,8 @@ class DiskPath(WritablePath):
 
         def read(offset: int, length: int) -> tuple[bytes, int, object]:
             with self._faults("read"):
-                data, after = _read_at(file, offset, length), os.fstat(file.fileno())
+                data = _read_at(file, offset, length)
+                after = os.fstat(file.fileno())
             if _version(after) != opened:
                 raise changed(self)
             return data, after.st_size, opened
@@ -77,7 +81,8 @@ class DiskPath(WritablePath):
             return
         # Following links could loop, so each real folder is entered once.
         top = os.path.realpath(self.path)
-        pending, entered = [(self.path, top)], {top}
+        pending = [(self.path, top)]  # each folder as it was reached, and with links resolved
+        entered = {top}
         with self._faults("list"):
             while pending:
                 folder, real = pending.pop()
@@ -102,7 +107,7 @@ class DiskPath(WritablePath):
 
     @contextlib.contextmanager
     def replacing(self) -> Iterator[BinaryIO]:
-        """A stream that becomes the file once it is whole."""
+        """Yield a stream to write to. It replaces the file if the block ends without an error."""
         with self._partial() as partial:
             with _synced(partial) as file:
                 yield file
@@ -149,7 +154,7 @@ class DiskPath(WritablePath):
 
     @contextlib.contextmanager
     def _partial(self) -> Iterator[str]:
-        """A path beside this one to write to first. Nothing is left there afterwards."""
+        """Yield a temporary path beside this one, and delete any file left there at the end."""
         folder = os.path.dirname(self.path)
         partial = f"{self.path}.{secrets.token_hex(4)}{PARTIAL}"
         with self._faults("write"):
@@ -164,13 +169,15 @@ class DiskPath(WritablePath):
 
     @contextlib.contextmanager
     def _faults(self, action: str) -> Iterator[None]:
+        """Turn an `OSError` into a `StorageError` that says "cannot `action` it"."""
         try:
             yield
         except OSError as error:
             raise self._fault(action, error) from error
 
     def _fault(self, action: str, error: OSError) -> StorageError:
-        where = self.path if action == "write" else error.filename or self.path
+        # A failed write may name the temporary file, which would mean nothing to the user.
+        where = error.filename if error.filename and action != "write" else self.path
         if action == "read" and isinstance(error, FileNotFoundError | NotADirectoryError):
             return MissingError(f"{where}: no such file.")
         return StorageError(
@@ -180,21 +187,24 @@ class DiskPath(WritablePath):
 
 
 def _read_at(file: BinaryIO, offset: int, length: int) -> bytes:
-    """Shorter only at the end of the file, though one read may give less on a network's disk."""
+    """Read `length` bytes from `offset` on, or fewer if the file ends first."""
     file.seek(offset)
     data = b""
-    while len(data) < length and (more := file.read(length - len(data))):
+    while len(data) < length:  # On a network disk, one read may return less than is there.
+        more = file.read(length - len(data))
+        if not more:
+            break
         data += more
     return data
 
 
 def _version(status: os.stat_result) -> tuple[int, ...]:
-    """With the time of the last change of status, since `cp -p` sets the other time back."""
+    """Return values that change whenever the file does. `cp -p` restores mtime, but not ctime."""
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _entries(folder: str) -> list[os.DirEntry[str]]:
-    """Sorted, so that which of two routes to a folder is taken never depends on the system."""
+    """List a folder by name, so that of two links to one folder, the same is always followed."""
     with os.scandir(folder) as entries:
         return sorted(entries, key=operator.attrgetter("name"))
 
@@ -208,6 +218,7 @@ def _size(entry: os.DirEntry[str]) -> int:
 
 @contextlib.contextmanager
 def _synced(path: str) -> Iterator[BinaryIO]:
+    """Open a file for writing, and flush it to the disk before it is closed."""
     with open(path, "wb") as file:
         yield file
         file.flush()

@@ -39,7 +39,9 @@ class GCSPath(BucketPath):
             return Stat(int(described["size"]), (described.get("metadata") or {}).get(WRITER))
 
     def _list(self, prefix: str, limit: int, page: str | None) -> Page:
-        query = {"prefix": prefix, "maxResults": limit} | ({"pageToken": page} if page else {})
+        query = {"prefix": prefix, "maxResults": limit}
+        if page:
+            query["pageToken"] = page
         query["fields"] = "kind,nextPageToken,items(name,size)"
         answer = self._request("GET", f"storage/v1/b/{quote(self._name)}/o", query)
         with parsing():
@@ -57,7 +59,8 @@ class GCSPath(BucketPath):
         }
         query: dict[str, Any] = {"uploadType": "multipart"}
         if writer:
-            described["metadata"], query["ifGenerationMatch"] = {WRITER: writer}, 0
+            described["metadata"] = {WRITER: writer}
+            query["ifGenerationMatch"] = 0  # Generation 0 means that the object does not exist.
         boundary = secrets.token_hex(16)
         head = (
             f"--{boundary}\r\nContent-Type: application/json\r\n\r\n{json.dumps(described)}\r\n"
@@ -93,6 +96,7 @@ class GCSPath(BucketPath):
                 return None
 
     def _object(self, key: str | None = None) -> str:
+        """Return the API's path for this object, or for another key in its bucket."""
         return f"b/{quote(self._name)}/o/{quote(key or self._key, safe='')}"
 
     def _request(
@@ -104,7 +108,9 @@ class GCSPath(BucketPath):
         body: bytes | None = None,
     ) -> Answer:
         endpoint = self._bucket.endpoint(_EMULATOR) or "https://storage.googleapis.com"
-        url = f"{endpoint}/{path}" + (f"?{urlencode(query, quote_via=quote)}" if query else "")
+        url = f"{endpoint}/{path}"
+        if query:
+            url += f"?{urlencode(query, quote_via=quote)}"
         answer = self._bucket.send(self, method, url, self._login() | (headers or {}), body)
         raise_if_transient(answer)
         if answer.status < 300 or answer.status == 416:
@@ -115,6 +121,7 @@ class GCSPath(BucketPath):
         raise Refusal(answer.status, "", text)
 
     def _login(self) -> dict[str, str]:
+        """Return the headers that authorise a request, renewing the credentials if needed."""
         headers: dict[str, str] = {}
         if credentials := self._credentials():
             with process_lock(self.scheme), self._credential_faults():

@@ -39,17 +39,33 @@ class StoreOptions:
             _check_token("token", self.token)
 
     def with_environment(self) -> Self:
-        """Fill in what was left out, so that other processes and machines use the same values."""
-        retry_for, token = self.retry_for, self.token
-        if retry_for is None and (text := os.environ.get(RETRY_FOR_VARIABLE, "").strip()):
-            try:
-                retry_for = float(text)
-            except ValueError:
-                _check_retry_for(RETRY_FOR_VARIABLE, text)
-            _check_retry_for(RETRY_FOR_VARIABLE, retry_for)
-        if token is None and (token := os.environ.get(TOKEN_VARIABLE, "").strip() or None):
-            _check_token(TOKEN_VARIABLE, token)
+        """Return a copy whose unset options are filled in from the environment variables.
+
+        The copy travels with a path, so other processes and machines use the same values.
+        """
+        retry_for = _retry_for_from_environment() if self.retry_for is None else self.retry_for
+        token = _token_from_environment() if self.token is None else self.token
         return dataclasses.replace(self, retry_for=retry_for, token=token)
+
+
+def _retry_for_from_environment() -> float | None:
+    text = os.environ.get(RETRY_FOR_VARIABLE, "").strip()
+    if not text:
+        return None
+    try:
+        seconds = float(text)
+    except ValueError:
+        raise _bad_retry_for(RETRY_FOR_VARIABLE, text) from None
+    _check_retry_for(RETRY_FOR_VARIABLE, seconds)
+    return seconds
+
+
+def _token_from_environment() -> str | None:
+    token = os.environ.get(TOKEN_VARIABLE, "").strip()
+    if not token:
+        return None
+    _check_token(TOKEN_VARIABLE, token)
+    return token
 
 
 def _is_number(value: object) -> bool:
@@ -58,7 +74,11 @@ def _is_number(value: object) -> bool:
 
 def _check_retry_for(name: str, value: object) -> None:
     if not (_is_number(value) and value >= 0):  # type: ignore[operator]
-        raise UsageError(f"{name} must be a number of seconds, 0 or more, not {value!r}.")
+        raise _bad_retry_for(name, value)
+
+
+def _bad_retry_for(name: str, value: object) -> UsageError:
+    return UsageError(f"{name} must be a number of seconds, 0 or more, not {value!r}.")
 
 
 def _check_token(name: str, value: object) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import re
 import time
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 from urllib.parse import quote, unquote_plus, urlencode
 from xml.etree import ElementTree
 
@@ -29,24 +29,30 @@ _UNREACHABLE = (
     botocore.exceptions.MetadataRetrievalError,
 )
 
-Signed = tuple[str, dict[str, str]]  # a URL and its headers
+
+class _SignedGet(NamedTuple):
+    """A signed GET request, kept so that it can be sent again for another range."""
+
+    url: str
+    headers: dict[str, str]
+    signed_at: float  # by `time.time`
 
 
 class WrongRegion(Refusal):
-    pass
+    """The store says that the bucket is in another region."""
 
 
 class S3Path(BucketPath):
     scheme = "s3"
     _VARIABLES = ("AWS_",)
-    _signed_get: tuple[float, Signed] | None = None
+    _signed_get: _SignedGet | None = None
 
     def _get(self, headers: dict[str, str]) -> Answer:
         # A signature need not cover the range, so one serves many blocks of a shard.
-        if (kept := self._signed_get) and 0 <= time.time() - kept[0] < _SIGNATURE_SECONDS:
+        kept = self._signed_get
+        if kept and 0 <= time.time() - kept.signed_at < _SIGNATURE_SECONDS:
             with contextlib.suppress(Refusal):
-                url, signed = kept[1]
-                return self._send("GET", url, signed | headers)
+                return self._send("GET", kept.url, kept.headers | headers)
         return self._request("GET", self._key, unsigned=headers)
 
     def _stat(self) -> Stat:
@@ -63,7 +69,9 @@ class S3Path(BucketPath):
 
     def _list(self, prefix: str, limit: int, page: str | None) -> Page:
         query = {"list-type": 2, "prefix": prefix, "max-keys": limit, "encoding-type": "url"}
-        answer = self._request("GET", "", query | ({"continuation-token": page} if page else {}))
+        if page:
+            query["continuation-token"] = page
+        answer = self._request("GET", "", query)
         with parsing():
             listing = _document(answer, "ListBucketResult")
             decode = unquote_plus if listing.findtext("{*}EncodingType") == "url" else str
@@ -84,9 +92,8 @@ class S3Path(BucketPath):
     def _put_in_parts(self, data: bytes) -> None:
         answer = self._request("POST", self._key, {"uploads": ""}, body=b"")
         with parsing():
-            upload = {
-                "uploadId": _text(_document(answer, "InitiateMultipartUploadResult"), "UploadId")
-            }
+            started = _document(answer, "InitiateMultipartUploadResult")
+            upload = {"uploadId": _text(started, "UploadId")}
         try:
             parts = ElementTree.Element("CompleteMultipartUpload")
             for number, start in enumerate(range(0, len(data), LARGEST_PUT), 1):
@@ -139,13 +146,19 @@ class S3Path(BucketPath):
         body: bytes | None = None,
         unsigned: dict[str, str] | None = None,
     ) -> Answer:
-        """Sign and send a request; and once more, if the store names another region."""
-        target = quote(key) + (f"?{urlencode(query, quote_via=quote)}" if query else "")
+        """Sign and send a request. If the store names another region, send it again there.
+
+        `unsigned` are headers that the signature does not cover. Only `_get` passes them, and the
+        signed request is then kept for it to use again.
+        """
+        target = quote(key)
+        if query:
+            target += f"?{urlencode(query, quote_via=quote)}"
 
         def send(region: str) -> Answer:
             url, signed = self._sign(method, target, headers or {}, body, region)
             if unsigned:
-                self._signed_get = time.time(), (url, signed)
+                self._signed_get = _SignedGet(url, signed, time.time())
             return self._send(method, url, signed | (unsigned or {}), body)
 
         region = self._region()
@@ -162,15 +175,19 @@ class S3Path(BucketPath):
 
     def _sign(
         self, method: str, target: str, headers: dict[str, str], body: bytes | None, region: str
-    ) -> Signed:
-        aws = f"s3.{region}.amazonaws.com" + ".cn" * region.startswith("cn-")
+    ) -> tuple[str, dict[str, str]]:
+        """Return the request's URL and its headers, which are signed if there are credentials."""
+        aws = f"s3.{region}.amazonaws.com"
+        if region.startswith("cn-"):
+            aws += ".cn"
         if endpoint := self._bucket.endpoint("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"):
             url = f"{endpoint}/{quote(self._name)}/{target}"
         elif re.fullmatch("[a-z0-9-]+", self._name):
             url = f"https://{self._name}.{aws}/{target}"
         else:  # Amazon's certificate does not cover a name with dots.
             url = f"https://{aws}/{quote(self._name)}/{target}"
-        if not (credentials := self._credentials()):
+        credentials = self._credentials()
+        if not credentials:
             return url, headers
         request = AWSRequest(method, url, headers, body)
         with self._credential_faults():
@@ -191,7 +208,7 @@ class S3Path(BucketPath):
         code, text = said.get("Code", ""), said.get("Message", "")
         raise_if_transient(answer, code)
         if code in _BUSY:
-            raise TransientError(f"HTTP {answer.status} {code}", True)
+            raise TransientError(f"HTTP {answer.status} {code}", reached=True)
         region = answer.headers.get("x-amz-bucket-region") or said.get("Region", "")
         elsewhere = region and region != self._region() and answer.status == 400
         if answer.status in (301, 307) or code in _WRONG_REGION or elsewhere:
@@ -218,6 +235,7 @@ class S3Path(BucketPath):
 
 
 def _document(answer: Answer, name: str) -> ElementTree.Element:
+    """Parse an XML answer, whose root element must be `name`."""
     root = ElementTree.fromstring(answer.data.lstrip())
     if root.tag.rpartition("}")[2] != name:
         raise ValueError(f"it is not a {name}")
@@ -225,6 +243,8 @@ def _document(answer: Answer, name: str) -> ElementTree.Element:
 
 
 def _text(element: ElementTree.Element, name: str) -> str:
-    if not (text := element.findtext(f"{{*}}{name}")):
+    """Return the text of the child element `name`, in any namespace."""
+    text = element.findtext(f"{{*}}{name}")
+    if not text:
         raise ValueError(f"it has no {name}")
     return text

@@ -1,4 +1,4 @@
-"""Reading a source in one version, however many reads that takes."""
+"""A stream over a source file, which raises an error if the file changes between two reads."""
 
 import io
 import os
@@ -7,11 +7,13 @@ from typing import Any, BinaryIO
 
 from loader.errors import StorageError
 
-# Given an offset and a length: those bytes, the file's size, and a value that changes with the file
+# Takes an offset and a length. Returns those bytes, the file's size, and the file's version, which
+# is any value that changes whenever the file does.
 ReadPart = Callable[[int, int], tuple[bytes, int, object]]
 
 
 def changed(file: object) -> StorageError:
+    """Return the error for a source file that changed during a conversion."""
     return StorageError(
         f"{file} changed while it was being converted, so nothing was published. "
         "Run the same command again when nothing is writing to the source."
@@ -21,13 +23,16 @@ def changed(file: object) -> StorageError:
 def open_version(
     file: object, size: int, read: ReadPart, close: Callable[[], None] = lambda: None
 ) -> BinaryIO:
-    """A stream that raises rather than give bytes of a second version, or of another size."""
+    """Return a stream over `read`. It raises if the version changes, or the size is not `size`."""
     return io.BufferedReader(_OneVersion(file, size, read, close), buffer_size=1 << 20)
 
 
 class _OneVersion(io.RawIOBase):
     def __init__(self, file: object, size: int, read: ReadPart, close: Callable[[], None]) -> None:
-        self._file, self._size, self._read, self._close = file, size, read, close
+        self._file = file
+        self._size = size
+        self._read = read
+        self._close = close
         self._offset = 0
         self._version: object = None
 
@@ -42,7 +47,8 @@ class _OneVersion(io.RawIOBase):
         super().close()
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        offset += {os.SEEK_SET: 0, os.SEEK_CUR: self._offset, os.SEEK_END: self._size}[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._offset, os.SEEK_END: self._size}
+        offset += origins[whence]
         if offset < 0:
             raise OSError("cannot seek before the start of the file")
         self._offset = offset
@@ -53,8 +59,9 @@ class _OneVersion(io.RawIOBase):
         if length <= 0:
             return 0
         data, size, version = self._read(self._offset, length)
-        self._version = self._version or version
-        if (len(data), size, version) != (length, self._size, self._version):
+        if not self._version:  # The first read decides which version all others must have.
+            self._version = version
+        if len(data) != length or size != self._size or version != self._version:
             raise changed(self._file)
         buffer[:length] = data
         self._offset += length

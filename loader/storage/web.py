@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 from urllib.parse import SplitResult, urljoin, urlsplit
 
 from loader.errors import MissingError, StorageError
@@ -22,21 +22,33 @@ from loader.storage.retries import TransientError
 T = TypeVar("T")
 
 _MOST_REDIRECTS = 10
-_GOOD = (200, 206, 416)
+_GOOD = (200, 206, 416)  # the whole file, a range of it, and a range that starts past its end
 TARGET_SECONDS = 60.0  # A redirect's target that is older, and fails, is looked up again.
 
 
+class _Target(NamedTuple):
+    """The URL at the end of a file's redirects."""
+
+    url: str
+    found_at: float  # by `time.monotonic`
+
+
 class WebPath(ReadablePath):
+    """A file on a web server, which can be read but neither listed nor written."""
+
     def __init__(self, url: SplitResult, client: Client, token: str | None) -> None:
-        self._url, self.path, self._client, self._token = url, url.path, client, token
-        # Where ranges are read, and since when. Hubs limit how often they redirect.
-        self._target: tuple[str, float] | None = None
+        self.path = url.path
+        self._url = url
+        self._client = client
+        self._token = token
+        # Ranges are read straight from here, since hubs limit how often they redirect.
+        self._target: _Target | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._url, self._client, self._token)
 
     def __str__(self) -> str:
-        """Without the password or the query, either of which may be a secret."""
+        """The URL without its password and its query, either of which may be a secret."""
         return f"{self._url.scheme}://{self._url.netloc.rpartition('@')[2]}{self.path}"
 
     def at(self, path: str) -> Self:
@@ -48,7 +60,8 @@ class WebPath(ReadablePath):
     def read_range(self, offset: int, length: int) -> tuple[bytes, int]:
         def attempt() -> tuple[bytes, int]:
             answer = self._get_range(range_header(offset, length))
-            return part_of(answer, offset, length, self)[:2]
+            part = part_of(answer, offset, length, self)
+            return part.data, part.size
 
         return self._client.retries.run(self, attempt)
 
@@ -56,28 +69,31 @@ class WebPath(ReadablePath):
         return self._client.retries.recheck(read)
 
     def _get_range(self, headers: dict[str, str]) -> Answer:
-        if (target := self._target) and (answer := self._get_from(target, headers)):
-            return answer
+        """Request a range from the known target, or follow the redirects if there is none."""
+        target = self._target
+        if target:
+            answer = self._get_from(target, headers)
+            if answer:
+                return answer
         # One thread looks the target up for all, unless it takes too long.
         lock = process_lock(str(self))
         held = lock.acquire(timeout=min(self._client.timeout, 1))
         try:
             if self._target is None or self._target is target:
                 answer, url = self._follow(headers)
-                self._target = url, time.monotonic()
+                self._target = _Target(url, time.monotonic())
                 return answer
         finally:
             if held:
                 lock.release()
-        return self._get_range(headers)
+        return self._get_range(headers)  # Another thread has found a new target meanwhile.
 
-    def _get_from(self, target: tuple[str, float], headers: dict[str, str]) -> Answer | None:
-        """None if the target is to be looked up again, as when its signature has expired."""
-        url, found = target
+    def _get_from(self, target: _Target, headers: dict[str, str]) -> Answer | None:
+        """Return the target's answer, or None if it refuses, as when its signature has expired."""
         try:
-            answer = self._get(url, headers)
+            answer = self._get(target.url, headers)
         except TransientError as error:
-            if not error.retry_after and time.monotonic() > found + TARGET_SECONDS:
+            if not error.retry_after and time.monotonic() > target.found_at + TARGET_SECONDS:
                 self._target = None
             raise
         return answer if answer.status in _GOOD else None
@@ -89,7 +105,8 @@ class WebPath(ReadablePath):
             answer = self._get(url, headers)
             if answer.status in _GOOD:
                 return answer, url
-            if not (location := answer.get_redirect_location()):
+            location = answer.get_redirect_location()
+            if not location:
                 raise self._refusal(answer.status, url)
             try:
                 url = urljoin(url, location)
@@ -99,7 +116,8 @@ class WebPath(ReadablePath):
 
     def _get(self, url: str, headers: dict[str, str]) -> Answer:
         login = basic_login(self._url.geturl()) if self._url.username else None
-        login = login or (self._token and f"Bearer {self._token.strip()}")
+        if not login and self._token:
+            login = f"Bearer {self._token.strip()}"
         if login and self._is_own_host(url):
             headers = headers | {"Authorization": login}
         answer = self._client.send(self, "GET", url, headers, decode=True)
@@ -107,8 +125,9 @@ class WebPath(ReadablePath):
         return answer
 
     def _is_own_host(self, url: str) -> bool:
-        """The host and port that the user named, and not over http:// if they named https://."""
-        other, host = urlsplit(url), self._url.netloc.rpartition("@")[2]
+        """Whether `url` has the host and port that the user named, and is at least as secure."""
+        other = urlsplit(url)
+        host = self._url.netloc.rpartition("@")[2]
         return other.netloc.lower() == host.lower() and other.scheme in (self._url.scheme, "https")
 
     def _refusal(self, status: int, url: str) -> StorageError:
