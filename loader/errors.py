@@ -11,37 +11,104 @@ from typing import Any
 
 
 class _Lines(Exception):
-    """Each argument is a line of the message, and is shown with its control characters spelt out.
+    """An exception whose arguments are the lines of its message.
 
-    So a file's name can go into a message as it is: it cannot start a line or drive a terminal.
+    Control characters in a line are shown as escapes. A file's name can therefore go into a message
+    as it is, without being able to start a new line or to send commands to a terminal.
     """
 
     def __init__(self, *lines: object, message: str = "") -> None:
-        super().__init__(*lines, *(message.split("\n") if message else ()))
+        if message:
+            lines += tuple(message.split("\n"))
+        super().__init__(*lines)
 
     def __str__(self) -> str:
         return "\n".join(map(printable, self.args))
 
     @property
     def message(self) -> str:
-        """A DataLoader sees this, and passes a worker's traceback as `message`, lines intact."""
+        """The whole message, as `str` gives it.
+
+        A DataLoader raises a worker's error again with the traceback as its text. If the class has
+        this attribute, it passes that text as `message=`, which keeps the traceback's line breaks.
+        """
         return str(self)
 
 
 class LoaderError(_Lines):
-    """Base of every error about data or arguments."""
+    """The base class of every error about data or arguments.
+
+    Args:
+        lines: The lines of the message. Control characters in them are shown as escapes.
+        message: Further lines, as one text with line breaks.
+
+    Attributes:
+        message: The whole message, as `str(error)` gives it.
+
+    Example:
+        >>> try:
+        ...     loader.Feed("no/such/folder", 256)
+        ... except loader.LoaderError as error:
+        ...     print("no/such/folder" in error.message)
+        True
+    """
 
 
 class UsageError(LoaderError, ValueError):
-    """An argument cannot work."""
+    """An argument cannot work. It is also a `ValueError`, and a command exits with code 2.
+
+    Args:
+        lines, message: As for `LoaderError`.
+
+    Attributes:
+        message: The whole message, which names the argument and says what is allowed.
+
+    Example:
+        >>> try:
+        ...     loader.Feed("data/shards", batch_size=0)
+        ... except loader.UsageError as error:
+        ...     print(error)
+        batch_size must be a whole number of 1 or more, not 0.
+    """
 
 
 class DataError(LoaderError):
-    """A source or a dataset holds something that it should not."""
+    """A source or a dataset is malformed or damaged. A command exits with code 3.
+
+    Args:
+        lines, message: As for `LoaderError`.
+
+    Attributes:
+        message: The whole message, which names the file or the record.
+
+    Example:
+        >>> try:
+        ...     loader.collate([{"__key__": "17", "history.npy": b"not an array"}])
+        ... except loader.DataError as error:
+        ...     print(error)
+        Record 17 of the pipeline is damaged: ...
+    """
 
 
 class StorageError(LoaderError):
-    """A disk or a server failed."""
+    """A disk, a server or a cluster failed, or a file is missing. A command exits with code 4.
+
+    Args:
+        lines, message: As for `LoaderError`.
+
+    Attributes:
+        message: The whole message, which names the file and says what to check.
+
+    Example:
+        >>> import os
+        >>> data = loader.Dataset("data/shards")
+        >>> os.remove(data.shards[0])
+        >>> try:
+        ...     data[0]
+        ... except loader.StorageError as error:
+        ...     print("train-000000.tar" in error.message)
+        True
+    """
 
 
 class MissingError(StorageError):
@@ -49,37 +116,54 @@ class MissingError(StorageError):
 
 
 class NoDatasetError(MissingError, UsageError):
-    """A path leads to no dataset, which is more often a slip than a fault worth retrying."""
+    """A path leads to no dataset. It is a `UsageError` too, since the path is usually mistyped."""
 
 
 class TimedOutError(StorageError, TimeoutError):
-    """What was waited for did not come."""
+    """A wait, such as that for new positions, reached its timeout."""
 
 
 class OutOfRangeError(UsageError, IndexError):
-    """An index is past the end, which is also how Python learns where a sequence ends."""
+    """An index is out of range. It is an `IndexError` too, so that iterating a sequence ends."""
 
 
 class AbsentError(UsageError, AttributeError):
-    """A batch lacks an attribute, so `hasattr` says False."""
+    """A batch lacks an attribute. It is an `AttributeError` too, so that `hasattr` works."""
 
 
 class LoaderWarning(_Lines, UserWarning):
-    """The work went on, but the result may not be what was meant."""
+    """The work went on, but the result may not be what you meant.
+
+    Args:
+        lines, message: As for `LoaderError`.
+
+    Attributes:
+        message: The whole message, as `str(warning)` gives it.
+
+    Example:
+        >>> import warnings
+        >>> feed = loader.Feed("data/shards", batch_size=1_000_000, drop_last=True)
+        >>> with warnings.catch_warnings(action="error", category=loader.LoaderWarning):
+        ...     list(feed)
+        Traceback (most recent call last):
+        loader.errors.LoaderWarning: drop_last leaves no step...
+    """
 
 
 def warn(message: str) -> None:
     """Give a `LoaderWarning` that points at the user's line, however deep it arises."""
-    frame, level = inspect.currentframe(), 1
+    frame = inspect.currentframe()
+    level = 1
     while frame and frame.f_globals.get("__name__", "").startswith("loader."):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level += 1
     warnings.warn(message, LoaderWarning, stacklevel=level)
 
 
 def check_int(name: str, value: Any, least: int = 0, most: int | None = None) -> int:
     """Return `value` as an int, or raise a `UsageError` that gives the allowed range."""
     with contextlib.suppress(TypeError):
-        number = operator.index(value)  # Which also takes an element of an array or a tensor.
+        number = operator.index(value)  # This also takes an element of an array or a tensor.
         if least <= number and (most is None or number <= most) and not isinstance(value, bool):
             return number
     allowed = f"of {least} or more" if most is None else f"from {least} to {most}"
@@ -93,12 +177,14 @@ def check_bool(name: str, value: Any) -> bool:
 
 
 def check_fraction(name: str, value: float) -> float:
+    """Return `value` as a float, or raise a `UsageError` unless it is from 0 to 1."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
         raise UsageError(f"{name} must be a share from 0 to 1, such as 0.05, not {value!r}.")
     return float(value)
 
 
 def check_positive(name: str, value: Any) -> float:
+    """Return `value` as a float, or raise a `UsageError` unless it is positive and finite."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < inf:
         raise UsageError(f"{name} must be a positive number, not {value!r}.")
     return float(value)
@@ -112,5 +198,5 @@ def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:
 
 
 def printable(text: object) -> str:
-    """Spell out control characters, so that a file's name or text cannot drive a terminal."""
+    """Escape control characters, so that text from a file cannot send commands to a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))

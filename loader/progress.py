@@ -12,7 +12,16 @@ Advance = Callable[[float], object]
 
 @contextlib.contextmanager
 def stage(name: str, total: float, shown: bool) -> Iterator[Advance]:
-    """Yields a function that takes how much more of `total` is done."""
+    """Show the progress of one stage of work for the length of a `with` block.
+
+    Args:
+        name: The stage's label.
+        total: The amount of work, in any unit.
+        shown: If False, nothing is printed.
+
+    Yields:
+        A function to call with each amount of work that has just been done.
+    """
     if not shown:
         yield lambda _amount: None
     elif sys.stderr.isatty():
@@ -26,7 +35,8 @@ def stage(name: str, total: float, shown: bool) -> Iterator[Advance]:
         done = 0.0
 
         def report() -> None:
-            share, seconds = done / total if total else 1, time.monotonic() - started
+            share = done / total if total else 1
+            seconds = time.monotonic() - started
             with contextlib.suppress(OSError):  # A log reader that died must not end the work.
                 print(f"{name}: {share:.0%} after {seconds:.1f} s", file=sys.stderr, flush=True)
 
@@ -42,7 +52,7 @@ def stage(name: str, total: float, shown: bool) -> Iterator[Advance]:
 
 
 def size_text(size: float) -> str:
-    """Such as "2.4 GB"."""
+    """Format a number of bytes for people, such as "2.4 GB"."""
     for unit in ("bytes", "kB", "MB", "GB"):
         if size < 1000:
             return f"{size:.0f} bytes" if unit == "bytes" else f"{size:.1f} {unit}"

@@ -1,7 +1,8 @@
-"""Working ahead on threads, with results in order and no thread left behind.
+"""`OrderedMap`: a `map` that works ahead on threads, and stops them when the caller is done.
 
-Handing a task to an executor costs a trainer about 1% of a 10 ms step, because its caches are cold
-by then. These threads fetch their own work, so the trainer only takes a result.
+It is used instead of `ThreadPoolExecutor` because submitting a task costs a trainer about 1% of a
+10 ms step: the processor's caches are cold by then. These threads fetch their own work, so the
+trainer only has to take each result.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ R = TypeVar("R")
 
 _PREFIX = "board-loader-"
 _IO_GRACE_SECONDS = 0.5
-_END = StopIteration()
+_END = StopIteration()  # marks the end of the items, in place of an item or an error
 
 _this_thread = threading.local()
 
@@ -44,7 +45,7 @@ class StopEvent(threading.Event):
 
     @contextlib.contextmanager
     def calling(self, callback: Callable[[], None]) -> Iterator[None]:
-        """Call back, on any thread, if the event is set before the block ends."""
+        """Call `callback` if the event is set before the `with` block ends, on any thread."""
         self._callbacks.add(callback)
         try:
             if self.is_set():
@@ -55,16 +56,23 @@ class StopEvent(threading.Event):
 
 
 def stop_event() -> StopEvent:
-    """Is set once nobody wants the calling thread's work, so that a long wait can end early."""
+    """Return the event that tells the calling thread to stop, so that a long wait can end early.
+
+    On a thread that does not belong to an `OrderedMap`, the event is never set.
+    """
     return getattr(_this_thread, "stop", None) or StopEvent()
 
 
 class OrderedMap(Iterator[R]):
     """`map(function, items)` on threads, which run for the length of a `with` block.
 
+    Results come in the order of the items. An error is raised in the place of its item's result.
+
     Args:
-        name: Of the threads.
-        ahead: How many results are in the making while the caller uses one. By default `threads`.
+        name: Goes into the threads' names.
+        threads: How many threads call `function`.
+        ahead: How many results may be unfinished or waiting while the caller uses one. By default
+            `threads`.
         upstream: The map that `items` draws on, if any. It is stopped first, since a thread of this
             one may be waiting for it.
         io: The function may wait for a server. On leaving, a thread that is still waiting after
@@ -81,12 +89,16 @@ class OrderedMap(Iterator[R]):
         upstream: OrderedMap[Any] | None = None,
         io: bool = False,
     ) -> None:
-        self._upstream, self._io = upstream, io
-        self._stop, self._fetching = StopEvent(), threading.Lock()
-        self._permits: SimpleQueue[object] = SimpleQueue()  # Each allows one more result.
+        self._upstream = upstream
+        self._io = io
+        self._stop = StopEvent()
+        self._fetching = threading.Lock()  # held while a thread takes an item and its number
+        # A thread takes one permit for each item, which limits how far the threads get ahead.
+        self._permits: SimpleQueue[object] = SimpleQueue()
+        # Threads report (number, result, error) in any order. `wait` moves these to `_ready`.
         self._finished: SimpleQueue[tuple[int, Any, BaseException | None]] = SimpleQueue()
         self._ready: dict[int, tuple[Any, BaseException | None]] = {}
-        self._next = 0
+        self._next = 0  # the number of the result that the caller gets next
         self._previous: R | None = None
         work = (function, iter(items), itertools.count())
         self._threads = [
@@ -120,8 +132,8 @@ class OrderedMap(Iterator[R]):
         self.wait()
         result: R = self._ready.pop(self._next)[0]
         self._next += 1
-        # The previous result goes to a thread to be freed. Freeing a tensor gives up the GIL, and
-        # the caller would wait to get it back from the thread that it has just woken.
+        # The previous result serves as the permit, so that a thread frees it and not the caller.
+        # Freeing a tensor releases the GIL, which the caller would then have to wait for.
         previous, self._previous = self._previous, result
         self._permits.put(previous)
         return result
@@ -134,8 +146,13 @@ class OrderedMap(Iterator[R]):
                 self._ready[number] = result, error
         if self._stop.is_set():
             raise CancelledError
-        if error := self._ready.get(self._next, (None, None))[1]:
-            raise StopIteration if error is _END else error
+        if self._next not in self._ready:  # The time ran out.
+            return
+        error = self._ready[self._next][1]
+        if error is _END:
+            raise StopIteration
+        if error:
+            raise error
 
     def _cancel(self) -> None:
         self._stop.set()
@@ -160,13 +177,13 @@ class OrderedMap(Iterator[R]):
                     self._finished.put((number, None, _END))
                 else:
                     self._finished.put((number, function(item), None))
-                del item
+                del item  # Or it would stay in memory while this thread waits for a permit.
             except BaseException as error:
                 self._finished.put((number, None, error))
 
 
 def _yield_to_the_caller() -> None:
-    """Otherwise a thread that is handed work may take the core from the trainer that woke it."""
+    """Give this thread Linux's batch policy, so that on waking it does not preempt the trainer."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

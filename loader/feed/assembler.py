@@ -1,9 +1,11 @@
-"""Everything in a batch but its inputs: the labels and extras, their dtypes, and how they turn.
+"""Makes everything in a batch except its inputs: the labels and the extras.
 
-`Feed` and `collate` come through here on every backend.
+It gives each column the dtype that a batch has, and renumbers moves to match each sample's
+symmetry. `Feed`, `Dataset` and `collate` all use it, on every backend.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -28,72 +30,97 @@ class Served:
     shape: tuple[int, ...]  # of one sample's value
 
 
+class SparseColumn(NamedTuple):
+    """A column that is stored for some moves only, such as the policy, and served for all."""
+
+    name: str
+    moves: str  # the column that says which move each entry belongs to
+    lengths: str  # the column that says how many entries each position has
+
+
 class Assembler:
-    """Makes batches of tables with the given column types, for a bound encoding."""
+    """Turns the stored columns of samples into a batch's labels and extras.
+
+    A backend that gathers on the host calls `finalise` once for many batches. For each batch it
+    then calls `dense` or, to finish on a device, `sparse` and `tensors`. Every backend ends with
+    `batch`.
+
+    Args:
+        encoding: Already bound to a game and a device.
+        types: The columns of the tables that the samples come from.
+    """
 
     def __init__(self, encoding: Encoder, types: ColumnTypes) -> None:
         self.encoding, self.types = encoding, types
         game = encoding.output.game
         # int64 (2, symmetries, num_moves): a move's number in a batch, for Black and for White.
         self.move_maps = np.ascontiguousarray(encoding.move_frames(game)[:, game.move_maps])
-        self.served = {
-            name: Served(
-                served_dtype(name, held.dtype),
-                (game.num_moves,) if _is_by_move(name) else held.shape,
-            )
-            for name, held in types.items()
-            if column(name).role is not Role.INTERNAL
-        }
+        self.served: dict[str, Served] = {}
+        for name, stored in types.items():
+            if column(name).role is not Role.INTERNAL:
+                shape = (game.num_moves,) if _is_by_move(name) else stored.shape
+                self.served[name] = Served(served_dtype(name, stored.dtype), shape)
         self._extras = [name for name in self.served if column(name).role is Role.EXTRA]
         self._labels = [name for name in self.served if column(name).role is Role.LABEL]
         self._bits = [name for name in self.served if column(name).move_bits]
-        self._sparse = [
-            (name, moves, lengths)
-            for name in self.served
-            if (moves := column(name).indexed_by) and (lengths := column(name).lengths)
-        ]
+        self._sparse: list[SparseColumn] = []
+        for name in self.served:
+            moves, lengths = column(name).indexed_by, column(name).lengths
+            if moves and lengths:
+                self._sparse.append(SparseColumn(name, moves, lengths))
 
     def finalise(self, samples: Positions) -> Positions:
-        """Give gathered samples' columns the dtypes and the moves that a batch has.
+        """Cast the samples' columns to a batch's dtypes, and renumber their moves by symmetry.
 
-        Those with a value for each move stay compact, until `dense` or `sparse` takes one batch.
+        Columns with a value for each move would be large, so they stay in their stored form until
+        `dense` or `sparse` is called for one batch.
         """
-        columns = {
-            name: samples.columns[name].astype(served.dtype, copy=False)
-            for name, served in self.served.items()
-            if not (column(name).holds_moves or _is_by_move(name))
-        }
-        columns = {k: v if v.ndim else np.full(len(samples), v) for k, v in columns.items()}
-        frame = columns["to_play"], samples.scratch["symmetry"], self.move_maps
+        columns = {}
+        for name, served in self.served.items():
+            if not (column(name).holds_moves or _is_by_move(name)):
+                values = samples.columns[name].astype(served.dtype, copy=False)
+                is_constant = values.ndim == 0
+                columns[name] = np.full(len(samples), values) if is_constant else values
+        to_play, symmetry = columns["to_play"], samples.scratch["symmetry"]
         for name in self.served:
             if column(name).holds_moves:
-                columns[name] = _turned(samples[name], *frame)
+                columns[name] = _turned(samples[name], to_play, symmetry, self.move_maps)
         return samples.with_columns(**columns)
 
     def dense(self, samples: Positions) -> Arrays:
-        """The served columns of one batch of finalised samples."""
+        """Return every served column as a (B, ...) array, for one batch of finalised samples."""
         arrays = self._arrays(samples)
         for name, moves, lengths in self._sparse:
-            arrays[name] = np.empty(
-                (len(samples), *self.served[name].shape), self.served[name].dtype
+            served = self.served[name]
+            arrays[name] = np.empty((len(samples), *served.shape), served.dtype)
+            _scatter(
+                arrays[name],
+                samples[name],
+                column(name).scale,
+                samples[moves],
+                samples[lengths],
+                samples["to_play"],
+                samples.scratch["symmetry"],
+                self.move_maps,
             )
-            entries = samples[name], column(name).scale, samples[moves], samples[lengths]
-            _scatter(arrays[name], *entries, *self._frame(samples))
         return arrays
 
     def sparse(self, samples: Positions) -> Arrays:
-        """The same for `tensors` to finish on a device, so that no zeros are sent."""
+        """Like `dense`, but leave sparse columns as entries, so that no zeros go to a device.
+
+        Each entry's move is replaced by its index in the flattened (B, num_moves) result.
+        """
         arrays = self._arrays(samples)
         for name, moves, lengths in self._sparse:
-            to_play, symmetry, maps = self._frame(samples)
-            owners = np.repeat(np.arange(len(samples)), samples[lengths])
-            turned = _turned(samples[moves], to_play[owners], symmetry[owners], maps)
-            arrays[moves] = owners * maps.shape[2] + turned
+            owners = np.repeat(np.arange(len(samples)), samples[lengths])  # each entry's sample
+            to_play, symmetry = samples["to_play"][owners], samples.scratch["symmetry"][owners]
+            turned = _turned(samples[moves], to_play, symmetry, self.move_maps)
+            arrays[moves] = owners * self.move_maps.shape[2] + turned
             arrays[name] = (samples[name] * column(name).scale).astype(self.served[name].dtype)
         return arrays
 
     def tensors(self, arrays: Tensors) -> Tensors:
-        """The served columns, from what `sparse` gave, once that is on the device."""
+        """Return every served column as a (B, ...) tensor, from `sparse`'s result on a device."""
         tensors = {name: arrays[name] for name in self.served}
         for name, moves, _ in self._sparse:
             dense = arrays[name].new_zeros(len(arrays["move"]), *self.served[name].shape)
@@ -101,18 +128,21 @@ class Assembler:
         return tensors
 
     def _arrays(self, samples: Positions) -> Arrays:
+        """Return the served columns, with those that have a bit for each move unpacked."""
         arrays = {name: samples.columns[name] for name in self.served}
-        return arrays | {
-            name: _unpacked(arrays[name], *self._frame(samples)) for name in self._bits
-        }
-
-    def _frame(self, samples: Positions) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        return samples["to_play"], samples.scratch["symmetry"], self.move_maps
+        for name in self._bits:
+            to_play, symmetry = samples["to_play"], samples.scratch["symmetry"]
+            arrays[name] = _unpacked(arrays[name], to_play, symmetry, self.move_maps)
+        return arrays
 
     def batch(
         self, inputs: Tensor, columns: Tensors, index: Tensor, mask: Tensor, history: Tensor | None
     ) -> Batch:
-        """`history` is the history bits, which a kernel that writes planes itself does not keep."""
+        """Put a `Batch` together from its inputs and its served `columns`.
+
+        `history` is the uint8 (B, 2, N·N) history bits, from which the encoding may make extras of
+        its own. It is None after the Triton kernel has written planes, which have no such extras.
+        """
         extras = {name: columns[name] for name in self._extras}
         if history is not None:
             extras |= self.encoding.extras(history, columns["to_play"])
@@ -121,6 +151,7 @@ class Assembler:
 
 
 def _is_by_move(name: str) -> bool:
+    """Whether a batch holds this column as (B, num_moves)."""
     return bool(column(name).indexed_by) or column(name).move_bits
 
 
@@ -135,6 +166,11 @@ def _scatter(
     symmetry: np.ndarray,
     move_maps: np.ndarray,
 ) -> None:
+    """Fill `dense` (B, num_moves) with zeros, and put each entry's scaled value at its move.
+
+    `values` and `moves` have an item for each entry, and sample i owns the next `lengths[i]`.
+    Unsigned indices spare Numba its check for negative ones.
+    """
     entry = uint64(0)
     for i in range(len(dense)):
         side = np.uint8(to_play[i] == WHITE)
@@ -149,6 +185,7 @@ def _scatter(
 def _unpacked(
     bits: np.ndarray, to_play: np.ndarray, symmetry: np.ndarray, move_maps: np.ndarray
 ) -> np.ndarray:
+    """Unpack uint8 (B, bytes), with a bit for each move, to bool (B, num_moves) by symmetry."""
     moves = move_maps.shape[2]
     flags = np.empty((len(bits), moves), np.bool_)
     for i in range(len(bits)):
@@ -177,6 +214,7 @@ def _unpacked(
 def _turned(
     moves: np.ndarray, to_play: np.ndarray, symmetry: np.ndarray, move_maps: np.ndarray
 ) -> np.ndarray:
+    """Return int64 (n,): each move's number under its sample's symmetry and side to move."""
     turned = np.empty(len(moves), np.int64)
     for i in range(len(moves)):
         turned[i] = move_maps[np.uint8(to_play[i] == WHITE), symmetry[i], moves[i]]

@@ -33,14 +33,29 @@ def collate(
     dtype: torch.dtype = torch.float32,
     backend: str | None = None,
 ) -> Batch:
-    """Copy raw history to `device`, and encode it there as planes.
+    """Turn records from a WebDataset pipeline of your own into one batch of planes.
 
-    Call it in the training process.
+    The compact history is copied to `device` and encoded there, so call this in the training
+    process and not in a DataLoader's worker. No symmetry is applied.
 
     Args:
-        records: Decoded or not: the blocks of a dataset's shards, or the single positions that
-            `board-loader export --format webdataset` writes. The batch holds all their positions.
-        backend: As for `Feed`. Single positions hold whole boards, which torch always encodes.
+        records: Dicts as WebDataset yields them, decoded or not. They are either blocks of a
+            dataset's shards, or the single positions that `board-loader export --format webdataset`
+            writes.
+        device: Where the batch is made.
+        dtype: The dtype of the planes: float32, float16, bfloat16, uint8 or bool.
+        backend: "numba", "triton" or "torch". By default, the fastest for the device. It applies to
+            blocks only, since single positions are always encoded with torch.
+
+    Returns:
+        A `Batch` with all positions of all records, in order.
+
+    Example:
+        >>> import webdataset
+        >>> shards = loader.Dataset("data/shards").shards
+        >>> record = next(iter(webdataset.WebDataset(shards, shardshuffle=False)))
+        >>> loader.collate([record]).inputs.shape[1:]
+        torch.Size([17, 15, 15])
     """
     check_choice("dtype", dtype, DTYPES)
     checked = checked_device(device)
@@ -64,7 +79,8 @@ def collate(
 def _collate_blocks(
     records: list[Record], kind: type[Backend], device: torch.device, dtype: torch.dtype
 ) -> Batch:
-    games, tables = set(), list[tuple[int, Positions]]()
+    games = set()
+    tables: list[tuple[int, Positions]] = []  # each with the index of its first position
     for record in records:
         try:
             meta = record[blocks.META]
@@ -79,28 +95,30 @@ def _collate_blocks(
         raise UsageError(f"The records mix {' and '.join(sorted(map(str, games)))}.")
     types = joined_types([table.types for _, table in tables])
     output = OutputSpec(games.pop(), device, dtype).resolved()
-    return _planes_batcher(kind, output, tuple(types.items()), default_threads())(tables)
+    make_batch = _planes_batcher(kind, output, tuple(types.items()), default_threads())
+    return make_batch(tables)
 
 
 @functools.lru_cache(maxsize=8)
 def _planes_batcher(
     kind: type[Backend], output: OutputSpec, types: tuple[tuple[str, ColumnType], ...], threads: int
 ) -> TableBatcher:
-    """Kept, since it has recycled memory, and tables that made the host wait to copy."""
-    return TableBatcher(kind(Assembler(Planes(threads).bound(output), dict(types)), HISTORY_LENGTH))
+    """Cached, so that later calls reuse its buffers and the tables that it copied to the device."""
+    assembler = Assembler(Planes(threads).bound(output), dict(types))
+    return TableBatcher(kind(assembler, HISTORY_LENGTH))
 
 
 def _collate_positions(records: list[Record], device: torch.device, dtype: torch.dtype) -> Batch:
-    """These records name no game, and need no assembling."""
-    boards: np.ndarray = np.empty(0, np.int8)
-    numbers = np.empty((3, len(records)), np.int64)
+    """Stack exported positions. They hold whole boards, so no backend is needed."""
+    boards: np.ndarray = np.empty(0, np.int8)  # (B, 8, N, N), once the first record has given N
+    numbers = np.empty((3, len(records)), np.int64)  # each record's side to move, label and index
     for i, record in enumerate(records):
         try:
             history = _array(record["history.npy"])[:HISTORY_LENGTH]
             if i == 0:
-                boards = np.zeros((len(records), HISTORY_LENGTH, *history.shape[-1:] * 2), np.int8)
-            if history.shape[1:] != boards.shape[2:] or not len(history):
-                size = boards.shape[2]
+                size = history.shape[-1]
+                boards = np.zeros((len(records), HISTORY_LENGTH, size, size), np.int8)
+            if history.shape[1:] != (size, size) or not len(history):
                 raise ValueError(f"its history is {history.shape}, not (T, {size}, {size})")
             if history.dtype != np.int8 and not np.isin(history, (BLACK, WHITE, 0)).all():
                 raise ValueError("a cell is not 0, 1 or -1")
@@ -112,6 +130,7 @@ def _collate_positions(records: list[Record], device: torch.device, dtype: torch
             numbers[:, i] = to_play, int(record["move.cls"]), int(key) if key.isdecimal() else -1
         except (*blocks.MALFORMED, IndexError) as error:
             raise _damaged(record, error) from error
+    # Boards that came as int8 are checked only here, all at once, which is quicker.
     if boards.min() < WHITE or boards.max() > BLACK:
         wrong = ((boards < WHITE) | (boards > BLACK)).any(axis=(1, 2, 3)).argmax()
         raise _damaged(records[wrong], ValueError("a cell is not 0, 1 or -1"))
@@ -130,11 +149,10 @@ def _collate_positions(records: list[Record], device: torch.device, dtype: torch
 
 
 def _targets(records: list[Record]) -> dict[str, np.ndarray]:
-    """What an export of self-play adds to each record, stacked."""
-    names = {key for record in records for key in record}
-    stacked: dict[str, list[np.ndarray]] = {
-        n: [] for n in ("outcome", "has_outcome", *TARGETS) if f"{n}.npy" in names
-    }
+    """Stack the outcomes and the search's targets, if the records have them, as (B, ...) arrays."""
+    keys = {key for record in records for key in record}
+    names = [name for name in ("outcome", "has_outcome", *TARGETS) if f"{name}.npy" in keys]
+    stacked: dict[str, list[np.ndarray]] = {name: [] for name in names}
     for record in records:
         try:
             for name, arrays in stacked.items():
@@ -147,12 +165,14 @@ def _targets(records: list[Record]) -> dict[str, np.ndarray]:
 
 
 def _array(value: Any) -> np.ndarray:
+    """Return a record's .npy member as an array, whether or not WebDataset has decoded it."""
     if isinstance(value, bytes):
         return np.lib.format.read_array(io.BytesIO(value), allow_pickle=False)
     return np.asarray(value)
 
 
 def _sent(array: np.ndarray, device: torch.device) -> Tensor:
+    """Copy an array to the device. On CUDA the host does not wait for the copy."""
     tensor = torch.from_numpy(array)
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)

@@ -1,7 +1,8 @@
 """Choosing samples from blocks, and gathering them on the host.
 
-A feed works on a *segment* at a time: enough consecutive steps that Python's cost for each block
-vanishes. Kernels find blocks by their addresses, so that one call can copy from any number of them.
+A feed gathers the samples of many consecutive steps at once, as one *segment*, so that Python's
+cost for each block is spread over many samples. Kernels are given the memory addresses of the
+blocks' arrays, so that one call can copy from any number of blocks.
 """
 
 from dataclasses import dataclass
@@ -20,16 +21,23 @@ from loader.hashing import keyed_hash, permute_all
 class Block(NamedTuple):
     """A block as a backend's kernels see it during one pass through the data."""
 
-    words: list[int]  # the addresses of the arrays that `Slots` lists, then what the backend adds
+    words: list[int]  # 64 bits each: the addresses of its arrays, then numbers for the backend
     memory: Any  # whatever keeps those addresses valid
 
 
 class Slots:
-    """The arrays of a block, in order: its stored columns, then the offsets of the ragged ones."""
+    """Says where in `Block.words` the address of each of a block's arrays is.
+
+    Attributes:
+        columns: The slot of each column, except constant ones, which have no array.
+        offsets: For each column that counts a ragged column's entries, the slot of its running sum.
+            That array says where each position's entries start.
+    """
 
     def __init__(self, types: ColumnTypes) -> None:
         stored = [name for name, held in types.items() if held.constant is None]
-        lengths = sorted(set(filter(None, (column(name).lengths for name in types))))
+        counted_by = {column(name).lengths for name in types}
+        lengths = sorted(name for name in counted_by if name)
         self.columns = {name: slot for slot, name in enumerate(stored)}
         self.offsets = {name: slot for slot, name in enumerate(lengths, len(stored))}
 
@@ -50,28 +58,51 @@ class Segment:
 
     @staticmethod
     def of_all_rows(blocks: list[Block], sizes: list[int]) -> "Segment":
-        numbers = np.arange(len(sizes))
-        return Segment(blocks, Runs(numbers, 0 * numbers, np.array(sizes), numbers >= 0))
+        """Return the segment that takes every row of these blocks in order, with no symmetry."""
+        count = len(sizes)
+        runs = Runs(
+            np.arange(count), np.zeros(count, np.int64), np.array(sizes), np.ones(count, np.bool_)
+        )
+        return Segment(blocks, runs)
 
 
 def host_block(
     table: Positions, first: int, row_key: int | None, symmetry_key: int, slots: Slots
 ) -> Block:
-    """Shuffled now, while it is in the processor's cache, a block is later only copied in runs."""
+    """Prepare a table for `gather`.
+
+    Its rows are shuffled now, while they are in the processor's cache, so that `gather` only has to
+    copy consecutive rows.
+
+    Args:
+        first: The index of the table's first position in its split.
+        row_key: The key of the permutation of its rows, or None to keep their order.
+        symmetry_key: The key of the hash that chooses each position's symmetry.
+
+    Returns:
+        A block whose words are the addresses of the arrays in `slots`, the address of the
+        positions' int64 indices, and `symmetry_key`.
+    """
     rows = np.arange(len(table))
     if row_key is not None:
         rows = permute_all(rows, len(rows), uint64(row_key))
         table = table.take(rows)
-    arrays = [*map(table.__getitem__, slots.columns), *map(table.offsets, slots.offsets)]
+    arrays = [table[name] for name in slots.columns]
+    arrays += [table.offsets(lengths) for lengths in slots.offsets]
     arrays.append(rows + first)
-    return Block([*(array.ctypes.data for array in arrays), symmetry_key], arrays)
+    addresses = [array.ctypes.data for array in arrays]
+    return Block([*addresses, symmetry_key], arrays)
 
 
 def gather(segment: Segment, types: ColumnTypes, slots: Slots) -> Positions:
-    """The samples of `host_block`s in order, with the scratch columns index, mask and symmetry."""
+    """Copy a segment's samples into one table, in order. Its blocks come from `host_block`.
+
+    The table also has the scratch columns index (int64), mask (bool) and symmetry (uint8).
+    """
     block, first, length, real = segment.runs
     words = np.array([each.words for each in segment.blocks], np.uint64).T.copy()
-    addresses, symmetry_keys = words[:-1].view(np.int64), words[-1]  # (arrays, blocks), (blocks,)
+    addresses = words[:-1].view(np.int64)  # (arrays, blocks)
+    symmetry_keys = words[-1]  # (blocks,)
     entries = {
         lengths: _entries_of_runs(addresses[slot], block, first, length)
         for lengths, slot in slots.offsets.items()
@@ -84,13 +115,15 @@ def gather(segment: Segment, types: ColumnTypes, slots: Slots) -> Positions:
         _copy_runs(addresses[slot], block, starts, counts, width, as_words(values).ravel())
         return values
 
-    columns = {
-        name: copied(slots.columns[name], held.dtype, held.shape, column(name).lengths)
-        if held.constant is None
-        else np.array(held.constant, held.dtype)
-        for name, held in types.items()
-    }
-    index = copied(len(slots), "int64", (), None)
+    columns = {}
+    for name, held in types.items():
+        if held.constant is None:
+            columns[name] = copied(
+                slots.columns[name], held.dtype, held.shape, column(name).lengths
+            )
+        else:
+            columns[name] = np.array(held.constant, held.dtype)
+    index = copied(len(slots), "int64", (), None)  # `host_block` put it after the slots.
     symmetry = _symmetries(index, segment.symmetries, symmetry_keys[block], length)
     return Positions(columns, {"index": index, "mask": real.repeat(length), "symmetry": symmetry})
 
@@ -99,7 +132,10 @@ def gather(segment: Segment, types: ColumnTypes, slots: Slots) -> Positions:
 def _entries_of_runs(
     offsets: np.ndarray, block: np.ndarray, first: np.ndarray, length: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Where each run starts in a ragged column, and how many entries it has there."""
+    """Return where each run starts in a ragged column, and how many entries it has there.
+
+    `offsets` has the address of each block's offsets for that column.
+    """
     starts, stops = np.empty_like(first), np.empty_like(first)
     for run in range(len(block)):
         copy_from(starts, run, offsets[block[run]], first[run], 1)
@@ -116,6 +152,7 @@ def _copy_runs(
     width: int,
     values: np.ndarray,
 ) -> None:
+    """Copy each run's rows, of `width` items each, from its block's address into flat `values`."""
     end = 0
     for run in range(len(block)):
         copy_from(values, end, addresses[block[run]], starts[run] * width, counts[run] * width)
@@ -124,6 +161,7 @@ def _copy_runs(
 
 @kernel
 def _symmetries(index: np.ndarray, count: int, keys: np.ndarray, length: np.ndarray) -> np.ndarray:
+    """Choose one of `count` symmetries for each sample, by hashing its index with its run's key."""
     result, end = np.empty(len(index), np.uint8), 0
     for run in range(len(keys)):
         for i in range(end, end + length[run]):

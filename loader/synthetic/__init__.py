@@ -17,7 +17,9 @@ from loader.hashing import derive_key, hash_all
 from loader.readers.divided import ENDING, SIBLING_ENDING
 from loader.synthetic import player, tree
 
-_ONE_ROW_SHARE = 0.48  # of the files; with those won at once, about the real dataset's 53%
+# The share of files that are given one row. With the files in which Black wins at once, that comes
+# to about the real dataset's 53%.
+_ONE_ROW_SHARE = 0.48
 _LEAST_TREE, _MOST_TREE = 64, 14_000  # rows
 _FILES_A_FOLDER = 4
 _NOTICE = "Synthetic data made by board-loader. The labels are a simple player's, not a solver's.\n"
@@ -45,7 +47,10 @@ def write_corpus(folder: Path, rows: int, seed: int = 0, shown: bool = False) ->
 
 
 def _trees(rows: int, seed: int) -> Iterator[tuple[tuple[int, ...], bytes, int]]:
-    worth, used, unspent = player.worth_table(), set(), 0
+    """Yield each file's opening, its text and its number of rows, until there are `rows` in all."""
+    worth = player.worth_table()
+    used = set()
+    unspent = 0  # rows that earlier trees were allowed but did not use, since they ended in a win
     for opening in _openings(seed, worth):
         if rows == 0:
             return
@@ -53,26 +58,30 @@ def _trees(rows: int, seed: int) -> Iterator[tuple[tuple[int, ...], bytes, int]]
             continue
         used.add(opening)
         key = derive_key("synthetic tree", seed, *opening)
-        lone, size = hash_all(np.arange(2), key) / 2**64
-        # A heavy tail, which makes the mean some 200 rows a file.
+        one_row_draw, size_draw = hash_all(np.arange(2), key) / 2**64  # uniform from 0 to 1
         budget = 1
-        if lone >= _ONE_ROW_SHARE:  # What a quick win leaves unspent goes to later trees.
-            unspent += min(math.floor(_LEAST_TREE / max(size, 1e-9)), _MOST_TREE)
+        if one_row_draw >= _ONE_ROW_SHARE:
+            # Dividing by a uniform number gives a heavy tail, and a mean of some 200 rows a file.
+            unspent += min(math.floor(_LEAST_TREE / max(size_draw, 1e-9)), _MOST_TREE)
             budget = min(unspent, _MOST_TREE, rows)
         text = tree.dump_tree(np.array(opening), budget, key, worth).tobytes()
         count = text.count(b"\n")
         rows -= count
-        unspent -= count if budget > 1 else 0
+        if budget > 1:
+            unspent -= count
         yield opening, text, count
 
 
 def _openings(seed: int, worth: np.ndarray) -> Iterator[tuple[int, ...]]:
+    """Yield openings without end, in groups that share a folder. Some may come twice."""
     for number in itertools.count():
         key = derive_key("synthetic opening", seed, number)
-        *lead, last = tree.play_opening(6 + 2 * (int(key) % 4), key, worth).tolist()
+        stones = 6 + 2 * (int(key) % 4)  # 6, 8, 10 or 12, so that Black is to move
+        *lead, last = tree.play_opening(stones, key, worth).tolist()
         yield (*lead, last)
         # Its folder's other files differ in White's last move.
-        board, lines = np.zeros(player.CELLS, np.uint8), player.empty_lines()
+        board = np.zeros(player.CELLS, np.uint8)
+        lines = player.empty_lines()
         for turn, move in enumerate(lead):
             player.toggle(board, lines, move, player.BLACK + turn % 2)
         near = player.nearby_cells(board)

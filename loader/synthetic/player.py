@@ -1,7 +1,11 @@
 """A simple threat-based Gomoku player, which labels the synthetic corpus.
 
-For each cell and direction, the eight neighbours on that line are kept as one base-4 number. A
-table gives what playing there is worth, from the runs of five that the other side has not spoilt.
+Its state is two arrays. `board` is uint8 (225,), with 0 for empty, 1 for Black and 2 for White.
+`lines` is int32 (225, 4). For each cell and each of the four directions, it holds the four cells on
+either side as a base-4 number of eight digits, in which 3 means off the board.
+
+`worth_table` scores every such number, by the stones in each run of five cells that could still
+become five in a row. The player takes the cell whose four lines have the highest total.
 """
 
 import functools
@@ -13,26 +17,28 @@ from loader.compiled import kernel
 SIZE = 15
 CELLS = SIZE * SIZE
 BLACK, WHITE, _WALL = 1, 2, 3
-FOUR, FIVE = 2_000, 1_000_000  # what making one is worth
+FOUR, FIVE = 2_000, 1_000_000  # the worth of making four, and five, in a row
 
-_STEPS = np.array([(1, 0), (0, 1), (1, 1), (1, -1)])
-_REACH = np.array([-4, -3, -2, -1, 1, 2, 3, 4])
-_ATTACK = np.array([1, 12, 150, FOUR, FIVE])  # by the stones that a run already has
+_STEPS = np.array([(1, 0), (0, 1), (1, 1), (1, -1)])  # the four directions
+_REACH = np.array([-4, -3, -2, -1, 1, 2, 3, 4])  # for each digit of a line, its cell's distance
+# The worth of adding to one's own run, and of blocking the opponent's, by the stones that it has.
+_ATTACK = np.array([1, 12, 150, FOUR, FIVE])
 _DEFENCE = np.array([0, 6, 70, 700, FIVE // 10])
 
 
 @functools.cache
 def worth_table() -> np.ndarray:
     """int32 (2, 4**8): the worth of a line to Black, and to White."""
-    neighbours = np.arange(4**8)[:, None] >> 2 * np.arange(8) & 3
+    neighbours = (np.arange(4**8)[:, None] >> (2 * np.arange(8))) & 3  # (4**8, 8): the digits
     worth = np.zeros((2, 4**8), np.int32)
     for start in range(5):
-        run = neighbours[:, start : start + 4]
+        run = neighbours[:, start : start + 4]  # With the cell itself, these are five in a row.
         for colour in (BLACK, WHITE):
             is_open = ((run == colour) | (run == 0)).all(axis=1)
             stones = (run == colour).sum(axis=1)
-            worth[colour - 1] += is_open * _ATTACK[stones]
-            worth[2 - colour] += is_open * _DEFENCE[stones]
+            own, opponent = (0, 1) if colour == BLACK else (1, 0)
+            worth[own] += np.where(is_open, _ATTACK[stones], 0)
+            worth[opponent] += np.where(is_open, _DEFENCE[stones], 0)
     return worth
 
 
@@ -69,7 +75,7 @@ def toggle(board: np.ndarray, lines: np.ndarray, cell: int, colour: int) -> None
 
 @kernel
 def best_move(board: np.ndarray, lines: np.ndarray, worth: np.ndarray) -> tuple[int, int]:
-    """The empty cell of most worth, by one row of `worth_table`, and that worth."""
+    """Return the best empty cell and its worth. `worth` is the mover's row of `worth_table`."""
     best, most = -1, -1
     for cell in range(CELLS):
         if not board[cell]:
@@ -83,6 +89,7 @@ def best_move(board: np.ndarray, lines: np.ndarray, worth: np.ndarray) -> tuple[
 
 @kernel
 def makes_five(lines: np.ndarray, worth: np.ndarray, cell: int) -> bool:
+    """Whether playing on `cell` wins. `worth` is the mover's row of `worth_table`."""
     value = 0
     for direction in range(4):
         value += worth[lines[cell, direction]]

@@ -11,13 +11,17 @@ from loader.hashing import keyed_hash
 from loader.synthetic import player
 from loader.synthetic.player import BLACK, CELLS, SIZE, WHITE
 
-_ROW_BYTES = 169
+_ROW_BYTES = 169  # at most: 15 numbers of ten digits, a separator after each, a label and a newline
 _MAX_LEVELS = 4
 
 
 @kernel
 def play_opening(stones: int, key: uint64, worth: np.ndarray) -> np.ndarray:
-    """Up to `stones` moves from h8, Black's by the player and many of White's at random."""
+    """Play an opening of up to `stones` moves that starts on h8, and return it as int64 cells.
+
+    `player` chooses the moves, except that White's last, and about a third of White's others that
+    are not urgent, are random cells near a stone. The opening ends early rather than be won.
+    """
     board, lines = np.zeros(CELLS, np.uint8), player.empty_lines()
     moves = np.empty(stones, np.int64)
     for turn in range(stones):
@@ -27,7 +31,7 @@ def play_opening(stones: int, key: uint64, worth: np.ndarray) -> np.ndarray:
             move = CELLS // 2
         elif value >= 2 * player.FOUR and side == 0:  # Black is about to win.
             return moves[:turn]
-        elif value >= player.FIVE:
+        elif value >= player.FIVE:  # White could win, so Black's last move is dropped too.
             return moves[: turn - 1]
         elif turn == stones - 1 or (side == 1 and value < player.FOUR and chance % 3 == 0):
             near = player.nearby_cells(board)
@@ -39,7 +43,12 @@ def play_opening(stones: int, key: uint64, worth: np.ndarray) -> np.ndarray:
 
 @kernel
 def dump_tree(opening: np.ndarray, rows: int, key: uint64, worth: np.ndarray) -> np.ndarray:
-    """uint8 text of at most `rows` rows. An inner row has a child for each reply near a stone."""
+    """Return a file's text as uint8, with at most `rows` rows in depth-first order.
+
+    A row is a board with Black to move, and its label is the player's move. A row that branches has
+    a child for each reply of White's that is near a stone and does not win. `spare` counts the rows
+    that may still be added, and `labels` and `replies` hold the moves on each level of the path.
+    """
     board, lines = np.zeros(CELLS, np.uint8), player.empty_lines()
     for turn, move in enumerate(opening):
         player.toggle(board, lines, move, BLACK + turn % 2)
@@ -80,6 +89,10 @@ def dump_tree(opening: np.ndarray, rows: int, key: uint64, worth: np.ndarray) ->
 
 @kernel
 def _write_row(text: np.ndarray, end: int, board: np.ndarray, label: int) -> int:
+    """Write a row at `text[end:]`, and return the new end.
+
+    Each line of the board is one number, with two bits for each cell and 3 for an empty one.
+    """
     for y in range(SIZE):
         line = 0
         for x in range(SIZE):
@@ -95,7 +108,13 @@ def _write_row(text: np.ndarray, end: int, board: np.ndarray, label: int) -> int
 
 @kernel
 def _write_number(text: np.ndarray, end: int, number: int) -> int:
-    digits = 10 if number >= 10**9 else 9 if number > SIZE else 2 if number > 9 else 1
+    """Write a label's number, from 1 to 15, or a board's line, which has nine or ten digits."""
+    if number >= 10**9:
+        digits = 10
+    elif number > SIZE:
+        digits = 9
+    else:
+        digits = 2 if number > 9 else 1
     for place in range(end + digits - 1, end - 1, -1):
         text[place] = ord("0") + number % 10
         number //= 10

@@ -16,7 +16,7 @@ BACKENDS = {kind.name: kind for kind in _KINDS}
 
 
 def choose_backend(name: str | None, device: torch.device) -> type[Backend]:
-    """The one that is named, if it can run on the device, or else the fastest that can."""
+    """Return the named backend, or with None the fastest for the device. Raise if it cannot run."""
     check_choice("backend", name, (None, *BACKENDS))
     if name is None:
         if device.type == "cuda" and importlib.util.find_spec("triton"):

@@ -15,12 +15,14 @@ class NumbaBackend(Backend):
         return allowed
 
     def prepare(self, gathered: Positions, start: int, stop: int) -> Batch:
-        samples, assembler, tensor = gathered.slice(start, stop), self.assembler, torch.from_numpy
+        samples = gathered.slice(start, stop)
         history = layout_of(self.output.game).history_bits(samples, samples.scratch["symmetry"])
         inputs = self.encoding.on_host(history, samples["to_play"])
-        columns = {name: tensor(array) for name, array in assembler.dense(samples).items()}
-        index, mask = tensor(samples.scratch["index"]), tensor(samples.scratch["mask"])
-        return assembler.batch(inputs, columns, index, mask, tensor(history))
+        arrays = self.assembler.dense(samples)
+        columns = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        index = torch.from_numpy(samples.scratch["index"])
+        mask = torch.from_numpy(samples.scratch["mask"])
+        return self.assembler.batch(inputs, columns, index, mask, torch.from_numpy(history))
 
     def finish(self, prepared: Batch) -> Batch:
         return prepared

@@ -1,6 +1,17 @@
-"""The backend for CUDA: blocks cross as they are stored, and one kernel launch makes a batch.
+"""The backend for CUDA: blocks go to the device as they are stored, and one launch makes a batch.
 
 This is the host's side. It imports Triton only to launch the kernel, which is in `triton_kernel`.
+
+For each segment, the host sends a *plan* that tells the kernel where every sample is. The plan is
+one int64 array with three parts:
+
+1. The number of symmetries minus one, as a mask for the hash that chooses one.
+2. Four words for each run of consecutive rows: the number of samples up to the run's end; where in
+   the plan its block's words start; what to add to a sample's number to get its row; and 1 if its
+   samples are real, or 0 if they are padding.
+3. The words of each block: the addresses of its arrays on the device; the index of its first
+   position; its number of rows; the bits and the key of the permutation of its rows; and the key of
+   the hash that chooses symmetries.
 """
 
 import math
@@ -25,7 +36,9 @@ from loader.feed.gather import Block, Segment
 
 # A batch's labels and extras are made as three matrices, one for each dtype that they may have.
 _GROUPS = (torch.int64, torch.float32, torch.bool)
-_GROUP_OF_KIND = {"i": 0, "f": 1, "b": 2}
+_INTEGERS, _FLOATS, _FLAGS = range(3)
+_GROUP_OF_KIND = {"i": _INTEGERS, "f": _FLOATS, "b": _FLAGS}  # by NumPy's `dtype.kind`
+_WORDS_A_RUN = 4
 _TILE = 1024  # samples × cells in a program, which is eight for each of its threads
 _ALIGNMENT = 16  # of each array in a block's buffer
 
@@ -45,43 +58,43 @@ class Field:
     """A served column: what the kernel reads, what it does with that, and where it writes it."""
 
     source: Source
-    group: int  # of `_GROUPS`
+    group: int  # the matrix that it is written to, as an index into `_GROUPS`
     row: int  # the first of the `width` rows that it takes in that matrix
     width: int
-    holds_moves: bool
-    move_bits: bool
-    scale: float
+    holds_moves: bool  # Its values are moves, and are renumbered by the symmetry.
+    move_bits: bool  # It is stored as one bit for each move.
+    scale: float  # for a sparse column, what a stored 1 is worth
     moves: Source | None  # for a sparse column, the move of each entry
     offsets: Source | None  # and where each position's entries start
 
 
 @dataclass(frozen=True, eq=False)  # Triton hashes it at every launch, and an id is quick to hash.
 class KernelSpec:
-    """All that the kernel is compiled for."""
+    """The kernel's compile-time constants. Triton compiles it again for each spec."""
 
     slots: int  # how many addresses a block's words begin with
-    offsets: Source
-    entries: Source
-    depth: Source
-    board: Source | None
+    offsets: Source  # where each position's entries of history start
+    entries: Source  # the column `cells`: stones, or changes to the board
+    depth: Source  # how many earlier boards are known
+    board: Source | None  # the present board, for a game whose history is stored as changes
     to_play: Source
     fields: tuple[Field, ...]
-    area: int
-    moves: int
+    area: int  # the number of cells
+    moves: int  # the number of different moves
     symmetries: int
-    history: int
+    history: int  # how many boards to show
     word: str | None  # the integer type as which planes are written, or None for history bits
-    one: int  # as such a word
+    one: int  # the bits of a 1 in the planes' dtype, as such an integer
     channels_last: bool
     cells: int  # the area, rounded up to a power of two
-    samples: int  # in a program
+    samples: int  # how many samples one program of the kernel makes
 
 
 @dataclass(eq=False)
 class DeviceSegment:
     """A segment whose blocks and plan are on their way to the device."""
 
-    plan: Tensor  # int64: the mask for symmetries, then each run's words, then each block's
+    plan: Tensor  # int64, laid out as the top of this file says
     runs: int
     arrived: torch.cuda.Event | None
     streams: set[torch.cuda.Stream] = field(default_factory=set)  # on which it has been used
@@ -94,22 +107,38 @@ class TritonBackend(Backend):
     def __init__(self, assembler: Assembler, history: int) -> None:
         super().__init__(assembler, history)
         self._copies = CopyStream(self.output.device)
+        # The inverse of each symmetry: for each cell of the output, the cell that it comes from.
         cell_sources = np.argsort(self.output.game.cell_maps, axis=1).astype(np.int16)
-        self._tables = [self.output.constant(t) for t in (cell_sources, assembler.move_maps)]
+        self._cell_sources = self.output.constant(cell_sources)
+        self._move_maps = self.output.constant(assembler.move_maps)
 
-        self._rows = [1, 0, 1]  # of each group. The index and the mask come first.
+        # The rows of each matrix. Row 0 of the integers is the index, and of the flags the mask.
+        self._rows = [1, 0, 1]
         self._fields: dict[str, Field] = {}
         for name, served in assembler.served.items():
-            described, group = column(name), _GROUP_OF_KIND[served.dtype.kind]
-            width, moves, lengths = math.prod(served.shape), described.indexed_by, described.lengths
-            sparse = (
-                (self._source(moves), self._offsets(lengths)) if moves and lengths else (None,) * 2
-            )
-            where = (group, self._rows[group], width)
-            how = (described.holds_moves, described.move_bits, described.scale)
-            self._fields[name] = Field(self._source(name), *where, *how, *sparse)
+            group = _GROUP_OF_KIND[served.dtype.kind]
+            width = math.prod(served.shape)
+            self._fields[name] = self._field(name, group, self._rows[group], width)
             self._rows[group] += width
         self._spec = self._kernel_spec()
+
+    def _field(self, name: str, group: int, row: int, width: int) -> Field:
+        described = column(name)
+        moves = offsets = None
+        if described.indexed_by and described.lengths:
+            moves = self._source(described.indexed_by)
+            offsets = self._offsets(described.lengths)
+        return Field(
+            source=self._source(name),
+            group=group,
+            row=row,
+            width=width,
+            holds_moves=described.holds_moves,
+            move_bits=described.move_bits,
+            scale=described.scale,
+            moves=moves,
+            offsets=offsets,
+        )
 
     def _kernel_spec(self) -> KernelSpec:
         game = self.output.game
@@ -148,18 +177,23 @@ class TritonBackend(Backend):
         return self.output.device
 
     def keep(self, table: Positions) -> tuple[Block, int]:
+        """Send the block's arrays to the device as one buffer. Return it and its number of rows."""
         arrays = [table.columns[name].reshape(-1).view(np.uint8) for name in self.slots.columns]
-        sizes = [len(array) for array in arrays] + [4 * (len(table) + 1)] * len(self.slots.offsets)
-        starts = [0]
+        offsets_size = 4 * (len(table) + 1)  # as int32
+        sizes = [len(array) for array in arrays] + [offsets_size for _ in self.slots.offsets]
+        starts, end = [], 0
         for size in sizes:
-            starts.append(starts[-1] + size + -size % _ALIGNMENT)
+            starts.append(end)
+            padding = -size % _ALIGNMENT
+            end += size + padding
         with self._copies.active():
-            buffer = self._copies.buffer(starts.pop())
+            buffer = self._copies.buffer(end)
             memory = buffer.numpy()
             for array, start in zip(arrays, starts, strict=False):
                 memory[start : start + len(array)] = array
             for lengths, slot in self.slots.offsets.items():
-                memory[starts[slot] :][: sizes[slot]].view(np.int32)[:] = table.offsets(lengths)
+                offsets = memory[starts[slot] : starts[slot] + offsets_size].view(np.int32)
+                offsets[:] = table.offsets(lengths)
             buffer = self._copies.send(buffer)
         address = buffer.data_ptr()
         return Block([address + start for start in starts], buffer), len(table)
@@ -167,25 +201,29 @@ class TritonBackend(Backend):
     def block(
         self, kept: tuple[Block, int], first: int, row_key: int | None, symmetry_key: int
     ) -> Block:
-        """The kernel shuffles the rows. To it, a permutation of no bits means none."""
+        """Add the words with which the kernel shuffles the rows. With 0 bits, it leaves them."""
         block, size = kept
-        bits = 0 if row_key is None else max((size - 1).bit_length(), 6)  # as `permute_all` has it
+        bits = 0 if row_key is None else max((size - 1).bit_length(), 6)  # as in `permute_all`
         return Block([*block.words, first, size, bits, row_key or 0, symmetry_key], block.memory)
 
     def gather(self, segment: Segment) -> DeviceSegment:
+        """Send the segment's plan to the device. The kernel does the actual gathering."""
         block, first, length, real = segment.runs
-        ends, blocks = np.cumsum(length), np.array([b.words for b in segment.blocks], np.uint64)
-        block_starts = 1 + 4 * len(ends) + blocks.shape[1] * block
-        runs = np.stack([ends, block_starts, first - (ends - length), real], axis=1)
-        symmetry = np.array([segment.symmetries - 1], np.uint64)
-        words = [part.view(np.int64).ravel() for part in (symmetry, runs, blocks)]
+        blocks = np.array([each.words for each in segment.blocks], np.uint64)
+        ends = np.cumsum(length)
+        block_starts = 1 + _WORDS_A_RUN * len(ends) + blocks.shape[1] * block
+        sample_to_row = first - (ends - length)
+        runs = np.stack([ends, block_starts, sample_to_row, real], axis=1)
+        symmetry_mask = np.array([segment.symmetries - 1], np.uint64)
+        words = [part.view(np.int64).ravel() for part in (symmetry_mask, runs, blocks)]
         with self._copies.active():
             buffer = self._copies.buffer(8 * sum(map(len, words)))
             np.concatenate(words, out=buffer.numpy().view(np.int64))
             plan = self._copies.send(buffer).view(torch.int64)
             sent = DeviceSegment(plan, len(ends), self._copies.mark())
         memory = [plan, *(block.memory for block in segment.blocks)]
-        weakref.finalize(sent, _release, memory, sent.streams).atexit = False
+        finalizer = weakref.finalize(sent, _release, memory, sent.streams)
+        finalizer.atexit = False
         return sent
 
     def threads(self, allowed: int) -> int:
@@ -197,9 +235,11 @@ class TritonBackend(Backend):
     def finish(self, prepared: tuple[DeviceSegment, int, int]) -> Batch:
         segment, start, size = prepared
         device = self.output.device
-        if segment.arrived and (stream := torch.cuda.current_stream(device)) not in segment.streams:
-            stream.wait_event(segment.arrived)
-            segment.streams.add(stream)
+        if segment.arrived:
+            stream = torch.cuda.current_stream(device)
+            if stream not in segment.streams:  # Each stream waits for the segment only once.
+                stream.wait_event(segment.arrived)
+                segment.streams.add(stream)
         if isinstance(self.encoding, Planes):
             inputs = self.encoding.empty(size)
         else:
@@ -215,13 +255,12 @@ class TritonBackend(Backend):
         columns: Tensors = {}
         for name, served in self.assembler.served.items():
             at = self._fields[name]
-            if served.shape:
-                columns[name] = groups[at.group][at.row : at.row + at.width].view(
-                    size, *served.shape
-                )
+            if served.shape:  # The kernel fills its rows as one array, sample after sample.
+                values = groups[at.group][at.row : at.row + at.width]
+                columns[name] = values.view(size, *served.shape)
             else:
                 columns[name] = rows[at.group][at.row]
-        index, mask = rows[0][0], rows[2][0]
+        index, mask = rows[_INTEGERS][0], rows[_FLAGS][0]
         if isinstance(self.encoding, Planes):
             inputs = self.encoding.from_planes(inputs)
             return self.assembler.batch(inputs, columns, index, mask, None)
@@ -232,15 +271,18 @@ class TritonBackend(Backend):
     def launch(
         self, plan: Tensor, runs: int, start: int, size: int, inputs: Tensor, groups: list[Tensor]
     ) -> None:
+        """Run the kernel for `size` samples from `start` on, to fill `inputs` and `groups`."""
         from loader.feed.backends import triton_kernel
 
+        tables = self._cell_sources, self._move_maps
         with self._copies.on_device():  # Triton launches on the current device.
-            triton_kernel.launch(
-                self._spec, plan, *self._tables, inputs, *groups, runs, start, size
-            )
+            triton_kernel.launch(self._spec, plan, *tables, inputs, *groups, runs, start, size)
 
     def verified(self, first_batch: Callable[[Backend], Batch]) -> Backend:
-        """The kernel may never have met this kind of card, or this release of Triton."""
+        """Compare the first batch with the torch backend's, and fall back to that if they differ.
+
+        The kernel may never have been tested on this kind of card, or with this version of Triton.
+        """
         plain = TorchBackend(self.assembler, self.history)
         expected = first_batch(plain)
         try:
@@ -268,9 +310,12 @@ def _release(memory: list[Tensor], streams: set[torch.cuda.Stream]) -> None:
 
 
 def _first_difference(batch: Batch, other: Batch) -> str | None:
+    """Return the name of the first tensor that differs, or None. NaN counts as equal to NaN."""
     pairs = [(name, value, vars(other)[name]) for name, value in vars(batch).items()]
     pairs += [(name, value, other.extras[name]) for name, value in batch.extras.items()]
     for name, ours, theirs in pairs:
-        if isinstance(ours, Tensor) and ((ours != theirs) & ~(ours.isnan() & theirs.isnan())).any():
-            return name
+        if isinstance(ours, Tensor):
+            same = (ours == theirs) | (ours.isnan() & theirs.isnan())
+            if not same.all():
+                return name
     return None

@@ -1,10 +1,13 @@
 """The fused kernel: it finds a batch's samples in their blocks, and writes inputs and labels.
 
-A program makes a few samples. What belongs to a sample is (samples, 1), and what belongs to its
-cells is (samples, cells). No plane is scattered: each output cell looks through the sample's
-history for the cell that the symmetry brings to it, so that every store is contiguous.
+Each program of the kernel makes a few samples. A tensor with a value for each sample has the shape
+(samples, 1), and one with a value for each cell has (samples, cells).
 
-The hashes and the permutation are those of `loader.hashing`.
+Stones are not scattered into the planes. Instead, each output cell works out which cell the
+symmetry brings to it, and searches the sample's history for it, so every store is contiguous.
+
+The top of `triton_backend` gives the layout of `plan`. `_keyed_hash`, `_scramble` and `_feistel`
+must give the same values as their namesakes in `loader.hashing`, where they are explained.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -31,7 +34,7 @@ _NO_CHANGE = tl.constexpr(8 << layouts.AGE_SHIFT)  # It is older than any board 
 
 
 def launch(spec: "KernelSpec", *arguments: Any) -> None:
-    """`arguments` are those of `make_batch`, up to `size`."""
+    """Launch `make_batch`. `arguments` are its parameters from `plan` to `size`."""
     programs = triton.cdiv(arguments[-1], spec.samples)
     make_batch[(programs,)](*arguments, spec, num_warps=WARPS)
 
@@ -66,7 +69,12 @@ def make_batch(
     size: tl.int32,
     SPEC: tl.constexpr,
 ) -> None:
-    # Triton passes such parts on to other functions only under a name of their own.
+    """Make `size` samples of a segment, from number `start` on.
+
+    `cell_sources` is (symmetries, area) and `move_maps` is (2, symmetries, moves). The kernel fills
+    `inputs` with planes or history bits, and three (rows, size) matrices with labels and extras.
+    """
+    # Triton passes a field of SPEC on to another function only if it is a constexpr of its own.
     AREA: tl.constexpr = SPEC.area
     OFFSETS: tl.constexpr = SPEC.offsets
     ENTRIES: tl.constexpr = SPEC.entries
@@ -78,6 +86,7 @@ def make_batch(
     number = tl.program_id(0) * SPEC.samples + tl.arange(0, SPEC.samples)[:, None]
     number = tl.minimum(number, size - 1)
     block, row, real = _locate(plan, runs, start + number, SPEC.slots)
+    # After a block's addresses, word 0 is its first position's index and word 4 the symmetry key.
     sample, index = number.to(tl.int64), tl.load(block + SPEC.slots) + row
     drawn = _keyed_hash(index, tl.load(block + SPEC.slots + 4))
     symmetry = (drawn.to(tl.int64) & tl.load(plan)).to(tl.int32)
@@ -118,7 +127,7 @@ def make_batch(
 
 @triton.jit
 def _locate(plan: tl.tensor, runs: tl.tensor, sample: tl.tensor, SLOTS: tl.constexpr) -> tuple:
-    """A pointer to the words of each sample's block, its row there, and its mask."""
+    """Return for each sample a pointer to its block's words, its shuffled row, and its mask."""
     low, span = tl.zeros_like(sample), runs
     while span > 1:  # A binary search for the first run that ends after the sample.
         half = span // 2
@@ -129,7 +138,7 @@ def _locate(plan: tl.tensor, runs: tl.tensor, sample: tl.tensor, SLOTS: tl.const
 
     rows, bits = tl.load(block + SLOTS + 1), tl.load(block + SLOTS + 2)
     key, pending = tl.load(block + SLOTS + 3), bits > 0
-    while tl.max(pending.to(tl.int32)) > 0:  # Going on round the cycle leads back into the block.
+    while tl.max(pending.to(tl.int32)) > 0:  # Permute again until every row is in its block.
         row = tl.where(pending, _feistel(row, bits, key), row)
         pending = row >= rows
     return block, row, tl.load(run + 3) != 0
@@ -163,11 +172,13 @@ def _feistel(value: tl.tensor, bits: tl.tensor, signed_key: tl.tensor) -> tl.ten
 
 @triton.jit
 def _array(block: tl.tensor, SOURCE: tl.constexpr) -> tl.tensor:
+    """Return a pointer to a column's array in each sample's block."""
     return tl.load(block + SOURCE.slot).to(tl.pointer_type(_dtype(SOURCE.dtype)))
 
 
 @triton.jit
 def _read(block: tl.tensor, at: tl.tensor, SOURCE: tl.constexpr) -> tl.tensor:
+    """Load item `at` of a column from each sample's block, or give the column's constant."""
     if SOURCE.slot < 0:
         values = tl.full(at.shape, SOURCE.constant, _dtype(SOURCE.dtype))
     else:
@@ -185,7 +196,10 @@ def _write_field(
     move_map: tl.tensor,
     FIELD: tl.constexpr,
 ) -> None:
-    """What `Assembler.finalise` and `Assembler.dense` do to one column."""
+    """Write one label or extra to its rows of the matrix `group`, renumbering moves by symmetry.
+
+    The three cases are a bit for each move (`legal`), plain values, and sparse entries (`policy`).
+    """
     WIDTH: tl.constexpr = FIELD.width
     SOURCE: tl.constexpr = FIELD.source
     MOVES: tl.constexpr = FIELD.moves
@@ -219,11 +233,15 @@ def _write_field(
 def _bits_from_moves(
     stones: tl.tensor, count: tl.tensor, depth: tl.tensor, source: tl.tensor
 ) -> tl.tensor:
+    """Return the history bits of each cell `source`, from a list of stones with the oldest first.
+
+    A stone of age t is on the boards 0 to t, as far as `depth` says that those are known.
+    """
     bits, age, most = tl.zeros_like(source), 0, tl.max(count)
     while age < most:
         stone = tl.load(stones + count - 1 - age, age < count, 0).to(tl.int32)
         boards = (2 << tl.minimum(depth, age)) - 1
-        # The newest stone is the opponent's.
+        # The newest stone is the opponent's, so even ages go to the high byte.
         bits = tl.where((source == stone) & (age < count), boards << (~age & 1) * 8, bits)
         age += 1
     return bits
@@ -239,6 +257,11 @@ def _bits_from_changes(
     black: tl.tensor,
     SIDE_BYTES: tl.constexpr,
 ) -> tl.tensor:
+    """Return the history bits of each cell `source`, from the present board and earlier changes.
+
+    Every known board starts as a copy of the present one. A change of age t then flips its cell on
+    board t and on all older ones.
+    """
     known, black_shift = (2 << depth) - 1, tl.where(black, 0, 8)
     blacks = tl.load(board + source // 8).to(tl.int32) >> source % 8 & 1
     whites = tl.load(board + SIDE_BYTES + source // 8).to(tl.int32) >> source % 8 & 1
@@ -263,6 +286,7 @@ def _write_planes(
     ONE: tl.constexpr,
     CHANNELS_LAST: tl.constexpr,
 ) -> None:
+    """Store the 17 planes. Plane p is bit p // 2 of the mover's byte or, for odd p, the other's."""
     WORD: tl.constexpr = planes.dtype.element_ty
     if CHANNELS_LAST:
         first, plane = planes + cell * _PLANES, tl.arange(0, _PLANES - 1)[None, None, :]
