@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PLATFORM ?= x86_64-manylinux_2_28
 
-.PHONY: test quick demo lint format
+.PHONY: test quick demo lint format resolve
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
@@ -20,6 +21,20 @@ lint: .venv/.dev
 format: .venv/.dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+
+# Checks that the pins can be installed on other machines. Unlike pip, uv can resolve for a Python
+# and a platform that are not at hand. It fetches only metadata, and ignores pip's local wheels.
+resolve: $(BIN)/uv
+	for version in 3.11 3.12 3.13; do \
+		echo "Resolving for Python $$version on $(PLATFORM)"; \
+		$(BIN)/uv pip compile pyproject.toml --extra dev --constraints constraints.txt \
+			--python $(BIN)/python --python-version $$version --python-platform $(PLATFORM) \
+			--only-binary :all: --quiet > /dev/null || exit 1; \
+	done
+
+$(BIN)/uv: constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt uv
+	touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
