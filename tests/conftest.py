@@ -16,6 +16,8 @@ for _name in list(os.environ):
         ("AWS_", "GOOGLE_", "BOARD_LOADER_", "RAY_ADDRESS")
     ):
         del os.environ[_name]
+# Compiled kernels would otherwise go into that scratch HOME, and be lost after every run.
+os.environ.setdefault("NUMBA_CACHE_DIR", str(Path(__file__).parent.parent / ".numba_cache"))
 os.environ.update(
     HOME=str(_home),
     RAY_USAGE_STATS_ENABLED="0",

@@ -77,7 +77,9 @@ def test_losing_any_synthetic_row(tree_file):
 
 
 def test_losing_any_real_row(real_data):
-    for file in (real_data / "divided-sample").rglob("*.board2action.txt"):
+    found = list((real_data / "divided-sample").rglob("*.board2action.txt"))
+    assert len(found) == 25
+    for file in found:
         lose_each_row_in_turn(file)
 
 
@@ -186,9 +188,9 @@ def test_mutated_bytes_give_a_right_answer_or_a_clear_error(data):
 
 
 @pytest.mark.cluster
-def test_mutated_bytes_never_read_out_of_bounds(tmp_path):
-    """The same fuzzing, with kernels compiled anew to check every index."""
-    checked = {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path), "FUZZ_EXAMPLES": "1500"}
+def test_mutated_bytes_never_read_out_of_bounds():
+    """The same fuzzing, with kernels that are compiled to check every index."""
+    checked = {"NUMBA_BOUNDSCHECK": "1", "FUZZ_EXAMPLES": "1500"}
     arguments = ["tests/test_history.py", "tests/test_records.py", "-k", "mutated and not bounds"]
     output = python(f"import pytest; exit(pytest.main({arguments!r}))", env=os.environ | checked)
     assert "2 passed" in output

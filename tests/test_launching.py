@@ -3,8 +3,6 @@
 import json
 import os
 import re
-import resource
-import shutil
 import signal
 import subprocess
 import sys
@@ -49,7 +47,8 @@ def test_training_under_srun_or_mpirun_joins_a_group_or_refuses(dataset, tmp_pat
     if "SLURM" in names[0]:
         master = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         with ThreadPoolExecutor(2) as pool:
-            first, _ = pool.map(lambda number: rank(number, **master), range(2))
+            first, second = pool.map(lambda number: rank(number, **master), range(2))
+        assert (first.returncode, second.returncode) == (0, 0), first.stderr + second.stderr
         assert "Training on 2 × cpu" in first.stdout, first.stderr
         assert json.loads((tmp_path / "metrics.json").read_text())["positions"] == ROWS
 
@@ -175,39 +174,3 @@ def test_a_job_on_an_older_python():
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT)
     code, said = refusal(done)
     assert (code, "needs Python 3.11" in said) == (2, True)
-
-
-KERNEL = """
-import os, sys, time, numpy as np
-from loader.compiled import kernel
-@kernel
-def total(values):
-    return values.sum()
-if wait := os.environ.get("TOGETHER"):  # Both read the cache before either has written to it.
-    from numba.core import caching
-    real = caching.IndexDataCacheFile._open_for_write
-    def late(*arguments):
-        open(f"{wait}/{os.getpid()}", "w").close()
-        while len(os.listdir(wait)) < 2:
-            time.sleep(0.01)
-        return real(*arguments)
-    caching.IndexDataCacheFile._open_for_write = late
-print(*(total(np.ones(3, dtype)) for dtype in sys.argv[1:]), sum(total.stats.cache_hits.values()))
-"""
-
-
-def test_numbas_cache_survives_a_race_and_a_full_disk(tmp_path):
-    (tmp_path / "a.py").write_text(KERNEL)
-    (tmp_path / "meet").mkdir()
-
-    def run(*dtypes, limit=None, **environment):
-        command = [sys.executable, tmp_path / "a.py", *dtypes]
-        return subprocess.check_output(
-            command, env=os.environ | environment, text=True, preexec_fn=limit
-        )
-
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda dtype: run(dtype, TOGETHER=str(tmp_path / "meet")), ["i8", "f8"]))
-    assert run("i8", "f8") == "3 3.0 2\n"
-    shutil.rmtree(tmp_path / "__pycache__")
-    assert run("i8", limit=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))) == "3 0\n"

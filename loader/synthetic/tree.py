@@ -1,7 +1,4 @@
-"""One synthetic file: an opening, and the depth-first dump of a tree of play that follows it.
-
-These kernels call `player`'s, so clear Numba's cache (__pycache__) after changing that file.
-"""
+"""One synthetic file: an opening, and the depth-first dump of a tree of play that follows it."""
 
 import numpy as np
 from numpy import uint64

@@ -1,85 +1,13 @@
-"""How hot loops are compiled, and the few machine instructions that Numba does not expose.
+"""The few machine instructions that Numba does not expose."""
 
-Kernels are serial and release the GIL; parallelism comes from our own threads, which keeps them
-safe across `fork`. Numba's disk cache watches only a kernel's own file, so a kernel calls into
-another file only for what never changes: this module and `hashing`. A kernel must not
-call `hash` on text, since loading from the cache skips the part of Numba that this needs.
-"""
-
-import contextlib
-import hashlib
-import pickle
-from collections.abc import Callable
 from typing import Any
 
 import numba
 from llvmlite import ir
-from numba.core import caching, cgutils
-from numba.core.runtime import rtsys
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 CACHE_LINE = 64  # bytes
-
-
-def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile `function` on first use, caching the result where a folder is writable."""
-    compiled: Any = numba.njit(function, nogil=True, error_model="numpy")
-    with contextlib.suppress(RuntimeError):  # No folder is writable.
-        compiled._cache = _Cache(function)
-    return compiled
-
-
-def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A kernel's helper, inlined so that passing arrays to it costs no reference counting."""
-    return numba.njit(function, inline="always", error_model="numpy")
-
-
-class _Cache(caching.FunctionCache):
-    """Numba's cache, made safe for many processes and for a full disk, and quicker to load."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(function)
-        stamp = self._impl.locator.get_source_stamp()
-        self._cache_file = _CacheFiles(self.cache_path, self._impl.filename_base, stamp)
-
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
-        # Numba would first import all of its compiler, which takes half a second a process.
-        rtsys.initialize(target_context)
-        return self._load_overload(sig, target_context)
-
-    def save_overload(self, sig: Any, data: Any) -> None:
-        with contextlib.suppress(OSError):  # On a full disk, the next run compiles again.
-            super().save_overload(sig, data)
-
-
-class _CacheFiles(caching.IndexDataCacheFile):
-    """One file for each signature, replaced whole, so any number of processes may share them.
-
-    Numba numbers its files in an index. Two processes that compile at once can take the same
-    number, and every later run then calls one signature's code with the other's arguments.
-    """
-
-    def save(self, key: Any, data: Any) -> None:
-        content = self._dump((key, data))
-        with self._open_for_write(self._path(key)) as file:
-            file.write(self._checksum(content) + content)
-
-    def load(self, key: Any) -> Any:
-        """None if the file is absent, damaged or out of date. It is then compiled and replaced."""
-        with contextlib.suppress(OSError), open(self._path(key), "rb") as file:
-            checksum, content = file.read(32), file.read()
-            if checksum == self._checksum(content):
-                saved_key, data = pickle.loads(content)
-                return data if saved_key == key else None
-        return None
-
-    def _checksum(self, content: bytes) -> bytes:
-        """It covers the source file's stamp too, so that an outdated file is never unpickled."""
-        return hashlib.sha256(repr(self._source_stamp).encode() + content).digest()
-
-    def _path(self, key: Any) -> str:
-        name = hashlib.sha256(repr((self._version, key)).encode()).hexdigest()[:16]
-        return f"{self._index_path.removesuffix('.nbi')}.{name}.nbc"
 
 
 @intrinsic
