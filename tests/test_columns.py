@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
@@ -54,8 +54,8 @@ def test_every_dtype(dataset, data):
     table, draw = table.slice(0, SIZE), data.draw
     shapes = st.sampled_from([(SIZE,), (SIZE, 3), (SIZE, 2, 2), ()])
     extras = {dtype: draw(values_of(dtype, draw(shapes))) for dtype in NUMBERS}
-    if any(not values.ndim and values != values for values in extras.values()):
-        return  # JSON has no NaN, so a constant cannot be one.
+    constants = [values for values in extras.values() if not values.ndim]
+    assume(not any(map(np.isnan, constants)))  # JSON has no NaN, so a constant cannot be one.
     outcome = draw(values_of(draw(st.sampled_from([*FLOATS, "int8"])), (SIZE,)))
     labels = {
         "move": table["move"].astype(draw(st.sampled_from(INDICES))),

@@ -86,10 +86,32 @@ def test_choose_and_mix_data(here, capsys):
     follow("docs/selecting.md")
     said = capsys.readouterr().out
     assert (said.count(" A B\n"), "30 of 100 samples" in said) == (3, True)
+
+
+def test_the_examples_of_where(tmp_path):
+    def game(facts, length):
+        moves = [f";{'BW'[turn % 2]}[{'abcdefghijklmno'[turn]}a]" for turn in range(length)]
+        return f"(;GM[4]SZ[15]{facts}{''.join(moves)})"
+
+    (tmp_path / "a.sgf").write_text(
+        game("RU[Renju]PB[RAPFI 2024]BR[4d]PW[Ann]WR[5d]RE[B+]", 11)
+        + game("RU[Standard]PB[Bo]BR[2500]PW[Cy]WR[2400]", 15)
+        + game("RU[Renju]RE[0]", 3)
+    )
     table = (ROOT / "docs/selecting.md").read_text().split("| Example |")[1].split("\n\n")[0]
+    kept = {}
     for number, where in enumerate(re.findall(r"`([^`]+)` \|$", table, re.MULTILINE)):
-        assert convert("cup", str(number), where=f"{where} or stones == 1").left_out < 360
-    assert number == 6
+        summary = convert(tmp_path / "a.sgf", tmp_path / str(number), where=where)
+        kept[where] = summary.positions["train"]
+    assert kept == {
+        "10 <= ply < 60": 1 + 5,
+        "to_play == 'black'": 6 + 8 + 2,
+        "has_outcome and outcome >= 0": 6 + 3,
+        "rule in ('freestyle', 'standard')": 15,
+        "'RAPFI' in player": 6,
+        "rank >= '5d'": 5,
+        "rating > 2400": 8,
+    }
 
 
 def test_selfplay(here, capsys):
@@ -185,7 +207,7 @@ def parameters(function):
 @pytest.mark.parametrize("name", loader.__all__)
 def test_the_reference_has_every_public_name(name):
     public = getattr(loader, name)
-    assert inspect.getdoc(public)
+    assert public.__doc__  # `inspect.getdoc` would settle for a base class's.
     if name in ("Feed", "Batch", "Dataset", "Writer"):
         members = {member: value for member, value in vars(public).items() if member[0] != "_"}
         methods = filter(inspect.isfunction, members.values())

@@ -16,7 +16,7 @@ import trustme
 from torch.utils.data import DataLoader
 
 import loader
-from loader.storage import locate
+from loader.storage import TIMEOUT, locate
 from tests.helpers import assert_same, cli, convert, files, small_shards
 from tests.servers import file_server, free_port, gcs_server
 
@@ -108,14 +108,22 @@ def test_a_flaky_server_changes_nothing(dataset, scheme):
 
 
 @pytest.mark.parametrize("scheme", URLS)
-@pytest.mark.parametrize("trouble", ["503", "stall"])
-def test_a_dead_server_is_a_timely_error(dataset, scheme, trouble):
-    with file_server(dataset.parent, lambda path: trouble if ".tar" in path else None) as port:
+@pytest.mark.parametrize(("trouble", "most_tries"), [("503", 6), ("stall", 2)])
+def test_a_dead_server_is_a_timely_error(dataset, scheme, trouble, most_tries):
+    """In 1.5 s there is room for two stalls, or for five pauses that double from 0.05 s."""
+    tries = []
+
+    def fail(request):
+        tries.append((request.path, request.headers["Range"]))
+        return trouble
+
+    with file_server(dataset.parent, lambda path: fail if ".tar" in path else None) as port:
         remote = feed(URLS[scheme].format(port=port, path=dataset.name), timeout=1, retry_for=1.5)
         started = time.monotonic()
         with pytest.raises(loader.StorageError, match=r"train-\d+\.tar: gave up"):
             list(remote)
-        assert time.monotonic() - started < 60
+        assert 1.5 <= time.monotonic() - started < TIMEOUT  # One stall would take that by default.
+    assert 0 < max(Counter(tries).values()) <= most_tries
 
 
 def test_a_server_that_ignores_ranges(dataset):
@@ -291,12 +299,12 @@ except KeyboardInterrupt:
     with file_server(dataset.parent, lambda path: "drip" if "000005.tar" in path else None) as port:
         command = [sys.executable, "-c", code, URLS[scheme].format(port=port, path=dataset.name)]
         with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-            assert float(process.stdout.readline()) < 2
+            assert float(process.stdout.readline()) < TIMEOUT / 2  # It did not wait for the read.
             time.sleep(1)
             process.send_signal(signal.SIGINT)
             started = time.monotonic()
             assert process.stdout.readline() == b"1\n"
-            assert time.monotonic() - started < 2
+            assert time.monotonic() - started < TIMEOUT / 2
 
 
 def test_a_forked_child_cannot_go_on_with_its_parents_iterator(dataset):

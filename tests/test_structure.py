@@ -71,11 +71,11 @@ def test_working_ahead_keeps_the_order_its_bound_and_errors():
         time.sleep(0.002 * (number % 3))
         return 1 / (20 - number)
 
-    before = threading.active_count()
+    before = set(threading.enumerate())
     with OrderedMap(work, itertools.count(), "test", threads=3, ahead=5) as results:
         for number in range(20):
             assert next(results) == 1 / (20 - number)
             assert len(started) <= number + 1 + 5
         with pytest.raises(ZeroDivisionError):
             next(results)
-    assert threading.active_count() <= before
+    assert set(threading.enumerate()) <= before

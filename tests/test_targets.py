@@ -41,18 +41,17 @@ def test_targets_for_every_game_and_backend(played, name, tmp_path):
 
     options = {"augment": True, "legal": True}
     turned = whole(tmp_path, **options)
-    for i in range(12 * (name != "breakthrough")):
+    if name != "breakthrough":  # Its moves are not cells.
         cells, shape = SIZES[name] ** 2, (SIZES[name],) * 2
-        images = zip(
-            *map(
-                reference.images,
-                (plain.inputs[i].numpy(), plain.policy[i, :cells].view(shape).numpy()),
-            ),
-            strict=True,
-        )
-        found = turned.inputs[i], turned.policy[i, :cells].view(shape)
-        assert any(all(map(np.array_equal, found, image)) for image in images)
-    if name == "breakthrough":
+        for i in range(12):
+            boards = reference.images(plain.inputs[i].numpy())
+            policies = reference.images(plain.policy[i, :cells].view(shape).numpy())
+            assert any(
+                np.array_equal(turned.inputs[i], board)
+                and np.array_equal(turned.policy[i, :cells].view(shape), policy)
+                for board, policy in zip(boards, policies, strict=True)
+            )
+    else:
         options["encoding"] = "breakthrough-perspective"
         seen = whole(tmp_path, encoding=options["encoding"]).policy
         assert torch.equal(
