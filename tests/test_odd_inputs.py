@@ -19,11 +19,10 @@ import loader
 from loader import readers
 from loader.readers import File
 from loader.readers.records import ReadOptions
-from tests.helpers import ROOT, convert, files, python, whole
+from tests.helpers import ROOT, convert, python, whole
 from tests.test_records import PAWNS, PSQ, SGF, names, read
 
 ODD = ROOT / "tests/fixtures/odd-inputs"
-RELEASED = ROOT / "tests/fixtures/v1/repeated"
 
 
 @pytest.mark.parametrize(
@@ -281,27 +280,6 @@ def test_long_runs_of_any_character_take_linear_time(name):
             except loader.DataError as error:
                 assert name in str(error)
             assert time.process_time() - started < 3, (run, at)
-
-
-@pytest.mark.parametrize("options", [{}, {"overwrite": True}, {"append": True}], ids=str)
-@pytest.mark.parametrize("game", ["gomoku", "go", "othello"])
-def test_repeating_a_conversion_of_the_first_release_changes_nothing(tmp_path, game, options):
-    """Each source has what is read differently now. The fixtures are that release's output."""
-    dest = shutil.copytree(RELEASED / f"{game}-shards", tmp_path / "dest")
-    summary = convert(RELEASED / game, dest, max_bad=1, **options)
-    assert (summary.changed, "earlier release" in str(summary)) == (False, True)
-    assert files(dest, sources=True) == files(RELEASED / f"{game}-shards")
-    convert(RELEASED / game, tmp_path / "anew", max_bad=1)
-    assert files(tmp_path / "anew").keys() != files(dest).keys()
-
-
-def test_other_input_is_still_told_from_the_first_releases(tmp_path):
-    dest = shutil.copytree(RELEASED / "gomoku-shards", tmp_path / "dest")
-    (tmp_path / "a.psq").write_text(PSQ)
-    with pytest.raises(loader.UsageError, match="different dataset"):
-        convert(tmp_path / "a.psq", dest)
-    convert(tmp_path / "a.psq", dest, overwrite=True)
-    assert "opening" in whole(dest).extras
 
 
 def test_read_as_is_suggested_only_where_it_helps(tmp_path):

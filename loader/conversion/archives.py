@@ -57,14 +57,12 @@ def translate_errors(name: object) -> Iterator[None]:
         raise DataError(f"{name} is damaged or cut short ({error}). Fetch it again.") from error
 
 
-def zip_members(
-    file: WritablePath, size: int, passed_over: Counter[str], released: bool
-) -> list[zipfile.ZipInfo]:
+def zip_members(file: WritablePath, size: int, passed_over: Counter[str]) -> list[zipfile.ZipInfo]:
     with file.open_source(size) as stream, translate_errors(file):
         refuse_failed_download(stream.read(256), str(file))
         members = zipfile.ZipFile(stream).infolist()
     files = [(_zip_path(member), member) for member in members if not member.is_dir()]
-    members = list(select(lambda: files, passed_over, True, released))
+    members = list(select(lambda: files, passed_over, in_archive=True))
     if any(member.flag_bits & 1 for member in members):
         raise DataError(f"{file} is encrypted. Unpack it, and convert the folder.")
     # A member never yields more than it declares, so the limit can be checked before reading.
@@ -87,19 +85,17 @@ def zip_member(stream: BinaryIO, member: zipfile.ZipInfo, name: str) -> tuple[St
     return _decompressed(zipfile.ZipExtFile(packed, "r", member), name, member.compress_size), name
 
 
-def texts(
-    stream: BinaryIO, name: str, passed_over: Counter[str], released: bool
-) -> Iterator[tuple[Stream, str]]:
+def texts(stream: BinaryIO, name: str, passed_over: Counter[str]) -> Iterator[tuple[Stream, str]]:
     """The data files in a file that is not a zip, with their names: itself, or a tar's members."""
     if not name.lower().endswith(TAR_ENDINGS):
         yield _decompressed(stream, name), name
         return
-    members = select(lambda: _tar_members(stream, name, released), passed_over, True, released)
+    members = select(lambda: _tar_members(stream, name), passed_over, in_archive=True)
     yield from (open_member() for open_member in members)
 
 
 def _tar_members(
-    stream: BinaryIO, name: str, may_lack_its_end: bool
+    stream: BinaryIO, name: str
 ) -> Iterator[tuple[str, Callable[[], tuple[Stream, str]]]]:
     """Each file's path, and a function that opens it, which works until the next is asked for."""
 
@@ -122,7 +118,7 @@ def _tar_members(
     while rest := unpacked.read(1 << 20):
         if rest.strip(b"\0"):
             raise tarfile.ReadError("there is data after the last readable member")
-    if unpacked.size < archive.offset + tarfile.BLOCKSIZE and not may_lack_its_end:
+    if unpacked.size < archive.offset + tarfile.BLOCKSIZE:
         raise tarfile.ReadError("the tar has no end marker")
 
 

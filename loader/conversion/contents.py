@@ -19,7 +19,7 @@ _DOWNLOADS = 16
 
 
 def texts(
-    sources: Sequence[WritablePath], items: Sequence[Item], counts: Counter[str], released: bool
+    sources: Sequence[WritablePath], items: Sequence[Item], counts: Counter[str]
 ) -> Iterator[File]:
     """A file's stream is good until the next file is asked for."""
     by_file = itertools.groupby(items, operator.itemgetter(0, 1))
@@ -32,7 +32,7 @@ def texts(
             contents = cleanup.enter_context(downloads)
         for (file, group), content in zip(files, contents, strict=True):
             if content is None or archives.is_packed(file.path):
-                yield from _unpacked(file, content, group, counts, released)
+                yield from _unpacked(file, content, group, counts)
             else:
                 yield File(content, str(file), group[0].named)
 
@@ -43,18 +43,14 @@ def _read_if_small(entry: tuple[WritablePath, list[Item]]) -> bytes | None:
 
 
 def _unpacked(
-    file: WritablePath,
-    content: bytes | None,
-    group: list[Item],
-    counts: Counter[str],
-    released: bool,
+    file: WritablePath, content: bytes | None, group: list[Item], counts: Counter[str]
 ) -> Iterator[File]:
     size = group[0].size
     stream = file.open_source(size) if content is None else io.BufferedReader(io.BytesIO(content))
     named = group[0].named and not archives.is_archive(file.path)
     with stream, archives.translate_errors(file):
         members = (archives.zip_member(stream, i.member, str(file)) for i in group if i.member)
-        others = archives.texts(stream, str(file), counts, released)
+        others = archives.texts(stream, str(file), counts)
         for text, name in members if group[0].member else others:
             head = text.read(SMALL_FILE)
             yield File(head if len(head) < SMALL_FILE else Rewound(head, text), name, named)

@@ -10,24 +10,23 @@ import time
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 
+from loader import readers
 from loader.conversion import cluster
 from loader.conversion.deduplicate import Deduplication, deduplicate
 from loader.conversion.options import MAX_BAD, BuildOptions
 from loader.conversion.read import ReadResult, read_sources
+from loader.conversion.repeats import find_earlier_build
 from loader.conversion.runner import LocalRunner, Runner
 from loader.conversion.shuffle import write_shards
 from loader.conversion.sources import Sources, find_sources, identity_of
-from loader.conversion.summary import Summary
+from loader.conversion.summary import Summary, summary_of_build
 from loader.dataset.build import WrittenShard, describe_build, new_manifest, write_unless_there
 from loader.dataset.manifest import MANIFEST, REJECTS, read_manifest
-from loader.dataset.origins import SPANS_FILE
+from loader.dataset.origins import SPANS_FILE, Origins
 from loader.dataset.publish import Appender, Destination, holds_dataset
-from loader.dataset.snapshot import Snapshot
 from loader.dataset.spool import Spool
 from loader.errors import (
-    DataError,
     LoaderWarning,
-    MissingError,
     StorageError,
     UsageError,
     check_bool,
@@ -45,9 +44,8 @@ from loader.threads import OrderedMap
 # Raise this whenever the same positions and options come to give other bytes: a build's id must
 # never name two contents.
 _WRITER = 1
-_LEFT_AS_IT_WAS = (
-    "this dataset is from an earlier release, or lost its sources, and is left as it is. For "
-    "sources and today's reading of records, convert to a new place"
+_NOT_CHECKED = (
+    "some of the dataset has no sources, so it was not checked whether it had these games already"
 )
 
 
@@ -103,72 +101,76 @@ def convert(
 
     with contextlib.ExitStack() as stack:
         # A long listing goes on while Ray starts; a short one reports its errors before that.
-        listing = OrderedMap(lambda _: find_sources(named, False), [None], "list", io=True)
-        stack.enter_context(listing).wait(0.2)
+        listing = stack.enter_context(OrderedMap(find_sources, [named], "list", io=True))
+        listing.wait(0.2)
         if not append:
             stack.enter_context(destination.claimed())
         runner = stack.enter_context(_runner(workers))
         sources = next(listing)
         _check_nodes(runner, sources, None if append else destination.claim.file)
 
-        def read(sources: Sources, wanted: ReadOptions) -> ReadResult:
-            return read_sources(runner, sources, options, wanted, max_bad, progress)
-
-        untraced, found = _build_without_sources(folder, options), None
-        if untraced and not (sources.datasets or read_as or options.filters):
-            with contextlib.suppress(DataError, UsageError):
-                found = read(find_sources(named, True), dataclasses.replace(wanted, released=True))
-        if not (found and _build_id(found, options) == untraced):
-            found = read(sources, wanted)
+        found = read_sources(runner, sources, options, wanted, max_bad, progress)
         corpus, build_id = found.corpus, _build_id(found, options)
+        earlier = find_earlier_build(
+            folder, found, options, build_id, append=append, overwrite=overwrite
+        )
+        if earlier and earlier.build.id != build_id:
+            earlier.check_complete()
+            warnings.warn(printable(earlier.warning), LoaderWarning, stacklevel=2)
+            return summary_of_build(
+                folder,
+                corpus.game,
+                earlier.build,
+                files=found.files,
+                notes=[earlier.note],
+                seconds=time.perf_counter() - started,
+                shards_kept=len(earlier.build.shards),
+                changed=False,
+                commit=earlier.dataset.commit if append else None,
+            )
+
         if not append:
             destination.prepare(build_id)
         kept = deduplicate(runner, corpus, options, progress)
         _check_splits(kept, options, found.games)
-
         appender = None
         if append:
             appender = Appender(folder, corpus.game, corpus.positions, build_id, corpus.origins)
             _check_nodes(runner, sources, folder / MANIFEST)
-        traced = build_id != untraced  # A finished conversion stays as it is.
+
+        # An earlier release's build with this very id is mended if need be, but gains no files.
+        with_sources, build_folder = earlier is None, folder / build_id
         written = write_shards(
-            runner, corpus, kept, options.seed, folder / build_id, traced, progress
+            runner, corpus, kept, options.seed, build_folder, with_sources, progress
         )
-        if traced:
-            roots = tuple(sorted({*corpus.origins.roots, *map(str, sources.folders)}))
-            origins = dataclasses.replace(corpus.origins, roots=roots)
-            write_unless_there(folder / f"{build_id}/{SPANS_FILE}", origins.to_bytes())
-        rejects = folder / f"{build_id}/{REJECTS}"
-        if found.rejected and (traced or not rejects.exists()):
+        if with_sources:
+            _write_origins(build_folder, corpus.origins, sources)
+        if found.rejected and not (earlier and (build_folder / REJECTS).exists()):
             from loader.conversion.rejects import write_rejects  # Parquet is slow to import.
 
-            write_rejects(rejects, map(runner.fetch, found.reject_batches))
-        counts = _counts(found, kept, written)
-        build = describe_build(build_id, options.to_json(), counts, written)
-        snapshot = Snapshot(folder, new_manifest(corpus.game, build, corpus.positions))
-        changed = appender.commit(build) if appender else destination.publish(snapshot.manifest)
+            write_rejects(build_folder / REJECTS, map(runner.fetch, found.reject_batches))
+        build = describe_build(build_id, options.to_json(), _counts(found, kept, written), written)
+        if appender:
+            changed = appender.commit(build)
+        else:
+            changed = destination.publish(new_manifest(corpus.game, build, corpus.positions))
 
     for message in (*found.warnings, *_warnings_of_growth(folder, options, append, changed)):
         warnings.warn(printable(message), LoaderWarning, stacklevel=2)
-    return Summary(
-        destination=str(folder),
-        game=corpus.game.name,
-        board_size=corpus.game.size,
+    notes = list(found.notes)
+    if earlier:
+        notes.append(earlier.note)
+    if appender and appender.may_repeat_games:
+        notes.append(_NOT_CHECKED)
+    return summary_of_build(
+        folder,
+        corpus.game,
+        build,
         files=found.files,
-        rows_read=counts["rows_read"],
-        positions=snapshot.split_sizes,
-        rejected=found.rejected,
-        rejects_file=str(rejects) if found.rejected else None,
-        duplicates_removed=counts["duplicates_removed"],
-        full_history=counts["full_history"],
-        counts=counts,
-        notes=found.notes + [_LEFT_AS_IT_WAS] * (not traced),
-        bytes=snapshot.bytes,
+        notes=notes,
         seconds=time.perf_counter() - started,
-        shards=len(written),
         shards_kept=sum(shard.was_there for shard in written),
         changed=changed,
-        left_out=sum(found.left_out.values()),
         commit=appender.newest if appender else None,
     )
 
@@ -193,14 +195,10 @@ def _named_sources(source: PathLike | Sequence[PathLike], dest: WritablePath) ->
     return named
 
 
-def _build_without_sources(folder: WritablePath, options: BuildOptions) -> str | None:
-    """The id of the build in `folder`, if the first release may have made it with these options."""
-    with contextlib.suppress(MissingError, DataError):
-        for build in read_manifest(folder).builds:
-            has_sources = (folder / f"{build.id}/{SPANS_FILE}").exists()
-            if build.options == options.to_json() and not has_sources:
-                return build.id
-    return None
+def _write_origins(build_folder: WritablePath, origins: Origins, sources: Sources) -> None:
+    roots = tuple(sorted({*origins.roots, *map(str, sources.folders)}))
+    origins = dataclasses.replace(origins, roots=roots, revision=readers.REVISION)
+    write_unless_there(build_folder / SPANS_FILE, origins.to_bytes())
 
 
 @contextlib.contextmanager
@@ -295,7 +293,7 @@ def _counts(found: ReadResult, kept: Deduplication, written: list[WrittenShard])
     return (
         {
             "games": found.games,
-            "rows_read": found.corpus.ordinals + found.rejected,
+            "rows_read": found.rows_read,
             "rejected": found.rejected,
             "duplicates_removed": found.corpus.positions - stored,
             "full_history": sum(each.full_history for each in written),

@@ -30,6 +30,10 @@ class ReadResult:
     reject_batches: list[Handle]
     warnings: list[str]
 
+    @property
+    def rows_read(self) -> int:
+        return self.corpus.ordinals + self.rejected
+
 
 def read_sources(
     runner: Runner,

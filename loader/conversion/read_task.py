@@ -83,7 +83,7 @@ def read_items(
     parsed: dict[Game, list[ParsedGames]] = {}
     rejects: list[Reject] = []
     waiting = 0
-    for event in _events(texts(sources, items, stats.counts, wanted.released), wanted, stats):
+    for event in _events(texts(sources, items, stats.counts), wanted, stats):
         if isinstance(event, ParsedGames):
             parsed.setdefault(event.game, []).append(event)
             stats.games[event.game] += len(event.sizes) - (event.first > 0)

@@ -16,9 +16,6 @@ ARCHIVE_ENDINGS = (".zip", *TAR_ENDINGS)
 
 _UNOPENED_ENDINGS = (".zst", ".7z", ".rar")  # Each gets a warning.
 _LOOSE_ENDINGS = (".txt", ".csv", ".tsv")
-_RELEASED_NAME = re.compile(  # all that the first release opened; see `ReadOptions.released`
-    r"((\.(txt|pgn|psq|sgf|wtb)|\.board2action\..*)(\.gz)?|\.(zip|tgz|tar\.gz))$", re.IGNORECASE
-)
 _HIDDEN = re.compile(r"(?:^|/)(?:\.[^./]|__MACOSX/)")
 _NESTED = "archives inside archives passed over (unpack the outer one to read them)"
 _LOOSE_TEXT = "{} files passed over beside divided ones (name them as sources to read them)"
@@ -26,10 +23,7 @@ _OF_A_DATASET = "files of datasets passed over (name a dataset's own folder to r
 
 
 def select(
-    listing: Callable[[], Iterable[tuple[str, T]]],
-    passed_over: Counter[str],
-    in_archive: bool,
-    released: bool,
+    listing: Callable[[], Iterable[tuple[str, T]]], passed_over: Counter[str], in_archive: bool
 ) -> Iterator[T]:
     """The files to read, among those that `listing` gives with their paths from its top.
 
@@ -41,9 +35,7 @@ def select(
         for path, file in listing():
             name = readers.plain_name(path.rpartition("/")[2])
             hidden = ("/." in path or "__" in path or path[:1] == ".") and _HIDDEN.search(path)
-            if not (
-                hidden or divided.is_sibling(name) or (released and not _RELEASED_NAME.search(path))
-            ):
+            if not (hidden or divided.is_sibling(name)):
                 yield path.lower(), name, file
 
     has_rows, loose_texts = False, Counter[str]()

@@ -25,12 +25,14 @@ def write_shards(
     kept: Deduplication,
     seed: int,
     folder: WritablePath,
-    traced: bool,
+    with_sources: bool,
     shown: bool,
 ) -> list[WrittenShard]:
     """Sort each split by a permutation of the ordinals, and cut it into shards of like size."""
     shards = np.array([-(-size // SHARD_POSITIONS) for size in kept.split_sizes])
-    route = functools.partial(_route, corpus.ordinals, derive_key("shuffle", seed), shards, traced)
+    route = functools.partial(
+        _route, corpus.ordinals, derive_key("shuffle", seed), shards, with_sources
+    )
     buckets = exchange.exchange(runner, kept.parts, route, int(shards.sum()), "shuffling", shown)
 
     calls = []
@@ -45,14 +47,14 @@ def write_shards(
 
 
 def _route(
-    total: int, key: np.uint64, shards: np.ndarray, traced: bool, table: Positions
+    total: int, key: np.uint64, shards: np.ndarray, with_sources: bool, table: Positions
 ) -> Positions:
     shuffled = permute_all(table.scratch["ordinal"], total, key)
     bucket = shuffled // -(-total // int(shards[0]))
     if shards[1]:
         in_val = shards[0] + shuffled // -(-total // int(shards[1]))
         bucket = np.where(table.scratch["split"], in_val, bucket)
-    return table.keep_scratch(*["trace"] * traced).with_scratch(
+    return table.keep_scratch(*["trace"] * with_sources).with_scratch(
         sort_key=bucket << BUCKET_SHIFT | shuffled
     )
 

@@ -49,14 +49,14 @@ class Sources:
         return [*self.folders, *self.datasets]
 
 
-def find_sources(named: Sequence[ReadablePath], released: bool) -> Sources:
+def find_sources(named: Sequence[ReadablePath]) -> Sources:
     folders, datasets, passed_over = [], {}, Counter[str]()
     for source in named:
         if not _is_file(source) and holds_dataset(source):
             datasets[identity_of(source)] = source
         else:
             folders.append(require_writable(source, "a source of files"))
-    items = _find_items(folders, passed_over, released)
+    items = _find_items(folders, passed_over)
     if not (items or datasets):
         raise DataError(*as_notes(passed_over), no_data(named))
     return Sources(folders, list(datasets.values()), items, passed_over)
@@ -70,9 +70,7 @@ def _is_file(source: ReadablePath) -> bool:
     return isinstance(source, DiskPath) and os.path.isfile(source.path)
 
 
-def _find_items(
-    sources: Sequence[WritablePath], passed_over: Counter[str], released: bool
-) -> list[Item]:
+def _find_items(sources: Sequence[WritablePath], passed_over: Counter[str]) -> list[Item]:
     """Every data file once, however many routes lead to it, sorted by path."""
     files: dict[str, Item] = {}
     named = []
@@ -82,7 +80,7 @@ def _find_items(
         except MissingError as error:
             raise UsageError(f"{source} does not exist. Check the path of the source.") from error
         if size is None:
-            for path, size, identity in _found(source, passed_over, released):
+            for path, size, identity in _found(source, passed_over):
                 files.setdefault(identity, Item(number, path, size))
         else:
             named.append((source.identity(), Item(number, source.path, size, named=True)))
@@ -103,9 +101,7 @@ def _find_items(
             copies
         )
         once = [item for item in once if not _is_other_copy(item, sizes)]
-    return [
-        part for item in sorted(once) for part in _unzipped(item, sources, passed_over, released)
-    ]
+    return [part for item in sorted(once) for part in _unzipped(item, sources, passed_over)]
 
 
 def as_notes(counts: Counter[str]) -> list[str]:
@@ -141,10 +137,10 @@ def split_into_tasks(items: Sequence[Item], workers: int) -> list[tuple[tuple[It
     return [(tuple(runs[run]), weights[run]) for run in order]
 
 
-def _found(folder: WritablePath, passed_over: Counter[str], released: bool) -> list[Listed]:
+def _found(folder: WritablePath, passed_over: Counter[str]) -> list[Listed]:
     listed = folder.walk(selection.is_worth_listing)
     files = [(file.path[len(folder.path) :], file) for file in listed]
-    return list(selection.select(lambda: files, passed_over, False, released))
+    return list(selection.select(lambda: files, passed_over, in_archive=False))
 
 
 def _is_sibling(item: Item) -> bool:
@@ -173,12 +169,10 @@ def _is_other_copy(item: Item, sizes: dict[str, int]) -> bool:
 
 
 def _unzipped(
-    item: Item, sources: Sequence[WritablePath], passed_over: Counter[str], released: bool
+    item: Item, sources: Sequence[WritablePath], passed_over: Counter[str]
 ) -> Iterator[Item]:
     if not item.path.lower().endswith(".zip"):
         yield item
         return
-    for member in archives.zip_members(
-        sources[item.source].at(item.path), item.size, passed_over, released
-    ):
+    for member in archives.zip_members(sources[item.source].at(item.path), item.size, passed_over):
         yield item._replace(member=member)

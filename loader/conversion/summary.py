@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass
 
+from loader.dataset.manifest import REJECTS, Build
 from loader.errors import printable
+from loader.games import Game
 from loader.progress import size_text
+from loader.storage import ReadablePath
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +53,52 @@ class Summary:
         return "\n".join([table(title, rows), *(f"  Note: {note}" for note in self.notes)])
 
 
+def summary_of_build(
+    folder: ReadablePath,
+    game: Game,
+    build: Build,
+    *,
+    files: int,
+    notes: list[str],
+    seconds: float,
+    shards_kept: int,
+    changed: bool,
+    commit: int | None,
+) -> Summary:
+    """The keywords are the fields of `Summary` that the build itself does not record."""
+    counts = build.counts
+    return Summary(
+        destination=str(folder),
+        game=game.name,
+        board_size=game.size,
+        files=files,
+        rows_read=counts["rows_read"],
+        positions={
+            split: sum(shard.positions for shard in shards)
+            for split, shards in build.splits.items()
+        },
+        rejected=counts["rejected"],
+        rejects_file=str(folder / f"{build.id}/{REJECTS}") if counts["rejected"] else None,
+        duplicates_removed=counts["duplicates_removed"],
+        full_history=counts["full_history"],
+        counts=counts,
+        notes=notes,
+        bytes=sum(shard.bytes for shard in build.shards),
+        seconds=seconds,
+        shards=len(build.shards),
+        shards_kept=shards_kept,
+        changed=changed,
+        left_out=sum(_left_out_by_flag(counts).values()),
+        commit=commit,
+    )
+
+
+def _left_out_by_flag(counts: dict[str, int]) -> dict[str, int]:
+    """How many positions "where" and "fraction" each left out, if they were used."""
+    prefix = "left_out_by_"
+    return {name.removeprefix(prefix): n for name, n in counts.items() if name.startswith(prefix)}
+
+
 def count_rows(
     positions: dict[str, int], counts: dict[str, int], rejects_file: str | None
 ) -> dict[str, str]:
@@ -61,11 +110,8 @@ def count_rows(
         "set aside": f"{counts['rejected']:,}" + (f", see {rejects_file}" if rejects_file else ""),
         "duplicates": f"{counts['duplicates_removed']:,} removed",
     }
-    filters = [
-        (name.removeprefix("left_out_by_"), n) for name, n in counts.items() if "left_out" in name
-    ]
-    if filters:
-        rows["left out"] = ", ".join(f"{count:,} by --{flag}" for flag, count in filters)
+    if filters := _left_out_by_flag(counts):
+        rows["left out"] = ", ".join(f"{count:,} by --{flag}" for flag, count in filters.items())
     if "boards_with_several_labels" in counts:
         rows["duplicates"] += (
             f"; {counts['boards_with_several_labels']:,} boards have several labels"

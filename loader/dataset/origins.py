@@ -11,7 +11,7 @@ import functools
 import json
 import zlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +26,7 @@ from loader.storage import ReadablePath
 SPANS_FILE, TRACES_ENDING = "sources.bin", ".sources"
 SPANS_VERSION = 1
 UNKNOWN_PLY = -1
+_FIRST_REVISION = 1  # It is not stored, so it stands for every file that states none.
 
 TEXTS = ("file", "black", "white", "black_rank", "white_rank")  # as numbers in `Origins.texts`
 SPAN = np.dtype(
@@ -87,6 +88,7 @@ class Origins:
     spans: np.ndarray  # SPAN (s,), in order of `start`
     texts: list[str]  # The first is "", for what is not known.
     roots: tuple[str, ...] = ()  # the sources as they were named
+    revision: int = _FIRST_REVISION  # of the readers, when a conversion stored this
 
     @staticmethod
     def of(spans: Sequence[Span]) -> Origins:
@@ -123,14 +125,14 @@ class Origins:
         spans = self.spans.copy()
         for name, values in fields.items():
             spans[name] = values
-        return Origins(spans, self.texts, self.roots)
+        return replace(self, spans=spans)
 
     def moved(self, by: int | np.ndarray) -> Origins:
         return self.changed(start=self.spans["start"] + by)
 
     def only(self, wanted: np.ndarray) -> Origins:
         """`wanted` is bool (s,)."""
-        return Origins(self.spans[wanted], self.texts, self.roots)
+        return replace(self, spans=self.spans[wanted])
 
     def find(self, traces: np.ndarray) -> np.ndarray:
         """int64 (n,): the span of each."""
@@ -156,6 +158,8 @@ class Origins:
 
     def to_bytes(self) -> bytes:
         head = {"version": SPANS_VERSION, "texts": self.texts, "roots": self.roots}
+        if self.revision != _FIRST_REVISION:
+            head["revision"] = self.revision
         spans = self.changed(start=np.diff(self.spans["start"], prepend=0)).spans
         # Like bytes of all spans go together, which compresses best.
         planes = spans.view(np.uint8).reshape(len(spans), SPAN.itemsize).T
@@ -168,7 +172,8 @@ class Origins:
             if (head := json.loads(line))["version"] > SPANS_VERSION:
                 raise DataError(f"{file} is from a newer release. Upgrade board-loader.")
             rows = np.frombuffer(planes, np.uint8).reshape(SPAN.itemsize, -1).T.copy()
-            read = Origins(rows.view(SPAN).ravel(), head["texts"], tuple(head["roots"]))
+            revision = head.get("revision", _FIRST_REVISION)
+            read = Origins(rows.view(SPAN).ravel(), head["texts"], tuple(head["roots"]), revision)
         except (zlib.error, *BAD_JSON) as error:
             raise _damaged(file) from error
         return read.changed(start=np.cumsum(read.spans["start"]))

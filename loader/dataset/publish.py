@@ -96,8 +96,9 @@ class Destination:
             return  # With no list of what is in use, nothing is deleted until the new one is whole.
         if self._found and published != [build] and not self._overwrite:
             raise UsageError(
-                f"{self.folder} holds a different dataset (other input or other flags). "
-                "Add --overwrite to replace it or --append to add to it, or name another place."
+                f"{self.folder} holds a different dataset (other input, other flags, or files that "
+                "an earlier release read otherwise). Add --overwrite to replace it or --append to "
+                "add to it, or name another place."
             )
         self._delete(
             [n for n in self._own_names() if n.partition("/")[0] not in (*published, build)]
@@ -178,12 +179,13 @@ class Appender:
         self, folder: WritablePath, game: Game, positions: int, build_id: str, origins: Origins
     ) -> None:
         self._committer: Committer | None = None
+        self.may_repeat_games = False  # unseen, because some of the dataset has no sources
         found = Snapshot.open(folder) if holds_dataset(folder) else None
         if found and build_id in (build.id for build in found.builds):
             self._snapshot = found
             return
         if found:
-            _refuse_repeats(found, origins)
+            self.may_repeat_games = not _refuse_repeats(found, origins)
         # Once there is a log, no conversion takes the new build's files for leftovers.
         manifest = open_for_commits(folder, game, lanes_for(positions))
         self._snapshot = found.reopened() if found else Snapshot(folder, manifest)
@@ -205,12 +207,17 @@ class Appender:
         return added
 
 
-def _refuse_repeats(dataset: Snapshot, origins: Origins) -> None:
-    """Two sources may well share a game, but not at the same line of the same file, nor all."""
+def _refuse_repeats(dataset: Snapshot, origins: Origins) -> bool:
+    """Raise if the dataset has these games already. Returns whether all of it could be checked.
+
+    Two sources may well share a game, but not at the same line of the same file, nor all games.
+    """
+    all_checked = True
     new = origins.games()
     keys = {key for key, _, _ in new}
     for build in filter(lambda build: build.is_shuffled, dataset.builds):
         old = read_origins(dataset.root, build).games()
+        all_checked &= bool(old)
         holds_all = all(key in keys for key, _, _ in old)
         if repeats := old if holds_all else [file for _, file, _ in old & new if file]:
             raise UsageError(
@@ -218,18 +225,26 @@ def _refuse_repeats(dataset: Snapshot, origins: Origins) -> None:
                 "or with other flags, so nothing was appended. Name only the new files, or merge "
                 f"the two: board-loader convert {dataset.root} SOURCE NEW --dedup exact"
             )
+    return all_checked
 
 
-def _check_written(folder: ReadablePath, build: Build) -> None:
+def incomplete_shard(folder: ReadablePath, build: Build) -> ReadablePath | None:
+    """The first of the build's shards that is missing or has the wrong size, if any."""
     for shard in build.shards:
         file, size = folder / build.shard_path(shard), None
         with contextlib.suppress(MissingError):
             size = file.read_range(0, 1)[1]
         if size != shard.bytes:
-            raise StorageError(
-                f"{file} was written, but is not there in full. Check that all nodes share this "
-                "storage, then run the same command again."
-            )
+            return file
+    return None
+
+
+def _check_written(folder: ReadablePath, build: Build) -> None:
+    if file := incomplete_shard(folder, build):
+        raise StorageError(
+            f"{file} was written, but is not there in full. Check that all nodes share this "
+            "storage, then run the same command again."
+        )
 
 
 def holds_dataset(folder: ReadablePath) -> bool:

@@ -12,6 +12,10 @@ from loader.readers.events import Count, Diagnostic, Event, Reject
 from loader.readers.format import Format, Head
 from loader.readers.records import ReadOptions, Record, play
 
+# Raise this whenever a file that could be converted before comes to give other positions. A repeat
+# of an older conversion is then told from a change of input; see `loader.conversion.repeats`.
+REVISION = 1
+
 # Where a file's ending does not decide, the first format that recognises its content reads it.
 FORMATS: tuple[Format, ...] = (
     wthor.FORMAT,

@@ -117,9 +117,7 @@ def _parsed(games: list[list[_Position]], name: str) -> ParsedGames:
 
 
 def _is_chunk(head: Head) -> bool:
-    return (
-        not head.wanted.released and len(head.lines) > 1 and all(map(_PLANE.fullmatch, head.lines))
-    )
+    return len(head.lines) > 1 and all(map(_PLANE.fullmatch, head.lines))
 
 
 FORMAT = Format("Leela Zero's chunks", read, _is_chunk)

@@ -63,17 +63,16 @@ def _read(
             yield HEADING
             continue
         headings = _MAX_HEADINGS
-        if not wanted.released:
-            line = _MOVE_NUMBER.sub(" ", _column_of_moves(line))
-            if wanted.admits(game) and any(map(_BOARD.match, _fields(whole))):
-                yield Reject(name, number, whole, OTHER_START)
-                continue
+        line = _MOVE_NUMBER.sub(" ", _column_of_moves(line))
+        if wanted.admits(game) and any(map(_BOARD.match, _fields(whole))):
+            yield Reject(name, number, whole, OTHER_START)
+            continue
         moves = _TOKEN.findall(_FINAL_SCORE.sub("", line) if game.score_column else line)
         if len(moves) > MAX_MOVES:
             raise text.long_game(name, number)
         if rules.passes_are_implied:
             moves = [move for move in moves if move not in OTHELLO_PASSES]
-        elif "pass" in moves and wanted.admits(game) and not wanted.released:
+        elif "pass" in moves and wanted.admits(game):
             moves = moves[: moves.index("pass")]
             yield PASSED
         actions = [cells.get(move, NOT_A_MOVE) for move in moves]
@@ -102,12 +101,8 @@ def _source(line: int, moves: list[str], action: int) -> tuple[int, str]:
 
 def _begins(head: Head, start: re.Pattern[str]) -> bool:
     """Whether a line, or a field of one, begins so."""
-    fields = (
-        head.lines if head.wanted.released else [f for n in head.lines for f in (n, *_fields(n))]
-    )
-    if not any(map(start.match, fields)):
-        return False
-    return not (divided.has_labels(head) if head.wanted.released else divided.has_rows(head))
+    fields = [field for line in head.lines for field in (line, *_fields(line))]
+    return any(map(start.match, fields)) and not divided.has_rows(head)
 
 
 def may_be_gomoku(head: Head) -> bool:
@@ -123,7 +118,7 @@ def _is_gomoku(head: Head) -> bool:
         return False
     if _begins(head, _JOINED_GOMOKU):
         return True
-    if head.wanted.released or _has_tags(head):
+    if _has_tags(head):
         return False
     return _begins(head, _TWO_MOVES if head.wanted.read_as else _FROM_THE_CENTRE)
 
@@ -131,8 +126,6 @@ def _is_gomoku(head: Head) -> bool:
 def _is_othello(head: Head) -> bool:
     if head.wanted.read_as not in (None, Othello.name):
         return False
-    if head.expected == Othello.name and head.wanted.released:
-        return not divided.has_labels(head)
     return _begins(head, _TWO_MOVES if head.expected == Othello.name else _OTHELLO_LINE)
 
 

@@ -77,7 +77,7 @@ def _record(
 ) -> Record | Reject:
     tags = found.tags
     starts = [tags[key] for key in _START_TAGS if len(tags.get(key, "")) >= _SHORTEST_BOARD]
-    if not all(map(_USUAL_START.fullmatch, starts)) and wanted.admits(game) and not wanted.released:
+    if not all(map(_USUAL_START.fullmatch, starts)) and wanted.admits(game):
         return Reject(name, found.line, starts[0], OTHER_START)
     stated = [tags.get(side) for side in ("black", "white")]
     stated += [tags.get(f"{side}elo") or tags.get(f"{side}rating") for side in ("black", "white")]

@@ -59,11 +59,10 @@ def read(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Record
     record.line, record.players = lines[start][0], _players([line for _, line in rest])
     if count and body[count - 1][0] - body[0][0] == count - 1:  # No blank line is in between.
         record.line, record.line_per_move = body[0][0], True
-    if not wanted.released:
-        # The organisers' moves take no time. Where no move takes any, none is known to be theirs.
-        timed = (bool((move[3] or "").strip("0.,")) for move in found[:count] if move)
-        imposed = next((turn for turn, took_time in enumerate(timed) if took_time), 0)
-        record.by_move["opening"] = np.arange(count) < imposed
+    # The organisers' moves take no time. Where no move takes any, none is known to be theirs.
+    timed = (bool((move[3] or "").strip("0.,")) for move in found[:count] if move)
+    imposed = next((turn for turn, took_time in enumerate(timed) if took_time), 0)
+    record.by_move["opening"] = np.arange(count) < imposed
     yield record
 
 

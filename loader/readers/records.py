@@ -28,14 +28,11 @@ class ReadOptions:
     Attributes:
         game, size: Which games to keep. They also apply where a file does not say.
         read_as: What the records are, whatever they claim.
-        released: Read as the first release did, mistakes included. That serves only to recognise
-            a conversion which it finished, so that repeating one changes nothing.
     """
 
     game: str | None = None
     size: int | None = None
     read_as: str | None = None
-    released: bool = False
 
     def admits(self, game: Game) -> bool:
         return (self.read_as or self.game) in (None, game.name) and self.size in (None, game.size)

@@ -36,7 +36,7 @@ Steps = tuple[list[int], list[Property]]  # Go's actions, and the property behin
 def read(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Record | Event]:
     head = stream.read(256)
     found = not head.strip()
-    for tree in trees(text.Rewound(head, stream), name, strict=wanted.released):
+    for tree in trees(text.Rewound(head, stream), name):
         found = True
         yield from _game(tree, name, wanted) if isinstance(tree, Tree) else [tree]
     if not found:
@@ -44,7 +44,7 @@ def read(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Record
 
 
 def _game(tree: Tree, name: str, wanted: ReadOptions) -> Iterator[Record | Event]:
-    facts = Facts(tree, wanted.released)
+    facts = Facts(tree)
     number = facts["GM"] or _NUMBERS.get(wanted.game or "", _GO_NUMBER)
     number = _NUMBERS.get(wanted.read_as or "", number)
     if number not in _GAMES:
@@ -53,7 +53,7 @@ def _game(tree: Tree, name: str, wanted: ReadOptions) -> Iterator[Record | Event
     rules = _GAMES[number]
     size = re.fullmatch(r"(\d{1,2})(:\1)?", facts["SZ"] or str(rules.usual_size), re.ASCII)
     if not size or not 2 <= int(size[1]) <= MAX_SIZE:
-        if wanted.size and re.fullmatch(r"\d+(:\d+)?", facts["SZ"]) and not wanted.released:
+        if wanted.size and re.fullmatch(r"\d+(:\d+)?", facts["SZ"]):
             yield Count("games on boards that are not square, or too large, left out by --size")
         else:
             reason = f"the board is not a square of 2 to {MAX_SIZE} lines (--size leaves such out)"
@@ -73,10 +73,9 @@ def _game(tree: Tree, name: str, wanted: ReadOptions) -> Iterator[Record | Event
     actions, properties = _steps(tree, game.size, name)
     source = functools.partial(_source, tree, properties)
     record = Record(name, game, actions, source, facts.score, line=tree.line, players=facts.players)
-    if not wanted.released:
-        record.by_move = _search_values(tree)
+    record.by_move = _search_values(tree)
     problem = _syntax_problem(tree)
-    if problem and tree.unclosed and not wanted.released:
+    if problem and tree.unclosed:
         message = "the game lacks its last parenthesis, so it may be cut short"
         yield Diagnostic(name, problem[0], message)
         problem = None
@@ -93,10 +92,7 @@ def _game(tree: Tree, name: str, wanted: ReadOptions) -> Iterator[Record | Event
             yield LIKE_GOMOKU
     else:
         turns = len(_moves_in_turn(actions, game))
-        if (
-            actions[turns : turns + 1] == [turns % 2 * go.KIND + game.num_cells]
-            and not wanted.released
-        ):
+        if actions[turns : turns + 1] == [turns % 2 * go.KIND + game.num_cells]:
             actions = actions[:turns]
             yield PASSED
         odd = next((t for t, a in enumerate(actions) if a >= 0 and a // go.KIND != t % 2), None)
@@ -198,8 +194,6 @@ def _source(tree: Tree, properties: list[Property], action: int) -> tuple[int, s
 
 def _is_sgf(head: Head) -> bool:
     start = "".join(head.lines)
-    if head.wanted.released:
-        return bool(re.match(r"\(\s*+;", start))
     # Othello's GGF looks much the same, but names its game in words.
     return bool(re.match(r"\(\s*+(;|[A-Z]{2}\[)", start)) and not re.search(r"GM\[[A-Za-z]", start)
 

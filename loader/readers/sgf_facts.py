@@ -31,8 +31,8 @@ _VERDICT = re.compile(
 class Facts:
     """The first value of each such property along the main line."""
 
-    def __init__(self, tree: Tree, released: bool) -> None:
-        self._tree, self._released = tree, released
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
         self._values = {
             key.decode(): value
             for node in reversed(tree.nodes)
@@ -64,8 +64,7 @@ class Facts:
 
     @property
     def rule(self) -> Rule:
-        numbered = None if self._released else _NUMBERED_RULES.get(self["RU"])
-        return numbered or rule_named(self["RU"])
+        return _NUMBERED_RULES.get(self["RU"]) or rule_named(self["RU"])
 
     @property
     def score(self) -> float:
@@ -75,7 +74,7 @@ class Facts:
             return BLACK if result[0] == "B" else WHITE
         if result in ("0", "DRAW", "JIGO"):
             return 0
-        if result.isascii() or self._released:
+        if result.isascii():
             return math.nan
         result = unicodedata.normalize("NFKC", self.text("RE")).replace("\u2044", "/")
         winners = {
@@ -94,18 +93,8 @@ class Facts:
         from_fox = any(key == b"AP" and value.startswith(_FOX) for key, value, _ in root)
         if komi == 0 and from_fox and not self.handicap:
             return None  # It writes 0 for even games too, some of which end in half a point.
-        if self._released:
-            return _komi_as_released(komi)
         if known := (_IN_STONES | _IN_HUNDREDTHS).get(komi):
             return known
         if abs(komi) >= _MOST_KOMI and komi.is_integer():
             return komi / 100 if from_fox and komi % 50 == 0 else None
         return komi
-
-
-def _komi_as_released(komi: float) -> float | None:
-    if 200 <= abs(komi) <= 1000 and komi % 25 == 0:
-        komi = 7.0 if komi == 350 else komi / 100
-    if abs(komi) >= _MOST_KOMI and komi.is_integer():
-        return None
-    return 2 * komi if komi % 0.5 == 0.25 else komi

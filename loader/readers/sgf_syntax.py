@@ -20,7 +20,6 @@ _UTF8 = (
 )
 _MOVE = re.compile(rb";\s*+[BW]\s*+\[[a-z]{0,2}\]")
 _START = re.compile(rb"\(\s*+(?:;|[A-Z]{2}\[)")  # Some programs leave out the first semicolon.
-_STRICT_START = re.compile(rb"\(\s*+;")
 # A mark; or a property's name and, if that is UTF-8, its value.
 _TOKEN = re.compile(rb"\s*+(?:([();])|([A-Za-z]*+)\s*+\[(?:(%b)\])?+)" % _UTF8)
 _UNFINISHED = re.compile(rb"\s*+[A-Za-z]*+\s*+(\[|\Z)")
@@ -60,11 +59,11 @@ class _Parsed(NamedTuple):
     too_large: bool = False
 
 
-def trees(stream: text.Stream, name: str, strict: bool) -> Iterator[Tree | Reject]:
+def trees(stream: text.Stream, name: str) -> Iterator[Tree | Reject]:
     """Text between games is passed over, as the specification asks, unless it holds moves."""
     chunks, data, at, line, reported = text.utf8(stream), b"", 0, 1, False
     while True:
-        start = (_STRICT_START if strict else _START).search(data, at)
+        start = _START.search(data, at)
         stray = _MOVE.search(data, at, start.start() if start else len(data))
         if stray and not reported:
             reason = "moves stand outside any game, so a parenthesis or a bracket is misplaced"

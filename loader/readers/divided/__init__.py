@@ -32,7 +32,6 @@ _SOLVED = {
 _MAX_HEADINGS = 5
 _PARTS_IN_MEMORY = 16
 _OPENING = re.compile(r"([a-o]\d+(?:_[a-o]\d+)+)(?!\w)", re.IGNORECASE | re.ASCII)
-_LABELLED = re.compile(r"\d\"?+(\s*+[:;,]| *+\t)\s*+\"?[a-z]\d++$", re.IGNORECASE)
 _BOARD_NUMBER = re.compile(r"\d{9,}+|\de\+?\d|\d{1,3}([,.' \u00a0\u202f]\d{3}){2}", re.IGNORECASE)
 _ROW_OF_MOVES = re.compile(r"([a-z]\d++[\s_]*+)*+\"?+[:;,\t]\s*+\"?+[a-z]\d++$", re.IGNORECASE)
 _LIST_OF_MOVES = re.compile(r"[a-o]\d+(_[a-o]\d+)+\.txt")
@@ -46,11 +45,6 @@ def is_sibling(name: str) -> bool:
     One lists the opening. The other has rows that look like data, and are not.
     """
     return name.endswith(SIBLING_ENDING) or bool(_LIST_OF_MOVES.fullmatch(name))
-
-
-def has_labels(head: Head) -> bool:
-    """Whether lines end in a label, as rows do and whole games do not."""
-    return any(map(_LABELLED.search, head.lines))
 
 
 def read(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Event]:
@@ -202,7 +196,7 @@ def _is_named_rows(head: Head) -> bool:
     """Under another name, rows are read only from a file that the user names."""
     if not head.named:
         return False
-    return head.wanted.released or not head.text.strip("\0 \t\r\n\ufeff") or has_rows(head)
+    return not head.text.strip("\0 \t\r\n\ufeff") or has_rows(head)
 
 
 def has_rows(head: Head) -> bool:
