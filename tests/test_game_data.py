@@ -80,7 +80,7 @@ def games_named(node):
             return {name}
         case ast.Name(id=name) | ast.Attribute(attr=name) if name in NAMES_OF_CLASSES:
             return {NAMES_OF_CLASSES[name]}
-        case ast.Attribute(value=owner):
+        case ast.Attribute(value=owner, attr="name") | ast.Attribute(value=ast.Call() as owner):
             return games_named(owner)
         case ast.Tuple(elts=parts) | ast.List(elts=parts) | ast.Set(elts=parts):
             return set().union(*map(games_named, parts))

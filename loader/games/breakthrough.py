@@ -43,7 +43,8 @@ class Breakthrough(Rules):
 
     def move_cells(self, move: int, to_play: int) -> list[int]:
         start, direction = divmod(move, 3)
-        return [start, start + SIZE * (direction - 1) + (1 if to_play == WHITE else -1)]
+        up = 1 if to_play == WHITE else -1
+        return [start, start + SIZE * (direction - 1) + up]
 
     def replay(self, actions: np.ndarray) -> Replay:
         """An action is 64 × the cell left + the cell reached."""
@@ -51,7 +52,8 @@ class Breakthrough(Rules):
 
     def actions(self, moves: np.ndarray) -> np.ndarray:
         start, direction = np.divmod(moves, 3)
-        end = start + SIZE * (direction - 1) + 1 - 2 * (np.arange(len(moves)) % 2)
+        up = np.where(np.arange(len(moves)) % 2 == 0, 1, -1)  # White plays the even turns.
+        end = start + SIZE * (direction - 1) + up
         return np.where((end >= 0) & (end < CELLS), CELLS * start + end, -1)
 
     def legal(self, history: np.ndarray, to_play: np.ndarray) -> np.ndarray:
@@ -70,7 +72,7 @@ class Breakthrough(Rules):
 
 @kernel
 def is_legal(board: np.ndarray, colour: int, start: int, end: int) -> bool:
-    """`board` is int8 (64,), and both cells are on it."""
+    """Whether a pawn of this colour may go from `start` to `end`, on the int8 (64,) board."""
     across, up = end // SIZE - start // SIZE, end % SIZE - start % SIZE
     if board[start] != colour or abs(across) > 1 or up != (1 if colour == WHITE else -1):
         return False
@@ -81,11 +83,18 @@ def is_legal(board: np.ndarray, colour: int, start: int, end: int) -> bool:
 def _replay(
     actions: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, int, int, np.ndarray, float]:
-    boards, to_play = np.empty((len(actions), CELLS), np.int8), np.empty(len(actions), np.int8)
-    moves, board = np.empty(len(actions), np.int16), np.zeros(CELLS, np.int8)
+    """The fields of a `Replay`."""
+    boards = np.empty((len(actions), CELLS), np.int8)
+    to_play = np.empty(len(actions), np.int8)
+    moves = np.empty(len(actions), np.int16)
+    board = np.zeros(CELLS, np.int8)
     for rank in range(2):
-        board[rank::SIZE], board[SIZE - 1 - rank :: SIZE] = WHITE, BLACK
-    turns, illegal, colour, score = 0, Illegal.NO, WHITE, math.nan
+        board[rank::SIZE] = WHITE
+        board[SIZE - 1 - rank :: SIZE] = BLACK
+    turns = 0
+    illegal = Illegal.NO
+    colour = WHITE
+    score = math.nan
     for action in actions:
         start, end = divmod(action, CELLS)
         if not math.isnan(score):
@@ -98,12 +107,16 @@ def _replay(
             break
         for cell in range(CELLS):
             boards[turns, cell] = board[cell]
-        to_play[turns], moves[turns] = colour, 3 * start + end // SIZE - start // SIZE + 1
+        direction = end // SIZE - start // SIZE + 1
+        to_play[turns] = colour
+        moves[turns] = 3 * start + direction
         captures = board[end] != 0
-        board[start], board[end] = 0, colour
+        board[start] = 0
+        board[end] = colour
         if end % SIZE in (0, SIZE - 1) or (captures and not (board == -colour).any()):
             score = float(colour)
-        turns, colour = turns + 1, -colour
+        turns += 1
+        colour = -colour
     return boards[:turns], to_play[:turns], moves[:turns], turns, illegal.value, board, score
 
 
@@ -111,15 +124,20 @@ def _replay(
 def _legal(history: np.ndarray, to_play: np.ndarray) -> np.ndarray:
     legal = np.zeros((len(history), 3 * CELLS), np.bool_)
     for i in range(len(history)):
-        up, home = (1, 0) if to_play[i] == WHITE else (-1, SIZE - 1)
-        lost = False
+        up = 1 if to_play[i] == WHITE else -1
+        home_rank = 0 if to_play[i] == WHITE else SIZE - 1
+        has_lost = False
         for file in range(SIZE):
-            lost |= history[i, 1, SIZE * file + home] & 1 != 0
-        for start in range(0 if lost else CELLS):
+            has_lost |= history[i, 1, SIZE * file + home_rank] & 1 != 0
+        if has_lost:
+            continue
+        for start in range(CELLS):
             if history[i, 0, start] & 1 and 0 <= start % SIZE + up < SIZE:
                 for direction in range(3):
                     end = start + SIZE * (direction - 1) + up
                     if 0 <= end < CELLS:
-                        blocked = history[i, 0, end] | history[i, 1, end] * (direction == 1)
-                        legal[i, 3 * start + direction] = not blocked & 1
+                        blockers = history[i, 0, end]
+                        if direction == 1:  # A pawn captures only diagonally.
+                            blockers |= history[i, 1, end]
+                        legal[i, 3 * start + direction] = not blockers & 1
     return legal

@@ -14,9 +14,11 @@ from loader.games.game import BLACK, WHITE, Game, square_symmetries
 from loader.games.gomoku import Gomoku
 from loader.games.rules import Illegal, Replay, Rules
 
-# An action is cell + KIND × one of these.
-KIND = 1024
+# An action is cell + ACTION_STEP × one of these five kinds. The last three set up a position.
+ACTION_STEP = 1024
 BLACK_MOVE, WHITE_MOVE, ADD_BLACK, ADD_WHITE, CLEAR = range(5)
+
+_REACHED = 2  # on a board, marks the stones of the group that is being searched
 
 
 class Go(Rules):
@@ -52,7 +54,7 @@ class Go(Rules):
         return Replay(*_replay(actions, self._neighbours))
 
     def actions(self, moves: np.ndarray) -> np.ndarray:
-        return moves + KIND * (np.arange(len(moves)) % 2)
+        return moves + ACTION_STEP * (np.arange(len(moves)) % 2)
 
     def legal(self, history: np.ndarray, to_play: np.ndarray) -> np.ndarray:
         return _legal(history, self._neighbours)
@@ -62,22 +64,34 @@ class Go(Rules):
 def _replay(
     actions: np.ndarray, neighbours: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, int, int, np.ndarray]:
-    area, most = len(neighbours), int(np.count_nonzero(actions < ADD_BLACK * KIND))
-    boards, to_play = np.empty((most, area), np.int8), np.empty(most, np.int8)
-    moves, board = np.empty(most, np.int16), np.zeros(area, np.int8)
+    """The fields of a `Replay`, without the score."""
+    area = len(neighbours)
+    most_turns = int(np.count_nonzero(actions < ADD_BLACK * ACTION_STEP))
+    boards = np.empty((most_turns, area), np.int8)
+    to_play = np.empty(most_turns, np.int8)
+    moves = np.empty(most_turns, np.int16)
+    board = np.zeros(area, np.int8)
     group = np.empty(area, np.int64)
-    turns, played, illegal, ko = 0, 0, Illegal.NO, -1
+    turns = played = 0
+    illegal = Illegal.NO
+    ko = -1  # the point on which the last move's capture may not be taken back
     for action in actions:
-        kind, cell = divmod(action, KIND)
+        kind, cell = divmod(action, ACTION_STEP)
         if action < 0 or cell > area or (cell == area and kind >= ADD_BLACK):
             illegal = Illegal.OFF_BOARD
             break
-        if kind >= ADD_BLACK:
-            board[cell], ko = BLACK if kind == ADD_BLACK else WHITE if kind == ADD_WHITE else 0, -1
+        if kind == CLEAR:
+            board[cell] = 0
+            ko = -1
+        elif kind >= ADD_BLACK:
+            board[cell] = BLACK if kind == ADD_BLACK else WHITE
+            ko = -1
         else:
             colour = BLACK if kind == BLACK_MOVE else WHITE
-            boards[turns], to_play[turns], moves[turns] = board, colour, cell
-            if cell == area:
+            boards[turns] = board
+            to_play[turns] = colour
+            moves[turns] = cell
+            if cell == area:  # a pass
                 ko = -1
             elif board[cell]:
                 illegal = Illegal.OCCUPIED
@@ -96,36 +110,49 @@ def _replay(
 def _play(
     board: np.ndarray, neighbours: np.ndarray, cell: int, colour: int, group: np.ndarray
 ) -> tuple[Illegal, int]:
-    """Place a stone and make its captures. Also returns the point of a new ko, or −1."""
+    """Place a stone on the int8 (N·N,) board, and make its captures.
+
+    Returns whether that was illegal, and the point of a new ko or −1.
+    """
     board[cell] = colour
-    surrounded, captured, last = True, 0, -1
+    surrounded = True
     for other in neighbours[cell]:
         surrounded &= other == cell or board[other] == -colour
+    captured = 0
+    captured_at = -1
     for other in neighbours[cell]:
         if board[other] == -colour:
             stones = _capture(board, neighbours, other, group)
-            captured, last = captured + stones, other if stones else last
+            if stones:
+                captured += stones
+                captured_at = other
     if not captured and _capture(board, neighbours, cell, group) == 1:
         return Illegal.SUICIDE, -1
-    return Illegal.NO, (last if surrounded and captured == 1 else -1)
+    return Illegal.NO, (captured_at if surrounded and captured == 1 else -1)
 
 
 @kernel
 def _capture(board: np.ndarray, neighbours: np.ndarray, start: int, group: np.ndarray) -> int:
-    """Take off the group at `start` if it has no liberty, and return how many stones went."""
+    """Take off the group at `start` if it has no liberty, and return how many stones went.
+
+    `group` is int64 (N·N,), and only room to work in.
+    """
     colour = board[start]
-    board[start], group[0] = 2, start  # 2 marks the stones that were reached.
-    found, visited, free = 1, 0, False
-    while visited < found and not free:
+    board[start] = _REACHED
+    group[0] = start
+    found, visited = 1, 0
+    has_liberty = False
+    while visited < found and not has_liberty:
         for other in neighbours[group[visited]]:
-            free |= board[other] == 0
+            has_liberty |= board[other] == 0
             if board[other] == colour:
-                board[other], group[found] = 2, other
+                board[other] = _REACHED
+                group[found] = other
                 found += 1
         visited += 1
     for stone in group[:found]:
-        board[stone] = colour if free else 0
-    return 0 if free else found
+        board[stone] = colour if has_liberty else 0
+    return 0 if has_liberty else found
 
 
 @kernel
@@ -138,6 +165,7 @@ def _legal(history: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
             board[cell] = np.int8(history[i, 0, cell] & 1) - np.int8(history[i, 1, cell] & 1)
             legal[i, cell] = not board[cell]
         for cell in range(area):
+            # Only an empty point with no empty neighbour can be suicide or a ko.
             enclosed = not board[cell]
             for side in range(4):
                 other = np.uint64(neighbours[cell, side])
@@ -151,14 +179,14 @@ def _legal(history: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
 def _is_playable(
     board: np.ndarray, history: np.ndarray, neighbours: np.ndarray, cell: int, group: np.ndarray
 ) -> bool:
+    """Try the move on `board`, which is changed. It must be no suicide, and take back no ko."""
     _, ko = _play(board, neighbours, cell, 1, group)
     if not board[cell]:
         return False
     if ko < 0:
         return True
     for other in range(len(board)):  # A ko is taken back if the board is that of a move ago.
-        if board[other] != np.int8(history[0, other] >> 1 & 1) - np.int8(
-            history[1, other] >> 1 & 1
-        ):
+        a_move_ago = np.int8(history[0, other] >> 1 & 1) - np.int8(history[1, other] >> 1 & 1)
+        if board[other] != a_move_ago:
             return True
     return False

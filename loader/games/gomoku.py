@@ -21,10 +21,12 @@ class Rule(IntEnum):
 
 
 def rule_named(text: str) -> Rule:
-    """From the name of a rule or of a Gomocup league. Its Fastgame league plays freestyle."""
-    names = {rule.name: rule for rule in Rule} | {"FASTGAME": Rule.FREESTYLE, "RIF": Rule.RENJU}
-    words = re.findall("[A-Z]+", text.upper().replace("-", ""))
-    return next((names[word] for word in words if word in names), Rule.UNKNOWN)
+    """The rule that some text names, itself or as a Gomocup league. Fastgame plays freestyle."""
+    rules = {rule.name: rule for rule in Rule} | {"FASTGAME": Rule.FREESTYLE, "RIF": Rule.RENJU}
+    for word in re.findall("[A-Z]+", text.upper().replace("-", "")):
+        if word in rules:
+            return rules[word]
+    return Rule.UNKNOWN
 
 
 class Gomoku(Rules):
@@ -50,7 +52,8 @@ class Gomoku(Rules):
     def replay(self, actions: np.ndarray) -> Replay:
         """Actions are cells, from Black on. A five does not end the game, as rules differ there."""
         taken: set[int] = set()
-        illegal, area = Illegal.NO, self.game.num_cells
+        illegal = Illegal.NO
+        area = self.game.num_cells
         for cell in actions.tolist():
             if cell in taken or not 0 <= cell < area:
                 illegal = Illegal.OCCUPIED if cell in taken else Illegal.OFF_BOARD
@@ -66,17 +69,19 @@ class Gomoku(Rules):
 
 @kernel
 def first_five(moves: np.ndarray, size: int) -> int:
-    """The first of these cells, played in turn, that makes five or more in a row; or −1."""
+    """The first turn that makes five or more in a row, or −1. `moves` is int (m,) cells."""
     board = np.zeros((size + 2, size + 2), np.int8)  # with an empty border
     for turn in range(len(moves)):
-        x, y, colour = moves[turn] // size + 1, moves[turn] % size + 1, 1 + turn % 2
+        x, y = moves[turn] // size + 1, moves[turn] % size + 1
+        colour = BLACK if turn % 2 == 0 else WHITE
         board[x, y] = colour
         for across, up in ((1, 0), (0, 1), (1, 1), (1, -1)):
             run = 1
             for sign in (1, -1):
                 step = sign
                 while board[x + step * across, y + step * up] == colour:
-                    run, step = run + 1, step + sign
+                    run += 1
+                    step += sign
             if run >= 5:
                 return turn
     return -1

@@ -39,10 +39,13 @@ class Othello(Rules):
         return Replay(*_replay(actions))
 
     def next_turn(self, replay: Replay) -> tuple[int, int]:
-        side, board = super().next_turn(replay)[0], replay.last_board
-        return (-side, 1) if not _can_move(board, side) and _can_move(board, -side) else (side, 0)
+        side, _ = super().next_turn(replay)
+        if not _can_move(replay.last_board, side) and _can_move(replay.last_board, -side):
+            return -side, 1
+        return side, 0
 
     def legal(self, history: np.ndarray, to_play: np.ndarray) -> np.ndarray:
+        # Each side's discs become one uint64, so that a shift moves all of them at once.
         sides = np.packbits(history & 1, axis=2, bitorder="little").view("<u8")[..., 0]
         mover, opponent = np.ascontiguousarray(sides.T)
         moves = np.zeros_like(mover)
@@ -58,37 +61,50 @@ class Othello(Rules):
 def _stepped(discs: np.ndarray, across: int, up: int) -> np.ndarray:
     """uint64 (n,) boards, with bit `cell` set for a disc, moved by one cell."""
     below_the_top = np.uint64(0x7F7F7F7F7F7F7F7F)
-    if up:
-        discs = (discs & below_the_top) << 1 if up > 0 else discs >> 1 & below_the_top
-    return discs << SIZE * across if across > 0 else discs >> SIZE * -across
+    if up > 0:
+        discs = (discs & below_the_top) << 1
+    elif up < 0:
+        discs = (discs >> 1) & below_the_top
+    if across > 0:
+        return discs << SIZE
+    return discs >> SIZE if across < 0 else discs
 
 
 @kernel
 def _replay(
     actions: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, int, int, np.ndarray, float]:
-    most = 2 * min(len(actions), CELLS)
-    boards, to_play = np.empty((most, CELLS), np.int8), np.zeros(most, np.int8)
-    moves, board = np.zeros(most, np.int16), np.zeros(CELLS, np.int8)
+    """The fields of a `Replay`."""
+    most_turns = 2 * min(len(actions), CELLS)  # A forced pass may come before each move.
+    boards = np.empty((most_turns, CELLS), np.int8)
+    to_play = np.zeros(most_turns, np.int8)
+    moves = np.zeros(most_turns, np.int16)
+    board = np.zeros(CELLS, np.int8)
     board[_D5] = board[_E4] = BLACK
     board[_D4] = board[_E5] = WHITE
-    turns, played, illegal, colour = 0, 0, Illegal.NO, BLACK
+    turns = played = 0
+    illegal = Illegal.NO
+    colour = BLACK
     for cell in actions:
         if not 0 <= cell < CELLS or board[cell]:
             illegal = Illegal.OCCUPIED if 0 <= cell < CELLS else Illegal.OFF_BOARD
             break
-        _keep(boards, turns, board)
+        _store_board(boards, turns, board)
         if not _flip(board, cell, colour, True):
             if _can_move(board, colour):
                 illegal = Illegal.FLIPS_NOTHING
                 break
-            turns, colour = turns + 1, -colour  # A forced pass, which repeats the board.
-            _keep(boards, turns, board)
+            turns += 1  # A forced pass, which repeats the board.
+            colour = -colour
+            _store_board(boards, turns, board)
             if not _flip(board, cell, colour, True):
                 illegal = Illegal.FLIPS_NOTHING if _can_move(board, colour) else Illegal.GAME_OVER
                 break
-        to_play[turns], moves[turns] = colour, cell
-        turns, played, colour = turns + 1, played + 1, -colour
+        to_play[turns] = colour
+        moves[turns] = cell
+        turns += 1
+        played += 1
+        colour = -colour
 
     score = math.nan
     if not _can_move(board, BLACK) and not _can_move(board, WHITE):
@@ -98,7 +114,7 @@ def _replay(
 
 
 @kernel
-def _keep(boards: np.ndarray, turn: int, board: np.ndarray) -> None:
+def _store_board(boards: np.ndarray, turn: int, board: np.ndarray) -> None:
     for cell in range(CELLS):  # Numba's assignment of a whole row takes a division for each cell.
         boards[turn, cell] = board[cell]
 
@@ -109,13 +125,17 @@ def _flip(board: np.ndarray, cell: int, colour: int, play: bool) -> bool:
     legal = False
     for across in range(-1, 2):
         for up in range(-1, 2):
-            x, y, run = cell // SIZE + across, cell % SIZE + up, 0
+            x, y = cell // SIZE + across, cell % SIZE + up
+            run = 0  # of the opponent's discs
             while 0 <= x < SIZE and 0 <= y < SIZE and board[x * SIZE + y] == -colour:
-                x, y, run = x + across, y + up, run + 1
+                x += across
+                y += up
+                run += 1
             if run and 0 <= x < SIZE and 0 <= y < SIZE and board[x * SIZE + y] == colour:
                 legal = True
-                for step in range(run + 1 if play else 0):
-                    board[cell + step * (across * SIZE + up)] = colour
+                if play:
+                    for step in range(run + 1):
+                        board[cell + step * (across * SIZE + up)] = colour
     return legal
 
 

@@ -47,53 +47,44 @@ class File(NamedTuple):
 
 
 def plain_name(name: str) -> str:
-    """In lower case, and without the ending that compressing it added."""
+    """A file's name in lower case, and without the ending that compressing it added."""
     name = name.lower()
     return name.rpartition(".")[0] if name.endswith(PACKED_ENDINGS) else name
 
 
 def read(files: Sequence[File], wanted: ReadOptions) -> Iterator[Event]:
     """The positions in these files. Small files are quicker when many are read in one call."""
-    rows, others = [], []
+    divided_files, others = [], []
     for file in files:
         if (
             isinstance(file.content, bytes)
             and plain_name(file.name).endswith(divided.ENDING)
             and wanted.admits(divided.GAME)
         ):
-            rows.append((file.content, file.name))
+            divided_files.append((file.content, file.name))
         else:
             others.append(file)
-    if rows:
-        yield from divided.read_small(rows)
+    if divided_files:
+        yield from divided.read_small(divided_files)
     yield from play(itertools.chain.from_iterable(parse(file, wanted) for file in others), wanted)
 
 
 def parse(file: File, wanted: ReadOptions) -> Iterator[Record | Event]:
     """Recognise the file's format, and hand it to that reader."""
     stream = io.BytesIO(file.content) if isinstance(file.content, bytes) else file.content
-    data, name = stream.read(_HEAD_BYTES), plain_name(file.name)
+    data = stream.read(_HEAD_BYTES)
+    name = plain_name(file.name)
     found = next((each for each in FORMATS if name.endswith(each.endings)), None)
     if found is katago.FORMAT and not file.named and (count := katago.not_wanted(wanted)):
         return iter([count])
-    if not found and _ARCHIVE.match(data):
-        fault = "is an archive, but not named .zip, .tar, .gz, .bz2 or .xz; unpack or rename it"
-        if file.named:
-            raise DataError(f"{file.name} {fault}.")
-        return iter([Diagnostic(file.name, 1, f"the file {fault}")])
-    if what := text.failed_download(data):
-        if found and found.file_per_game:
-            return iter(
-                [Reject(file.name, 1, data.decode(errors="replace"), f"the file is {what}")]
-            )
-        if found or file.named:
-            raise DataError(f"{file.name} is {what}.")
-        return iter([Diagnostic(file.name, 1, f"the file is {what}")])
+    if fault := _not_data(file, data, found):
+        return iter([fault])
 
     head = Head(data, wanted, file.named)
-    if found := found or next((each for each in FORMATS if each.recognise(head)), None):
+    found = found or next((each for each in FORMATS if each.recognise(head)), None)
+    if found:
         return found.read(text.Rewound(data, stream), file.name, wanted)
-    hint = " (if it is Gomoku, give --read-as gomoku)" * move_lines.may_be_gomoku(head)
+    hint = " (if it is Gomoku, give --read-as gomoku)" if move_lines.may_be_gomoku(head) else ""
     if file.named:
         raise DataError(
             f"{file.name} is in a format that is not read{hint}. These are: "
@@ -102,12 +93,28 @@ def parse(file: File, wanted: ReadOptions) -> Iterator[Record | Event]:
     return iter([passed_over(name, hint)])
 
 
+def _not_data(file: File, head: bytes, by_ending: Format | None) -> Event | None:
+    """Report a misnamed archive or a failed download. It is an error if data was expected."""
+    if not by_ending and _ARCHIVE.match(head):
+        what = "an archive, but not named .zip, .tar, .gz, .bz2 or .xz; unpack or rename it"
+    else:
+        what = text.failed_download(head) or ""
+    if not what:
+        return None
+    if by_ending and by_ending.file_per_game:
+        return Reject(file.name, 1, head.decode(errors="replace"), f"the file is {what}")
+    if by_ending or file.named:
+        raise DataError(f"{file.name} is {what}.")
+    return Diagnostic(file.name, 1, f"the file is {what}")
+
+
 def passed_over(name: str, hint: str = "") -> Count:
-    """For a file that is in no format that is read."""
+    """The summary's count for a file that is in no format that is read."""
     stem, _, ending = name.rpartition("/")[2].rpartition(".")
-    kind = (
-        f"ending in .{ending}" if stem and re.fullmatch(r"\w{1,12}", ending) else "with no ending"
-    )
     if ending.isdecimal():
         kind = "ending in a number"
+    elif stem and re.fullmatch(r"\w{1,12}", ending):
+        kind = f"ending in .{ending}"
+    else:
+        kind = "with no ending"
     return Count(f"files {kind} passed over, being in no format that is read{hint}")

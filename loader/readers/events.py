@@ -21,13 +21,14 @@ class ParsedGames:
     positions: Positions
     sizes: np.ndarray  # int64 (g,), none of them zero
     digests: np.ndarray  # uint64 (g, 2): each whole game, named by its parsed content
-    origins: Origins  # with the positions' numbers as their traces
+    origins: Origins  # in which a position's source row is its row in `positions`
     first: int = 0  # in a part of a large game, how many of its positions came before
 
     @staticmethod
     def whole_games(
         game: Game, positions: Positions, sizes: np.ndarray, spans: list[Span]
     ) -> "ParsedGames":
+        """For games that are not cut into parts. Those of size 0 are left out."""
         sizes = sizes[sizes > 0]
         digests = game_digests(game, positions, sizes)
         return ParsedGames(game, positions, sizes, digests, Origins.of(spans))
@@ -54,7 +55,7 @@ class Diagnostic:
 
 @dataclass(frozen=True, slots=True)
 class Count:
-    """More of something that the summary counts."""
+    """An amount to add to the summary's note that has the text `what`."""
 
     what: str
     amount: int = 1

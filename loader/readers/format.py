@@ -22,7 +22,7 @@ class Head:
 
     @property
     def expected(self) -> str | None:
-        """The game that the user says it holds."""
+        """The name of the game that the user says the file holds, if any."""
         return self.wanted.read_as or (self.wanted.game if self.named else None)
 
     @cached_property
@@ -31,8 +31,9 @@ class Head:
 
     @cached_property
     def lines(self) -> list[str]:
-        """The first few that are not blank: enough to get past a title and a header."""
-        return [bare for line in self.text.splitlines() if (bare := line.strip(' \t,;"\ufeff'))][:8]
+        """The first few lines that are not blank: enough to get past a title and a header."""
+        stripped = (line.strip(' \t,;"\ufeff') for line in self.text.splitlines())
+        return [line for line in stripped if line][:8]
 
 
 @dataclass(frozen=True)

@@ -27,14 +27,16 @@ from loader.readers.records import ReadOptions, left_out
 MAX_BYTES = 256 << 20  # of a file, and of the arrays that are read from it. Real ones have 20 MB.
 
 _MEMBERS = ("binaryInputNCHWPacked", "policyTargetsNCMove", "globalTargetsNC")
+# Columns of globalTargetsNC, which this file calls `facts`.
 _WIN, _LOSS, _SEARCH_WIN, _SEARCH_LOSS, _WEIGHT, _WAS_PLAYED = 0, 1, 16, 17, 25, 27
 _GAME_ID = slice(41, 47)
 _ROWS_AT_ONCE = 8192
+_NOT_SQUARE = 0  # in place of a board's size
 _NO_COLOUR = "Go's rows do not say which colour is to move, so the 17 planes cannot be made of them"
 
 
 def not_wanted(wanted: ReadOptions) -> Count | None:
-    """For such a file in a folder, which may well hold the same games as .sgfs."""
+    """The count for an .npz in a folder that is passed over, as it is without --read-as gomoku."""
     if wanted.read_as == Gomoku.name:
         return None
     return Count(
@@ -49,11 +51,11 @@ def read(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Event]
             f"{name} does not name its game. If it is Gomoku, give --read-as gomoku. "
             f"{_NO_COLOUR}: convert the .sgfs instead."
         )
-    if not (data := stream.read(MAX_BYTES + 1)):
+    data = stream.read(MAX_BYTES + 1)
+    if not data:
         return
     packed, visits, facts = _arrays(data, name)
     del data
-    parts = range(0, len(packed), _ROWS_AT_ONCE)
     frame = math.isqrt(visits.shape[1] - 1)
 
     def planes(rows: slice | np.ndarray) -> np.ndarray:
@@ -61,38 +63,41 @@ def read(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Event]
         bits = np.unpackbits(packed[rows], axis=2, count=frame * frame).view(np.bool_)
         return bits.reshape(-1, 3, frame, frame).swapaxes(2, 3)
 
-    measured = [_measure(planes(slice(start, start + _ROWS_AT_ONCE))) for start in parts]
-    size, lead, clash = np.concatenate(measured or [np.empty((3, 0), int)], axis=1)
+    if not len(packed):
+        return
+    starts = range(0, len(packed), _ROWS_AT_ONCE)
+    measured = [_measure(planes(slice(start, start + _ROWS_AT_ONCE))) for start in starts]
+    sizes, lead, clash = np.concatenate(measured, axis=1)
     if clash.any():
         raise DataError(
             f"{name} is damaged: {clash.sum():,} of its {len(clash):,} rows have stones of both "
             "colours on one cell, or off the board. Remove it from the source."
         )
-    if ((lead != 0) & (lead != -1)).any():
+    out_of_turn = (lead != 0) & (lead != -1)
+    if out_of_turn.any():
         raise DataError(
-            f"{name} is not Gomoku: in row {((lead != 0) & (lead != -1)).argmax() + 1} the numbers "
-            f"of stones do not fit moves in turn. {_NO_COLOUR}: convert the games' .sgfs instead."
+            f"{name} is not Gomoku: in row {out_of_turn.argmax() + 1} the numbers of stones do "
+            f"not fit moves in turn. {_NO_COLOUR}: convert the games' .sgfs instead."
         )
 
-    for side in np.unique(size).tolist():
-        rows = np.flatnonzero(size == side)
-        if not side and wanted.size:
-            yield Count("rows on boards that are not square, left out by --size", len(rows))
-        elif not side:
-            reason = "the board is not square (--size leaves such out)"
-            yield from (Reject(name, row + 1, "", reason) for row in rows.tolist())
-        elif not wanted.admits(Gomoku.describe(side)):
-            yield Count(
-                left_out(Gomoku.describe(side), wanted).what.replace("games", "rows", 1), len(rows)
-            )
-        else:
-            for part in _whole_games(rows, facts):
-                framed = visits[part, :-1].reshape(-1, frame, frame).swapaxes(1, 2)
-                stones = planes(part)[:, 1:, :side, :side].reshape(len(part), 2, -1)
-                counts = framed[:, :side, :side].reshape(len(part), -1)
-                yield from _positions(
-                    name, Gomoku.describe(side), part, stones, counts, visits[part], facts[part]
-                )
+    for size in np.unique(sizes).tolist():
+        rows = np.flatnonzero(sizes == size)
+        if size == _NOT_SQUARE:
+            if wanted.size:
+                yield Count("rows on boards that are not square, left out by --size", len(rows))
+            else:
+                reason = "the board is not square (--size leaves such out)"
+                yield from (Reject(name, row + 1, "", reason) for row in rows.tolist())
+            continue
+        game = Gomoku.describe(size)
+        if not wanted.admits(game):
+            yield Count(left_out(game, wanted, "rows").what, len(rows))
+            continue
+        for part in _whole_games(rows, facts):
+            framed = visits[part, :-1].reshape(-1, frame, frame).swapaxes(1, 2)
+            stones = planes(part)[:, 1:, :size, :size].reshape(len(part), 2, -1)
+            counts = framed[:, :size, :size].reshape(len(part), -1)
+            yield from _positions(name, game, part, stones, counts, visits[part], facts[part])
 
 
 def _arrays(data: bytes, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -106,7 +111,8 @@ def _arrays(data: bytes, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]
         if missing := [member for member in _MEMBERS if member not in found]:
             raise DataError(f"{name} does not hold KataGo's rows: it has no {missing[0]}.")
         members = [found[member] for member in _MEMBERS]
-        text.check_expansion(unpacked := sum(m.file_size for m in members), len(data), name)
+        unpacked = sum(member.file_size for member in members)
+        text.check_expansion(unpacked, len(data), name)
         if unpacked > MAX_BYTES:
             raise too_large
         if any(m.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for m in members):
@@ -114,15 +120,7 @@ def _arrays(data: bytes, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]
         packed, visits, facts = (
             np.lib.format.read_array(archive.open(member), allow_pickle=False) for member in members
         )
-        frame = math.isqrt(visits.shape[2] - 1)
-        if not (
-            len(packed) == len(visits) == len(facts)
-            and (packed.dtype, packed.ndim, visits.ndim, facts.ndim) == (np.uint8, 3, 3, 2)
-            and (visits.dtype.kind in "iuf" and facts.dtype.kind == "f")
-            and (packed.shape[1] >= 3 and facts.shape[1] >= _GAME_ID.stop)
-            and (2 <= frame <= MAX_SIZE and visits.shape[2] == frame * frame + 1)
-            and packed.shape[2] == -(-frame * frame // 8)
-        ):
+        if not _have_right_shapes(packed, visits, facts):
             raise ValueError("its arrays do not have the shapes of KataGo's")
         return packed[:, :3], visits[:, 0], facts
     except (
@@ -137,14 +135,36 @@ def _arrays(data: bytes, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]
         raise DataError(f"{name} is damaged or cut short ({error}). Fetch it again.") from error
 
 
+def _have_right_shapes(packed: np.ndarray, visits: np.ndarray, facts: np.ndarray) -> bool:
+    frame = math.isqrt(visits.shape[2] - 1)
+    return (
+        len(packed) == len(visits) == len(facts)
+        and (packed.ndim, visits.ndim, facts.ndim) == (3, 3, 2)
+        and packed.dtype == np.uint8
+        and visits.dtype.kind in "iuf"
+        and facts.dtype.kind == "f"
+        and 2 <= frame <= MAX_SIZE
+        and packed.shape[1] >= 3
+        and packed.shape[2] == math.ceil(frame * frame / 8)
+        and visits.shape[2] == frame * frame + 1
+        and facts.shape[1] >= _GAME_ID.stop
+    )
+
+
 def _measure(planes: np.ndarray) -> np.ndarray:
-    """int64 (3, n): the board's size or 0, the mover's lead in stones, and whether any clash."""
+    """int64 (3, n), from bool (n, 3, frame, frame).
+
+    The rows are the board's size, the mover's lead in stones, and whether any stone is off the
+    board or on a cell with one of the other colour.
+    """
     board, mover, opponent = planes.swapaxes(0, 1)
-    size, line = board[:, 0].sum(1), np.arange(board.shape[1])
+    size = board[:, 0].sum(1)
+    line = np.arange(board.shape[1])
     square = np.maximum.outer(line, line) < size[:, None, None]
-    clash = (mover & opponent | (mover | opponent) & ~board).any((1, 2))
+    is_square = (board == square).all((1, 2))
+    clash = ((mover & opponent) | ((mover | opponent) & ~board)).any((1, 2))
     lead = mover.sum((1, 2)) - opponent.sum((1, 2))
-    return np.stack([size * (board == square).all((1, 2)), lead, clash])
+    return np.stack([np.where(is_square, size, _NOT_SQUARE), lead, clash])
 
 
 def _game_keys(facts: np.ndarray) -> np.ndarray:
@@ -159,7 +179,25 @@ def _whole_games(rows: np.ndarray, facts: np.ndarray) -> list[np.ndarray]:
     """The rows in parts that suit memory, cut only where a game ends."""
     keys = _game_keys(facts[rows])
     starts = np.flatnonzero(keys[1:] != keys[:-1]) + 1
-    return np.split(rows, starts[np.diff(starts // _ROWS_AT_ONCE, prepend=0) > 0])
+    is_first_in_its_part = np.diff(starts // _ROWS_AT_ONCE, prepend=0) > 0
+    return np.split(rows, starts[is_first_in_its_part])
+
+
+def _stones_in_turn(stones: np.ndarray, dtype: type) -> tuple[np.ndarray, np.ndarray]:
+    """From bool (n, 2, N·N): each row's number of stones, and all rows' cells, end to end.
+
+    The order of play is unknown. The colours only have to alternate, ending with the opponent's.
+    """
+    per_side = stones.sum(2)  # (n, 2)
+    count = per_side.sum(1)
+    row, side, cell = np.nonzero(stones)
+    side_start = np.cumsum(per_side) - per_side.ravel()
+    within_side = np.arange(len(row)) - np.repeat(side_start, per_side.ravel())
+    is_white = side ^ (count[row] % 2)  # With an odd count, the mover is White.
+    row_start = np.cumsum(count) - count
+    cells: np.ndarray = np.empty(len(row), dtype)
+    cells[row_start[row] + 2 * within_side + is_white] = cell
+    return count, cells
 
 
 def _positions(
@@ -171,19 +209,26 @@ def _positions(
     visits: np.ndarray,
     facts: np.ndarray,
 ) -> Iterator[Event]:
-    """`stones` is bool (n, 2, N·N), and `counts` is the (n, N·N) `visits` that are on the board."""
-    value, weight = facts[:, _SEARCH_WIN] - facts[:, _SEARCH_LOSS], facts[:, _WEIGHT]
+    """The positions of n rows, and a reject for each bad one.
+
+    Args:
+        rows: int64 (n,): their numbers in the file.
+        stones: bool (n, 2, N·N): the mover's and the opponent's.
+        counts: (n, N·N): the visits to each of the board's cells.
+        visits: (n, frame² + 1): all visits, even those off the board, with a pass last.
+        facts: (n, 47 or more).
+    """
+    value = facts[:, _SEARCH_WIN] - facts[:, _SEARCH_LOSS]
     result = facts[:, _WIN] - facts[:, _LOSS]
+    weight = facts[:, _WEIGHT]
+    empty_cells_visited = (np.where(stones.any(1), 0, counts) > 0).sum(1)
+    all_visited = np.count_nonzero(visits, axis=1)
+    is_finite = np.isfinite(counts).all(1) & np.isfinite(result + weight)
+    is_in_range = (abs(value) <= 1.001) & (weight >= 0)
     faults = {
         "it has no visits, or some for a pass": ~counts.any(1) | (visits[:, -1] != 0),
-        "it has visits that no empty cell can have": (np.where(stones.any(1), 0, counts) > 0).sum(1)
-        != np.count_nonzero(visits, axis=1),
-        "a value in it is NaN or out of range": ~(
-            np.isfinite(counts).all(1)
-            & np.isfinite(result + weight)
-            & (abs(value) <= 1.001)
-            & (weight >= 0)
-        ),
+        "it has visits that no empty cell can have": empty_cells_visited != all_visited,
+        "a value in it is NaN or out of range": ~(is_finite & is_in_range),
     }
     good = np.ones(len(rows), np.bool_)
     for reason, wrong in faults.items():
@@ -192,14 +237,9 @@ def _positions(
     if not good.any():
         return
     rows, stones, counts, facts = rows[good], stones[good], counts[good], facts[good]
+    value, result, weight = value[good], result[good], weight[good]
 
-    weight, each = weight[good], stones.sum(2)
-    count, dtype = each.sum(1), index_dtype(game.num_cells)
-    # The order of play is unknown. The colours only have to alternate, ending with the opponent's.
-    row, side, cell = np.nonzero(stones)
-    number = np.arange(len(row)) - np.repeat(np.cumsum(each) - each.ravel(), each.ravel())
-    cells = np.empty(len(row), dtype)
-    cells[(np.cumsum(count) - count)[row] + 2 * number + (side ^ count[row] % 2)] = cell
+    count, cells = _stones_in_turn(stones, index_dtype(game.num_cells))
     was_played = facts[:, _WAS_PLAYED] != 0
     columns = {
         "count": count.astype(index_dtype(count.max())),
@@ -207,9 +247,9 @@ def _positions(
         "depth": np.zeros(len(rows), np.uint8),
         "move": counts.argmax(1).astype(index_dtype(game.num_moves)),
         "to_play": np.where(count % 2, WHITE, BLACK).astype(np.int8),
-        "outcome": (np.sign(result[good]) * was_played).astype(np.int8),
+        "outcome": np.where(was_played, np.sign(result), 0).astype(np.int8),
         "has_outcome": was_played,
-        "value": value[good].clip(-1, 1).astype(np.float32),
+        "value": value.clip(-1, 1).astype(np.float32),
         "has_value": np.array(True),
         "weight": np.array(weight[0] if (weight == weight[0]).all() else weight, np.float32),
         **{extra: np.array(unknown) for extra, unknown in game.unknown_extras.items()},

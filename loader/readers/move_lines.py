@@ -34,7 +34,7 @@ def cell_numbers(size: int) -> dict[str, int]:
 
 
 def read_gomoku(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Record | Event]:
-    """Such lines state neither the board's size, nor the rule, nor the result."""
+    """Lines of Gomoku state neither the board's size, nor the rule, nor the result."""
     game = Gomoku.describe(wanted.size or Gomoku.usual_size)
     for record in _read(stream, name, game, wanted):
         if isinstance(record, Record) and wanted.admits(game):
@@ -53,21 +53,22 @@ def read_othello(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterato
 def _read(
     stream: text.Stream, name: str, game: Game, wanted: ReadOptions
 ) -> Iterator[Record | Event]:
-    cells, headings, rules = cell_numbers(game.size), 0, rules_of(game)
-    for number, line in text.lines(stream, name):
-        line = whole = line.lower()
-        if headings < _MAX_HEADINGS and not (
-            _HOLDS_MOVES.search(line) or len(re.findall(r"[a-z]\d", line)) > 3
-        ):
-            headings += 1
+    cells, rules = cell_numbers(game.size), rules_of(game)
+    headings_left = _MAX_HEADINGS
+    for number, original in text.lines(stream, name):
+        line = original.lower()
+        if headings_left and not _has_moves(line):
+            headings_left -= 1
             yield HEADING
             continue
-        headings = _MAX_HEADINGS
-        line = _MOVE_NUMBER.sub(" ", _column_of_moves(line))
-        if wanted.admits(game) and any(map(_BOARD.match, _fields(whole))):
-            yield Reject(name, number, whole, OTHER_START)
+        headings_left = 0
+        if wanted.admits(game) and any(map(_BOARD.match, _fields(line))):
+            yield Reject(name, number, line, OTHER_START)
             continue
-        moves = _TOKEN.findall(_FINAL_SCORE.sub("", line) if game.score_column else line)
+        listed = _MOVE_NUMBER.sub(" ", _column_of_moves(line))
+        if game.score_column:
+            listed = _FINAL_SCORE.sub("", listed)
+        moves = _TOKEN.findall(listed)
         if len(moves) > MAX_MOVES:
             raise text.long_game(name, number)
         if rules.passes_are_implied:
@@ -80,19 +81,27 @@ def _read(
         yield Record(name, game, actions, source, line=number)
 
 
+def _has_moves(line: str) -> bool:
+    """False for a title or a header."""
+    return bool(_HOLDS_MOVES.search(line)) or _count_cell_names(line) > 3
+
+
+def _count_cell_names(line: str) -> int:
+    return len(re.findall(r"[a-z]\d", line))
+
+
 def _fields(line: str) -> list[str]:
     # A spreadsheet's outer quotes are gone by now, so the others cannot be trusted to pair up.
     return [field.strip(' "') for field in re.split("[,;\t]", line)]
 
 
 def _column_of_moves(line: str) -> str:
-    """The field of a table's row that holds the game. Commas may also just part its moves."""
-    fields = _fields(line)
-    listed = [field for field in fields if _ONLY_MOVES.fullmatch(field)]
+    """The field of a table's row that holds the game, or the whole line if it is no such row."""
+    fields = [field for field in _fields(line) if field]
     games = [field for field in fields if _TWO_MOVES.match(field)]
-    if not games or len(listed) == len(list(filter(None, fields))):
+    if not games or all(map(_ONLY_MOVES.fullmatch, fields)):  # Commas may just separate moves.
         return line
-    return max(games, key=lambda field: len(re.findall(r"[a-z]\d", field)))
+    return max(games, key=_count_cell_names)
 
 
 def _source(line: int, moves: list[str], action: int) -> tuple[int, str]:
@@ -100,12 +109,13 @@ def _source(line: int, moves: list[str], action: int) -> tuple[int, str]:
 
 
 def _begins(head: Head, start: re.Pattern[str]) -> bool:
-    """Whether a line, or a field of one, begins so."""
+    """Whether a line, or a field of one, begins with `start`. Divided rows never count."""
     fields = [field for line in head.lines for field in (line, *_fields(line))]
     return any(map(start.match, fields)) and not divided.has_rows(head)
 
 
 def may_be_gomoku(head: Head) -> bool:
+    """Whether --read-as gomoku would make this file readable."""
     return not (head.wanted.read_as or _has_tags(head)) and _begins(head, _TWO_MOVES)
 
 

@@ -53,13 +53,19 @@ class _Game(NamedTuple):
 def read_othello(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Record | Event]:
     cells, game = cell_numbers(8), Othello.describe(8)
     for found in _games(stream, name):
-        result = found.result
-        moves = [move for move in found.moves if move[1] not in OTHELLO_PASSES]
-        discs = [int(n) for n in result.split("-")] if re.fullmatch(r"\d\d?-\d\d?", result) else []
-        # A score that leaves out empty cells, or a bare 1-0, yields to the last board.
-        score = discs[0] - discs[1] if sum(discs) == game.num_cells else math.nan
+        moves = [(line, move) for line, move in found.moves if move not in OTHELLO_PASSES]
         actions = [cells.get(move, NOT_A_MOVE) for _, move in moves]
+        score = _disc_difference(found.result, game)
         yield _record(name, game, actions, score, found._replace(moves=moves), wanted)
+
+
+def _disc_difference(result: str, game: Game) -> float:
+    """For Black. NaN for a bare 1-0 or a score without the empty cells: the last board decides."""
+    discs = re.fullmatch(r"(\d\d?)-(\d\d?)", result)
+    if not discs:
+        return math.nan
+    black, white = int(discs[1]), int(discs[2])
+    return black - white if black + white == game.num_cells else math.nan
 
 
 def read_breakthrough(
@@ -79,63 +85,87 @@ def _record(
     starts = [tags[key] for key in _START_TAGS if len(tags.get(key, "")) >= _SHORTEST_BOARD]
     if not all(map(_USUAL_START.fullmatch, starts)) and wanted.admits(game):
         return Reject(name, found.line, starts[0], OTHER_START)
-    stated = [tags.get(side) for side in ("black", "white")]
-    stated += [tags.get(f"{side}elo") or tags.get(f"{side}rating") for side in ("black", "white")]
-    players = Players(*(value if value and value != "?" else "" for value in stated))
     source = found.moves.__getitem__
-    return Record(name, game, actions, source, score, line=found.line, players=players)
+    return Record(name, game, actions, source, score, line=found.line, players=_players(tags))
+
+
+def _players(tags: dict[str, str]) -> Players:
+    stated = [
+        tags.get("black", ""),
+        tags.get("white", ""),
+        tags.get("blackelo") or tags.get("blackrating", ""),
+        tags.get("whiteelo") or tags.get("whiterating", ""),
+    ]
+    return Players(*("" if value == "?" else value for value in stated))
 
 
 @functools.cache
 def _pawn_moves() -> dict[str, int]:
-    pairs = itertools.product(cell_numbers(8).items(), repeat=2)
-    return {a + by + b: 64 * i + j for (a, i), (b, j) in pairs for by in ("-", "x", ":", "")}
+    """Breakthrough's action for every spelling of every pair of cells."""
+    cells = cell_numbers(8)
+    return {
+        start + separator + end: len(cells) * cells[start] + cells[end]
+        for start, end in itertools.product(cells, repeat=2)
+        for separator in ("-", "x", ":", "")
+    }
 
 
 def _games(stream: text.Stream, name: str) -> Iterator[_Game]:
     """Each game with its main line. Comments and variations are left out."""
-    tags, began, closers = dict[str, str](), False, list[str]()
+    tags: dict[str, str] = {}
     moves: Moves = []
-    opened = first_line = 0
+    closers: list[str] = []  # for the brackets that are open, outermost first
+    bracket_line = 0  # on which the outermost of them opened
+    first_tag_line = 0
+    past_title = False
 
-    def unclosed() -> Moves:
-        """A bracket that never closes hides moves, so it is reported as a bad one."""
-        return [(opened, {"}": "{", ")": "("}[closers[0]])] if closers else []
-
-    def ended(last_word: str = "") -> Iterator[_Game]:
-        stated = tags.get("result", "*")
-        if listed := moves + ([] if last_word else unclosed()):
-            result = stated if stated != "*" and _RESULT.fullmatch(stated) else last_word
-            yield _Game(result, listed, dict(tags), first_line if tags else listed[0][0])
+    def end_game(final_result: str = "") -> Iterator[_Game]:
+        """Yield the game so far, if it has moves. `final_result` is that after its last move."""
+        listed = list(moves)
+        if closers and not final_result:
+            # A bracket that never closes hides moves, so it is reported as a bad move.
+            listed.append((bracket_line, "{" if closers[0] == "}" else "("))
+        if listed:
+            stated = tags.get("result", "*")
+            result = stated if stated != "*" and _RESULT.fullmatch(stated) else final_result
+            first_move_line, _ = listed[0]
+            yield _Game(result, listed, dict(tags), first_tag_line if tags else first_move_line)
         tags.clear()
         moves.clear()
 
     for number, line in text.lines(stream, name):
         while tag := _TAG.match(line):
-            key, line, began = tag[1].lower(), line[tag.end() :], True
-            if moves or closers or key in tags or key == "event":
-                yield from ended()
+            key = tag[1].lower()
+            line = line[tag.end() :]
+            past_title = True
+            if moves or closers or key in tags or key == "event":  # It is the next game's tag.
+                yield from end_game()
                 closers.clear()
-            first_line = first_line if tags else number
+            if not tags:
+                first_tag_line = number
             if len(tags) < _MOST_TAGS or key in ("result", *_START_TAGS):
                 tags[key] = tag[2].strip().strip('"').strip()
-        if began or _MOVE_NUMBER.match(line):  # What comes before is a title.
-            began, opened = True, opened if closers else number
-            for word in _WORD.findall(_outside_brackets(line, closers).lower()):
-                if word[:1] < "a" and _RESULT.fullmatch(word):
-                    yield from ended(word)
-                elif word not in _NO_MOVES and len(moves) < _MOST_MOVES:
-                    moves.append((number, word))
-    yield from ended()
+        if not (past_title or _MOVE_NUMBER.match(line)):
+            continue
+        past_title = True
+        if not closers:
+            bracket_line = number
+        for word in _WORD.findall(_outside_brackets(line, closers).lower()):
+            # Most words begin with a letter, and for those the pattern need not be tried.
+            if word[:1] < "a" and _RESULT.fullmatch(word):
+                yield from end_game(word)
+            elif word not in _NO_MOVES and len(moves) < _MOST_MOVES:
+                moves.append((number, word))
+    yield from end_game()
 
 
 def _outside_brackets(line: str, closers: list[str]) -> str:
-    """`closers` carries the brackets that are still open from one line to the next."""
+    """The line without comments and variations. `closers` is updated, for the next line."""
     kept = []
     for part in _BRACKET.split(line):
         if closers and part == closers[-1]:
             closers.pop()
-        elif part in ("{", "(") and closers[-1:] != ["}"]:
+        elif part in ("{", "(") and closers[-1:] != ["}"]:  # Nothing opens inside a comment.
             closers.append("}" if part == "{" else ")")
         elif not closers:
             kept.append(part)
@@ -144,10 +174,10 @@ def _outside_brackets(line: str, closers: list[str]) -> str:
 
 def _is_pgn_of(game: str, start: re.Pattern[str], head: Head) -> bool:
     is_pgn = any(_TAG.match(line) or line.startswith("1. ") for line in head.lines)
-    if head.wanted.read_as:  # Chess in PGN stays out, unless it is named.
-        return (
-            is_pgn and head.wanted.read_as == game and (head.named or not _CHESS.search(head.text))
-        )
+    if head.wanted.read_as:
+        # PGN that looks like chess is read only if the user named that very file.
+        is_chess = not head.named and _CHESS.search(head.text)
+        return is_pgn and head.wanted.read_as == game and not is_chess
     return is_pgn and (head.expected == game or bool(start.search(head.text)))
 
 

@@ -1,5 +1,6 @@
 """Gomocup's .psq: a header with the board's size, `x,y,milliseconds` for each move, a trailer."""
 
+import itertools
 import math
 import re
 from collections.abc import Iterator
@@ -26,50 +27,87 @@ _RESULT = re.compile(r"(?:^|/)\d+_\d+_\d+_([012])\.psq(\.gz)?$", re.IGNORECASE)
 _SCORES = {"0": 0, "1": BLACK, "2": WHITE}
 _MOST_LINES = 10_000
 
+Line = tuple[int, str]  # its number and its text
+
 
 def read(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Record | Event]:
-    lines = [line for _, line in zip(range(_MOST_LINES), text.lines(stream, name), strict=False)]
+    lines = list(itertools.islice(text.lines(stream, name), _MOST_LINES))
     if not lines:
         return
     start = next((i for i, (_, line) in enumerate(lines[:6]) if _HEADER.match(line)), 0)
-    header = _HEADER.match(lines[start][1])
+    header_line, header_text = lines[start]
+    header = _HEADER.match(header_text)
     if not header or header[1] != header[2] or not 5 <= int(header[1]) <= MAX_SIZE:
         reason = f"it is not a .psq header for a square board of 5 to {MAX_SIZE} lines"
-        yield Reject(name, *lines[start], reason)
+        yield Reject(name, header_line, header_text, reason)
         return
-    size, body = int(header[1]), lines[start + 1 :]
+    size = int(header[1])
+    body = lines[start + 1 :]
+    moves, ends_in_bad_move = _moves(body)
+    trailer = [line for _, line in body[len(moves) :]]
+
+    points = [(int(move[1]) - 1, int(move[2]) - 1) for move in moves]
+    actions = [x * size + y if 0 <= x < size and 0 <= y < size else NOT_A_MOVE for x, y in points]
+    if ends_in_bad_move:
+        actions.append(NOT_A_MOVE)
+    result = _RESULT.search(name)
+    line_per_move = _are_consecutive(body[: len(moves)])
+    yield Record(
+        name,
+        Gomoku.describe(size),
+        actions,
+        source=body.__getitem__,
+        score=_SCORES[result[1]] if result else math.nan,
+        extras={"rule": np.uint8(_rule(trailer))},
+        by_move={"opening": np.arange(len(moves)) < _imposed_moves(moves)},
+        line=body[0][0] if line_per_move else header_line,
+        line_per_move=line_per_move,
+        players=_players(trailer),
+    )
+
+
+def _moves(body: list[Line]) -> tuple[list[re.Match[str]], bool]:
+    """The moves that open the body, and whether the next line is a bad move and not the trailer."""
     found = [_MOVE.fullmatch(line.replace('"', "")) for _, line in body]
     if any(move and move[3] for move in found):  # Then a move without its time was cut short.
         found = [move if move and move[3] else None for move in found]
+    moves: list[re.Match[str]] = []
+    for move, (_, line) in zip(found, body, strict=True):
+        if not move:
+            more_moves_follow = any(found[len(moves) :])
+            return moves, more_moves_follow or bool(_CUT_MOVE.fullmatch(line))
+        moves.append(move)
+    return moves, False
 
-    count = next((i for i, move in enumerate(found) if not move), len(found))
-    points = [(int(move[1]) - 1, int(move[2]) - 1) for move in found[:count] if move]
-    actions = [x * size + y if 0 <= x < size and 0 <= y < size else NOT_A_MOVE for x, y in points]
-    rest = body[count:]
-    if any(found[count:]) or (rest and _CUT_MOVE.fullmatch(rest[0][1])):
-        actions.append(NOT_A_MOVE)
 
-    leagues = [league[1] for _, line in rest if (league := _LEAGUE.match(line.replace('"', "")))]
-    rule = rule_named(leagues[-1]) if leagues else Rule.UNKNOWN
-    result = _RESULT.search(name)
-    score = _SCORES[result[1]] if result else math.nan
-    record = Record(
-        name, Gomoku.describe(size), actions, body.__getitem__, score, {"rule": np.uint8(rule)}
-    )
-    record.line, record.players = lines[start][0], _players([line for _, line in rest])
-    if count and body[count - 1][0] - body[0][0] == count - 1:  # No blank line is in between.
-        record.line, record.line_per_move = body[0][0], True
-    # The organisers' moves take no time. Where no move takes any, none is known to be theirs.
-    timed = (bool((move[3] or "").strip("0.,")) for move in found[:count] if move)
-    imposed = next((turn for turn, took_time in enumerate(timed) if took_time), 0)
-    record.by_move["opening"] = np.arange(count) < imposed
-    yield record
+def _are_consecutive(lines: list[Line]) -> bool:
+    """Whether there are any, and no blank line was between them."""
+    return bool(lines) and lines[-1][0] - lines[0][0] == len(lines) - 1
+
+
+def _imposed_moves(moves: list[re.Match[str]]) -> int:
+    """How many of the first moves the organisers set. They are those that took no time."""
+    for turn, move in enumerate(moves):
+        milliseconds = move[3] or ""
+        if milliseconds.strip("0.,"):
+            return turn
+    return 0  # Where no move took any time, none is known to be theirs.
+
+
+def _rule(trailer: list[str]) -> Rule:
+    """That of the last league which the trailer names."""
+    for line in reversed(trailer):
+        if league := _LEAGUE.match(line.replace('"', "")):
+            return rule_named(league[1])
+    return Rule.UNKNOWN
 
 
 def _players(trailer: list[str]) -> Players:
-    """Two engines' files come first, Black's and then White's."""
+    """The trailer opens with the two engines' files, Black's and then White's."""
     names = [line.removesuffix(".zip") for line in trailer[:2] if re.search("[A-Za-z]", line)]
-    return Players(*names) if len(names) == 2 and not any(map(_LEAGUE.match, names)) else Players()
+    if len(names) != 2 or any(map(_LEAGUE.match, names)):
+        return Players()
+    return Players(*names)
 
 
 def _has_header(head: Head) -> bool:

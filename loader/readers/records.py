@@ -35,7 +35,9 @@ class ReadOptions:
     read_as: str | None = None
 
     def admits(self, game: Game) -> bool:
-        return (self.read_as or self.game) in (None, game.name) and self.size in (None, game.size)
+        """Whether records of this game, on this board, are to be kept."""
+        name = self.read_as or self.game
+        return name in (None, game.name) and self.size in (None, game.size)
 
 
 @dataclass(slots=True)
@@ -45,20 +47,21 @@ class Record:
     file: str
     game: Game
     actions: list[int] | np.ndarray  # as the game's `replay` takes them
-    source: Callable[[int], tuple[int, str]]  # an action's line and text
+    source: Callable[[int], tuple[int, str]]  # from an action's index to its line and text
     score: float = math.nan  # for Black; only its sign counts, unless the game has a score column
     extras: dict[str, np.generic] = field(default_factory=dict)  # one value for the whole game
     by_move: Arrays = field(default_factory=dict)  # extras with a value for each move
     line: int = 0  # on which it begins
-    line_per_move: bool = False
+    line_per_move: bool = False  # Its moves are on consecutive lines, from `line` on.
     players: Players = field(default_factory=Players)
     may_be_gomoku: bool = False  # though it is read as another game
 
 
-def left_out(game: Game, wanted: ReadOptions) -> Count:
+def left_out(game: Game, wanted: ReadOptions, unit: str = "games") -> Count:
+    """The summary's count for a game, or for another `unit`, that `wanted` does not admit."""
     if wanted.read_as not in (None, game.name):
-        return Count(f"games of {game} left out, since their format cannot hold {wanted.read_as}")
-    what = f"games of {game} left out by --game or --size"
+        return Count(f"{unit} of {game} left out, since their format cannot hold {wanted.read_as}")
+    what = f"{unit} of {game} left out by --game or --size"
     if wanted.game and wanted.game == rules_of(game).look_alike:
         what += f" (if they are {wanted.game.title()}, give --read-as {wanted.game})"
     return Count(what)
@@ -66,6 +69,7 @@ def left_out(game: Game, wanted: ReadOptions) -> Count:
 
 def play(items: Iterable[Record | Event], wanted: ReadOptions) -> Iterator[Event]:
     """Replay the records among `items`, and pass the events on."""
+    # Games with the same columns wait, to be made into one table.
     waiting: dict[tuple[object, ...], list[tuple[Record, Replay]]] = {}
     turns = 0
     for record in items:
@@ -102,13 +106,16 @@ def _positions(games: list[tuple[Record, Replay]]) -> ParsedGames:
     records, replays = zip(*games, strict=True)
     game = records[0].game
     table = positions_of(game, replays, np.array([record.score for record in records], float))
-    owner = table.scratch["game"]
-    sizes = np.bincount(owner)
+    record_of_row = table.scratch["game"]
+    sizes = np.bincount(record_of_row)  # An illegal move makes a game shorter than its record.
     sized = list(zip(records, sizes.tolist(), strict=True))
-    columns = {
-        name: np.array([r.extras[name] for r in records])[owner] for name in records[0].extras
-    }
+    columns = {}
+    for name in records[0].extras:
+        columns[name] = np.array([record.extras[name] for record in records])[record_of_row]
     for name in records[0].by_move:
         columns[name] = np.concatenate([record.by_move[name][:size] for record, size in sized])
-    spans = [Span(size, r.file, r.line, r.line_per_move, 0, r.players) for r, size in sized]
+    spans = [
+        Span(size, record.file, record.line, int(record.line_per_move), 0, record.players)
+        for record, size in sized
+    ]
     return ParsedGames.whole_games(game, table.keep_scratch().with_columns(**columns), sizes, spans)

@@ -4,6 +4,7 @@ import functools
 import itertools
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from loader.readers.events import Count, Diagnostic, Event, Reject
 from loader.readers.format import Format, Head
 from loader.readers.records import AS_GOMOKU, NOT_A_MOVE, PASSED, ReadOptions, Record, left_out
 from loader.readers.sgf_facts import Facts
-from loader.readers.sgf_syntax import Tree, trees
+from loader.readers.sgf_syntax import Property, Tree, trees
 
 LIKE_GOMOKU = Count("Go games that look like Gomoku")
 
@@ -29,24 +30,31 @@ _MOVES = {b"B": go.BLACK_MOVE, b"W": go.WHITE_MOVE}
 # White's chances of a win, a loss and no result, the score, and the visits.
 _KATAGO_COMMENT = re.compile(rb"([01]\.\d++) ([01]\.\d++) [01]\.\d++ -?\d++\.\d++ v=\d")
 
-Property = tuple[bytes, bytes, int]
-Steps = tuple[list[int], list[Property]]  # Go's actions, and the property behind each
+
+class _Problem(NamedTuple):
+    """Where and why the rest of a game cannot be read."""
+
+    line: int
+    text: str
+    reason: str
 
 
 def read(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Record | Event]:
     head = stream.read(256)
-    found = not head.strip()
+    found_any = False
     for tree in trees(text.Rewound(head, stream), name):
-        found = True
-        yield from _game(tree, name, wanted) if isinstance(tree, Tree) else [tree]
-    if not found:
+        found_any = True
+        if isinstance(tree, Reject):
+            yield tree
+        else:
+            yield from _read_game(tree, name, wanted)
+    if head.strip() and not found_any:
         yield Reject(name, 1, head.decode(errors="replace"), "the file holds no SGF game")
 
 
-def _game(tree: Tree, name: str, wanted: ReadOptions) -> Iterator[Record | Event]:
+def _read_game(tree: Tree, name: str, wanted: ReadOptions) -> Iterator[Record | Event]:
     facts = Facts(tree)
-    number = facts["GM"] or _NUMBERS.get(wanted.game or "", _GO_NUMBER)
-    number = _NUMBERS.get(wanted.read_as or "", number)
+    number = _game_number(facts, wanted)
     if number not in _GAMES:
         yield Count(f"SGF games passed over, being marked as neither Go nor Gomoku ({AS_GOMOKU})")
         return
@@ -70,121 +78,168 @@ def _game(tree: Tree, name: str, wanted: ReadOptions) -> Iterator[Record | Event
             else f"SGF games read as Go, since they name no game ({AS_GOMOKU})"
         )
 
-    actions, properties = _steps(tree, game.size, name)
+    actions, properties = _actions(tree, game.size, name)
     source = functools.partial(_source, tree, properties)
     record = Record(name, game, actions, source, facts.score, line=tree.line, players=facts.players)
     record.by_move = _search_values(tree)
     problem = _syntax_problem(tree)
     if problem and tree.unclosed:
         message = "the game lacks its last parenthesis, so it may be cut short"
-        yield Diagnostic(name, problem[0], message)
+        yield Diagnostic(name, problem.line, message)
         problem = None
 
+    in_turn = _moves_in_turn(actions, game)
     if number == _GO_NUMBER:
-        if actions and actions[0] // go.KIND == go.WHITE_MOVE and facts.handicap > 1:
+        if actions and actions[0] // go.ACTION_STEP == go.WHITE_MOVE and facts.handicap > 1:
             reason = "the handicap stones are not given, so every board would be wrong"
             yield Reject(name, tree.line, f"HA[{facts['HA']}]", reason)
             return
-        komi, in_turn = facts.komi, _moves_in_turn(actions, game)
+        komi = facts.komi
         record.extras = {"komi": np.float32(komi or 0), "has_komi": np.bool_(komi is not None)}
+        # In Gomoku all moves are in turn, and no cell is played twice.
         record.may_be_gomoku = not wanted.read_as and len(set(in_turn)) == len(actions) > 0
         if record.may_be_gomoku and _looks_like_gomoku(in_turn, game, facts):
             yield LIKE_GOMOKU
     else:
-        turns = len(_moves_in_turn(actions, game))
-        if actions[turns : turns + 1] == [turns % 2 * go.KIND + game.num_cells]:
+        turns = len(in_turn)
+        if turns < len(actions) and actions[turns] == _move_at(turns, game.num_cells):  # a pass
             actions = actions[:turns]
             yield PASSED
-        odd = next((t for t, a in enumerate(actions) if a >= 0 and a // go.KIND != t % 2), None)
-        if odd is not None:
+        stop = _first_out_of_turn(actions)
+        if stop is not None:
             reason = "Gomoku is read only as moves in turn, from Black on, with no set-up stones"
-            problem = (*source(odd), reason)
-        record.actions = [action % go.KIND if action >= 0 else action for action in actions[:odd]]
+            problem = _Problem(*source(stop), reason)
+        # Gomoku's actions are bare cells.
+        record.actions = [a % go.ACTION_STEP if a >= 0 else NOT_A_MOVE for a in actions[:stop]]
         record.extras = {"rule": np.uint8(facts.rule)}
     if problem:
-        yield Reject(name, problem[0], problem[1], f"{problem[2]}; the game is kept up to there")
+        reason = f"{problem.reason}; the game is kept up to there"
+        yield Reject(name, problem.line, problem.text, reason)
     yield record
 
 
-def _syntax_problem(tree: Tree) -> tuple[int, str, str] | None:
-    """Its line, its text and the reason."""
+def _game_number(facts: Facts, wanted: ReadOptions) -> str:
+    """The value of GM to go by: --read-as comes first, then the file, then --game, then Go."""
+    if wanted.read_as in _NUMBERS:
+        return _NUMBERS[wanted.read_as]
+    return facts["GM"] or _NUMBERS.get(wanted.game or "", _GO_NUMBER)
+
+
+def _syntax_problem(tree: Tree) -> _Problem | None:
     if tree.fault is None:
         return None
     rest = tree.source[tree.fault :].lstrip()
     line = tree.line_at(len(tree.source) - len(rest))
-    return line, rest[:40].decode(errors="replace"), "the SGF is malformed or cut short"
+    return _Problem(line, rest[:40].decode(errors="replace"), "the SGF is malformed or cut short")
+
+
+def _move_at(turn: int, cell: int) -> int:
+    """Go's action for playing this cell on this turn, when Black starts and the sides alternate."""
+    kind = go.WHITE_MOVE if turn % 2 else go.BLACK_MOVE
+    return kind * go.ACTION_STEP + cell
 
 
 def _moves_in_turn(actions: list[int], game: Game) -> list[int]:
     """The cells played from Black on, up to the first pass, set-up stone or move out of turn."""
-    cells = (action - turn % 2 * go.KIND for turn, action in enumerate(actions))
-    return list(itertools.takewhile(range(game.num_cells).__contains__, cells))
+    cells, area = [], game.num_cells
+    for action, first_cell in zip(actions, itertools.cycle([_move_at(0, 0), _move_at(1, 0)])):
+        if not 0 <= action - first_cell < area:
+            break
+        cells.append(action - first_cell)
+    return cells
+
+
+def _first_out_of_turn(actions: list[int]) -> int | None:
+    """The index of the first set-up stone, or move by the side whose turn it is not."""
+    for turn, action in enumerate(actions):
+        if action >= 0 and action // go.ACTION_STEP != turn % 2:
+            return turn
+    return None
 
 
 def _looks_like_gomoku(moves: list[int], game: Game, facts: Facts) -> bool:
     """It ends with its first five in a row; or it has none, on Gomoku's board with no komi."""
     five = first_five(np.array(moves), game.size)
-    return five == len(moves) - 1 or (five < 0 and game.size == 15 and not facts.komi)
+    if five >= 0:
+        return five == len(moves) - 1
+    return game.size == Gomoku.usual_size and not facts.komi
 
 
-def _steps(tree: Tree, size: int, name: str) -> Steps:
-    """Within a node, stones are set up before the move is played."""
+def _actions(tree: Tree, size: int, name: str) -> tuple[list[int], list[Property]]:
+    """The main line as Go's actions, and the property that each of them came from."""
     points = _points(size)
     actions: list[int] = []
     properties: list[Property] = []
     for node in tree.nodes:
-        for stone in node:
-            if stone[0] in _SET_UP and stone[1].strip():
-                placed = _set_up(stone[0], stone[1].strip()[:8], size)
+        for stated in node:  # Within a node, stones are set up before the move is played.
+            key, value, _ = stated
+            if key in _SET_UP and value.strip():
+                placed = _set_up(key, value.strip()[:8], size)
                 actions += placed
-                properties += [stone] * len(placed)
+                properties += [stated] * len(placed)
                 if len(actions) > MAX_MOVES:
                     raise text.long_game(name, tree.line)
-        for move in node:
-            if _is_move(move):
-                cell = points.get(move[1].strip().lower())
-                actions.append(NOT_A_MOVE if cell is None else _MOVES[move[0]] * go.KIND + cell)
-                properties.append(move)
+        for stated in node:
+            key, value, _ = stated
+            if _is_move(key, value):
+                cell = points.get(value.strip().lower())
+                actions.append(NOT_A_MOVE if cell is None else _MOVES[key] * go.ACTION_STEP + cell)
+                properties.append(stated)
     if len(actions) > MAX_MOVES:
         raise text.long_game(name, tree.line)
     return actions, properties
 
 
-def _is_move(stated: Property) -> bool:
-    return stated[0] in _MOVES and stated[1] != b"resign"  # as Little Golem ends a game
+def _is_move(key: bytes, value: bytes) -> bool:
+    return key in _MOVES and value != b"resign"  # as Little Golem ends a game
 
 
 @functools.lru_cache(maxsize=1024)
-def _set_up(name: bytes, value: bytes, size: int) -> list[int]:
-    first, _, last = value.partition(b":")  # Two corners give a rectangle.
+def _set_up(key: bytes, value: bytes, size: int) -> list[int]:
+    """The actions for a point such as AB[cd], or for a rectangle such as AB[cd:ef]."""
+    first, _, last = value.partition(b":")
     corners = [_points(size).get(corner, NOT_A_MOVE) for corner in (first, last or first)]
     if not all(0 <= corner < size * size for corner in corners):
         return [NOT_A_MOVE]
-    xs, ys = map(sorted, zip(*(divmod(corner, size) for corner in corners), strict=True))
-    cells = itertools.product(range(xs[0], xs[1] + 1), range(ys[0], ys[1] + 1))
-    return [_SET_UP[name] * go.KIND + x * size + y for x, y in cells]
+    left, right = sorted(corner // size for corner in corners)
+    top, bottom = sorted(corner % size for corner in corners)
+    cells = itertools.product(range(left, right + 1), range(top, bottom + 1))
+    return [_SET_UP[key] * go.ACTION_STEP + x * size + y for x, y in cells]
 
 
 @functools.cache
 def _points(size: int) -> dict[bytes, int]:
-    passes = {b"": size * size} | ({b"tt": size * size} if size <= 19 else {})
-    return passes | {bytes([97 + c // size, 97 + c % size]): c for c in range(size * size)}
+    """The cell for each pair of letters, and N·N for each way to write a pass."""
+    area, a = size * size, ord("a")
+    points = {bytes([a + cell // size, a + cell % size]): cell for cell in range(area)}
+    points[b""] = area
+    if size <= 19:
+        points[b"tt"] = area
+    return points
 
 
 def _search_values(tree: Tree) -> Arrays:
-    """KataGo notes with each move what its search made of the position before that move."""
+    """The columns `value` and `has_value`, if KataGo noted its search's value with the moves."""
     if b" v=" not in tree.source:
         return {}
     values = []
     for node in tree.nodes:
-        notes = (_KATAGO_COMMENT.match(value) for key, value, _ in node if key == b"C")
-        note = next(filter(None, notes), None)
-        for_white = float(note[1]) - float(note[2]) if note else np.nan
-        values += [for_white if move[0] == b"W" else -for_white for move in filter(_is_move, node)]
+        for_white = _value_for_white(node)
+        for key, value, _ in node:
+            if _is_move(key, value):
+                values.append(for_white if key == b"W" else -for_white)
     known = np.abs(values) <= 1
     if not known.any():
         return {}
     return {"value": np.where(known, values, 0).astype(np.float32), "has_value": known}
+
+
+def _value_for_white(node: list[Property]) -> float:
+    """Of the position before the node's move, or NaN."""
+    for key, value, _ in node:
+        if key == b"C" and (chances := _KATAGO_COMMENT.match(value)):
+            return float(chances[1]) - float(chances[2])
+    return np.nan
 
 
 def _source(tree: Tree, properties: list[Property], action: int) -> tuple[int, str]:

@@ -29,7 +29,7 @@ _VERDICT = re.compile(
 
 
 class Facts:
-    """The first value of each such property along the main line."""
+    """A game's facts. Each comes from the first node of the main line that states it."""
 
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
@@ -45,6 +45,7 @@ class Facts:
         return self._values.get(name, b"").decode("latin-1").strip()[:_LONGEST]
 
     def text(self, name: str) -> str:
+        """A value that may be in any character set, or ""."""
         value = self._values.get(name, b"")[:_LONGEST]
         # Tools that turn a file into UTF-8 leave its `CA` as it was.
         for charset in ("utf-8", self["CA"]):
@@ -77,22 +78,24 @@ class Facts:
         if result.isascii():
             return math.nan
         result = unicodedata.normalize("NFKC", self.text("RE")).replace("\u2044", "/")
-        winners = {
-            (WHITE if colour in "白백" else BLACK) * (1 if won else -1)
-            for colour, won in _VERDICT.findall(result)
-        }
+        winners = set()
+        for colour, has_won in _VERDICT.findall(result):
+            side = WHITE if colour in "白백" else BLACK
+            winners.add(side if has_won else -side)
         if _DRAW.search(result):
             winners.add(0)
         return winners.pop() if len(winners) == 1 else math.nan
 
     @property
     def komi(self) -> float | None:
+        """In points, or None if it is not stated or its unit is unknown."""
         if not re.fullmatch(r"[-+]?\d{1,4}([.,]\d*)?", self["KM"], re.ASCII):
             return None
-        komi, root = float(self["KM"].replace(",", ".")), self._tree.nodes[0]
+        komi = float(self["KM"].replace(",", "."))
+        root = self._tree.nodes[0]
         from_fox = any(key == b"AP" and value.startswith(_FOX) for key, value, _ in root)
         if komi == 0 and from_fox and not self.handicap:
-            return None  # It writes 0 for even games too, some of which end in half a point.
+            return None  # Fox writes 0 for even games too, some of which end in half a point.
         if known := (_IN_STONES | _IN_HUNDREDTHS).get(komi):
             return known
         if abs(komi) >= _MOST_KOMI and komi.is_integer():

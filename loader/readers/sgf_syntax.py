@@ -3,6 +3,7 @@
 It works on bytes, since the properties that we use are ASCII.
 """
 
+import itertools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -31,19 +32,24 @@ _TWO_BYTES = [
     re.compile(rb"(?:\\?+[%b][\x40-\xfe]|[^\\\]]|\\.)*+\]" % first_bytes, re.DOTALL)
     for first_bytes in (rb"\x81-\xfe", rb"\x81-\x9f\xe0-\xfc")  # GBK and Big5; Shift-JIS
 ]
-# With a further value, a property, or a tree's end that no bracket follows before the next tree.
+# What may follow a value: another value, a property, or the end of a game. That end counts only if
+# no bracket comes between it and the next game.
 _GOES_ON = re.compile(
     rb"\s*+\[|[\s;(]*+(?:[A-Z][A-Za-z]*+\s*+\[|\)[^\[\]]*?(?:\(\s*+;|\Z)|[A-Za-z]*+\s*+\Z)"
 )
 _NEAR, _FAR = 1 << 8, 1 << 12  # A wrong reading may never end, so look close by first.
 _LONGEST_READING = 1 << 20  # of two-byte text, which a pattern takes slowly, byte by byte
 
+Property = tuple[bytes, bytes, int]  # its name, its value, and the value's offset in the game
+
 
 class Tree(NamedTuple):
+    """One game: its bytes, and the nodes of its main line."""
+
     source: bytes
     line: int  # of the source's first byte
-    nodes: list[list[tuple[bytes, bytes, int]]]  # each property's name, value and offset
-    fault: int | None  # where the game stopped being SGF
+    nodes: list[list[Property]]
+    fault: int | None  # the offset at which the game stopped being SGF
     unclosed: bool  # whether all that is wrong there is that it lacks its last parenthesis
 
     def line_at(self, offset: int) -> int:
@@ -51,26 +57,30 @@ class Tree(NamedTuple):
 
 
 class _Parsed(NamedTuple):
-    nodes: list[list[tuple[bytes, bytes, int]]]
+    nodes: list[list[Property]]
     fault: int | None
-    end: int
+    end: int  # in the data, just after the game
     ran_out: bool = False  # of data
     unclosed: bool = False
     too_large: bool = False
 
 
 def trees(stream: text.Stream, name: str) -> Iterator[Tree | Reject]:
-    """Text between games is passed over, as the specification asks, unless it holds moves."""
-    chunks, data, at, line, reported = text.utf8(stream), b"", 0, 1, False
+    """Each game in turn. Text between games is passed over, unless it holds moves."""
+    chunks = text.utf8(stream)
+    data = b""  # what has been read, and not yet dropped
+    at = 0  # in `data`, how far it has been parsed
+    line = 1
+    reported = False  # that something is wrong since the last sound game
     while True:
         start = _START.search(data, at)
         stray = _MOVE.search(data, at, start.start() if start else len(data))
         if stray and not reported:
             reason = "moves stand outside any game, so a parenthesis or a bracket is misplaced"
-            yield Reject(
-                name, line + data.count(b"\n", at, stray.start()), stray[0].decode(), reason
-            )
+            stray_line = line + data.count(b"\n", at, stray.start())
+            yield Reject(name, stray_line, stray[0].decode(), reason)
             reported = True
+        # With no game in sight, the last bytes are kept, since one may begin in them.
         begin = start.start() if start else max(at, len(data) - 64)
         line += data.count(b"\n", at, begin)
         parsed = _parse(data, begin) if start else None
@@ -83,29 +93,40 @@ def trees(stream: text.Stream, name: str) -> Iterator[Tree | Reject]:
         if not parsed or parsed.ran_out:  # The game may go on in what has not been read.
             # Multiplying what is held keeps the repeated parsing of a large game linear.
             held = len(data) - begin
-            wanted = range(1 + min(3 * held, MAX_GAME - held) // text.PIECE)
-            if more := b"".join(chunk for _, chunk in zip(wanted, chunks, strict=False)):
-                data, at = data[begin:] + more, 0
+            count = 1 + min(3 * held, MAX_GAME - held) // text.PIECE
+            if more := b"".join(itertools.islice(chunks, max(count, 0))):
+                data = data[begin:] + more
+                at = 0
                 continue
             if not parsed:
                 return
         at = parsed.end
         yield Tree(data[begin:at], line, parsed.nodes, parsed.fault, parsed.unclosed)
-        line, reported = line + data.count(b"\n", begin, at), parsed.fault is not None
+        line += data.count(b"\n", begin, at)
+        reported = parsed.fault is not None
 
 
 def _parse(data: bytes, begin: int) -> _Parsed:
-    nodes: list[list[tuple[bytes, bytes, int]]] = []
-    at, depth, on_main_line, name, fault = begin, 0, True, b"", None
-    branch = before_branch = branch_nodes = 0  # of the latest parenthesis
+    """Parse the game that opens at `begin`. Offsets in its nodes and `fault` count from there."""
+    nodes: list[list[Property]] = []
+    at = begin
+    depth = 0  # of parentheses
+    on_main_line = True
+    name = b""  # of the latest property
+    fault = None
+    # Of the latest opening parenthesis: its offset, the main line's nodes before it, nodes since.
+    branch = before_branch = branch_nodes = 0
     for _ in range(MAX_TOKENS):
         match = _TOKEN.match(data, at)
-        end = match and (_value_end(data, match.end()) if match.lastindex == 2 else match.end())
+        end = match.end() if match else None
+        if match and match.lastindex == 2:  # A property, whose value is not UTF-8.
+            end = _value_end(data, match.end())
         if not (match and end):
             junk = None if _UNFINISHED.match(data, at) else _JUNK.match(data, at)
             unclosed = fault is None and not junk and not data[at:].strip()
             if fault is None and (on_main_line or not junk):
-                fault, on_main_line = at - begin, False
+                fault = at - begin
+                on_main_line = False
             if not junk:
                 return _Parsed(nodes, fault, len(data), ran_out=True, unclosed=unclosed)
             at = junk.end()  # On to the game's end, so that its variations do not pass for games.
@@ -115,28 +136,35 @@ def _parse(data: bytes, begin: int) -> _Parsed:
             # That was no variation but the next game: this one lacks its closing parenthesis.
             where = branch - begin if fault is None else fault
             return _Parsed(nodes[:before_branch], where, branch, unclosed=fault is None)
-        branch_nodes += mark == b";"
         if mark == b"(":
-            depth, branch, before_branch, branch_nodes = depth + 1, match.start(1), len(nodes), 0
+            depth += 1
+            branch = match.start(1)
+            before_branch = len(nodes)
+            branch_nodes = 0
         elif mark == b")":
-            depth, on_main_line = depth - 1, False  # The main line takes every first branch.
+            depth -= 1
+            on_main_line = False  # The main line takes every first branch.
             if depth == 0:
                 return _Parsed(nodes, fault, match.end())
-        elif on_main_line and mark:
-            nodes.append([])
-            name = b""
+        elif mark == b";":
+            branch_nodes += 1
+            if on_main_line:
+                nodes.append([])
+                name = b""
         elif on_main_line:
             # Old files write AddBlack for AB. A value with no name adds to the last property.
             name = label.translate(None, b"abcdefghijklmnopqrstuvwxyz") or label.upper() or name
-            value = data[match.end() : end - 1] if value is None else value
-            nodes = nodes or [[]]
+            if value is None:
+                value = data[match.end() : end - 1]
+            if not nodes:  # The first semicolon was left out.
+                nodes.append([])
             nodes[-1].append((name, value, end - 1 - len(value) - begin))
         at = end
     return _Parsed(nodes, fault, at, too_large=True)
 
 
 def _value_end(data: bytes, start: int) -> int | None:
-    """Just after the closing bracket of a value that is not UTF-8.
+    """The offset just after the closing bracket of a value that is not UTF-8, if it has one.
 
     In Shift-JIS, GBK and Big5 a character's second byte may be a backslash or a bracket. `CA` is
     often absent or wrong, and names get cut mid-character, so each value is judged by its own

@@ -32,12 +32,15 @@ class Rewound:
         self._head, self._rest = head, rest
 
     def read(self, size: int, /) -> bytes:
-        data, self._head = self._head[:size], self._head[size:]
-        return data + self._rest.read(size - len(data)) if len(data) < size else data
+        data = self._head[:size]
+        self._head = self._head[size:]
+        if len(data) < size:
+            data += self._rest.read(size - len(data))
+        return data
 
 
 class LongLineError(Exception):
-    """Raised where the line's number is not known; see `long_line`."""
+    """A line is too long. The caller, who knows the line's number, raises `long_line`."""
 
 
 def long_line(name: str, line: int) -> DataError:
@@ -63,7 +66,7 @@ def check_expansion(unpacked: int, packed: int, name: object) -> None:
 
 
 def failed_download(head: bytes) -> str | None:
-    """Name the two things that a failed download leaves in place of data."""
+    """What these first bytes are, if they are what a failed download leaves in place of data."""
     if head.startswith(_LFS_POINTER):
         return "a Git LFS pointer, not the data; run `git lfs pull`"
     if _HTML.match(head):
@@ -78,10 +81,10 @@ def refuse_failed_download(head: bytes, name: str) -> None:
 
 def pieces(stream: Stream, name: str) -> Iterator[bytes]:
     """Yield whole lines. Only the file's last line can lack its newline, and comes alone."""
-    rest, first = b"", True
-    for data in utf8(stream):
-        if first:
-            data, first = data.removeprefix(codecs.BOM_UTF8), False
+    rest = b""
+    for number, data in enumerate(utf8(stream)):
+        if number == 0:
+            data = data.removeprefix(codecs.BOM_UTF8)
             refuse_failed_download(data, name)
         data = rest + data
         if b"\r" in data:

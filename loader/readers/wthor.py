@@ -18,13 +18,13 @@ _HEADER = struct.Struct("<4xI4xB3x")  # the number of games, and the board's siz
 _GAME = np.dtype([("names", "<u2", 3), ("score", "u1"), ("best", "u1"), ("moves", "u1", 60)])
 _GAMES_AT_ONCE = 4096
 
-# A move is 10 × number + letter, both from 1.
+# From a move's byte to its cell. The byte is 10 × number + letter, both counted from 1.
 _ACTIONS = np.full(256, NOT_A_MOVE)
-_ACTIONS[np.add.outer(np.arange(1, 9), np.arange(10, 90, 10)).ravel()] = np.arange(64)
+_ACTIONS[[10 * number + letter for letter in range(1, 9) for number in range(1, 9)]] = range(64)
 
 
 def _has_header(head: Head) -> bool:
-    """It starts with the century, year, month and day of its making."""
+    """A header starts with the century, year, month and day on which the file was made."""
     data = head.data
     dated = len(data) >= _HEADER.size and data[0] in (19, 20) and 1 <= data[2] <= 12
     return dated and data[12] in (0, 8)
@@ -32,15 +32,20 @@ def _has_header(head: Head) -> bool:
 
 def read(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Record | Event]:
     """A bad move's "line" is the number of its game."""
-    header, game = stream.read(_HEADER.size), Othello.describe(8)
+    header = stream.read(_HEADER.size)
     if not header:
         return
     if len(header) < _HEADER.size or _HEADER.unpack(header)[1] not in (0, 8):
         raise DataError(f"{name} is not a WTHOR file of 8×8 games. Remove it from the source.")
-    stated, count = _HEADER.unpack(header)[0], 0
-    while (data := stream.read(_GAMES_AT_ONCE * _GAME.itemsize)) and not len(data) % _GAME.itemsize:
+    stated, _ = _HEADER.unpack(header)
+    game = Othello.describe(8)
+    count = 0
+    while data := stream.read(_GAMES_AT_ONCE * _GAME.itemsize):
+        if len(data) % _GAME.itemsize:
+            break
         games = np.frombuffer(data, _GAME)
-        lengths = ((games["moves"] > 0) * np.arange(1, 61)).max(axis=1).tolist()
+        # Zeros pad a game, so its length is the place of the last byte that is not zero.
+        lengths = np.where(games["moves"] > 0, np.arange(1, 61), 0).max(axis=1).tolist()
         rows = zip(games["moves"], lengths, games["score"].tolist(), strict=True)
         for moves, length, discs in rows:
             count += 1

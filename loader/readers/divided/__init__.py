@@ -48,7 +48,9 @@ def is_sibling(name: str) -> bool:
 
 
 def read(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Event]:
-    """A later row can cast doubt on an earlier one's order, so positions wait for the end."""
+    """Read one file. Its positions come only at its end, since a later row can show that the
+    history of earlier ones is unknown.
+    """
     if not wanted.admits(GAME):
         yield left_out(GAME, wanted)
         return
@@ -68,17 +70,18 @@ def read(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Event]
             raise text.long_line(name, file.tree[parse.LINES] + 1) from None
         yield from file.finish()
 
-        def settled() -> Iterator[tuple[int, Positions]]:
+        def final_parts() -> Iterator[tuple[int, Positions]]:
+            """Each part, with the number of positions before it."""
             first = 0
             for part in itertools.chain(map(spool.get, spooled), parts):
                 if len(part):
-                    yield first, file.settle(part, first)
+                    yield first, file.drop_doubtful_history(part, first)
                 first += len(part)
 
         digest = np.zeros((1, 2), np.uint64)
-        for first, part in settled():
+        for first, part in final_parts():
             digest += game_digests(GAME, part, np.array([len(part)]), first)
-        for first, part in settled():
+        for first, part in final_parts():
             spans = [Span(size, name, line, 1) for line, size in runs_of(part.scratch["line"])]
             sizes = np.array([len(part)])
             yield ParsedGames(GAME, part.keep_scratch(), sizes, digest, Origins.of(spans), first)
@@ -89,17 +92,18 @@ def read_small(files: Sequence[tuple[bytes, str]]) -> Iterator[Event]:
     data = np.frombuffer(b"".join([content for content, _ in files]), np.uint8)
     ends = np.cumsum([len(content) for content, _ in files])
     openings = np.frombuffer(b"".join([_opening(name) for _, name in files]), np.uint8)
-    *columns, sizes = parse.parse_plain_files(data, ends, openings)
+    count, depth, move, cells, sizes = parse.parse_plain_files(data, ends, openings)
     if sizes.any():
         sized = zip(files, sizes.tolist(), strict=True)
         spans = [Span(size, name, 1, 1) for (_, name), size in sized if size]
-        yield ParsedGames.whole_games(GAME, _table(*columns), sizes, spans)
-    for file in np.flatnonzero(sizes == 0).tolist():
-        yield from read(io.BytesIO(files[file][0]), files[file][1], ReadOptions())
+        yield ParsedGames.whole_games(GAME, _table(count, depth, move, cells), sizes, spans)
+    for number in np.flatnonzero(sizes == 0).tolist():  # These need tidying or a report.
+        content, name = files[number]
+        yield from read(io.BytesIO(content), name, ReadOptions())
 
 
 def _opening(name: str) -> bytes:
-    """The moves that a file's name spells out, as `parse` takes them."""
+    """The moves that a file's name spells out, as a line such as b"h8_i9:" for the kernel."""
     match = _OPENING.match(name, name.rfind("/") + 1)
     return f"{match[1]}:\n".encode() if match and SIBLING_ENDING not in name else _NO_OPENING
 
@@ -139,12 +143,13 @@ class _File:
         return part, events
 
     def finish(self) -> Iterator[Event]:
+        """What can be reported only once the whole file is read."""
         trusted, kept = self.tree[parse.TRUSTED], self.tree[parse.KEPT]
         if self.headings and (not kept or (self.is_named and trusted < 0)):
             # The first row is absent, so what passed for a title may be what is left of it.
             yield from self.headings
         else:
-            yield from [HEADING] * len(self.headings)
+            yield from (HEADING for _ in self.headings)
         if self.is_named and trusted < 0:
             yield Diagnostic(
                 self.name, 1, "the first row does not match the file's name, so history is unknown"
@@ -154,29 +159,35 @@ class _File:
             message = f"the row does not follow from those above, so {lost} history is unknown"
             yield Diagnostic(self.name, int(self.tree[parse.BREAK_LINE]), message)
 
-    def settle(self, part: Positions, first: int) -> Positions:
-        """Forget the order of those positions that the whole file put in doubt."""
+    def drop_doubtful_history(self, part: Positions, first: int) -> Positions:
+        """Set `depth` to 0 where a missing row may have given a position the wrong history."""
         if self.tree[parse.BREAKS]:
             start, stop = self.tree[[parse.DOUBT_START, parse.DOUBT_STOP]] - first
             part.columns["depth"][max(start, 0) : max(stop, 0)] = 0
         return part
 
     def _parse(self, piece: bytes) -> tuple[Positions, np.ndarray]:
-        data, before = np.frombuffer(piece, np.uint8), self.tree[parse.LINES]
-        *columns, faults = parse.parse(data, self.opening, self.tree)
+        """The positions, with their lines in the file, and the piece's lines that were refused."""
+        data = np.frombuffer(piece, np.uint8)
+        lines_before = self.tree[parse.LINES]
+        count, depth, move, cells, faults = parse.parse(data, self.opening, self.tree)
         is_row = np.diff(np.flatnonzero(data == ord("\n")), prepend=-1) > 1
         is_row[faults] = False
-        return _table(*columns).with_scratch(line=before + 1 + np.flatnonzero(is_row)), faults
+        lines = lines_before + 1 + np.flatnonzero(is_row)
+        return _table(count, depth, move, cells).with_scratch(line=lines), faults
 
     def _tidy(self, piece: bytes, faults: list[int]) -> tuple[bytes, list[Reject]]:
         """Respell the lines that the kernel refused, and report those that are really bad."""
-        lines, previous, rejects = piece.split(b"\n"), -1, []
+        lines = piece.split(b"\n")
+        rejects = []
+        previous = -1  # the last fault
         for fault in faults:
             number = int(self.tree[parse.LINES]) + fault + 1
             if len(lines[fault]) > text.MAX_LINE:
                 raise text.long_line(self.name, number)
             self.rows_began = self.rows_began or any(lines[previous + 1 : fault])
-            line, previous = lines[fault].decode(errors="replace"), fault
+            previous = fault
+            line = lines[fault].decode(errors="replace")
             spelling, reason = rows.tidy(line)
             if reason and self._is_heading(line):
                 self.headings.append(Reject(self.name, number, line, reason))
@@ -200,6 +211,7 @@ def _is_named_rows(head: Head) -> bool:
 
 
 def has_rows(head: Head) -> bool:
+    """Whether any line looks like a row: a board of numbers, or moves and then a label."""
     return any(
         len(_BOARD_NUMBER.findall(line)) > parse.SIZE // 2 or _ROW_OF_MOVES.match(line.strip(' "'))
         for line in head.text.splitlines()

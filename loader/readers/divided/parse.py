@@ -1,10 +1,13 @@
 """The kernel that checks rows and recovers their order of play.
 
 It takes only the plain spelling of a row, `r0,…,r14:j11` or `h8_i9:j7`, and lists every other
-line for `rows` to tidy or explain. docs/input.md gives the reasons behind the rules of the tree.
+line, for rows.py to tidy or explain.
 
-A row with 2k stones is on *level* k. The tree keeps the path from the first row to the latest:
-a board and a depth for each level, and one list of moves, of which each level owns a prefix.
+A file is a depth-first dump of a tree. Its name spells out the moves up to its first row, and every
+other row is its parent plus a black stone and a white one. A row's *level* is its distance from the
+first row. The array `tree` keeps the path from the first row to the latest: a board and a number of
+known moves for each level, and one list of moves, of which each level owns a prefix. So a row's
+order of play is its parent's, and then the two new stones.
 """
 
 import numpy as np
@@ -31,7 +34,7 @@ _NEWLINE, _COMMA, _COLON, _UNDERSCORE, _ZERO, _LETTER_A = b"\n,:_0a"
     BREAK_LINE,  # the line of the first
     DOUBT_START,  # the positions whose order cannot be trusted after all
     DOUBT_STOP,
-    _MOVES,
+    _MOVES,  # From here on: the path's moves, then each level's known moves, then its board.
 ) = range(12)
 _LEVELS = CELLS // 2 + 1
 _DEPTHS = _MOVES + CELLS
@@ -56,7 +59,8 @@ def parse(
     Returns uint8 count, depth and move (n,), their cells, and the int64 numbers, from 0, of the
     lines that gave no position and are not blank.
     """
-    count, depth, move, cells = out = _room(len(text))
+    out = _empty_columns(len(text))
+    count, depth, move, cells = out
     rows, used, faults = _parse_into(text, opening, tree, out)
     return count[:rows].copy(), depth[:rows].copy(), move[:rows].copy(), cells[:used].copy(), faults
 
@@ -70,7 +74,7 @@ def parse_plain_files(
     Returns count, depth, move and cells, and the int64 size of each file. A file with a blank
     line, or anything to tidy or report, is left out, with size 0.
     """
-    count, depth, move, cells = _room(len(text))
+    count, depth, move, cells = _empty_columns(len(text))
     sizes, tree = np.zeros(len(ends), np.int64), np.empty(_TREE_SIZE, np.int64)
     start = name = rows = used = 0
     for file, end in enumerate(ends):
@@ -83,16 +87,22 @@ def parse_plain_files(
                 (count[rows:], depth[rows:], move[rows:], cells[used:]),
             )
             if made == tree[LINES] and tree[TRUSTED] > 0 and not tree[BREAKS]:
-                sizes[file], rows, used = made, rows + made, used + stones
+                sizes[file] = made
+                rows += made
+                used += stones
         while openings[name] != _NEWLINE:
             name += 1
-        start, name = end, name + 1
+        name += 1
+        start = end
     return count[:rows].copy(), depth[:rows].copy(), move[:rows].copy(), cells[:used].copy(), sizes
 
 
 @kernel
-def _room(size: int) -> Columns:
-    """The shortest row is ":h8" and a newline, and no row has two stones for each of its bytes."""
+def _empty_columns(size: int) -> Columns:
+    """Room for all that `size` bytes of text can hold.
+
+    The shortest row is ":h8" and a newline, and no row has two stones for each of its bytes.
+    """
     count = np.empty(size // 4 + 1, np.uint8)
     return count, np.empty_like(count), np.empty_like(count), np.empty(2 * size + CELLS, np.uint8)
 
@@ -131,7 +141,9 @@ def _parse_into(
             if stones >= 0:
                 at, label = _read_cell(text, at)
             if label >= 0 and text[at] == _NEWLINE and _is_empty(board, label):
-                count[rows], depth[rows], move[rows] = stones, max(known, 0), label
+                count[rows] = stones
+                depth[rows] = max(known, 0)
+                move[rows] = label
                 rows += 1
                 used += stones
                 tree[KEPT] += 1
@@ -154,9 +166,10 @@ def _eight_digits(text: np.ndarray, at: int) -> int:
     word = uint64(0)
     for i in range(8):
         word |= uint64(text[uint64(at) + uint64(i)]) << uint64(8 * i)
-    word ^= uint64(0x3030303030303030)
+    word ^= uint64(0x3030303030303030)  # Each digit's byte becomes its value, and others exceed 9.
     if (word | (word + uint64(0x0606060606060606))) & uint64(0xF0F0F0F0F0F0F0F0):
         return -1
+    # Neighbours merge: into numbers of two digits, then of four, then of eight.
     word = (word * uint64(10) + (word >> uint64(8))) & uint64(0x00FF00FF00FF00FF)
     word = (word * uint64(100) + (word >> uint64(16))) & uint64(0x0000FFFF0000FFFF)
     return int((word * uint64(10000) + (word >> uint64(32))) & uint64(0xFFFFFFFF))
@@ -179,7 +192,7 @@ def _read_board(text: np.ndarray, at: int, board: np.ndarray) -> tuple[int, int]
         if text[uint64(at)] != (_COMMA if y < SIZE - 1 else _COLON):
             return at, -1
         at += 1
-        if (value | value >> 1) & _LOW_BITS != _LOW_BITS:
+        if (value | value >> 1) & _LOW_BITS != _LOW_BITS:  # Some cell is 00.
             return at, -1
         board[y] = value & EMPTY_LINE
         black += count_bits(~value & _LOW_BITS << 1)
@@ -190,7 +203,7 @@ def _read_board(text: np.ndarray, at: int, board: np.ndarray) -> tuple[int, int]
 @inlined
 def _read_cell(text: np.ndarray, at: int) -> tuple[int, int]:
     """Read a move such as j11. Returns the new offset, and the cell or −1."""
-    letter = (np.int64(text[at]) | 0x20) - _LETTER_A
+    letter = (np.int64(text[at]) | 0x20) - _LETTER_A  # 0x20 makes it lower case.
     if not (0 <= letter < SIZE and _ZERO < text[at + 1] < _COLON):
         return at, -1
     number = np.int64(text[at + 1]) - _ZERO
@@ -253,7 +266,8 @@ def _start_tree(tree: np.ndarray, opening: np.ndarray, board: np.ndarray, stones
         tree[_BOARDS + y] = board[y]
     for i in range(stones):
         tree[_MOVES + i] = moves[i]
-    tree[TRUSTED], tree[_DEPTHS] = 1, stones
+    tree[TRUSTED] = 1
+    tree[_DEPTHS] = stones
 
 
 @inlined
@@ -261,8 +275,9 @@ def _link(tree: np.ndarray, board: np.ndarray, stones: int, line: int) -> int:
     """Put a row on the path. Returns how many of its last moves are known, or −1 off the path."""
     if tree[TRUSTED] < 0:
         return -1
-    level = (stones - tree[_DEPTHS]) // 2  # From here on, counted from the first row.
+    level = (stones - tree[_DEPTHS]) // 2
     parent = _BOARDS + max(level - 1, 0) * SIZE
+    # Not zero if the path has no row one level up, or if that row has a stone which this lacks.
     strays = 0 if 0 <= level <= tree[_TOP] + 1 else 1
     for y in range(SIZE):
         strays |= board[y] & ~tree[uint64(parent + y)]
@@ -284,21 +299,24 @@ def _link(tree: np.ndarray, board: np.ndarray, stones: int, line: int) -> int:
     if level <= 1:
         if tree[_BROKEN] and tree[BREAKS] == 1:
             tree[DOUBT_STOP] = tree[KEPT]
-        tree[_BRANCH], tree[_BROKEN] = tree[KEPT], 0
-    tree[_TOP], tree[_LOST] = level, 0
+        tree[_BRANCH] = tree[KEPT]
+        tree[_BROKEN] = 0
+    tree[_TOP] = level
+    tree[_LOST] = 0
     return tree[_DEPTHS + level]
 
 
 @kernel
 def _note_break(tree: np.ndarray, line: int) -> None:
-    """A row has no parent, so one is missing, and its children may sit under the wrong row."""
+    """Record that a row has no parent. Some row is missing, so its branch's history is in doubt."""
     tree[_TOP] = 0
     if tree[_BROKEN]:
         return
     tree[_BROKEN] = 1
     tree[BREAKS] += 1
     if tree[BREAKS] == 1:
-        tree[BREAK_LINE], tree[DOUBT_START] = tree[LINES] + line + 1, tree[_BRANCH]
-    else:  # This is no tree with a hole; it may be shuffled, and link up only by chance.
+        tree[BREAK_LINE] = tree[LINES] + line + 1
+        tree[DOUBT_START] = tree[_BRANCH]
+    else:  # With two such branches, the file may be shuffled, and its rows fit only by chance.
         tree[DOUBT_START] = 0
     tree[DOUBT_STOP] = _TO_THE_END

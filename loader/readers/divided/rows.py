@@ -52,14 +52,21 @@ def plain_board(line: str) -> str:
     """The board or the moves of a line, respelt but not checked, without any label."""
     fields = _fields(line)
     board = _split_label(fields)[0] if fields else []
-    return ",".join(re.sub(r"\D", "", f) if _GROUPED.fullmatch(f) else f for f in board)
+    return ",".join(map(_ungrouped, board))
+
+
+def _ungrouped(field: str) -> str:
+    """A number without its thousands separators. Any other text stays as it is."""
+    return re.sub(r"\D", "", field) if _GROUPED.fullmatch(field) else field
 
 
 def _fields(line: str) -> list[str]:
     """Undo what a spreadsheet does: quotes, other separators, padding and empty columns."""
     line = line.replace("\0", "\ufffd")
-    separator = max(";\t", key=line.strip(_PADDING).count)
-    if line.strip(_PADDING).count(separator) < SIZE - 1 or line.count(f",{separator}") >= SIZE - 1:
+    bare = line.strip(_PADDING)
+    separator = max(";\t", key=bare.count)
+    # A semicolon or a tab separates the fields only if it is between all, and not after commas.
+    if bare.count(separator) < SIZE - 1 or line.count(f",{separator}") >= SIZE - 1:
         separator = ","
     cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
     cells = [cell.strip(_PADDING) for cell in cells]
@@ -73,9 +80,11 @@ def _fields(line: str) -> list[str]:
 
 
 def _split_label(fields: list[str]) -> tuple[list[str], str | None]:
-    last, *label = re.split("[:;\t]", fields[-1], maxsplit=1)
-    if label:
-        return [*fields[:-1], last.strip(_PADDING)], label[0].strip(":" + _PADDING)
+    """The fields of the board, and the label if there is one."""
+    halves = re.split("[:;\t]", fields[-1], maxsplit=1)
+    if len(halves) == 2:
+        last_field, label = halves
+        return [*fields[:-1], last_field.strip(_PADDING)], label.strip(":" + _PADDING)
     if len(fields) == SIZE + 1 or (len(fields) == 2 and "_" in fields[0]):
         return fields[:-1], fields[-1]  # The colon was taken for a separator too.
     return fields, None
@@ -93,6 +102,7 @@ def _cell(name: str) -> int:
 
 
 def _moves(text: str) -> tuple[set[int], str]:
+    """The occupied cells and the plain spelling of a board that is given as moves."""
     moves = [_cell(name) for name in text.split("_")] if text else []
     if len(set(moves)) < len(moves):
         twice = next(move for i, move in enumerate(moves) if move in moves[:i])
@@ -102,6 +112,7 @@ def _moves(text: str) -> tuple[set[int], str]:
 
 
 def _lines(fields: list[str]) -> tuple[set[int], str]:
+    """The occupied cells and the plain spelling of a board that is given as 15 numbers."""
     lines = board_lines(fields)
     black, white = stones_of(lines)
     _check_turn(len(black), len(white))
@@ -114,8 +125,7 @@ def board_lines(fields: list[str]) -> list[int]:
         raise UsageError(f"the board must have {SIZE} fields, not {len(fields)}")
     lines = []
     for number, field in enumerate(fields, 1):
-        digits = re.sub(r"\D", "", field) if _GROUPED.fullmatch(field) else field
-        if match := _INTEGER.fullmatch(digits):
+        if match := _INTEGER.fullmatch(_ungrouped(field)):
             lines.append(int(match[1]) & EMPTY_LINE)
         elif match := _UNROUNDED.fullmatch(field):
             lines.append(int(match[1] + match[2]) & EMPTY_LINE)
@@ -132,7 +142,9 @@ def stones_of(lines: list[int]) -> tuple[list[int], list[int]]:
     """Black's cells and White's, each in order of number, then letter."""
     stones: tuple[list[int], list[int]] = ([], [])
     for y, line in enumerate(lines):
-        for x in range(SIZE if line != EMPTY_LINE else 0):
+        if line == EMPTY_LINE:
+            continue
+        for x in range(SIZE):
             code = line >> 2 * x & 3
             if code == 0:
                 raise UsageError(f"cell {cell_name(x * SIZE + y)} is 00: no stone, yet not empty")
