@@ -2,6 +2,7 @@
 
 import bz2
 import contextlib
+import errno
 import functools
 import gzip
 import lzma
@@ -25,6 +26,7 @@ _UNPACKERS: dict[str, Callable[[Any], Any]] = {
 }
 COMPRESSED_ENDINGS = tuple(_UNPACKERS)
 _ZIP_HEADER = struct.Struct("<4s22xHH")
+_ENCRYPTED = 1  # among a zip member's flags
 _DAMAGE = (
     EOFError,
     gzip.BadGzipFile,
@@ -52,18 +54,19 @@ def translate_errors(name: object) -> Iterator[None]:
     try:
         yield
     except (*_DAMAGE, OSError) as error:
-        if isinstance(error, OSError) and error.errno not in (None, 22):
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
             raise StorageError(f"{name}: cannot read it ({error.strerror}).") from error
         raise DataError(f"{name} is damaged or cut short ({error}). Fetch it again.") from error
 
 
 def zip_members(file: WritablePath, size: int, passed_over: Counter[str]) -> list[zipfile.ZipInfo]:
+    """The members that are to be read, in the order of their paths."""
     with file.open_source(size) as stream, translate_errors(file):
         refuse_failed_download(stream.read(256), str(file))
         members = zipfile.ZipFile(stream).infolist()
     files = [(_zip_path(member), member) for member in members if not member.is_dir()]
     members = list(select(lambda: files, passed_over, in_archive=True))
-    if any(member.flag_bits & 1 for member in members):
+    if any(member.flag_bits & _ENCRYPTED for member in members):
         raise DataError(f"{file} is encrypted. Unpack it, and convert the folder.")
     # A member never yields more than it declares, so the limit can be checked before reading.
     check_expansion(sum(member.file_size for member in members), size, file)
@@ -76,10 +79,10 @@ def zip_member(stream: BinaryIO, member: zipfile.ZipInfo, name: str) -> tuple[St
     if not 0 <= member.header_offset < 2**62:
         raise zipfile.BadZipFile("bytes are missing before the directory")
     stream.seek(member.header_offset)
-    signature, *lengths = _ZIP_HEADER.unpack(stream.read(_ZIP_HEADER.size))
+    signature, name_length, extra_length = _ZIP_HEADER.unpack(stream.read(_ZIP_HEADER.size))
     if signature != b"PK\3\4":
         raise zipfile.BadZipFile("a member is not where the directory says")
-    stream.read(sum(lengths))
+    stream.read(name_length + extra_length)
     is_usual = member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
     packed: Any = stream if is_usual else _FewBytesAtOnce(stream)
     return _decompressed(zipfile.ZipExtFile(packed, "r", member), name, member.compress_size), name
@@ -132,13 +135,16 @@ def _decompressed(stream: Any, name: str, packed_size: int | None = None) -> Str
 
 
 class _Unpacked:
-    """A stream, decompressed as its name says, that stops once it outgrows its stored bytes."""
+    """A stream, decompressed as its name says. It raises if it expands beyond the limit."""
 
     def __init__(
         self, packed: Any, name: str, size: int | None = None, within: "_Unpacked | None" = None
     ) -> None:
         refuse_failed_download(packed.peek(256) if hasattr(packed, "peek") else b"", name)
-        self._name, self._packed_size, self.size = name, size, 0  # what has been read so far
+        self.size = 0  # unpacked so far
+        self._name = name
+        self._packed_size = size
+        # The outermost stream, whose position says how many stored bytes have been used.
         self._stored: Any = within._stored if within else packed
         unpacker = _UNPACKERS.get("." + name.lower().rpartition(".")[2])
         self._stream = unpacker(packed) if unpacker else packed
@@ -147,15 +153,17 @@ class _Unpacked:
         parts = []  # In pieces, so that one large read cannot run far past the limit.
         while size > 0 and (data := self._stream.read(min(size, PIECE))):
             parts.append(data)
-            self.size, size = self.size + len(data), size - len(data)
+            self.size += len(data)
+            size -= len(data)
             check_expansion(self.size, self._packed_size or self._stored.tell(), self._name)
         return b"".join(parts)
 
 
 class _FewBytesAtOnce:
-    """`zipfile` unpacks all bzip2 or LZMA that it reads, whatever size the member declares.
+    """A stream that hands `zipfile` only 64 bytes at a time, to bound the memory that it takes.
 
-    Forty bytes of bzip2 can hold 45 MB, so it gets little more than that at a time.
+    `zipfile` unpacks all bzip2 or LZMA that it reads, whatever size the member declares, and forty
+    bytes of bzip2 can hold 45 MB.
     """
 
     def __init__(self, stream: BinaryIO) -> None:

@@ -50,10 +50,10 @@ def join_cluster() -> None:
     address = "" if ray.is_initialized() else os.environ.get("RAY_ADDRESS", "")
     # Ray Client cannot carry tasks that yield their results.
     if "://" in address or ray.util.client.ray.is_connected():
+        client = f"RAY_ADDRESS={address}" if address else "Ray Client (ray://)"
         raise UsageError(
-            f"{f'RAY_ADDRESS={address}' if address else 'Ray Client (ray://)'} cannot run a "
-            "conversion. On a node of the cluster, use the address `auto` or HOST:PORT. "
-            f"From elsewhere, run: {_SUBMIT}"
+            f"{client} cannot run a conversion. On a node of the cluster, use the address `auto` "
+            f"or HOST:PORT. From elsewhere, run: {_SUBMIT}"
         )
     if not ray.is_initialized():
         try:
@@ -71,7 +71,8 @@ def wait_for(resource: str) -> None:
 
     if not ray.cluster_resources().get(resource):
         warn(f"The Ray cluster has no node with a {resource} yet. Waiting for one.")
-        ray.wait([ray.remote(num_gpus=int(resource == "GPU"))(lambda: None).remote()])
+        empty_task = ray.remote(num_gpus=1 if resource == "GPU" else 0)(lambda: None)
+        ray.wait([empty_task.remote()])
 
 
 def _warm_up() -> None:
@@ -80,6 +81,8 @@ def _warm_up() -> None:
 
 
 class RayRunner:
+    """A `Runner` on Ray. `shared` says that the cluster is not a private one of our own."""
+
     def __init__(self, workers: int | None, shared: bool) -> None:
         import ray
 
@@ -88,7 +91,7 @@ class RayRunner:
         # On a shared cluster, the length of the queue is what holds us to `workers`.
         self._max_queued = workers if workers and shared else _MAX_QUEUED
         self._remote = ray.remote(max_retries=_RETRIES)(run_task)
-        self._running: dict[Any, tuple[int, Any]] = {}
+        self._running: dict[Any, tuple[int, Any]] = {}  # each call's number and its stream
 
     def as_completed(self, calls: Sequence[Call]) -> Iterator[tuple[int, TaskResult] | None]:
         submitted = 0
@@ -135,15 +138,15 @@ class RayRunner:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         remote = self._ray.remote(num_cpus=0)(lambda: check())
-        asked = {
-            f"{node['NodeManagerHostname']} ({node['NodeID'][:8]})": remote.options(
+        asked = {}
+        for node in self._ray.nodes():
+            if node["Alive"] and node["Resources"].get("CPU"):
+                name = f"{node['NodeManagerHostname']} ({node['NodeID'][:8]})"
                 # Soft, so that a node which dies just now fails nothing.
-                scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=True)
-            ).remote()
-            for node in self._ray.nodes()
-            if node["Alive"] and node["Resources"].get("CPU")
-        }
-        return {name: said for name, answer in asked.items() if (said := self.fetch(answer))}
+                there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=True)
+                asked[name] = remote.options(scheduling_strategy=there).remote()
+        answers = {name: self.fetch(handle) for name, handle in asked.items()}
+        return {name: complaint for name, complaint in answers.items() if complaint}
 
     def cancel(self) -> None:
         """Leave no task writing to the destination after a failure or Ctrl-C."""

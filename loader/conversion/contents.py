@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from loader.conversion import archives
 from loader.conversion.sources import Item
 from loader.readers import File
-from loader.readers.text import Rewound
+from loader.readers.text import Rewound, Stream
 from loader.storage import DiskPath, WritablePath
 from loader.threads import OrderedMap
 
@@ -21,8 +21,8 @@ _DOWNLOADS = 16
 def texts(
     sources: Sequence[WritablePath], items: Sequence[Item], counts: Counter[str]
 ) -> Iterator[File]:
-    """A file's stream is good until the next file is asked for."""
-    by_file = itertools.groupby(items, operator.itemgetter(0, 1))
+    """Each data file among the items. Its stream works only until the next file is asked for."""
+    by_file = itertools.groupby(items, operator.attrgetter("source", "path"))
     files = [(sources[source].at(path), list(group)) for (source, path), group in by_file]
     with contextlib.ExitStack() as cleanup:
         contents: Iterator[bytes | None] = map(_read_if_small, files)
@@ -45,12 +45,16 @@ def _read_if_small(entry: tuple[WritablePath, list[Item]]) -> bytes | None:
 def _unpacked(
     file: WritablePath, content: bytes | None, group: list[Item], counts: Counter[str]
 ) -> Iterator[File]:
+    """The data files in a large or packed file. `content` is its bytes, if they were fetched."""
     size = group[0].size
     stream = file.open_source(size) if content is None else io.BufferedReader(io.BytesIO(content))
     named = group[0].named and not archives.is_archive(file.path)
     with stream, archives.translate_errors(file):
-        members = (archives.zip_member(stream, i.member, str(file)) for i in group if i.member)
-        others = archives.texts(stream, str(file), counts)
-        for text, name in members if group[0].member else others:
+        opened: Iterator[tuple[Stream, str]]
+        if members := [item.member for item in group if item.member]:
+            opened = (archives.zip_member(stream, member, str(file)) for member in members)
+        else:
+            opened = archives.texts(stream, str(file), counts)
+        for text, name in opened:
             head = text.read(SMALL_FILE)
             yield File(head if len(head) < SMALL_FILE else Rewound(head, text), name, named)

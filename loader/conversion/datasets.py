@@ -16,7 +16,7 @@ from loader.conversion.read_task import Chunk, ReadStats
 from loader.conversion.runner import Call, Task
 from loader.conversion.where import OF_THE_MOVER
 from loader.dataset.manifest import Build, Manifest
-from loader.dataset.origins import NO_ORIGINS, Origins, read_origins, read_traces
+from loader.dataset.origins import NO_ORIGINS, Origins, read_origins, read_source_rows
 from loader.dataset.snapshot import Snapshot, Split
 from loader.dataset.table import Positions
 from loader.errors import UsageError
@@ -31,10 +31,12 @@ _MOST_SHARDS = 1000  # in a task; a Writer's may hold a single game
 
 @dataclass(frozen=True)
 class _Shard:
+    """All that a task needs to read one shard."""
+
     root: ReadablePath
     game: Game
     build: Build  # with this shard alone
-    first_trace: int  # what is added to its traces
+    first_source_row: int  # what is added to its source rows
     has_origins: bool
 
 
@@ -51,7 +53,10 @@ class Datasets:
 def open_datasets(
     roots: Sequence[ReadablePath], wanted: ReadOptions, options: BuildOptions
 ) -> Datasets:
-    builds, games, others = list[tuple[Snapshot, Build]](), Counter[Game](), Counter[str]()
+    """Plan the tasks that read these datasets, and join the records of their sources."""
+    builds: list[tuple[Snapshot, Build]] = []
+    games = Counter[Game]()
+    others = Counter[str]()
     for snapshot in map(Snapshot.open, roots):
         count = snapshot.counts.get("games", 1) if snapshot.positions else 0
         if wanted.admits(snapshot.game):
@@ -61,10 +66,14 @@ def open_datasets(
             others[left_out(snapshot.game, wanted).what] += count
     builds.sort(key=lambda pair: pair[1].id)
 
-    shards, parts, first = [], [Origins.of([])], 0
-    with OrderedMap(
-        lambda b: read_origins(b[0].root, b[1]), builds, "read", _READS, io=True
-    ) as all_origins:
+    def origins_of(pair: tuple[Snapshot, Build]) -> Origins:
+        snapshot, build = pair
+        return read_origins(snapshot.root, build)
+
+    shards = []
+    parts = [Origins.of([])]
+    first = 0  # the next build's first source row
+    with OrderedMap(origins_of, builds, "read", _READS, io=True) as all_origins:
         for (snapshot, build), origins in zip(builds, all_origins, strict=True):
             if not origins.recorded.all() and (need := _need_for_origins(options, snapshot.game)):
                 raise UsageError(
@@ -78,21 +87,30 @@ def open_datasets(
                     shards.append(_Shard(snapshot.root, snapshot.game, alone, first, has_origins))
             parts.append(origins.moved(first))
             first += origins.end
+    with_positions = Counter({game: count for game, count in games.items() if count})
+    return Datasets(_reading_calls(shards, options), Origins.join(parts), with_positions, others)
 
-    calls, start, positions = [], 0, 0
+
+def _reading_calls(shards: list[_Shard], options: BuildOptions) -> list[Call]:
+    """One call for each run of shards that are of one game and fit a task."""
+    calls = []
+    start = positions = 0
     for end, each in enumerate(shards, 1):
         positions += each.build.shards[0].positions
         is_full = positions >= exchange.TASK_POSITIONS // 2 or end - start == _MOST_SHARDS
         if is_full or end == len(shards) or shards[end].game != each.game:
             calls.append(Call(_read_shards, (shards[start:end], options), weight=20 * positions))
             start, positions = end, 0
-    return Datasets(calls, Origins.join(parts), +games, others)
+    return calls
 
 
 def _need_for_origins(options: BuildOptions, game: Game) -> str | None:
+    """If the options need to know the positions' sources, the end of a sentence that says why."""
     if options.holdout and options.holdout_by == "game":
         return "a holdout by game needs. Give --holdout-by position"
-    needed = {*OF_THE_MOVER} | ({"ply"} if game.layout != "moves" else set())
+    needed = set(OF_THE_MOVER)
+    if game.layout != "moves":  # In that layout, the ply is the number of stones.
+        needed.add("ply")
     if options.where and (names := options.where.names & needed):
         return f"--where needs for {min(names)}. Leave that name out"
     return None
@@ -100,20 +118,17 @@ def _need_for_origins(options: BuildOptions, game: Game) -> str | None:
 
 def _read_shards(shards: list[_Shard], options: BuildOptions) -> Task:
     stats = ReadStats()
-    with OrderedMap(_read_shard, shards, "read", _READS, io=True) as read:
-        tables, digests, used = zip(
-            *(
-                _filtered(shard, table, options, stats)
-                for shard, table in zip(shards, read, strict=True)
-            ),
-            strict=True,
-        )
     sizes = np.array([shard.build.shards[0].positions for shard in shards])
-    if options.filters:
-        firsts = (np.cumsum(sizes) - sizes).tolist()
-        tables = tuple(
-            t.with_scratch(row=t.scratch["row"] + at) for t, at in zip(tables, firsts, strict=True)
-        )
+    firsts = (np.cumsum(sizes) - sizes).tolist()
+    tables, digests, used = [], [], []
+    with OrderedMap(_read_shard, shards, "read", _READS, io=True) as read:
+        for shard, first, whole in zip(shards, firsts, read, strict=True):
+            kept, digest, span_starts = _filtered(shard, whole, options, stats)
+            if options.filters:
+                kept = kept.with_scratch(row=kept.scratch["row"] + first)
+            tables.append(kept)
+            digests.append(digest)
+            used.append(span_starts)
     table = Positions.concat(tables)
     chunk = Chunk(
         game=shards[0].game,
@@ -131,13 +146,15 @@ def _read_shards(shards: list[_Shard], options: BuildOptions) -> Task:
 
 
 def _read_shard(shard: _Shard) -> Positions:
-    ((split, (described,)),) = shard.build.splits.items()
+    (split,) = shard.build.splits
+    (described,) = shard.build.shards
     blocks = Split(shard.root, Manifest(shard.game, 1, [shard.build]), split).blocks()
-    traces = np.zeros(described.positions, np.int64)
+    source_rows = np.zeros(described.positions, np.int64)
     if shard.has_origins:
-        traces = read_traces(shard.root, shard.build, described)
+        source_rows = read_source_rows(shard.root, shard.build, described)
     return Positions.concat([block for _, block in blocks]).with_scratch(
-        trace=traces + shard.first_trace, split=np.full(len(traces), split == "val", np.uint8)
+        source_row=source_rows + shard.first_source_row,
+        split=np.full(len(source_rows), split == "val", np.uint8),
     )
 
 
@@ -153,15 +170,19 @@ def _filtered(
         return table, digest, np.empty(0, np.int64)
 
     origins = read_origins(shard.root, shard.build) if shard.has_origins else NO_ORIGINS
-    origins, traces = origins.moved(shard.first_trace), table.scratch["trace"]
-    at, rows = origins.find(traces), np.arange(len(table))
+    origins = origins.moved(shard.first_source_row)
+    source_rows = table.scratch["source_row"]
+    spans = origins.find(source_rows)
+    rows = np.arange(len(table))
     if by_game:
-        held_out = origins.spans["key"][at] < np.uint64(options.holdout_threshold)
+        held_out = origins.spans["key"][spans] < np.uint64(options.holdout_threshold)
         table = table.with_scratch(split=held_out.view(np.uint8))
     if options.filters:
         keys = digest[1] + rows.astype(np.uint64)
-        rows = rows[kept_rows(shard.game, table, origins, traces, keys, options, stats.left_out)]
+        rows = rows[
+            kept_rows(shard.game, table, origins, source_rows, keys, options, stats.left_out)
+        ]
         table = table.take(rows).with_scratch(row=rows)
-    # The sources are no part of a shard's identity, so what was decided by them is added.
+    # The sources are no part of a shard's identity, so add the rows and splits that they chose.
     digest[0] ^= zlib.crc32(table.scratch["split"].data, zlib.crc32(rows.data))
-    return table, digest, origins.spans["start"][np.unique(at[rows])]
+    return table, digest, origins.spans["start"][np.unique(spans[rows])]

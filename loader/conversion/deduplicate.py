@@ -5,6 +5,7 @@ with the least hash. Five billion boards then collide with a chance below 1 in 1
 """
 
 import functools
+import math
 from collections import Counter
 from dataclasses import dataclass
 
@@ -29,7 +30,7 @@ _AT_ONCE = 2048  # positions whose history_bits fit the processor's cache
 @dataclass(frozen=True)
 class Deduplication:
     parts: list[Part]  # the positions to keep; once prepared, with the scratch columns `NUMBERS`
-    split_sizes: tuple[int, int]
+    split_sizes: tuple[int, int]  # train and val
     counts: dict[str, int]
 
 
@@ -37,11 +38,10 @@ def deduplicate(
     runner: Runner, corpus: Corpus, options: BuildOptions, shown: bool
 ) -> Deduplication:
     if options.dedup == "none" and not options.holdout:
-        return Deduplication(
-            corpus.parts, (corpus.positions - corpus.held_out, corpus.held_out), {}
-        )
+        sizes = (corpus.positions - corpus.held_out, corpus.held_out)
+        return Deduplication(corpus.parts, sizes, {})
 
-    buckets = -(-corpus.positions // exchange.TASK_POSITIONS)
+    buckets = math.ceil(corpus.positions / exchange.TASK_POSITIONS)
     route = functools.partial(_route, corpus.game, options, buckets)
     gathered = exchange.exchange(runner, corpus.parts, route, buckets, "hashing", shown)
     calls = [Call(_count, (options,), [p.handle for p in parts]) for parts in gathered if parts]
@@ -54,29 +54,30 @@ def deduplicate(
     if options.dedup != "none":
         parts = [Part(r.outputs[0], r.returned["train"] + r.returned["val"]) for r in results]
     elif options.holdout_by == "position":
-        parts = [
-            Part(
-                p.handle,
-                p.positions,
-                functools.partial(_split_by_board, corpus.game, options, p.prepare),
-            )
-            for p in corpus.parts
-        ]
+        parts = []
+        for part in corpus.parts:
+            prepare = functools.partial(_split_by_board, corpus.game, options, part.prepare)
+            parts.append(Part(part.handle, part.positions, prepare))
     else:
         parts = corpus.parts
     return Deduplication(parts, sizes, dict(totals))
 
 
-def _keyed(game: Game, options: BuildOptions, table: Positions) -> Positions:
-    """Add the board's hash, the symmetry that leads to its canonical image, and the label there."""
+def _with_hashes(game: Game, options: BuildOptions, table: Positions) -> Positions:
+    """Add the scratch columns by which positions are compared.
+
+    `high` and `low` are the halves of the board's hash. `symmetry` leads to its canonical image,
+    and `label` is the move there. `targets` is a hash of a search's results, if the table has any.
+    """
     stones = hash_all(np.arange(4 * game.num_cells), derive_key("stones")).reshape(2, 2, -1)
     hashes = np.ascontiguousarray(stones[..., game.cell_maps.T])  # (half, colour, cell, symmetry)
-    found = [
-        _canonical(history_bits(part, game), part["to_play"], part["move"], hashes, game.move_maps)
-        for part in (table.slice(i, i + _AT_ONCE) for i in range(0, len(table), _AT_ONCE))
-    ]
-    high, low, frame, label = map(np.concatenate, zip(*found, strict=True))
-    table = table.with_scratch(high=high, low=low, frame=frame, label=label)
+    found = []
+    for start in range(0, len(table), _AT_ONCE):
+        part = table.slice(start, start + _AT_ONCE)
+        bits = history_bits(part, game)
+        found.append(_canonical(bits, part["to_play"], part["move"], hashes, game.move_maps))
+    high, low, symmetry, label = map(np.concatenate, zip(*found, strict=True))
+    table = table.with_scratch(high=high, low=low, symmetry=symmetry, label=label)
     if table.columns.keys() & {*TARGETS} or table["outcome"].dtype.kind == "f":
         table = table.with_scratch(targets=_hash_targets(table, game))
     if options.holdout_by == "position":
@@ -86,31 +87,30 @@ def _keyed(game: Game, options: BuildOptions, table: Positions) -> Positions:
 
 
 def _hash_targets(table: Positions, game: Game) -> np.ndarray:
-    """uint64 (n,), with the policy as the canonical image has it."""
+    """uint64 (n,): a hash of the outcome and the search's results, in the canonical image."""
     hashes = np.zeros(len(table), np.uint64)
     if "policy" in table.columns:
-        frames = table.scratch["frame"].repeat(table["policy_count"])
-        moves = game.move_maps[frames, table["policy_moves"]].astype(np.int64)
+        symmetries = table.scratch["symmetry"].repeat(table["policy_count"])
+        moves = game.move_maps[symmetries, table["policy_moves"]].astype(np.int64)
         entries = hash_all(moves << 16 | table["policy"], derive_key("policy"))
         sums = np.append(uint64(0), np.cumsum(entries))
         hashes = np.diff(sums[table.offsets("policy_count")])
     for name in ("outcome", *TARGETS):
         if name in table.columns and name != "policy":
-            values = (table[name].astype(np.float64) + 0).view(
-                np.uint64
-            )  # Adding 0 turns −0 into 0.
-            hashes = hash_all(hashes + values, derive_key(name))
+            values = table[name].astype(np.float64) + 0  # Adding 0 turns −0 into 0.
+            hashes = hash_all(hashes + values.view(np.uint64), derive_key(name))
     return hashes
 
 
 def _split_by_board(
     game: Game, options: BuildOptions, prepare: exchange.Step | None, table: Positions
 ) -> Positions:
-    return _keyed(game, options, prepare(table) if prepare else table).keep_scratch(*NUMBERS)
+    return _with_hashes(game, options, prepare(table) if prepare else table).keep_scratch(*NUMBERS)
 
 
 def _route(game: Game, options: BuildOptions, buckets: int, table: Positions) -> Positions:
-    table = _keyed(game, options, table).with_scratch(copies=np.ones(len(table), np.int64))
+    """Give each position a `sort_key` that sends all images of a board to one bucket."""
+    table = _with_hashes(game, options, table).with_scratch(copies=np.ones(len(table), np.int64))
     # Merging copies before they travel keeps a very common board from swelling its bucket.
     table = _distinct(table, options)
     bucket = (table.scratch["low"] % uint64(buckets)).astype(np.int64)
@@ -118,19 +118,20 @@ def _route(game: Game, options: BuildOptions, buckets: int, table: Positions) ->
 
 
 def _count(options: BuildOptions, *parts: Positions) -> Task:
+    """Count what one bucket holds. With --dedup, it also yields the positions to keep."""
     table = _distinct(Positions.concat(parts), options)
     held_out = table.scratch["split"] == 1
     kept = table.scratch["copies"] if options.dedup == "none" else np.ones(len(table), np.int64)
     counts = {"train": kept[~held_out].sum(), "val": kept[held_out].sum()}
 
-    frame, label = _frame_and_label(table, options)
-    board, _ = _groups(table, frame, table["to_play"] > 0)
-    labelled, _ = _groups(table, frame, table["to_play"] > 0, label)
+    symmetry, label = _symmetry_and_label(table, options)
+    board, _ = _groups(table, symmetry, table["to_play"] > 0)
+    labelled, _ = _groups(table, symmetry, table["to_play"] > 0, label)
     one_of_each = np.unique(labelled, return_index=True)[1]
     counts["boards_with_several_labels"] = (np.bincount(board[one_of_each]) > 1).sum()
 
     if options.holdout or held_out.any():
-        exact, _ = _groups(table, table.scratch["frame"])
+        exact, _ = _groups(table, table.scratch["symmetry"])
         image, _ = _groups(table)
         val_boards = np.flatnonzero(held_out)[np.unique(exact[held_out], return_index=True)[1]]
         counts["val_boards"] = len(val_boards)
@@ -141,24 +142,30 @@ def _count(options: BuildOptions, *parts: Positions) -> Task:
     return {name: int(count) for name, count in counts.items()}
 
 
-def _frame_and_label(table: Positions, options: BuildOptions) -> tuple[np.ndarray, np.ndarray]:
+def _symmetry_and_label(table: Positions, options: BuildOptions) -> tuple[np.ndarray, np.ndarray]:
+    """Both (n,): what must be equal in duplicates, besides the canonical board."""
     if options.dedup == "symmetry":
         return np.zeros(len(table), np.uint8), table.scratch["label"]
-    return table.scratch["frame"], table["move"]
+    return table.scratch["symmetry"], table["move"]
 
 
 def _distinct(table: Positions, options: BuildOptions) -> Positions:
-    """One of each sample in each split: that with the longest history, then the least ordinal."""
-    frame, label = _frame_and_label(table, options)
-    result = (np.sign(table["outcome"]).astype(np.int8) + 2) * table["has_outcome"]
+    """Merge the duplicates within each split, and add up their `copies`.
+
+    The one that stays has the longest history, and among those the least ordinal.
+    """
+    symmetry, label = _symmetry_and_label(table, options)
+    # 1 for a loss, 2 for a draw, 3 for a win, and 0 if it is not known.
+    result = np.where(table["has_outcome"], np.sign(table["outcome"]).astype(np.int8) + 2, 0)
     samples = table
     if "targets" in table.scratch:
         samples = table.with_scratch(high=table.scratch["high"] ^ table.scratch["targets"])
     group, groups = _groups(
-        samples, frame, table.scratch["split"], table["to_play"] > 0, result, label
+        samples, symmetry, table.scratch["split"], table["to_play"] > 0, result, label
     )
     rank = (255 - table["depth"].astype(np.int64)) << BUCKET_SHIFT | table.scratch["ordinal"]
-    best, copies = np.full(groups, np.iinfo(np.int64).max), np.zeros(groups, np.int64)
+    best = np.full(groups, np.iinfo(np.int64).max)
+    copies = np.zeros(groups, np.int64)
     np.minimum.at(best, group, rank)
     np.add.at(copies, group, table.scratch["copies"])
     rows = np.flatnonzero(rank == best[group])
@@ -166,7 +173,10 @@ def _distinct(table: Positions, options: BuildOptions) -> Positions:
 
 
 def _groups(table: Positions, *small_columns: np.ndarray) -> tuple[np.ndarray, int]:
-    """Number the distinct (canonical board, values below 1024): int64 (n,), and how many."""
+    """Group the rows that have the same canonical board, and equal values in these columns.
+
+    The values must be below 1,024. Returns each row's group as int64 (n,), and how many there are.
+    """
     tag = np.zeros(len(table), np.int64)
     for column in small_columns:
         tag = tag << 10 | column
@@ -176,17 +186,20 @@ def _groups(table: Positions, *small_columns: np.ndarray) -> tuple[np.ndarray, i
 
 @kernel
 def _number_keys(high: np.ndarray, low: np.ndarray, tag: np.ndarray) -> tuple[np.ndarray, int]:
+    """`_groups` by a hash table with linear probing."""
     slots = 2
     while slots < 2 * len(tag):
         slots *= 2
     first_row = np.full(slots, -1, np.int32)
-    group, groups = np.empty(len(tag), np.int64), 0
+    group = np.empty(len(tag), np.int64)
+    groups = 0
     for row in range(len(tag)):
         slot = np.int64(keyed_hash(tag[row], high[row]) >> uint64(1)) & (slots - 1)
         while True:
             other = first_row[slot]
             if other < 0:
-                first_row[slot], group[row] = row, groups
+                first_row[slot] = row
+                group[row] = groups
                 groups += 1
                 break
             if high[other] == high[row] and low[other] == low[row] and tag[other] == tag[row]:
@@ -204,9 +217,13 @@ def _canonical(
     hashes: np.ndarray,
     move_maps: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """For uint8 (n, 2, N·N) history bits: `high`, `low`, `symmetry` and `label`, each (n,).
+
+    An image's hash is the XOR of its stones' `hashes`, uint64 (half, colour, cell, symmetry).
+    """
     n, symmetries = len(bits), len(move_maps)
     high, low = np.empty(n, np.uint64), np.empty(n, np.uint64)
-    frame, label = np.empty(n, np.uint8), np.empty(n, np.uint16)
+    symmetry, label = np.empty(n, np.uint8), np.empty(n, np.uint16)
     images = np.empty((2, symmetries), np.uint64)
     for i in range(n):
         images[:] = 0
@@ -218,10 +235,11 @@ def _canonical(
                         images[0, s] ^= hashes[0, colour, cell, s]
                         images[1, s] ^= hashes[1, colour, cell, s]
         best = np.argmin(images[0])
-        high[i], low[i], frame[i] = images[0, best], images[1, best], best
+        high[i], low[i] = images[0, best], images[1, best]
+        symmetry[i] = best
         # A symmetric board has several routes to its canonical image; the least label stands.
         label[i] = move_maps[best, move[i]]
         for s in range(symmetries):
             if images[0, s] == high[i]:
                 label[i] = min(label[i], move_maps[s, move[i]])
-    return high, low, frame, label
+    return high, low, symmetry, label

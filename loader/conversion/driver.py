@@ -71,21 +71,32 @@ def convert(
     """Check, shuffle and store the positions in `source` as a dataset at `dest`.
 
     Args:
-        source: Folders, files, archives or datasets, on a disk or an object store.
+        source: One or several folders, files, archives or datasets, on a disk or an object store.
         dest: A new or empty folder, or one that holds a dataset.
         workers: How many Ray tasks run at once; by default one a core. 0 uses no Ray.
         seed: Decides the stored order.
-        overwrite: Allow replacing a different dataset.
+        overwrite: Allow replacing a different dataset, or one that an earlier release converted.
         dedup: "none", "exact", or "symmetry" to count mirror images as duplicates too.
         holdout: The share that goes to the `val` split.
         holdout_by: "game" or "position": what stays whole on one side.
         max_bad: The share of bad rows beyond which nothing is published.
-        game, size: Keep only this game or board size, when the source holds several.
+        game: Keep only this game, when the source holds several.
+        size: Keep only this board size.
         progress: Show progress on standard error.
         read_as: The game that the records are of, whatever they claim.
         where: Keep only the positions for which this holds, such as "outcome > 0 and ply >= 10".
         fraction: Keep this share of the positions, the same ones every time.
         append: Add the result to the dataset at `dest`, as one commit.
+
+    Returns:
+        A `Summary` of what was read, kept and set aside. If `dest` holds this conversion already,
+        it stays as it is, and the summary's `changed` is False.
+
+    Example:
+        >>> summary = loader.convert("data/divided", "data/held-out", holdout=0.2,
+        ...                          holdout_by="position", workers=0)
+        >>> summary.game, summary.board_size, sorted(summary.positions)
+        ('gomoku', 15, ['train', 'val'])
     """
     started = time.perf_counter()
     options = BuildOptions.checked(seed, dedup, holdout, holdout_by, where, fraction)
@@ -94,7 +105,9 @@ def convert(
     workers = None if workers is None else check_int("workers", workers)
     folder = _lasting_folder(dest)
     named = _named_sources(source, folder)
-    if check_bool("append", append) & check_bool("overwrite", overwrite):
+    append = check_bool("append", append)
+    overwrite = check_bool("overwrite", overwrite)
+    if append and overwrite:
         raise UsageError("Give --append or --overwrite, not both.")
     destination = Destination(folder, overwrite)
     destination.check_ours()
@@ -180,14 +193,16 @@ def _read_options(game: str | None, size: int | None, read_as: str | None) -> Re
     check_choice("read_as", read_as, (*GAMES, None))
     if game and read_as not in (None, game):
         raise UsageError(f"--read-as {read_as} leaves no game for --game {game} to keep.")
-    return ReadOptions(
-        game, None if size is None else check_int("size", size, 2, MAX_SIZE), read_as
-    )
+    if size is not None:
+        size = check_int("size", size, 2, MAX_SIZE)
+    return ReadOptions(game, size, read_as)
 
 
 def _named_sources(source: PathLike | Sequence[PathLike], dest: WritablePath) -> list[ReadablePath]:
-    is_list = isinstance(source, Iterable) and not isinstance(source, str)
-    named = [locate(path) for path in (source if is_list else [source])]  # type: ignore[union-attr, arg-type]
+    if isinstance(source, str) or not isinstance(source, Iterable):
+        named = [locate(source)]
+    else:
+        named = [locate(path) for path in source]
     if not named:
         raise UsageError("No source was given.")
     if dest.identity() in map(identity_of, named) and holds_dataset(dest):
@@ -212,6 +227,7 @@ def _runner(workers: int | None) -> Iterator[Runner]:
 
 
 def _lasting_folder(dest: PathLike) -> WritablePath:
+    """The destination, unless it lies in a Ray job's working directory, which is temporary."""
     folder = require_writable(locate(dest), "a destination")
     if cluster.inside_job() and isinstance(folder, DiskPath):
         relative = "://" not in str(dest) and not os.path.isabs(os.path.expanduser(dest))
@@ -224,10 +240,16 @@ def _lasting_folder(dest: PathLike) -> WritablePath:
 
 
 def _check_nodes(runner: Runner, sources: Sources, in_destination: WritablePath | None) -> None:
-    """Seeing a file that this run wrote proves that a node has the same disk, not just the path."""
-    files = [sources.folders[item.source].at(item.path) for item in sources.items[-1:]]
-    listable = [path for path in (*sources.all, *files) if isinstance(path, WritablePath)]
-    needed = [(source, f"the source {source}") for source in listable]
+    """Fail early unless every node of a shared cluster sees the sources and the destination.
+
+    `in_destination` is a file that this run wrote. Seeing it proves that a node has the same disk,
+    and not just a folder at the same path.
+    """
+    paths = sources.all
+    if sources.items:
+        last_file = sources.items[-1]
+        paths = [*paths, sources.folders[last_file.source].at(last_file.path)]
+    needed = [(path, f"the source {path}") for path in paths if isinstance(path, WritablePath)]
     if in_destination:
         needed.append((in_destination, f"the destination {str(in_destination).rpartition('/')[0]}"))
     if complaints := runner.on_other_nodes(functools.partial(_first_unseen, needed)):
@@ -258,9 +280,10 @@ def _check_splits(kept: Deduplication, options: BuildOptions, games: int) -> Non
         remedy = f"{change} --holdout."
         if options.holdout_by == "game":
             use = f"{change} --holdout, or use" if games > 1 else "Use"
+            counted = "1 game" if games == 1 else f"{games:,} games"
             remedy = (
-                f"The source has {games:,} game{'s' * (games != 1)} (a file of rows counts as "
-                f"one). {use} --holdout-by position."
+                f"The source has {counted} (a file of rows counts as one). "
+                f"{use} --holdout-by position."
             )
         raise UsageError(f"--holdout {options.holdout} leaves the {empty} split empty. {remedy}")
 
@@ -273,12 +296,14 @@ def _warnings_of_growth(
             f"{folder} holds this very conversion, and keeps any commits since. To start afresh, "
             "delete it or convert to a new place."
         )
-    for build in read_manifest(folder).builds if append and changed else ():
-        if (holdout := build.options.get("holdout")) and holdout != options.holdout:
-            yield (
-                f"{folder} was made with --holdout {holdout:g}. Append with the same, or copies of "
-                "held-out games go to train."
-            )
+    if append and changed:
+        for build in read_manifest(folder).builds:
+            holdout = build.options.get("holdout")
+            if holdout and holdout != options.holdout:
+                yield (
+                    f"{folder} was made with --holdout {holdout:g}. Append with the same, or "
+                    "copies of held-out games go to train."
+                )
 
 
 def _build_id(found: ReadResult, options: BuildOptions) -> str:
@@ -290,14 +315,11 @@ def _counts(found: ReadResult, kept: Deduplication, written: list[WrittenShard])
     stored = sum(each.shard.positions for each in written)
     if stored != sum(kept.split_sizes):
         raise AssertionError(f"{stored} positions were written, not {sum(kept.split_sizes)}")
-    return (
-        {
-            "games": found.games,
-            "rows_read": found.rows_read,
-            "rejected": found.rejected,
-            "duplicates_removed": found.corpus.positions - stored,
-            "full_history": sum(each.full_history for each in written),
-        }
-        | kept.counts
-        | found.left_out
-    )
+    counts = {
+        "games": found.games,
+        "rows_read": found.rows_read,
+        "rejected": found.rejected,
+        "duplicates_removed": found.corpus.positions - stored,
+        "full_history": sum(each.full_history for each in written),
+    }
+    return counts | kept.counts | found.left_out

@@ -5,6 +5,7 @@ that, the exchange takes further rounds: memory stays bounded, and parts never g
 Ray would keep them in the driver.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -22,6 +23,8 @@ Step = Callable[[Positions], Positions]
 
 @dataclass(frozen=True)
 class Part:
+    """A table that some task made, and that the runner keeps."""
+
     handle: Handle
     positions: int
     prepare: Step | None = None  # applied by the task that next loads it
@@ -30,27 +33,33 @@ class Part:
 def exchange(
     runner: Runner, parts: Sequence[Part], route: Step, buckets: int, name: str, shown: bool
 ) -> list[list[Part]]:
-    """The parts of each bucket. `route` gives a table its int64 scratch `sort_key`."""
-    spans = {range(buckets): list(parts)}
+    """Sort the positions into so many buckets, and return each bucket's parts.
+
+    `route` gives a table the int64 scratch column `sort_key`, which names each row's bucket.
+    """
+    # Each round cuts every range of buckets into narrower ones, until each has a single bucket.
+    by_range = {range(buckets): list(parts)}
     first_step: Step | None = route
-    while first_step or any(len(span) > 1 for span in spans):
+    while first_step or any(len(wide) > 1 for wide in by_range):
         calls, narrower = [], []
-        for span, members in spans.items():
-            width = -(-len(span) // FAN_OUT)
-            pieces = [span[start : start + width] for start in range(0, len(span), width)]
+        for wide, members in by_range.items():
+            width = math.ceil(len(wide) / FAN_OUT)
+            pieces = [wide[start : start + width] for start in range(0, len(wide), width)]
             for group in _groups(members):
                 arguments = ([part.prepare for part in group], first_step, pieces)
                 weight = sum(part.positions for part in group)
                 calls.append(Call(_partition, arguments, [part.handle for part in group], weight))
             narrower += pieces
-        spans, first_step = {span: [] for span in narrower}, None
+        by_range = {piece: [] for piece in narrower}
+        first_step = None
         for result in run_all(runner, calls, name, shown):
-            for handle, (span, positions) in zip(result.outputs, result.returned, strict=True):
-                spans[span].append(Part(handle, positions))
-    return list(spans.values())
+            for handle, (piece, positions) in zip(result.outputs, result.returned, strict=True):
+                by_range[piece].append(Part(handle, positions))
+    return list(by_range.values())
 
 
 def _groups(parts: Sequence[Part]) -> Iterator[list[Part]]:
+    """Runs of parts that one task can hold."""
     group: list[Part] = []
     positions = 0
     for part in parts:
@@ -64,18 +73,19 @@ def _groups(parts: Sequence[Part]) -> Iterator[list[Part]]:
 
 
 def _partition(
-    prepares: list[Step | None], route: Step | None, spans: list[range], *tables: Positions
+    prepares: list[Step | None], route: Step | None, ranges: list[range], *tables: Positions
 ) -> Task:
+    """Yield a table for each range of buckets that has rows. Returns their ranges and sizes."""
     prepared = [step(t) if step else t for step, t in zip(prepares, tables, strict=True)]
     table = Positions.concat(prepared)
     del prepared
     if route:
         table = route(table)
-    span_of = ((table.scratch["sort_key"] >> BUCKET_SHIFT) - spans[0].start) // len(spans[0])
-    rows, bounds = group_rows(span_of, len(spans))
+    range_of = ((table.scratch["sort_key"] >> BUCKET_SHIFT) - ranges[0].start) // len(ranges[0])
+    rows, bounds = group_rows(range_of, len(ranges))
     made = []
     for number in np.flatnonzero(np.diff(bounds)):
         part = table.take(rows[bounds[number] : bounds[number + 1]])
-        made.append((spans[number], len(part)))
+        made.append((ranges[number], len(part)))
         yield part
     return made

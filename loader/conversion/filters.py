@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 
 from loader.conversion.options import BuildOptions
-from loader.conversion.where import OF_THE_MOVER, Names, rank_number, rating_number
+from loader.conversion.where import Names, rank_number, rating_number
 from loader.dataset.layouts import layout_of
 from loader.dataset.origins import UNKNOWN_PLY, Origins
 from loader.dataset.schema import FLAG, ColumnType, ColumnTypes, Role, column
@@ -20,29 +20,42 @@ def kept_rows(
     game: Game,
     table: Positions,
     origins: Origins,
-    traces: np.ndarray,
+    source_rows: np.ndarray,
     keys: np.ndarray,
     options: BuildOptions,
     left_out: Counter[str],
 ) -> np.ndarray:
-    """bool (n,). `keys` is uint64 (n,): for each position, a number that its content decides."""
+    """bool (n,): which of the table's positions the filters keep.
+
+    Args:
+        source_rows: int (n,): the positions' places in `origins`.
+        keys: uint64 (n,): a number that only a position's content decides, for --fraction.
+        left_out: What each filter leaves out is added to this.
+    """
 
     def values(name: str) -> np.ndarray | Names:
         if name == "stones":
             return layout_of(game).stones(table)
         if name == "ply":
-            plies = origins.plies(traces, table, game)
+            plies = origins.plies(source_rows, table, game)
             return np.where(plies == UNKNOWN_PLY, np.nan, plies)
-        if name in OF_THE_MOVER:
-            at, kind = origins.find(traces), "" if name == "player" else "_rank"
-            black, white = (origins.spans[side + kind][at] for side in ("black", "white"))
-            names = Names(np.where(table["to_play"] == BLACK, black, white), origins.texts)
-            return names.map(rank_number if name == "rank" else rating_number) if kind else names
+        if name == "player":
+            return of_the_mover("black", "white")
+        if name == "rank":
+            return of_the_mover("black_rank", "white_rank").map(rank_number)
+        if name == "rating":
+            return of_the_mover("black_rank", "white_rank").map(rating_number)
         if column(name).lengths or column(name).role is Role.INTERNAL:
             return np.zeros(len(table))  # The driver refuses it, once it knows all the names.
-        return (
-            table[name] if name in table.columns else table.astype({name: ColumnType("f4")})[name]
-        )
+        if name in table.columns:
+            return table[name]
+        # Other tables may have this column. Here it gets the value that joining them would give.
+        return table.astype({name: ColumnType("f4")})[name]
+
+    def of_the_mover(for_black: str, for_white: str) -> Names:
+        spans = origins.find(source_rows)
+        black, white = origins.spans[for_black][spans], origins.spans[for_white][spans]
+        return Names(np.where(table["to_play"] == BLACK, black, white), origins.texts)
 
     keep = np.ones(len(table), np.bool_)
     if options.where:
@@ -56,7 +69,7 @@ def kept_rows(
 
 
 def extras_for_where(types: ColumnTypes) -> set[str]:
-    """Those with one number for each position, and the flags of all."""
+    """The extras that --where may name: those with one number a position, and `has_` flags."""
     extras = {name for name in types if column(name).role is Role.EXTRA}
     flags = {FLAG + name for name in extras if name in ("policy", "value", "weight", "opening")}
     return flags | {name for name in extras if not (types[name].shape or column(name).lengths)}

@@ -1,4 +1,8 @@
-"""All that was read, numbered in an order that depends on content alone."""
+"""Numbering all the positions that were read, in an order that depends on their content alone.
+
+A position's number is its *ordinal*. The shuffle is a permutation of the ordinals, so the same
+positions give the same shards however their files are named, listed or shared among tasks.
+"""
 
 import functools
 import hashlib
@@ -17,11 +21,13 @@ from loader.dataset.table import Positions
 from loader.errors import DataError
 from loader.games import Game
 
-NUMBERS = ("ordinal", "split", "trace")  # the scratch columns that numbering gives a table
+NUMBERS = ("ordinal", "split", "source_row")  # the scratch columns that numbering gives a table
 
 
 @dataclass(frozen=True)
 class Corpus:
+    """All that was read. The positions themselves stay with the runner, in `parts`."""
+
     game: Game
     parts: list[Part]  # once prepared, with `types` and the scratch columns `NUMBERS`
     positions: int  # that the filters kept
@@ -29,7 +35,7 @@ class Corpus:
     held_out: int  # by game, or in the datasets that they came from
     types: dict[str, ColumnType]
     origins: Origins
-    digest: str
+    digest: str  # a hash of all the positions
     distinct_games: int  # in files
 
 
@@ -42,8 +48,8 @@ class _Numbering:
     sizes: np.ndarray
     held_out: np.ndarray  # bool (g,)
     types: dict[str, ColumnType]
-    first_trace: int  # of the files, which follow the datasets
-    trace_dtype: type
+    first_source_row: int  # of the files, whose source rows follow the datasets'
+    source_row_dtype: type
 
 
 def number_positions(
@@ -59,8 +65,10 @@ def number_positions(
     names = np.array([name for _, chunk in chunks for name in _file_names(chunk)], object)
     order = np.lexsort(digests.T)  # Stable, so the parts of a large file stay in order.
     ordered = digests[order]
-    last = np.append((ordered[1:] != ordered[:-1]).any(axis=1), True)
-    copies = np.flatnonzero(~last | ~np.roll(last, 1))
+    is_last = np.append((ordered[1:] != ordered[:-1]).any(axis=1), True)  # of equal digests
+    is_first = np.roll(is_last, 1)
+    copies = np.flatnonzero(~(is_first & is_last))
+    # Copies go in the order of their files' names, whichever task read them.
     by_name = np.unique(names[order[copies]], return_inverse=True)[1]
     order[copies] = order[copies][np.lexsort([by_name, *ordered[copies].T])]
 
@@ -69,21 +77,33 @@ def number_positions(
     firsts[order] = ends - sizes[order]
     threshold = options.holdout_threshold if options.holdout_by == "game" else 0
     is_held_out = digests[:, 0] < np.uint64(threshold)
-    types, first_trace = joined_types(chunk.types for _, chunk in chunks), of_datasets.end
-    dtype = np.uint32 if first_trace + ends[-1] < 2**32 else np.int64
+    types = joined_types(chunk.types for _, chunk in chunks)
+    first_source_row = of_datasets.end
+    dtype = np.uint32 if first_source_row + ends[-1] < 2**32 else np.int64
 
-    if used := [chunk.used for _, chunk in chunks if chunk.used is not None and not chunk.origins]:
+    # Of the datasets' sources, only those are kept of which a filter kept some position.
+    used = [chunk.used for _, chunk in chunks if chunk.used is not None and not chunk.origins]
+    if used:
         of_datasets = of_datasets.only(np.isin(of_datasets.spans["start"], np.concatenate(used)))
-    parts, origins, held_out, start = [], [of_datasets], 0, 0
+    parts = []
+    origins = [of_datasets]
+    held_out = first_game = 0
     for handle, chunk in chunks:
-        games = slice(start, start := start + len(chunk.sizes))
+        games = slice(first_game, first_game + len(chunk.sizes))
+        first_game = games.stop
         numbering = _Numbering(
-            chunk.version, firsts[games], chunk.sizes, is_held_out[games], types, first_trace, dtype
+            chunk.version,
+            firsts[games],
+            chunk.sizes,
+            is_held_out[games],
+            types,
+            first_source_row,
+            dtype,
         )
         if kept := int(chunk.kept.sum()):
             parts.append(Part(handle, kept, functools.partial(_numbered, numbering)))
         if chunk.origins:
-            origins.append(_traced(chunk, chunk.origins, first_trace + firsts[games]))
+            origins.append(_final_origins(chunk, chunk.origins, first_source_row + firsts[games]))
             held_out += int(chunk.kept[is_held_out[games]].sum())
         held_out += chunk.held_out
 
@@ -96,28 +116,31 @@ def number_positions(
         held_out=held_out,
         types=types,
         origins=Origins.join(origins),
-        digest=hashlib.sha256(ordered[last].tobytes() + ends[last].tobytes()).hexdigest(),
-        distinct_games=int((names[order[last]] != "").sum()),
+        digest=hashlib.sha256(ordered[is_last].tobytes() + ends[is_last].tobytes()).hexdigest(),
+        distinct_games=int((names[order[is_last]] != "").sum()),
     )
 
 
 def _file_names(chunk: Chunk) -> list[str]:
-    """Of each game, or "" for a dataset's shard."""
-    if not (origins := chunk.origins):
+    """The file that each of the chunk's games came from, or "" for a dataset's shard."""
+    origins = chunk.origins
+    if not origins:
         return [""] * len(chunk.sizes)
     files = origins.spans["file"][origins.find(np.cumsum(chunk.sizes) - chunk.sizes)]
     return [origins.texts[file] for file in files.tolist()]
 
 
-def _traced(chunk: Chunk, origins: Origins, first_traces: np.ndarray) -> Origins:
+def _final_origins(chunk: Chunk, origins: Origins, first_source_rows: np.ndarray) -> Origins:
+    """The spans that are still in use, moved to their games' int64 (g,) first source rows."""
     if chunk.used is not None:
         origins = origins.only(np.isin(origins.spans["start"], chunk.used))
     starts = np.cumsum(chunk.sizes) - chunk.sizes
     game = starts.searchsorted(origins.spans["start"], "right") - 1
-    return origins.moved((first_traces - starts)[game])
+    return origins.moved((first_source_rows - starts)[game])
 
 
 def _numbered(numbering: _Numbering, table: Positions) -> Positions:
+    """A chunk's table, with the types of the whole corpus and the scratch columns `NUMBERS`."""
     scratch, sizes = table.scratch, numbering.sizes
     if scratch["version"] != numbering.version:  # Ray read it again after losing a node.
         raise DataError(
@@ -127,12 +150,12 @@ def _numbered(numbering: _Numbering, table: Positions) -> Positions:
     rows = scratch.get("row", slice(None))
     shift = numbering.firsts - (np.cumsum(sizes) - sizes)
     ordinal = (np.arange(sizes.sum()) + np.repeat(shift, sizes))[rows]
-    if "trace" in scratch:
-        split, trace = scratch["split"], scratch["trace"]
+    if "source_row" in scratch:  # It was read from datasets.
+        split, source_row = scratch["split"], scratch["source_row"]
     else:
         split = np.repeat(numbering.held_out, sizes).view(np.uint8)[rows]
-        trace = ordinal + numbering.first_trace
+        source_row = ordinal + numbering.first_source_row
     table = table.keep_scratch().astype(numbering.types)
     return table.with_scratch(
-        ordinal=ordinal, split=split, trace=trace.astype(numbering.trace_dtype)
+        ordinal=ordinal, split=split, source_row=source_row.astype(numbering.source_row_dtype)
     )

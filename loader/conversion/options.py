@@ -38,24 +38,28 @@ class BuildOptions:
         check_choice("holdout_by", holdout_by, HOLDOUT_BY)
         if check_fraction("holdout", holdout) == 1:
             raise UsageError("holdout must be below 1, or nothing would be left to train on.")
-        by = holdout_by if holdout else HOLDOUT_BY[0]
-        if by != holdout_by:
+        if not holdout and holdout_by != "game":
             message = "--holdout-by does nothing without --holdout, so no new holdout is made."
             warnings.warn(message, LoaderWarning, stacklevel=3)
+            holdout_by = "game"  # the default, so that the build's id does not depend on it
         parsed = None if where is None else Where.parse(where)
         return BuildOptions(
-            check_int("seed", seed), dedup, float(holdout), by, parsed, float(fraction)
+            check_int("seed", seed), dedup, float(holdout), holdout_by, parsed, float(fraction)
         )
 
     @property
     def filters(self) -> bool:
+        """Whether --where or --fraction may leave positions out."""
         return bool(self.where) or self.fraction < 1
 
     def to_json(self) -> dict[str, Any]:
-        """Filters that are not used are left out, so that they change no build's id."""
+        """As the manifest stores them. A filter that is not used is left out, and changes no id."""
         stated = {name: getattr(self, name) for name in ("seed", "dedup", "holdout", "holdout_by")}
-        stated |= {"where": self.where.text} if self.where else {}
-        return stated | ({"fraction": self.fraction} if self.fraction < 1 else {})
+        if self.where:
+            stated["where"] = self.where.text
+        if self.fraction < 1:
+            stated["fraction"] = self.fraction
+        return stated
 
     @property
     def holdout_threshold(self) -> int:

@@ -45,13 +45,18 @@ def read_sources(
 ) -> ReadResult:
     datasets = open_datasets(sources.datasets, wanted, options)
     calls = datasets.calls + [
-        Call(read_items, (sources.folders, run, wanted, options, max_bad == 0), weight=weight)
-        for run, weight in split_into_tasks(sources.items, runner.workers)
+        Call(read_items, (sources.folders, items, wanted, options, max_bad == 0), weight=weight)
+        for items, weight in split_into_tasks(sources.items, runner.workers)
     ]
     results = run_all(runner, calls, "reading", shown)
     stats: list[ReadStats] = [result.returned for result in results]
-    outputs = [pair for r in results for pair in zip(r.outputs, r.returned.chunks, strict=True)]
-    chunks = [(handle, chunk) for handle, chunk in outputs if chunk]
+    chunks, reject_batches = [], []
+    for result in results:
+        for handle, chunk in zip(result.outputs, result.returned.chunks, strict=True):
+            if chunk:
+                chunks.append((handle, chunk))
+            else:
+                reject_batches.append(handle)
 
     in_files = sum((task.games for task in stats), Counter[Game]())
     games = in_files + datasets.games
@@ -69,19 +74,23 @@ def read_sources(
     good = sum(int(chunk.sizes.sum()) for _, chunk in chunks)
     rejected = sum(task.rejected for task in stats)
     bad_rows = _examples([task.first_rejects for task in stats], rejected, "bad rows")
-    if rejected and (not good or rejected > max_bad * (good + rejected)):
+    if rejected and not good:
+        verdict = (
+            f"No row is good. Nothing was published. Is {sources.all[0]} the right source? "
+            f"What is read: {LOOKED_FOR}."
+        )
+        raise DataError(*bad_rows, *doubts, *notes, verdict)
+    if rejected > max_bad * (good + rejected):
         verdict = (
             f"{rejected:,} of {good + rejected:,} rows are bad, which is more than --max-bad "
             f"{max_bad:g} allows. Nothing was published. Fix the rows, or raise --max-bad."
-            if good
-            else f"No row is good. Nothing was published. Is {sources.all[0]} the right source? "
-            f"What is read: {LOOKED_FOR}."
         )
-        raise DataError(*bad_rows, *doubts, *([] if good else notes), verdict)
+        raise DataError(*bad_rows, *doubts, verdict)
     if not good:
         raise DataError(*notes, no_data(sources.all))
 
-    diagnostics = sum(task.diagnostics for task in stats)
+    total = sum(task.diagnostics for task in stats)
+    diagnostics = _examples([task.first_diagnostics for task in stats], total, "warnings")
     corpus = number_positions(chunks, datasets.origins, options)
     left_out = _left_out(corpus, options, sum((task.left_out for task in stats), Counter[str]()))
     if copies := in_files.total() - corpus.distinct_games:
@@ -93,14 +102,13 @@ def read_sources(
         notes=notes,
         rejected=rejected,
         left_out=left_out,
-        reject_batches=[handle for handle, chunk in outputs if not chunk],
-        warnings=doubts
-        + bad_rows
-        + _examples([r.first_diagnostics for r in stats], diagnostics, "warnings"),
+        reject_batches=reject_batches,
+        warnings=doubts + bad_rows + diagnostics,
     )
 
 
 def _doubts(like_gomoku: int, games: Counter[Game]) -> list[str]:
+    """A warning if too many of the games that were read as Go look like Gomoku."""
     of_go = sum(count for game, count in games.items() if rules_of(game).look_alike)
     if not like_gomoku or like_gomoku < _DOUBTFUL_SHARE * of_go:
         return []
@@ -111,15 +119,23 @@ def _doubts(like_gomoku: int, games: Counter[Game]) -> list[str]:
 
 
 def _left_out(corpus: Corpus, options: BuildOptions, counted: Counter[str]) -> dict[str, int]:
+    """How many positions each filter that was used left out. Raises if none is left."""
     if options.where:
         options.where.check_names(extras_for_where(corpus.types))
     if not corpus.positions:
         flag = "--fraction" if counted[BY_FRACTION] else "--where"
         raise UsageError(f"{flag} keeps none of the {corpus.ordinals:,} positions. Loosen it.")
-    used = {BY_WHERE: options.where, BY_FRACTION: options.fraction < 1}
-    return {name: counted[name] for name in used if used[name]}
+    left_out = {}
+    if options.where:
+        left_out[BY_WHERE] = counted[BY_WHERE]
+    if options.fraction < 1:
+        left_out[BY_FRACTION] = counted[BY_FRACTION]
+    return left_out
 
 
 def _examples(by_task: list[list[str]], total: int, kind: str) -> list[str]:
-    lines = [line for lines in by_task for line in lines][:EXAMPLES]
-    return lines + ([f"And {total - len(lines):,} more {kind}."] if total > len(lines) else [])
+    """The first few of all tasks' messages, and how many more there are."""
+    examples = [line for lines in by_task for line in lines][:EXAMPLES]
+    if total > len(examples):
+        examples.append(f"And {total - len(examples):,} more {kind}.")
+    return examples

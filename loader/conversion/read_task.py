@@ -17,7 +17,7 @@ from loader.conversion.options import BuildOptions
 from loader.conversion.runner import Task
 from loader.conversion.sources import Item
 from loader.conversion.where import OF_THE_MOVER
-from loader.dataset.origins import TEXTS, Origins
+from loader.dataset.origins import Origins, Players
 from loader.dataset.schema import ColumnType
 from loader.dataset.table import Positions
 from loader.errors import DataError
@@ -36,10 +36,12 @@ _OPENINGS = 'moves of openings that the organisers imposed, flagged in extras["o
 
 @dataclass(frozen=True)
 class Chunk:
-    """What the driver knows of a table of g games, parts of games or shards, one after another.
+    """What the driver knows about one table that a reading task made.
 
-    The table has the scratch column `version`, and `row` if it lacks any of their positions. One
-    that was read from datasets also has `split` and `trace`.
+    The table holds g games one after another, where a part of a large game or a dataset's shard
+    also counts as one. Its scratch column `version` is this chunk's. With a filter, the scratch
+    column `row` numbers its positions as they were before the filter. A table that was read from
+    datasets also has the scratch columns `split` and `source_row`.
     """
 
     game: Game
@@ -47,13 +49,13 @@ class Chunk:
     sizes: np.ndarray  # int64 (g,), before any filter
     kept: np.ndarray  # int64 (g,), after it
     types: dict[str, ColumnType]
-    origins: Origins | None  # with the rows as traces, if it was read from files
+    origins: Origins | None  # if it was read from files; source rows count from the table's start
     used: np.ndarray | None  # with a filter, int64: the starts of the spans that it kept any of
     held_out: int = 0  # if it was read from datasets
 
     @property
     def version(self) -> np.ndarray:
-        """It shows whether a task that ran again read the same content."""
+        """A checksum of the content, to show whether a task that ran again read the same."""
         return np.array(zlib.crc32(self.digests.tobytes() + self.sizes.tobytes()))
 
 
@@ -79,6 +81,7 @@ def read_items(
     options: BuildOptions,
     strict: bool,
 ) -> Task:
+    """Yields tables and batches of rejects, and returns `ReadStats`. `strict` allows no reject."""
     stats = ReadStats()
     parsed: dict[Game, list[ParsedGames]] = {}
     rejects: list[Reject] = []
@@ -86,7 +89,8 @@ def read_items(
     for event in _events(texts(sources, items, stats.counts), wanted, stats):
         if isinstance(event, ParsedGames):
             parsed.setdefault(event.game, []).append(event)
-            stats.games[event.game] += len(event.sizes) - (event.first > 0)
+            if event.first == 0:  # The later parts of a large game are not counted again.
+                stats.games[event.game] += len(event.sizes)
             if "opening" in event.positions.columns:
                 stats.counts[_OPENINGS] += int(event.positions["opening"].sum())
             waiting += len(event.positions)
@@ -117,6 +121,7 @@ def read_items(
 
 
 def _events(files: Iterator[File], wanted: ReadOptions, stats: ReadStats) -> Iterator[Event]:
+    """Read the files in order. Small ones are gathered and read together, which is quicker."""
     small: list[File] = []
     size = 0
     for file in files:
@@ -134,35 +139,48 @@ def _events(files: Iterator[File], wanted: ReadOptions, stats: ReadStats) -> Ite
 
 
 def _chunk(parsed: list[ParsedGames], options: BuildOptions, stats: ReadStats) -> Positions:
-    game, table = parsed[0].game, Positions.concat([part.positions for part in parsed])
+    """Join the games into one table and filter it. Its `Chunk` is added to `stats`."""
+    game = parsed[0].game
+    table = Positions.concat([part.positions for part in parsed])
+    types = table.types
     digests = np.concatenate([part.digests for part in parsed])
-    sizes = kept = np.concatenate([part.sizes for part in parsed])
-    starts, types, used = np.cumsum(sizes) - sizes, table.types, None
-    firsts = np.cumsum([0, *(len(part.positions) for part in parsed)]).tolist()
-    origins = Origins.join(part.origins.moved(at) for part, at in zip(parsed, firsts, strict=False))
-    origins = origins.changed(
-        key=digests[starts.searchsorted(origins.spans["start"], "right") - 1, 0]
+    sizes = np.concatenate([part.sizes for part in parsed])
+    starts = np.cumsum(sizes) - sizes  # each game's first row
+    part_starts = np.cumsum([0, *(len(part.positions) for part in parsed[:-1])]).tolist()
+    origins = Origins.join(
+        part.origins.moved(start) for part, start in zip(parsed, part_starts, strict=True)
     )
+    game_of_span = starts.searchsorted(origins.spans["start"], "right") - 1
+    origins = origins.changed(key=digests[game_of_span, 0])
 
+    kept, used = sizes, None
     if options.filters:
         rows = np.arange(len(table))
         before = np.repeat([part.first for part in parsed], [len(part.sizes) for part in parsed])
         in_game = rows + np.repeat(before - starts, sizes)
         keys = np.repeat(digests[:, 1], sizes) + in_game.astype(np.uint64)
         keep = kept_rows(game, table, origins, rows, keys, options, stats.left_out)
-        kept, rows = np.add.reduceat(keep, starts, dtype=np.int64), rows[keep]
+        kept = np.add.reduceat(keep, starts, dtype=np.int64)
+        rows = rows[keep]
         table = table.take(rows).with_scratch(row=rows)
         used = origins.spans["start"][np.unique(origins.find(rows))]
-        if options.where and options.where.names & {*OF_THE_MOVER}:
+        if options.where and options.where.names & set(OF_THE_MOVER):
             # Then the players decide what is kept, so they are part of a game's identity.
-            players = origins.spans[list(TEXTS[1:])][origins.find(starts)].tolist()
-            named = (json.dumps([origins.texts[number] for number in each]) for each in players)
-            digests[:, 1] += np.array(list(map(derive_key, named)))
-    stats.chunks.append(chunk := Chunk(game, digests, sizes, kept, types, origins, used))
+            digests[:, 1] += _hash_players(origins, starts)
+    chunk = Chunk(game, digests, sizes, kept, types, origins, used)
+    stats.chunks.append(chunk)
     return table.with_scratch(version=chunk.version)
 
 
+def _hash_players(origins: Origins, starts: np.ndarray) -> np.ndarray:
+    """uint64 (g,): a hash of the names and ranks in each game that starts at these rows."""
+    players = origins.spans[list(Players._fields)][origins.find(starts)].tolist()
+    stated = (json.dumps([origins.texts[number] for number in numbers]) for numbers in players)
+    return np.array(list(map(derive_key, stated)))
+
+
 def _reject_batch(rejects: list[Reject], stats: ReadStats) -> np.ndarray:
+    """The rejects as uint8 JSON, since a task's outputs are arrays or tables."""
     stats.chunks.append(None)
     rows = [(reject.file, reject.line, reject.text, reject.reason) for reject in rejects]
     return np.frombuffer(json.dumps(rows).encode(), np.uint8)

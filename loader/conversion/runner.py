@@ -17,7 +17,7 @@ Task = Generator[Any, None, Any]
 
 @dataclass(frozen=True)
 class Call:
-    """function(*arguments, *the outputs that `inputs` stand for)."""
+    """A task to run. `function` gets the `arguments`, and then the outputs that `inputs` name."""
 
     function: Callable[..., Task]
     arguments: tuple[Any, ...]
@@ -45,22 +45,29 @@ class Runner(Protocol):
 
 
 def run_all(runner: Runner, calls: Sequence[Call], name: str, shown: bool) -> list[TaskResult]:
+    """The calls' results, in the order given. If `shown`, a progress bar has this `name`."""
     results = {}
     with progress.stage(name, sum(call.weight for call in calls), shown) as advance:
         for finished in runner.as_completed(calls):
             if finished:
-                results[finished[0]] = finished[1]
-            advance(calls[finished[0]].weight if finished else 0)
+                number, result = finished
+                results[number] = result
+                advance(calls[number].weight)
+            else:
+                advance(0)  # This keeps the display alive.
     return [results[number] for number in range(len(calls))]
 
 
 def run_task(function: Callable[..., Task], *arguments: Any) -> Iterator[Any]:
     """Yield the task's outputs and then its return value, as Ray carries only what is yielded."""
-    yield Returned((yield from function(*arguments)))
+    value = yield from function(*arguments)
+    yield Returned(value)
 
 
 @dataclass(frozen=True)
 class Returned:
+    """Marks a task's return value among what `run_task` yields."""
+
     value: Any
 
 

@@ -32,20 +32,21 @@ def select(
     """
 
     def candidates() -> Iterator[tuple[str, str, T]]:
+        """Each file that is neither hidden nor a sibling, after its path and its plain name."""
         for path, file in listing():
             name = readers.plain_name(path.rpartition("/")[2])
-            hidden = ("/." in path or "__" in path or path[:1] == ".") and _HIDDEN.search(path)
-            if not (hidden or divided.is_sibling(name)):
+            if not (_is_hidden(path) or divided.is_sibling(name)):
                 yield path.lower(), name, file
 
-    has_rows, loose_texts = False, Counter[str]()
+    has_rows = False
+    loose_texts = Counter[str]()
     for path, name, file in candidates():
         if name.endswith(divided.ENDING):
             has_rows = True
             yield file
         elif name.endswith(_LOOSE_ENDINGS):
             loose_texts[_LOOSE_TEXT.format(name[-4:])] += 1
-        elif is_ours("/".join(path.split("/")[-2:])):
+        elif is_ours("/".join(path.split("/")[-2:])):  # Its name in a dataset is BUILD/FILE.
             passed_over[_OF_A_DATASET] += 1
         elif in_archive and path.endswith(ARCHIVE_ENDINGS):
             passed_over[_NESTED] += 1
@@ -60,8 +61,13 @@ def select(
 
 
 def is_worth_listing(name: str) -> bool:
-    """False for two files in three of the divided dataset, whose sizes then need not be asked."""
+    """False for the siblings of divided files, so that a listing need not ask for their sizes."""
     return name.endswith(divided.ENDING) or not divided.is_sibling(readers.plain_name(name))
+
+
+def _is_hidden(path: str) -> bool:
+    might_be = "/." in path or "__" in path or path.startswith(".")  # quicker than the pattern
+    return might_be and bool(_HIDDEN.search(path))
 
 
 def _is_opened(name: str) -> bool:

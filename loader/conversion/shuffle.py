@@ -1,6 +1,7 @@
 """The global shuffle, and the tasks that write its result as shards."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -29,14 +30,15 @@ def write_shards(
     shown: bool,
 ) -> list[WrittenShard]:
     """Sort each split by a permutation of the ordinals, and cut it into shards of like size."""
-    shards = np.array([-(-size // SHARD_POSITIONS) for size in kept.split_sizes])
-    route = functools.partial(
-        _route, corpus.ordinals, derive_key("shuffle", seed), shards, with_sources
-    )
-    buckets = exchange.exchange(runner, kept.parts, route, int(shards.sum()), "shuffling", shown)
+    train_shards, val_shards = (math.ceil(size / SHARD_POSITIONS) for size in kept.split_sizes)
+    key = derive_key("shuffle", seed)
+    route = functools.partial(_route, corpus.ordinals, key, train_shards, val_shards, with_sources)
+    shards = train_shards + val_shards
+    buckets = exchange.exchange(runner, kept.parts, route, shards, "shuffling", shown)
 
     calls = []
-    for split, members in zip(SPLITS, (buckets[: shards[0]], buckets[shards[0] :]), strict=True):
+    by_split = (buckets[:train_shards], buckets[train_shards:])
+    for split, members in zip(SPLITS, by_split, strict=True):
         first = 0
         for number, parts in enumerate(filter(None, members)):
             write = functools.partial(write_shard, folder, split, number, first, corpus.game)
@@ -47,28 +49,34 @@ def write_shards(
 
 
 def _route(
-    total: int, key: np.uint64, shards: np.ndarray, with_sources: bool, table: Positions
+    total: int,
+    key: np.uint64,
+    train_shards: int,
+    val_shards: int,
+    with_sources: bool,
+    table: Positions,
 ) -> Positions:
+    """Give each position a `sort_key`: its shard, and then its place in the shuffled order."""
     shuffled = permute_all(table.scratch["ordinal"], total, key)
-    bucket = shuffled // -(-total // int(shards[0]))
-    if shards[1]:
-        in_val = shards[0] + shuffled // -(-total // int(shards[1]))
+    bucket = shuffled // math.ceil(total / train_shards)
+    if val_shards:
+        in_val = train_shards + shuffled // math.ceil(total / val_shards)
         bucket = np.where(table.scratch["split"], in_val, bucket)
-    return table.keep_scratch(*["trace"] * with_sources).with_scratch(
-        sort_key=bucket << BUCKET_SHIFT | shuffled
-    )
+    table = table.keep_scratch("source_row") if with_sources else table.keep_scratch()
+    return table.with_scratch(sort_key=bucket << BUCKET_SHIFT | shuffled)
 
 
 def _write_shard(write: Callable[[Positions], WrittenShard], *parts: Positions) -> Task:
     table = Positions.concat(parts)
     rows = _sorted_rows(table.scratch["sort_key"])
-    table = table.keep_scratch(*table.scratch.keys() - {"sort_key"}).take(rows)
+    stored = [name for name in table.scratch if name != "sort_key"]
+    table = table.keep_scratch(*stored).take(rows)
     yield from ()  # This task has no outputs.
     return write(table)
 
 
 def _sorted_rows(keys: np.ndarray) -> np.ndarray:
-    """argsort of distinct int64 values: a plain scatter where they leave few gaps, as is usual."""
+    """`np.argsort` of distinct int64 keys. Where they leave few gaps, each is put in its place."""
     least, span = keys.min(), np.ptp(keys) + 1
     if span > 4 * len(keys):
         return np.argsort(keys)

@@ -18,12 +18,14 @@ from loader.storage.base import Listed
 _TASK_BYTES = 64 << 20
 _FILE_COST = 32 << 10  # opening a file takes about as long as parsing this many bytes
 _TYPICAL_EXPANSION = 20
+_SIBLINGS = "siblings of divided files passed over (give one alone to read it)"
+_PACKED_COPIES = "compressed files passed over, since they lie beside their unpacked form"
 
 
 class Item(NamedTuple):
     """A file to read, or one member of a zip."""
 
-    source: int  # which source's store it is on
+    source: int  # its source's index in `Sources.folders`
     path: str
     size: int
     named: bool = False  # by the user
@@ -31,6 +33,7 @@ class Item(NamedTuple):
 
     @property
     def weight(self) -> int:
+        """About how much work it is to read, in bytes of plain text."""
         if self.member:
             return _FILE_COST + self.member.file_size
         packed = self.path.lower().endswith(archives.COMPRESSED_ENDINGS)
@@ -50,7 +53,10 @@ class Sources:
 
 
 def find_sources(named: Sequence[ReadablePath]) -> Sources:
-    folders, datasets, passed_over = [], {}, Counter[str]()
+    """Sort the sources into datasets and others, and list the files to read in the others."""
+    folders = []
+    datasets = {}
+    passed_over = Counter[str]()
     for source in named:
         if not _is_file(source) and holds_dataset(source):
             datasets[identity_of(source)] = source
@@ -63,6 +69,7 @@ def find_sources(named: Sequence[ReadablePath]) -> Sources:
 
 
 def identity_of(path: ReadablePath) -> str:
+    """A text that is equal for all routes to one file or folder, links included."""
     return path.identity() if isinstance(path, WritablePath) else str(path)
 
 
@@ -80,28 +87,30 @@ def _find_items(sources: Sequence[WritablePath], passed_over: Counter[str]) -> l
         except MissingError as error:
             raise UsageError(f"{source} does not exist. Check the path of the source.") from error
         if size is None:
-            for path, size, identity in _found(source, passed_over):
+            for path, size, identity in _files_in(source, passed_over):
                 files.setdefault(identity, Item(number, path, size))
         else:
             named.append((source.identity(), Item(number, source.path, size, named=True)))
 
     # `convert folder/* DEST` names the siblings of data files too, and those are never data.
-    paths = {item.path.removesuffix(".gz") for item in (*files.values(), *(i for _, i in named))}
+    all_items = [*files.values(), *(item for _, item in named)]
+    paths = {item.path.removesuffix(".gz") for item in all_items}
     for identity, item in named:
         plain = item.path.removesuffix(".gz")
-        if plain + divided.ENDING in paths or (sources[1:] and _is_sibling(item)):
-            passed_over["siblings of divided files passed over (give one alone to read it)"] += 1
-        elif not (plain.endswith(".tmp") and plain[:-4] in paths):
+        is_temporary_copy = plain.endswith(".tmp") and plain.removesuffix(".tmp") in paths
+        if plain + divided.ENDING in paths or (len(sources) > 1 and _is_sibling(item)):
+            passed_over[_SIBLINGS] += 1
+        elif not is_temporary_copy:
             files[identity] = files.get(identity, item)._replace(named=True)
 
     sizes = {item.path: item.size for item in files.values()}
-    once = [item for item in files.values() if not _is_packed_copy(item, sizes, sources)]
-    if copies := sum(_is_other_copy(item, sizes) for item in once):
-        passed_over["compressed files passed over, since they lie beside their unpacked form"] += (
-            copies
-        )
-        once = [item for item in once if not _is_other_copy(item, sizes)]
-    return [part for item in sorted(once) for part in _unzipped(item, sources, passed_over)]
+    wanted = []
+    for item in files.values():
+        if _is_other_copy(item, sizes):
+            passed_over[_PACKED_COPIES] += 1
+        elif not _is_gzip_copy(item, sizes, sources):
+            wanted.append(item)
+    return [part for item in sorted(wanted) for part in _unzipped(item, sources, passed_over)]
 
 
 def as_notes(counts: Counter[str]) -> list[str]:
@@ -109,7 +118,9 @@ def as_notes(counts: Counter[str]) -> list[str]:
 
 
 def no_data(sources: Sequence[ReadablePath]) -> DataError:
-    where = str(sources[0]) + (f" or {len(sources) - 1} other sources" if sources[1:] else "")
+    where = str(sources[0])
+    if len(sources) > 1:
+        where += f" or {len(sources) - 1} other sources"
     return DataError(
         f"No data was found in {where}. Looked, in every folder and every zip or tar, for "
         f"{readers.LOOKED_FOR} (or the same compressed). To read rows from a file of another name, "
@@ -118,44 +129,46 @@ def no_data(sources: Sequence[ReadablePath]) -> DataError:
 
 
 def split_into_tasks(items: Sequence[Item], workers: int) -> list[tuple[tuple[Item, ...], int]]:
-    """Runs of items with their weights, about equal, the heaviest first so that none starts last.
+    """Cut the items into runs of about equal weight, one for each task. Returns run and weight.
 
     A run is a tuple, which Ray pickles whole. It would go through a list item by item.
     """
-    each = [item.weight for item in items]
-    target = min(_TASK_BYTES, max(sum(each) // (4 * max(workers, 1)), 1 << 18))
+    item_weights = [item.weight for item in items]
+    target = min(_TASK_BYTES, max(sum(item_weights) // (4 * max(workers, 1)), 1 << 18))
     runs: list[list[Item]] = []
     weights: list[int] = []
-    for item, weight in zip(items, each, strict=True):
+    for item, weight in zip(items, item_weights, strict=True):
         if not runs or weights[-1] + weight > target:
             runs.append([])
             weights.append(0)
         runs[-1].append(item)
         weights[-1] += weight
-    # Only runs of one oversized file move, so that reports stay close to the order of paths.
+    # An oversized file goes first, lest it start last. The others keep the order of their paths.
     order = sorted(range(len(runs)), key=lambda run: -max(weights[run], target))
     return [(tuple(runs[run]), weights[run]) for run in order]
 
 
-def _found(folder: WritablePath, passed_over: Counter[str]) -> list[Listed]:
+def _files_in(folder: WritablePath, passed_over: Counter[str]) -> list[Listed]:
     listed = folder.walk(selection.is_worth_listing)
     files = [(file.path[len(folder.path) :], file) for file in listed]
     return list(selection.select(lambda: files, passed_over, in_archive=False))
 
 
 def _is_sibling(item: Item) -> bool:
-    """A file that is named like a list of moves, but holds more than those moves, is data."""
+    """Whether it accompanies a divided file. One that holds more than its name's moves is data."""
     name = readers.plain_name(item.path.rpartition("/")[2])
     is_short = item.size <= 2 * len(name)
     return divided.is_sibling(name) and (is_short or name.endswith(divided.SIBLING_ENDING))
 
 
-def _is_packed_copy(item: Item, sizes: dict[str, int], sources: Sequence[WritablePath]) -> bool:
-    """`gzip -k` leaves one file in two forms. A gzip file ends with the size of its content."""
-    if not item.path.endswith(".gz") or (size := sizes.get(item.path[:-3])) is None:
+def _is_gzip_copy(item: Item, sizes: dict[str, int], sources: Sequence[WritablePath]) -> bool:
+    """Whether it is X.gz beside X, as `gzip -k` leaves them. Raises if their sizes differ."""
+    plain = item.path.removesuffix(".gz")
+    if plain == item.path or plain not in sizes:
         return False
     file = sources[item.source].at(item.path)
-    if int.from_bytes(file.read_range(max(item.size - 4, 0), 4)[0], "little") != size % 2**32:
+    stated_size, _ = file.read_range(max(item.size - 4, 0), 4)  # of the content, in the last bytes
+    if int.from_bytes(stated_size, "little") != sizes[plain] % 2**32:
         raise DataError(
             f"{file} and the file beside it without .gz differ, so one may be cut short or out of "
             "date. Remove or rename that one."
@@ -164,15 +177,17 @@ def _is_packed_copy(item: Item, sizes: dict[str, int], sources: Sequence[Writabl
 
 
 def _is_other_copy(item: Item, sizes: dict[str, int]) -> bool:
-    """As `_is_packed_copy`, for the formats that do not state their content's size."""
+    """Whether it is X.bz2 or X.xz beside X. These state no size that could be compared."""
     return item.path.endswith((".bz2", ".xz")) and item.path.rpartition(".")[0] in sizes
 
 
 def _unzipped(
     item: Item, sources: Sequence[WritablePath], passed_over: Counter[str]
 ) -> Iterator[Item]:
+    """An item for each member of a zip that is to be read. Any other file stays one item."""
     if not item.path.lower().endswith(".zip"):
         yield item
         return
-    for member in archives.zip_members(sources[item.source].at(item.path), item.size, passed_over):
+    file = sources[item.source].at(item.path)
+    for member in archives.zip_members(file, item.size, passed_over):
         yield item._replace(member=member)

@@ -75,9 +75,8 @@ def private_ray(cpus: int) -> Iterator[None]:
         with _starting():
             base = tempfile.gettempdir()
             spill = cleanup.enter_context(_temporary(base))
-            short = cleanup.enter_context(
-                _temporary(base if len(os.fsencode(base)) <= _LONGEST_TMPDIR else "/tmp")
-            )
+            short_base = base if len(os.fsencode(base)) <= _LONGEST_TMPDIR else "/tmp"
+            short = cleanup.enter_context(_temporary(short_base))
             cleanup.enter_context(_own_token())
             started: list[subprocess.Popen[bytes]] = []
             cleanup.callback(_shut_down, started)
@@ -102,6 +101,7 @@ def private_ray(cpus: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _starting() -> Iterator[None]:
+    """Turn whatever Ray raises while it starts into our own error, with advice."""
     import ray
 
     try:
@@ -166,7 +166,10 @@ def _own_token() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _environment(values: Mapping[str, str | None]) -> Iterator[None]:
-    """Unlike `mock.patch.dict`, this never empties the environment under other threads."""
+    """Set these variables for a while, where None unsets one.
+
+    `mock.patch.dict` would empty the whole environment for a moment, under other threads.
+    """
 
     def assign(values: Mapping[str, str | None]) -> None:
         for name, value in values.items():

@@ -13,7 +13,37 @@ from loader.storage import ReadablePath
 class Summary:
     """The result of `convert`. `str()` gives what the command prints.
 
-    rows_read = sum(positions.values()) + rejected + duplicates_removed + left_out, always.
+    Every row is accounted for: `rows_read` is always the sum of `positions`, `rejected`,
+    `duplicates_removed` and `left_out`.
+
+    Args:
+        destination: The dataset's folder or URL.
+        game: The game's name.
+        board_size: N, for a board of N×N.
+        files: How many files were read, counting each member of an archive.
+        rows_read: How many positions and bad rows were in the sources.
+        positions: How many positions were stored, by split.
+        rejected: How many bad rows were set aside.
+        rejects_file: The Parquet file that lists those, or None if there are none.
+        duplicates_removed: How many positions `dedup` removed.
+        full_history: How many positions have all eight boards, or all since their game began.
+        counts: The counts that the manifest stores, such as "games".
+        notes: What was passed over or assumed.
+        bytes: The size of the shards.
+        seconds: How long the conversion took.
+        shards: How many shards hold these positions.
+        shards_kept: How many of those were there already, and were not written again.
+        changed: False if the dataset held this conversion already.
+        left_out: How many positions `where` and `fraction` left out.
+        commit: With `append`, the dataset's newest commit afterwards. Otherwise None.
+
+    Returns:
+        A frozen record with those fields. `convert` makes it, so you need not.
+
+    Example:
+        >>> summary = loader.convert("data/divided", "data/half", fraction=0.5, workers=0)
+        >>> summary.positions["train"] + summary.left_out == summary.rows_read
+        True
     """
 
     destination: str
@@ -21,34 +51,37 @@ class Summary:
     board_size: int
     files: int
     rows_read: int
-    positions: dict[str, int]  # in each split
+    positions: dict[str, int]
     rejected: int
     rejects_file: str | None
     duplicates_removed: int
-    full_history: int  # positions with all eight boards known, or all since the game began
-    counts: dict[str, int]  # the manifest's counts, which docs/format.md lists
-    notes: list[str]  # what was passed over or assumed
+    full_history: int
+    counts: dict[str, int]
+    notes: list[str]
     bytes: int
     seconds: float
     shards: int
-    shards_kept: int  # were there already, and right
-    changed: bool  # False if this very dataset was there already
-    left_out: int = 0  # by --where and --fraction; `counts` has each
-    commit: int | None = None  # with --append, the dataset's newest once this was added
+    shards_kept: int
+    changed: bool
+    left_out: int = 0
+    commit: int | None = None
 
     def __str__(self) -> str:
-        kept = sum(self.positions.values())
-        rows = {
-            **({"files": f"{self.files:,}"} if self.files else {}),
-            **count_rows(self.positions, self.counts, self.rejects_file),
-            "bytes": f"{size_text(self.bytes)} in {self.shards:,} shard{'s' * (self.shards != 1)}"
-            f", {self.bytes / kept:.1f} a position"
-            + (f"; {self.shards_kept:,} already there" if self.shards_kept else ""),
-            "time": f"{self.seconds:.1f} s",
-        }
-        verb = "Wrote" if self.changed or self.shards_kept < self.shards else "Already up to date:"
-        if self.commit is not None and self.changed:
+        rows = {"files": f"{self.files:,}"} if self.files else {}
+        rows |= count_rows(self.positions, self.counts, self.rejects_file)
+        shards = "1 shard" if self.shards == 1 else f"{self.shards:,} shards"
+        per_position = self.bytes / sum(self.positions.values())
+        rows["bytes"] = f"{size_text(self.bytes)} in {shards}, {per_position:.1f} a position"
+        if self.shards_kept:
+            rows["bytes"] += f"; {self.shards_kept:,} already there"
+        rows["time"] = f"{self.seconds:.1f} s"
+
+        if self.changed and self.commit is not None:
             verb = f"Added commit {self.commit:,} to"
+        elif self.changed or self.shards_kept < self.shards:
+            verb = "Wrote"
+        else:
+            verb = "Already up to date:"
         title = f"{verb} {self.destination} ({self.game} {self.board_size}×{self.board_size})"
         return "\n".join([table(title, rows), *(f"  Note: {note}" for note in self.notes)])
 

@@ -38,12 +38,13 @@ _NUMERALS = {"初": 1} | {numeral: n for n, numeral in enumerate("一二三四�
 
 @dataclass(frozen=True)
 class Names:
-    """A text for each position: int (n,) numbers in a list of texts."""
+    """A text for each position, held as int (n,) indices into a list of texts."""
 
     numbers: np.ndarray
     texts: list[str]
 
     def map(self, function: Callable[[str], Any]) -> np.ndarray:
+        """(n,): the function of each position's text. It is called once for each text in use."""
         used, inverse = np.unique(self.numbers, return_inverse=True)
         return np.array([function(self.texts[number]) for number in used.tolist()])[inverse]
 
@@ -88,7 +89,7 @@ class Where:
             )
 
     def holds(self, values: Values) -> np.ndarray:
-        """bool (n,)."""
+        """bool (n,): for which positions the condition is true."""
         return _truth(ast.parse(self.text, mode="eval").body, functools.cache(values))
 
 
@@ -99,10 +100,12 @@ def rank_number(text: str) -> float:
     level = _NUMERALS.get(match[2]) or int(match[2])
     if match[3] in "k级級급":
         return 1 - level
-    return level + 9 * bool(match[1] or match[3] == "p")
+    is_professional = match[1] == "p" or match[3] == "p"
+    return level + 9 if is_professional else level
 
 
 def rating_number(text: str) -> float:
+    """An Elo rating such as "2400" or "1850?". NaN if it is none."""
     match = re.fullmatch(r"(\d{3,4}(\.\d+)?)[?*]?", text.strip(), re.ASCII)
     return float(match[1]) if match else math.nan
 
@@ -114,8 +117,10 @@ def _truth(node: ast.expr, values: Values) -> np.ndarray:
     if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
         return ~_truth(node.operand, values)
     if isinstance(node, ast.Compare):
-        pairs = zip([node.left, *node.comparators], node.ops, node.comparators, strict=False)
-        return functools.reduce(operator.and_, (_compare(*pair, values) for pair in pairs))
+        # A chain such as a < b < c holds if each of its links does.
+        links = zip([node.left, *node.comparators], node.ops, node.comparators, strict=False)
+        results = (_compare(left, how, right, values) for left, how, right in links)
+        return functools.reduce(operator.and_, results)
     if not isinstance(node, ast.Name):
         _refuse(node, "is not a condition. Use comparisons, and, or, not and in")
     value = values(node.id)
@@ -147,7 +152,10 @@ def _compare(left: ast.expr, how: ast.cmpop, right: ast.expr, values: Values) ->
 
 
 def _operand(node: ast.expr, other: ast.expr, values: Values) -> Any:
-    """A text becomes a number if the other side's values have names, as ranks and rules do."""
+    """The value of one side of a comparison, whose other side is `other`.
+
+    A text becomes a number where that side's values have names, as in rank >= '5d'.
+    """
     if isinstance(node, ast.Name):
         return values(node.id)
     negative = isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub)
@@ -164,11 +172,12 @@ def _operand(node: ast.expr, other: ast.expr, values: Values) -> Any:
         return value
     if name == "rank" and not math.isnan(rank_number(value)):
         return rank_number(value)
-    if value.lower() not in (words := _WORDS.get(name, {})):
+    words = _WORDS.get(name, {})
+    if value.lower() not in words:
         allowed = "a rank such as '5k', '3d' or '9p'" if name == "rank" else "a number"
-        _refuse(
-            node, f"cannot be compared with {name}. Use {', '.join(map(repr, words)) or allowed}"
-        )
+        if words:
+            allowed = ", ".join(map(repr, words))
+        _refuse(node, f"cannot be compared with {name}. Use {allowed}")
     return words[value.lower()]
 
 

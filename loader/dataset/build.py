@@ -10,7 +10,7 @@ from loader.dataset import tar
 from loader.dataset.blocks import pack_block
 from loader.dataset.layouts import layout_of
 from loader.dataset.manifest import Build, Manifest, Shard, to_words
-from loader.dataset.origins import pack_traces, traces_name
+from loader.dataset.origins import pack_source_rows, source_rows_name
 from loader.dataset.schema import ColumnType
 from loader.dataset.table import Positions
 from loader.errors import MissingError
@@ -42,8 +42,10 @@ def write_shard(
     shard = Shard(f"{split}-{number:06d}.tar", len(table), sizes, checksums)
 
     was_there = not write_unless_there(folder / shard.file, b"".join(blocks))
-    if "trace" in table.scratch:
-        write_unless_there(folder / traces_name(shard), pack_traces(table.scratch["trace"]))
+    if "source_row" in table.scratch:
+        write_unless_there(
+            folder / source_rows_name(shard), pack_source_rows(table.scratch["source_row"])
+        )
     full_history = int(layout_of(game).has_full_history(table).sum())
     return WrittenShard(split, shard, table.types, full_history, was_there)
 

@@ -11,7 +11,7 @@ import numpy as np
 from loader import progress
 from loader.dataset import commits
 from loader.dataset.layouts import known_boards, layout_of
-from loader.dataset.origins import NO_ORIGINS, Origins, Tracer, read_origins, read_traces
+from loader.dataset.origins import NO_ORIGINS, Origins, Tracer, read_origins, read_source_rows
 from loader.dataset.schema import HISTORY_LENGTH
 from loader.dataset.snapshot import Snapshot, Split
 from loader.dataset.table import Positions
@@ -37,7 +37,9 @@ def find_damage(snapshot: Snapshot, shown: bool = False) -> list[LoaderError]:
         return shard.positions, [
             _error_of(lambda: sum(map(len, map(split.read_block, split.blocks_of(number))))),
             _error_of(
-                lambda: origins(build.id) is NO_ORIGINS or read_traces(split.root, build, shard)
+                lambda: (
+                    origins(build.id) is NO_ORIGINS or read_source_rows(split.root, build, shard)
+                )
             ),
         ]
 
@@ -107,10 +109,10 @@ def take_survey(snapshot: Snapshot) -> Survey:
     ) as tables:
         for (split, block), table in zip(blocks[::step], tables, strict=True):
             _count_positions(survey, table, snapshot)
-            origins, traces = tracers[split].of_block(block)
+            origins, source_rows = tracers[split].of_block(block)
             if groups[0] is not origins:
                 groups = origins, *_source_groups(origins)
-            counts = np.bincount(groups[2][origins.find(traces)]).tolist()
+            counts = np.bincount(groups[2][origins.find(source_rows)]).tolist()
             survey.sources += Counter(dict(zip(groups[1], counts, strict=False)))
     return survey
 

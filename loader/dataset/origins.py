@@ -1,8 +1,8 @@
 """Where positions came from: the file, the line, the ply and the players.
 
-Each position has a *trace*, a number that counts through the sources in their order of play, and so
-a whole game is described once, as a *span* of traces. Both lie beside a build's shards and are no
-part of its identity. A feed reads neither.
+Each position has a *source row*: its number if all the sources' positions are counted in their
+order of play. So a whole game is described once, as a *span* of source rows. Both lie beside a
+build's shards and are no part of its identity. A feed reads neither.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from loader.errors import DataError, MissingError
 from loader.games import Game
 from loader.storage import ReadablePath
 
-SPANS_FILE, TRACES_ENDING = "sources.bin", ".sources"
+SPANS_FILE, SOURCE_ROWS_ENDING = "sources.bin", ".sources"
 SPANS_VERSION = 1
 UNKNOWN_PLY = -1
 _FIRST_REVISION = 1  # It is not stored, so it stands for every file that states none.
@@ -31,7 +31,7 @@ _FIRST_REVISION = 1  # It is not stored, so it stands for every file that states
 TEXTS = ("file", "black", "white", "black_rank", "white_rank")  # as numbers in `Origins.texts`
 SPAN = np.dtype(
     [
-        ("start", "<i8"),  # its first trace
+        ("start", "<i8"),  # its first source row
         ("size", "<i4"),
         ("line", "<i8"),  # of its first position, or 0
         ("step", "<i1"),  # lines from one position to the next, or 0 if all have the game's
@@ -92,7 +92,7 @@ class Origins:
 
     @staticmethod
     def of(spans: Sequence[Span]) -> Origins:
-        """Of positions that follow one another from trace 0, with no keys yet."""
+        """Of positions that follow one another from source row 0, with no keys yet."""
         texts, rows, start = {"": 0}, [], 0
         for span in spans:
             numbers = [texts.setdefault(text, len(texts)) for text in (span.file, *span.players)]
@@ -102,7 +102,7 @@ class Origins:
 
     @staticmethod
     def join(parts: Iterable[Origins]) -> Origins:
-        """Their traces must not overlap. The result does not depend on their order."""
+        """Their source rows must not overlap. The result does not depend on their order."""
         parts = list(parts)
         used = {p.texts[n] for p in parts for name in TEXTS for n in set(p.spans[name].tolist())}
         texts = sorted(used | {""})
@@ -118,7 +118,7 @@ class Origins:
 
     @property
     def end(self) -> int:
-        """No trace is this large."""
+        """No source row is this large."""
         return int((self.spans["start"] + self.spans["size"]).max(initial=0))
 
     def changed(self, **fields: np.ndarray) -> Origins:
@@ -134,17 +134,19 @@ class Origins:
         """`wanted` is bool (s,)."""
         return replace(self, spans=self.spans[wanted])
 
-    def find(self, traces: np.ndarray) -> np.ndarray:
+    def find(self, source_rows: np.ndarray) -> np.ndarray:
         """int64 (n,): the span of each."""
-        return np.searchsorted(self.spans["start"], traces, "right") - 1
+        return np.searchsorted(self.spans["start"], source_rows, "right") - 1
 
-    def plies(self, traces: np.ndarray, table: Positions, game: Game) -> np.ndarray:
-        """int64 (n,) for the positions in `table`, which have these traces."""
+    def plies(self, source_rows: np.ndarray, table: Positions, game: Game) -> np.ndarray:
+        """int64 (n,) for the positions in `table`, which have these source rows."""
         if game.layout == "moves":
             return table["count"].astype(np.int64)
-        at = self.find(traces)
+        at = self.find(source_rows)
         first = self.spans["ply"][at]
-        return np.where(first == UNKNOWN_PLY, UNKNOWN_PLY, first + traces - self.spans["start"][at])
+        return np.where(
+            first == UNKNOWN_PLY, UNKNOWN_PLY, first + source_rows - self.spans["start"][at]
+        )
 
     @property
     def recorded(self) -> np.ndarray:
@@ -179,7 +181,7 @@ class Origins:
         return read.changed(start=np.cumsum(read.spans["start"]))
 
 
-NO_ORIGINS = Origins.of([Span(1)])  # All traces are 0.
+NO_ORIGINS = Origins.of([Span(1)])  # All source rows are 0.
 
 
 def runs_of(numbers: np.ndarray) -> list[tuple[int, int]]:
@@ -190,15 +192,15 @@ def runs_of(numbers: np.ndarray) -> list[tuple[int, int]]:
     )
 
 
-def traces_name(shard: Shard) -> str:
-    return shard.file.removesuffix(".tar") + TRACES_ENDING
+def source_rows_name(shard: Shard) -> str:
+    return shard.file.removesuffix(".tar") + SOURCE_ROWS_ENDING
 
 
-def pack_traces(traces: np.ndarray) -> bytes:
+def pack_source_rows(source_rows: np.ndarray) -> bytes:
     """Each in as few bytes as the largest needs, lowest first, and then a checksum."""
-    width = max(-(-int(traces.max()).bit_length() // 8), 1)
-    wide = traces.astype("<u4" if width <= 4 else "<u8", copy=False)
-    data = wide.view(np.uint8).reshape(len(traces), -1)[:, :width].T.tobytes()
+    width = max(-(-int(source_rows.max()).bit_length() // 8), 1)
+    wide = source_rows.astype("<u4" if width <= 4 else "<u8", copy=False)
+    data = wide.view(np.uint8).reshape(len(source_rows), -1)[:, :width].T.tobytes()
     return data + zlib.crc32(data).to_bytes(4, "little")
 
 
@@ -211,20 +213,20 @@ def read_origins(root: ReadablePath, build: Build) -> Origins:
         return NO_ORIGINS
 
 
-def read_traces(root: ReadablePath, build: Build, shard: Shard) -> np.ndarray:
+def read_source_rows(root: ReadablePath, build: Build, shard: Shard) -> np.ndarray:
     """int64 (positions,), for a build that has origins."""
     if not build.is_shuffled:
         return np.arange(shard.positions)
-    file = root / f"{build.id}/{traces_name(shard)}"
+    file = root / f"{build.id}/{source_rows_name(shard)}"
 
     def read() -> np.ndarray:
         data = file.read()
         width, rest = divmod(len(data) - 4, shard.positions)
         if rest or not 0 < width <= 8 or zlib.crc32(data[:-4]).to_bytes(4, "little") != data[-4:]:
             raise _damaged(file)
-        traces = np.zeros((shard.positions, 8), np.uint8)
-        traces[:, :width] = np.frombuffer(data[:-4], np.uint8).reshape(width, -1).T
-        return traces.view("<i8").ravel()
+        source_rows = np.zeros((shard.positions, 8), np.uint8)
+        source_rows[:, :width] = np.frombuffer(data[:-4], np.uint8).reshape(width, -1).T
+        return source_rows.view("<i8").ravel()
 
     return file.recheck(read)
 
@@ -236,28 +238,30 @@ class Tracer:
         self._split, root, shards = split, split.root, split.shards
         builds = {build.id: build for build, _ in shards}
         self._origins = functools.lru_cache(4)(lambda id: read_origins(root, builds[id]))
-        self._traces = functools.lru_cache(4)(lambda shard: read_traces(root, *shards[shard]))
+        self._source_rows = functools.lru_cache(4)(
+            lambda shard: read_source_rows(root, *shards[shard])
+        )
 
     def of_block(self, block: int) -> tuple[Origins, np.ndarray]:
-        """The origins of its build, and its positions' int64 traces."""
+        """The origins of its build, and its positions' int64 source rows."""
         split, shard = self._split, self._split.shard_of(block)
         origins, size = self._origins(split.shards[shard][0].id), split.block_sizes[block]
         if origins is NO_ORIGINS:
             return origins, np.zeros(size, np.int64)
         start = split.block_firsts[block] - split.block_firsts[split.blocks_of(shard)[0]]
-        return origins, self._traces(shard)[start : start + size]
+        return origins, self._source_rows(shard)[start : start + size]
 
     def source(self, index: int, position: Positions) -> Source | None:
         """Of the position with this index, or None if none was recorded."""
         block = self._split.block_of(index)
-        origins, traces = self.of_block(block)
-        trace = traces[index - self._split.block_firsts[block] :][:1]
-        (at,) = origins.find(trace)
+        origins, source_rows = self.of_block(block)
+        source_row = source_rows[index - self._split.block_firsts[block] :][:1]
+        (at,) = origins.find(source_row)
         if not origins.recorded[at]:
             return None
-        span, ply = origins.spans[at], int(origins.plies(trace, position, self._split.game)[0])
+        span, ply = origins.spans[at], int(origins.plies(source_row, position, self._split.game)[0])
         file, *players = (origins.texts[span[name]] or None for name in TEXTS)
-        line = int(span["line"] + span["step"] * (trace[0] - span["start"]))
+        line = int(span["line"] + span["step"] * (source_row[0] - span["start"]))
         return Source(file, line or None, None if ply == UNKNOWN_PLY else ply, *players)
 
 

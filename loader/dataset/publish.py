@@ -18,7 +18,13 @@ from loader.dataset.manifest import (
     Manifest,
     read_manifest,
 )
-from loader.dataset.origins import SPANS_FILE, TRACES_ENDING, Origins, read_origins, traces_name
+from loader.dataset.origins import (
+    SOURCE_ROWS_ENDING,
+    SPANS_FILE,
+    Origins,
+    read_origins,
+    source_rows_name,
+)
 from loader.dataset.snapshot import Snapshot
 from loader.errors import DataError, MissingError, StorageError, UsageError
 from loader.games import Game
@@ -27,7 +33,7 @@ from loader.storage.base import PARTIAL
 
 _OUR_MANIFEST = re.compile(rf'"format"\s*:\s*"{FORMAT}"'.encode())
 _BUILD_FILE = re.compile(
-    rf"[0-9a-f]{{16}}/((train|val)-\d{{6}}(\.tar|{re.escape(TRACES_ENDING)})"
+    rf"[0-9a-f]{{16}}/((train|val)-\d{{6}}(\.tar|{re.escape(SOURCE_ROWS_ENDING)})"
     rf"|{re.escape(REJECTS)}|{re.escape(SPANS_FILE)})"
     rf"|{LOG_FOLDER}/(\d{{10}}\.json|\d{{10}}-\d{{10}}\.jsonl|probe)"
 )
@@ -121,7 +127,7 @@ class Destination:
         else:
             self.claim.confirm()
             self._check_ready(build)
-        beside = (REJECTS, SPANS_FILE, *map(traces_name, build.shards))
+        beside = (REJECTS, SPANS_FILE, *map(source_rows_name, build.shards))
         listed = {*map(build.shard_path, build.shards), *(f"{build.id}/{n}" for n in beside)}
         self._delete([name for name in self._own_names() if name not in listed])
         return changed
