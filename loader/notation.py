@@ -15,41 +15,96 @@ Board = list[list[int]]  # [letter][number − 1]: 1 Black, −1 White, 0 empty
 
 
 def board_str2steps(board: str) -> str:
-    """A row's board as moves such as "h8_h7", as the dataset's publisher lists them.
+    """List the stones of a divided row's board, in the order that the dataset's publisher uses.
 
-    Each colour's stones come in order of number, then letter, alternating from Black. This is NOT
-    the order of play, so history made from it would be invented.
+    The colours alternate from Black, and each colour's stones are sorted by number, then by letter.
+    This is NOT the order of play, so do not make a position's history from it.
+
+    Args:
+        board: A row of the divided Gomoku dataset, or just its board: 15 numbers with commas.
+
+    Returns:
+        The stones' names, joined by "_".
+
+    Example:
+        >>> board = loader.steps2board_str("h8_h7_a1_b2")
+        >>> loader.board_str2steps(board)
+        'a1_b2_h8_h7'
     """
     black, white = _stones(board)
     if len(black) - len(white) not in (0, 1):
         raise UsageError(f"{len(black)} black and {len(white)} white stones cannot alternate.")
     steps = black + white
-    steps[::2], steps[1::2] = black, white
+    steps[::2] = black
+    steps[1::2] = white
     return "_".join(map(cell_name, steps))
 
 
 def steps2board_str(steps: str | Iterable[str | int]) -> str:
-    """The board, as a row spells it, after moves such as "h8_h7" that alternate from Black."""
+    """Write the board after some Gomoku moves as the divided dataset's rows spell it.
+
+    Args:
+        steps: Moves on 15×15 that alternate from Black: text such as "h8_h7", or a list of names or
+            of cell numbers.
+
+    Returns:
+        15 numbers joined by commas, one for each of the board's lines 1 to 15. Each has two bits
+        for each letter, with a in the lowest: 01 for Black, 10 for White and 11 for empty.
+
+    Example:
+        >>> lines = loader.steps2board_str("a1_b1").split(",")
+        >>> f"{int(lines[0]):b}"
+        '111111111111111111111111111001'
+    """
     lines = [EMPTY_LINE] * SIZE
     for turn, cell in enumerate(_cells(steps, SIZE)):
         letter, number = divmod(cell, SIZE)
-        lines[number] ^= (1 if turn % 2 else 2) << 2 * letter
+        cleared_bit = 0b01 if turn % 2 else 0b10  # From 11, this leaves White's 10 or Black's 01.
+        lines[number] ^= cleared_bit << (2 * letter)
     return ",".join(map(str, lines))
 
 
 def history_from_board(board: str) -> list[Board]:
-    """The history that `encode` takes, from a row or its board: the present board alone."""
+    """Read a divided row's board as a history for `encode`.
+
+    A row does not say in which order its stones were played, so the history has only one board.
+
+    Args:
+        board: A row of the divided Gomoku dataset, or just its board: 15 numbers with commas.
+
+    Returns:
+        A list of one 15×15 board, as nested lists indexed by [letter][number − 1], with 1 for
+        Black, −1 for White and 0 for empty.
+
+    Example:
+        >>> (board,) = loader.history_from_board(loader.steps2board_str("h8_h7"))
+        >>> board[7][7], board[7][6]
+        (1, -1)
+    """
     cells = np.zeros(SIZE * SIZE, np.int8)
     black, white = _stones(board)
-    cells[black], cells[white] = BLACK, WHITE
+    cells[black] = BLACK
+    cells[white] = WHITE
     return [cells.reshape(SIZE, SIZE).tolist()]
 
 
 def history_from_moves(moves: str | Iterable[str | int], board_size: int = SIZE) -> list[Board]:
-    """The history that `encode` takes, from Gomoku moves in the order of play, Black's first.
+    """Play Gomoku moves, and return the last boards as a history for `encode`.
 
-    `moves` is text such as "h8_h7", or names, or cell numbers. After an even count, Black plays.
-    It knows no captures or flips, so it is for Gomoku alone. `encode_moves` serves every game.
+    It applies no captures or flips. For the other games, use `encode_moves`.
+
+    Args:
+        moves: In the order of play, Black's first: text such as "h8_h7", or a list of names or of
+            cell numbers. After an even number of moves, Black is to play.
+        board_size: N, up to 26.
+
+    Returns:
+        Up to eight N×N boards, newest first. Each is nested lists indexed by [letter][number − 1],
+        with 1 for Black, −1 for White and 0 for empty.
+
+    Example:
+        >>> loader.history_from_moves("a1_b2", board_size=2)
+        [[[1, 0], [0, -1]], [[1, 0], [0, 0]], [[0, 0], [0, 0]]]
     """
     cells = np.zeros(check_int("board_size", board_size, 1, MAX_SIZE) ** 2, np.int8)
     history = [cells.copy()]
@@ -60,19 +115,23 @@ def history_from_moves(moves: str | Iterable[str | int], board_size: int = SIZE)
 
 
 def _stones(board: str) -> tuple[list[int], list[int]]:
+    """Return the cells of Black's stones and of White's, from a row or its board."""
     if not isinstance(board, str):
         raise UsageError(f"board must be a row's text, not a {type(board).__name__}.")
+    without_label = board.partition(":")[0]
+    fields = [field.strip() for field in without_label.split(",")]
     try:
-        return stones_of(board_lines([f.strip() for f in board.partition(":")[0].split(",")]))
+        return stones_of(board_lines(fields))
     except UsageError as error:
         raise UsageError(f"This is not a board of 15 numbers and commas: {error}.") from None
 
 
 def _cells(moves: str | Iterable[str | int], size: int) -> list[int]:
+    """Return the moves as cell numbers. Raises if one is off the board, or is played twice."""
     if not isinstance(moves, Iterable):
         raise UsageError(f'moves must be text such as "h8_h7", or a list, not {moves!r}.')
     listed = moves.replace("_", " ").split() if isinstance(moves, str) else list(moves)
-    cells: dict[int, None] = {}
+    cells: dict[int, None] = {}  # a set that keeps its order
     for move in listed:
         cell = named_cell(move, size) if isinstance(move, str) else checked_cell(move, size)
         if cell in cells:

@@ -1,6 +1,6 @@
-"""History bits → a model's inputs."""
+"""The encodings, which turn positions into a model's inputs, and how one is found by name."""
 
-from loader.encodings.base import Encoder
+from loader.encodings.base import BackendEncoding
 from loader.encodings.boards import Boards, Cells
 from loader.encodings.breakthrough import BreakthroughAttacks, BreakthroughPerspective
 from loader.encodings.custom import Custom, Encoding
@@ -9,7 +9,7 @@ from loader.encodings.planes import Planes
 from loader.errors import UsageError, check_choice
 from loader.games import Game
 
-_KINDS: tuple[type[Encoder], ...] = (
+_KINDS: tuple[type[BackendEncoding], ...] = (
     Planes,
     Boards,
     Cells,
@@ -20,18 +20,20 @@ _KINDS: tuple[type[Encoder], ...] = (
 )
 ENCODINGS = {kind.name: kind for kind in _KINDS}
 
-
-AnyEncoding = (
-    str | Encoder | Encoding
-)  # what users give: a name, one of ours with options, or theirs
+# What a user may pass as `encoding=`: a name, a built-in encoding with options, or their own.
+AnyEncoding = str | BackendEncoding | Encoding
 
 
-def find_encoding(encoding: AnyEncoding, game: Game) -> Encoder:
+def find_encoding(encoding: AnyEncoding, game: Game) -> BackendEncoding:
+    """Return what a user passed as `encoding=` in the form that backends run, not yet bound.
+
+    Raises a `UsageError` if there is no such encoding, or if it is for another game.
+    """
     if isinstance(encoding, Encoding):
         return Custom(encoding)
     if isinstance(encoding, type):
         raise UsageError(f"encoding must be an instance: {encoding.__name__}(), not the class.")
-    if not isinstance(encoding, Encoder):
+    if not isinstance(encoding, BackendEncoding):
         check_choice("encoding", encoding, ENCODINGS)
         encoding = ENCODINGS[encoding]()
     if encoding.game not in (None, game.name):

@@ -1,4 +1,9 @@
-"""What every encoding implements: history bits (see `dataset.layouts`) → a model's inputs."""
+"""`BackendEncoding`: the interface through which backends turn positions into a model's inputs.
+
+Every encoding starts from *history bits*, which are uint8 (B, 2, N·N) with the symmetry already
+applied. Bit t of a byte says that the mover (0) or the opponent (1) had a stone on that cell t
+moves ago.
+"""
 
 import copy
 from abc import ABC, abstractmethod
@@ -26,11 +31,14 @@ class OutputSpec:
     channels_last: bool = False
 
     def constant(self, values: np.ndarray) -> Tensor:
-        """A table on the device. Make these once: each is a copy that the host waits for."""
+        """Copy a table to the device. The host waits for the copy, so do it only once."""
         return torch.tensor(values, device=self.device)
 
     def resolved(self) -> Self:
-        """With "cuda" as the caller's current device, which other threads would not know."""
+        """Return a spec in which a plain "cuda" has the index of the caller's current device.
+
+        Other threads have a current device of their own, so they need the index.
+        """
         if self.device.type == "cuda" and self.device.index is None:
             return replace(self, device=torch.device("cuda", torch.cuda.current_device()))
         return self
@@ -39,6 +47,7 @@ class OutputSpec:
 def checked_output(
     game: Game, device: torch.device | str | int, dtype: torch.dtype, channels_last: bool = False
 ) -> OutputSpec:
+    """Make an `OutputSpec` from a user's arguments, or raise a `UsageError`."""
     check_choice("dtype", dtype, DTYPES)
     return OutputSpec(
         game, checked_device(device), dtype, check_bool("channels_last", channels_last)
@@ -46,6 +55,7 @@ def checked_output(
 
 
 def checked_device(device: torch.device | str | int) -> torch.device:
+    """Return the device that a user named, or raise a `UsageError` if there is no such device."""
     try:
         checked = torch.device(device)
     except (RuntimeError, TypeError) as error:
@@ -58,8 +68,14 @@ def checked_device(device: torch.device | str | int) -> torch.device:
     return checked
 
 
-class Encoder(ABC):
-    """A way to show positions to a model. Once bound, several threads may use it at once."""
+class BackendEncoding(ABC):
+    """An encoding in the form that backends run: it makes inputs straight from history bits.
+
+    The built-in encodings subclass it. The public `Encoding` starts from the 17 planes instead, and
+    `custom.Custom` adapts it to this interface.
+
+    Call `bound` before encoding. Several threads may then use the result at once.
+    """
 
     name: ClassVar[str]
     game: ClassVar[str | None] = None  # the one game that it serves, if not all
@@ -67,35 +83,41 @@ class Encoder(ABC):
     output: OutputSpec
 
     def bound(self, output: OutputSpec) -> Self:
-        """A copy with its tables on the output's device."""
+        """Return a copy that is ready to encode for `output`, with its tables on that device."""
         result = copy.copy(self)
         result.output = output
         result.set_up()
         return result
 
     def set_up(self) -> None:  # noqa: B027
-        """Make what `on_device` and `on_host` need."""
+        """Make any tables that encoding needs. `bound` calls this once `self.output` is set."""
 
     @abstractmethod
     def shape(self, game: Game) -> tuple[int, ...]:
-        """Of one sample's inputs."""
+        """Return the shape of one sample's inputs."""
 
     @abstractmethod
     def on_device(self, history: Tensor, to_play: Tensor) -> Tensor:
-        """uint8 (B, 2, N·N) and int64 (B,) → inputs, by torch operations that never synchronise."""
+        """Make the inputs (B, ...) from uint8 (B, 2, N·N) history bits and int64 (B,) sides.
+
+        It must use only torch operations that never make the host wait for the device.
+        """
 
     def on_host(self, history: np.ndarray, to_play: np.ndarray) -> Tensor:
-        """The same on the CPU, where a Numba kernel may do better."""
+        """Do what `on_device` does, from NumPy arrays. Override it to use a Numba kernel."""
         return self.on_device(torch.from_numpy(history), torch.from_numpy(to_play))
 
     def on_triton(self, history: Tensor, to_play: Tensor) -> Tensor:
-        """The same where Triton can be used, and a kernel of its own may do better."""
+        """Do what `on_device` does, for the Triton backend. Override it to use a Triton kernel."""
         return self.on_device(history, to_play)
 
     def extras(self, history: Tensor, to_play: Tensor) -> dict[str, Tensor]:
-        """What it adds to `Batch.extras`, from the same arguments as `on_device`."""
+        """Return the tensors to add to `Batch.extras`. The arguments are those of `on_device`."""
         return {}
 
     def move_frames(self, game: Game) -> np.ndarray:
-        """int64 (2, num_moves): each move's number as the inputs show it, for Black and White."""
+        """Return int64 (2, num_moves): each move's number in a batch, for Black and for White.
+
+        Override it if the encoding turns the board for one side, so that moves are turned too.
+        """
         return np.tile(np.arange(game.num_moves), (2, 1))

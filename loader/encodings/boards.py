@@ -5,12 +5,12 @@ import torch
 from torch import Tensor
 
 from loader.dataset.schema import HISTORY_LENGTH
-from loader.encodings.base import Encoder
+from loader.encodings.base import BackendEncoding
 from loader.games import BLACK, Game
 
 
-class Boards(Encoder):
-    """int8 (B, 8, N, N), newest first, as `loader.encode_batch` takes them."""
+class Boards(BackendEncoding):
+    """The last eight boards as int8 (B, 8, N, N), newest first: 1 Black, −1 White, 0 empty."""
 
     name = "boards"
 
@@ -23,15 +23,14 @@ class Boards(Encoder):
         return HISTORY_LENGTH, game.size, game.size
 
     def on_device(self, history: Tensor, to_play: Tensor) -> Tensor:
-        mover, opponent = (
-            (history[:, None] >> self._ages).bitwise_and_(1).view(torch.int8).unbind(2)
-        )
+        stones = (history[:, None] >> self._ages).bitwise_and_(1)  # (B, 8, 2, N·N)
+        mover, opponent = stones.view(torch.int8).unbind(2)
         boards = (mover - opponent).mul_(to_play.to(torch.int8).view(-1, 1, 1))
         return boards.view(-1, *self.shape(self.output.game))
 
 
-class Cells(Encoder):
-    """int64 (B, N·N) in cell order, with 0 for Black, 1 for White and 2 for empty."""
+class Cells(BackendEncoding):
+    """The present board as int64 (B, N·N), with 0 for Black, 1 for White and 2 for empty."""
 
     name = "cells"
     history_length = 1
@@ -42,4 +41,5 @@ class Cells(Encoder):
     def on_device(self, history: Tensor, to_play: Tensor) -> Tensor:
         mover, opponent = (history & 1).unbind(1)
         black = mover.where((to_play == BLACK)[:, None], opponent)
+        # An empty cell stays 2. Any stone subtracts one, and a black stone one more.
         return (2 - (mover | opponent) - black).long()

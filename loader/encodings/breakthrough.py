@@ -1,4 +1,7 @@
-"""Breakthrough's encodings, both of sparse indices, and the inputs that a move changes in them."""
+"""Breakthrough's two sparse encodings, and the inputs that a move changes in them.
+
+A cell's number is 8 × file + rank, with both counted from 0. White moves towards rank 7.
+"""
 
 from typing import Any
 
@@ -9,19 +12,36 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from loader.compiled import kernel, lowest_bit
-from loader.encodings.base import Encoder
+from loader.encodings.base import BackendEncoding
 from loader.errors import UsageError, check_choice, check_int
 from loader.games import BLACK, WHITE, Breakthrough, Game, rules_of
 from loader.games.breakthrough import PAWNS, is_legal
 
-# A code is the sum of those that apply. A pawn attacks the two cells diagonally ahead of it.
-WHITE_PAWN, BLACK_PAWN, WHITE_ATTACK, BLACK_ATTACK, BLACK_TO_MOVE, CODES = 1, 2, 3, 6, 12, 24
+# A cell's code is the sum of those that apply. A pawn attacks the two cells diagonally ahead of it.
+WHITE_PAWN, BLACK_PAWN = 1, 2
+WHITE_ATTACK, BLACK_ATTACK = 3, 6
+BLACK_TO_MOVE = 12
+CODES = 24
 
 
-class BreakthroughAttacks(Encoder):
-    """The `breakthrough-attacks` encoding: int64 (B, 64) indices, each cell × 24 + code.
+class BreakthroughAttacks(BackendEncoding):
+    """The `breakthrough-attacks` encoding, which describes each cell and the attacks on it.
 
-    With `dense`, (B, 1536) zeros and ones.
+    The inputs are int64 (B, 64), with the index `cell × 24 + code` for each cell. The code starts
+    as 0 for an empty cell, 1 for a white pawn or 2 for a black one. It gains 3 if a white pawn
+    attacks the cell diagonally, 6 if a black one does, and 12 if Black is to move.
+
+    Args:
+        dense: Give (B, 1536) zeros and ones in the feed's dtype, instead of indices.
+
+    Attributes:
+        num_inputs: 1536, the size of the table that the indices point into.
+
+    Example:
+        >>> encoding = loader.BreakthroughAttacks()
+        >>> indices = loader.encode_moves([["a2-a3"]], "breakthrough", encoding=encoding)
+        >>> torch.nn.EmbeddingBag(encoding.num_inputs, 16, mode="sum")(indices).shape
+        torch.Size([1, 16])
     """
 
     name = "breakthrough-attacks"
@@ -41,8 +61,12 @@ class BreakthroughAttacks(Encoder):
     def on_device(self, history: Tensor, to_play: Tensor) -> Tensor:
         mover, opponent = (history & 1).view(-1, 2, 8, 8).unbind(1)
         blacks_turn = (to_play == BLACK).view(-1, 1, 1)
-        white, black = opponent.where(blacks_turn, mover), mover.where(blacks_turn, opponent)
-        below, above = pad(white, (1, 1, 1, 1))[..., :8], pad(black, (1, 1, 1, 1))[..., 2:]
+        white = opponent.where(blacks_turn, mover)
+        black = mover.where(blacks_turn, opponent)
+        # (B, 10, 8): each side's pawns moved one rank forward, with an empty file on either side.
+        # A cell is attacked if one of these stands on the file before it or the file after it.
+        below = pad(white, (1, 1, 1, 1))[..., :8]
+        above = pad(black, (1, 1, 1, 1))[..., 2:]
         code = white * WHITE_PAWN + black * BLACK_PAWN + blacks_turn * BLACK_TO_MOVE
         code += (below[:, :8] | below[:, 2:]) * WHITE_ATTACK
         code += (above[:, :8] | above[:, 2:]) * BLACK_ATTACK
@@ -52,28 +76,38 @@ class BreakthroughAttacks(Encoder):
         return self._finished(torch.from_numpy(_attack_indices(history, to_play)))
 
     def inputs_at(self, board: list[int], view: int, cell: int) -> set[int]:
-        """The input of one cell of a 64-cell board, were `view` to move."""
-        file, rank = divmod(cell, 8)
+        """Return the input that one cell of a flat `board` switches on, if `view` is to move."""
         code = {WHITE: WHITE_PAWN, BLACK: BLACK_PAWN, 0: 0}[board[cell]]
-        for colour, behind, worth in (
-            (WHITE, rank - 1, WHITE_ATTACK),
-            (BLACK, rank + 1, BLACK_ATTACK),
-        ):
-            sources = [
-                8 * f + behind for f in (file - 1, file + 1) if 0 <= f < 8 and 0 <= behind < 8
-            ]
-            code += worth * any(board[source] == colour for source in sources)
-        return {cell * CODES + code + BLACK_TO_MOVE * (view == BLACK)}
+        if _is_attacked(board, cell, WHITE):
+            code += WHITE_ATTACK
+        if _is_attacked(board, cell, BLACK):
+            code += BLACK_ATTACK
+        if view == BLACK:
+            code += BLACK_TO_MOVE
+        return {cell * CODES + code}
 
     def _finished(self, indices: Tensor) -> Tensor:
+        """Return int64 (B, 64) indices as they are, or in the dense form if that was asked for."""
         if not self.dense:
             return indices
         dense = indices.new_zeros((len(indices), self.num_inputs), dtype=self.output.dtype)
         return dense.scatter_(1, indices, 1)
 
 
+def _is_attacked(board: list[int], cell: int, colour: int) -> bool:
+    """Whether a pawn of that colour stands diagonally behind the cell."""
+    file, rank = divmod(cell, 8)
+    behind = rank - 1 if colour == WHITE else rank + 1
+    if not 0 <= behind < 8:
+        return False
+    return any(
+        board[8 * other + behind] == colour for other in (file - 1, file + 1) if 0 <= other < 8
+    )
+
+
 @kernel
 def _attack_indices(history: np.ndarray, to_play: np.ndarray) -> np.ndarray:
+    """Return int64 (B, 64) indices. Each side's pawns are one word, with a bit for each cell."""
     indices = np.empty((len(history), 64), np.int64)
     for i in range(len(history)):
         black_side = 0 if to_play[i] == BLACK else 1
@@ -81,7 +115,8 @@ def _attack_indices(history: np.ndarray, to_play: np.ndarray) -> np.ndarray:
         for cell in range(64):
             black |= np.int64(history[i, black_side, cell] & 1) << cell
             white |= np.int64(history[i, 1 - black_side, cell] & 1) << cell
-        # A file is a byte, so a step up is one bit and a step sideways eight.
+        # A file is a byte, so a step up is one bit and a step sideways eight. 0x7F keeps a pawn
+        # from stepping into the next file, and 2**56 − 1 clears the sign bits that `>>` copies.
         up, down = (white & 0x7F7F7F7F7F7F7F7F) << 1, (black >> 1) & 0x7F7F7F7F7F7F7F7F
         by_white, by_black = up << 8 | (up >> 8) & (2**56 - 1), down << 8 | down >> 8
         turn = BLACK_TO_MOVE * (1 - black_side)
@@ -92,27 +127,39 @@ def _attack_indices(history: np.ndarray, to_play: np.ndarray) -> np.ndarray:
     return indices
 
 
-# For each form: the mover's highest rank and the opponent's lowest, from 0.
+# For each `num_inputs`: the mover's highest rank that has inputs, and the opponent's lowest.
 _RANKS = {128: (7, 0), 112: (6, 1), 104: (5, 1)}
 _WIDTH = 2 * PAWNS
 _LOWEST_BITS = uint64(0x0101010101010101)
-# Multiplying by these gathers the lowest bit of each byte in the highest byte, either way round.
+# Multiplying by one of these collects the lowest bit of each of a word's eight bytes in its highest
+# byte. `_UPWARDS` keeps their order, and `_DOWNWARDS` reverses it.
 _UPWARDS, _DOWNWARDS = uint64(0x0102040810204080), uint64(0x8040201008040201)
 
 
-class BreakthroughPerspective(Encoder):
-    """The `breakthrough-perspective` encoding: int64 (B, 32), increasing and padded with −1.
+class BreakthroughPerspective(BackendEncoding):
+    """The `breakthrough-perspective` encoding, which lists the pawns from the mover's side.
 
-    For Black the board is turned by 180°, so the mover always heads for rank 8. The inputs are the
-    mover's cells and then the opponent's, each in cell order, without the ranks that are left out.
+    The inputs are int64 (B, 32): an index for each pawn, in increasing order and padded with −1.
+    The indices count the mover's cells and then the opponent's, skipping ranks that are left out.
+    For Black the board is turned by 180°, so the mover always heads for rank 8. The label and the
+    legal moves are turned too.
 
-    `extras["decided"]` flags a position with a pawn that has won or wins at once, which the
-    smaller forms cannot show.
+    It adds `extras["decided"]`, which is True if a pawn has won or wins with this move. The two
+    smaller forms cannot show every such pawn.
 
     Args:
-        num_inputs: 128 for all cells, 112 without each side's goal row, or 104 also without the
-            mover's row before its goal.
-        dense: Give (B, num_inputs) zeros and ones.
+        num_inputs: 128 has inputs for all cells. 112 leaves out each side's goal rank, and 104 also
+            the rank before the mover's goal.
+        dense: Give (B, num_inputs) zeros and ones in the feed's dtype, instead of indices.
+
+    Attributes:
+        num_inputs: The size of the table that the indices point into.
+
+    Example:
+        >>> encoding = loader.BreakthroughPerspective(num_inputs=128, dense=True)
+        >>> inputs = loader.encode_moves([[]], "breakthrough", encoding=encoding)
+        >>> inputs.shape, int(inputs.sum())  # one for each pawn
+        (torch.Size([1, 128]), 32)
     """
 
     name = "breakthrough-perspective"
@@ -122,11 +169,13 @@ class BreakthroughPerspective(Encoder):
     def __init__(self, *, num_inputs: int = 104, dense: bool = False) -> None:
         check_choice("num_inputs", num_inputs, _RANKS)
         self.num_inputs, self.dense = int(num_inputs), bool(dense)
-        (highest, lowest), rank = _RANKS[num_inputs], np.arange(64) % 8
-        shown = np.concatenate([rank <= highest, rank >= lowest])
-        self._shown = np.packbits(shown, bitorder="little").view(np.uint64)  # for each side
-        self._slots = np.flatnonzero(shown)  # of each input, as side × 64 + cell
-        self._inputs = np.where(shown, np.cumsum(shown) - 1, -1)  # of each slot
+        # A slot is side × 64 + cell, with side 0 the mover. Only the shown slots have an input.
+        highest, lowest = _RANKS[num_inputs]
+        rank = np.arange(64) % 8
+        shown = np.concatenate([rank <= highest, rank >= lowest])  # bool (128,)
+        self._shown = np.packbits(shown, bitorder="little").view(np.uint64)  # a word for each side
+        self._slots = np.flatnonzero(shown)  # each input's slot
+        self._inputs = np.where(shown, np.cumsum(shown) - 1, -1)  # each slot's input, or −1
 
     def shape(self, game: Game) -> tuple[int, ...]:
         return (self.num_inputs if self.dense else _WIDTH,)
@@ -141,7 +190,8 @@ class BreakthroughPerspective(Encoder):
         active = seen.flatten(1).index_select(1, self._device_slots)
         if self.dense:
             return active.to(self.output.dtype)
-        # Empty cells go to column 0, and pawns beyond the 32nd to the last. Both are cut off.
+        # The kth active input goes to column k. Inactive ones go to column 0, and any beyond the
+        # 32nd to the last column. Those two columns are then cut off.
         column = (active.cumsum(1) * active).clamp_(max=_WIDTH + 1)
         indices = column.new_full((len(active), _WIDTH + 2), -1)
         return indices.scatter_(1, column, self._numbers.expand_as(column))[:, 1:-1].contiguous()
@@ -158,26 +208,38 @@ class BreakthroughPerspective(Encoder):
         return np.stack([moves[::-1], moves])
 
     def extras(self, history: Tensor, to_play: Tensor) -> dict[str, Tensor]:
-        # Each file is one word, with a byte for each rank.
+        # Each file is one word, with a byte for each rank. ORing the eight files leaves a word for
+        # each side, in which bit 8 × rank says that it has a pawn on that rank.
         files = history.view(torch.int64)
         files = files[..., :4] | files[..., 4:]
         files = files[..., :2] | files[..., 2:]
         mover, opponent = (files[..., 0] | files[..., 1]).unbind(1)
-        near, far = 0x0101, 0x0101 << 48
-        for_white, for_black = mover & far | opponent & 1, mover & near | opponent & 1 << 56
+        rank_0, rank_1, rank_6, rank_7 = 1, 1 << 8, 1 << 48, 1 << 56
+        # The mover is on its goal rank or the one before, or the opponent is on its own goal rank.
+        for_white = (mover & (rank_6 | rank_7)) | (opponent & rank_0)
+        for_black = (mover & (rank_0 | rank_1)) | (opponent & rank_7)
         return {"decided": for_black.where(to_play == BLACK, for_white) != 0}
 
     def inputs_at(self, board: list[int], view: int, cell: int) -> set[int]:
-        """The input, if any, of one cell of a 64-cell board, were `view` to move."""
-        slot = 64 * (board[cell] != view) + (63 - cell if view == BLACK else cell)
-        return {int(self._inputs[slot])} - {-1} if board[cell] else set()
+        """Return the input, if any, that one cell of a flat `board` switches on for side `view`."""
+        if not board[cell]:
+            return set()
+        side = 0 if board[cell] == view else 1
+        seen_at = 63 - cell if view == BLACK else cell
+        number = int(self._inputs[64 * side + seen_at])
+        return {number} if number >= 0 else set()
 
 
 @kernel
 def _pawn_indices(
     files: np.ndarray, to_play: np.ndarray, shown: np.ndarray, inputs: np.ndarray
 ) -> np.ndarray:
-    """`files` is uint64 (B, 2, 8): each file's eight bytes of history bits as one word."""
+    """Return int64 (B, 32) indices, padded with −1.
+
+    `files` is the history bits viewed as uint64 (B, 2, 8), so a word has a byte for each rank of
+    one file. Each side's pawns are packed into one word, and its set bits are listed. For Black,
+    `_DOWNWARDS` reverses the ranks and `file ^ 7` the files, which turns the board.
+    """
     indices = np.full((len(files), _WIDTH), -1, np.int64)
     for i in range(len(files)):
         gather, turn = (_DOWNWARDS, 7) if to_play[i] == BLACK else (_UPWARDS, 0)
@@ -201,24 +263,40 @@ def breakthrough_changes(
     move: int,
     encoding: str | BreakthroughAttacks | BreakthroughPerspective = "breakthrough-perspective",
 ) -> dict[int, tuple[list[int], list[int]]]:
-    """{1: (on, off), -1: (on, off)}: what changes in Black's view, and in White's.
+    """List the inputs that a Breakthrough move switches on and off.
 
-    A side's view is the encoding with that side to move. An engine keeps a sum for each.
+    An engine can use them to update its first layer incrementally. It keeps one sum for each
+    side's *view*, which is the encoding of the board with that side to move.
 
     Args:
-        board: (8, 8), before the move: 1 Black, −1 White, 0 empty.
-        to_play: Who moves, 1 or −1.
-        move: Its index on that board, not turned for Black.
+        board: (8, 8) by file and rank, before the move: 1 Black, −1 White, 0 empty.
+        to_play: The side that moves: 1 for Black, −1 for White.
+        move: 3 × the pawn's cell + its direction, on that board. Do not turn it for Black.
+        encoding: One of Breakthrough's two encodings, by name or as an object.
+
+    Returns:
+        `{1: (on, off), -1: (on, off)}`, for Black's view and White's. `on` and `off` are sorted
+        lists of indices.
+
+    Example:
+        >>> board = np.zeros((8, 8), np.int8)
+        >>> board[0, 1] = -1  # a white pawn on a2, which is cell 1
+        >>> loader.breakthrough_changes(board, to_play=-1, move=3 * 1 + 1)  # straight on
+        {1: ([101], [102]), -1: ([2], [1])}
     """
-    kinds = (BreakthroughAttacks, BreakthroughPerspective)
-    inputs = next((kind() for kind in kinds if kind.name == encoding), encoding)
-    if not isinstance(inputs, kinds):
+    inputs = encoding
+    if encoding == BreakthroughAttacks.name:
+        inputs = BreakthroughAttacks()
+    elif encoding == BreakthroughPerspective.name:
+        inputs = BreakthroughPerspective()
+    if not isinstance(inputs, BreakthroughAttacks | BreakthroughPerspective):
         raise UsageError(f"encoding must be one of Breakthrough's own, not {encoding!r}.")
     check_choice("to_play", to_play, (BLACK, WHITE))
     cells = np.asarray(board)
     if cells.shape != (8, 8) or not np.isin(cells, (BLACK, WHITE, 0)).all():
         raise UsageError("board must be (8, 8), and hold only 1 (Black), -1 (White) and 0.")
-    game, cells = Breakthrough.describe(8), cells.astype(np.int8).ravel()
+    cells = cells.astype(np.int8).ravel()
+    game = Breakthrough.describe(8)
     move = check_int("move", move, 0, game.num_moves - 1)
     start, end = rules_of(game).move_cells(move, int(to_play))
     if not (0 <= end < 64 and is_legal(cells, int(to_play), start, end)):
@@ -230,9 +308,7 @@ def breakthrough_changes(
     touched = {c + step for c in (start, end) for step in (-9, -7, 0, 7, 9)} & set(range(64))
     changes = {}
     for view in (BLACK, WHITE):
-        old, new = (
-            {i for cell in touched for i in inputs.inputs_at(position, view, cell)}
-            for position in (before, after)
-        )
+        old = {number for cell in touched for number in inputs.inputs_at(before, view, cell)}
+        new = {number for cell in touched for number in inputs.inputs_at(after, view, cell)}
         changes[view] = sorted(new - old), sorted(old - new)
     return changes

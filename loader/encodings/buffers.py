@@ -1,4 +1,4 @@
-"""Recycled memory for large inputs, since fresh pages cost up to ten times more than filling."""
+"""Reused memory for large inputs. Getting fresh pages costs up to ten times more than filling."""
 
 import math
 import weakref
@@ -9,37 +9,49 @@ import numpy as np
 from loader.compiled import CACHE_LINE
 
 _HUGE_PAGE = 2 << 20
-_SPARES, _SPARE_BYTES = 4, 64 << 20  # how many unused buffers are kept: whichever is more
+# A pool keeps this many unused buffers, or as many as fit in this many bytes if that is more.
+_SPARES, _SPARE_BYTES = 4, 64 << 20
 
 
 class Buffers:
-    """All are as large as the largest yet asked for, so that varying sizes cannot pile up."""
+    """A pool of buffers, which several threads may use at once.
+
+    All of its buffers have the largest size that has been asked for, so that batches of varying
+    sizes do not leave it holding buffers of every size.
+    """
 
     def __init__(self) -> None:
-        self._pool: tuple[int, deque[np.ndarray]] = (0, deque())  # their size, and those unused
+        # The buffers' size and the unused ones, in one tuple so that both change at once.
+        self._pool: tuple[int, deque[np.ndarray]] = (0, deque())
 
     def take(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        """An array that starts on a cache line, whose memory returns here once it is gone.
+        """Return an array aligned to a cache line. The pool reuses its memory once it is freed.
 
         Pass this very object to `torch.from_numpy`. The tensor's storage then keeps it alive for
         as long as any tensor, view or autograd graph can see the memory.
         """
-        wanted, (size, unused) = math.prod(shape) * dtype.itemsize, self._pool
+        wanted = math.prod(shape) * dtype.itemsize
+        size, unused = self._pool
         if 2 * wanted < size:  # Whoever holds a small batch should not hold a large buffer.
             return np.ndarray(shape, dtype, _allocate(wanted))
         if wanted > size:
-            size, unused = self._pool = wanted, deque(maxlen=max(_SPARES, _SPARE_BYTES // wanted))
+            size = wanted
+            unused = deque(maxlen=max(_SPARES, _SPARE_BYTES // size))
+            self._pool = (size, unused)
         try:
             memory = unused.pop()
         except IndexError:
             memory = _allocate(size)
         array = np.ndarray(shape, dtype, memory)
-        weakref.finalize(array, unused.append, memory).atexit = False
+        finalizer = weakref.finalize(array, unused.append, memory)
+        finalizer.atexit = False
         return array
 
 
 def _allocate(size: int) -> np.ndarray:
-    # NumPy asks for huge pages from 4 MB on, and only aligned ones can be had.
+    """Return uint8 (size,), aligned to a cache line or, if it is large, to a huge page."""
+    # NumPy asks the system for huge pages from 4 MB on, and gets them only for aligned memory.
     alignment = _HUGE_PAGE if size >= _HUGE_PAGE // 2 else CACHE_LINE
     memory = np.empty(size + 2 * alignment, np.uint8)
-    return memory[-memory.ctypes.data % alignment :][:size]
+    start = -memory.ctypes.data % alignment  # the distance to the next aligned address
+    return memory[start : start + size]

@@ -12,26 +12,44 @@ from loader.games import Game
 
 
 class Encoding(ABC):
-    """The base class for an encoding of your own. Give an instance as `encoding=`."""
+    """The base class for an encoding of your own, which makes a model's inputs from the 17 planes.
+
+    Subclass it, implement `encode`, and pass an instance as `encoding=` to `Feed`, `Dataset` or
+    `encode_moves`. The base class has no arguments and no attributes.
+
+    Example:
+        >>> class PresentBoard(loader.Encoding):
+        ...     def encode(self, planes):
+        ...         return planes[:, :2]
+        >>> loader.Feed("data/shards", 256, encoding=PresentBoard()).input_shape
+        (2, 15, 15)
+    """
 
     @abstractmethod
     def encode(self, planes: Tensor) -> Tensor:
-        """(B, 17, N, N) planes, in the dtype and on the device that were asked for → (B, ...).
+        """Make a batch's inputs from its planes.
 
-        The symmetry is applied already. Several threads may call this at once, and it is called
-        with zeros on the CPU to learn its shape.
+        Several threads may call this at once. It is also called with zeros on the CPU to learn the
+        shape of its result, so create any constant tensors on `planes.device`.
+
+        Args:
+            planes: (B, 17, N, N), in the feed's dtype and on its device, with the symmetry applied.
+
+        Returns:
+            The inputs, of any dtype and of shape (B, ...).
         """
 
 
 class Custom(Planes):
-    """An `Encoding` as the backends use it."""
+    """Adapts a user's `Encoding` to the backends: it makes the planes, then calls `encode`."""
 
     def __init__(self, encoding: Encoding) -> None:
         super().__init__()
         self._encoding = encoding
 
     def shape(self, game: Game) -> tuple[int, ...]:
-        return tuple(self.from_planes(torch.zeros(2, *super().shape(game), device="cpu")).shape[1:])
+        planes = torch.zeros(2, *super().shape(game), device="cpu")
+        return tuple(self.from_planes(planes).shape[1:])
 
     def on_device(self, history: Tensor, to_play: Tensor) -> Tensor:
         return self.from_planes(super().on_device(history, to_play))

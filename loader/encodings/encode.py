@@ -1,4 +1,4 @@
-"""Boards → the 17 planes, by equality and stack: the definition that every fast path must equal."""
+"""The 17 planes from whole boards, in plain torch. Every faster path must give the same values."""
 
 import itertools
 from collections.abc import Sequence
@@ -14,15 +14,25 @@ from loader.games import BLACK, WHITE
 
 
 def encode(history: Sequence[Any] | Tensor | np.ndarray, to_play: int) -> Tensor:
-    """One position as float32 (17, N, N) planes [X0, Y0, …, X7, Y7, C], on the boards' device.
+    """Encode one position as the 17 planes [X0, Y0, …, X7, Y7, C].
 
     Xt and Yt are the stones that the player to move and the opponent had t moves ago. C is all
-    ones when Black is to play. Missing boards give zero planes, and boards past the eighth are
-    ignored. Whether the position is legal is not asked.
+    ones when Black is to play. The position is not checked against any game's rules.
 
     Args:
-        history: Newest first, (N, N) tensors or nested lists: 0 empty, 1 Black, −1 White.
+        history: The boards, newest first. Each is an (N, N) tensor, array or nested list, with 0
+            for empty, 1 for Black and −1 for White. If there are fewer than eight, the other planes
+            are zero. Any beyond the eighth are ignored.
         to_play: 1 for Black, −1 for White.
+
+    Returns:
+        float32 (17, N, N), on the boards' device.
+
+    Example:
+        >>> board = [[1, 0], [0, -1]]
+        >>> planes = loader.encode([board], to_play=-1)
+        >>> planes[0].tolist()  # the stones of White, who is to move
+        [[0.0, 0.0], [0.0, 1.0]]
     """
     if not hasattr(history, "__len__") or len(history) == 0:
         raise UsageError("history is empty: give a list of boards, starting with the present one.")
@@ -50,9 +60,23 @@ def encode(history: Sequence[Any] | Tensor | np.ndarray, to_play: int) -> Tensor
 
 
 def encode_batch(history: Tensor | np.ndarray, to_play: Tensor | Sequence[int]) -> Tensor:
-    """`encode` for (B, T, N, N) boards and (B,) sides: float32 (B, 17, N, N).
+    """Encode many positions as the 17 planes that `encode` describes.
 
-    Values are checked where they are on the CPU. Elsewhere that would make the host wait.
+    The values of tensors on the CPU are checked. Those on another device are not, since the host
+    would have to wait for the result.
+
+    Args:
+        history: (B, T, N, N) boards of a signed dtype, newest first, with 0 for empty, 1 for Black
+            and −1 for White. Only the first eight of the T boards are used.
+        to_play: (B,), with 1 for Black and −1 for White.
+
+    Returns:
+        float32 (B, 17, N, N), on the boards' device.
+
+    Example:
+        >>> batch = loader.Dataset("data/shards", encoding="boards")[:4]
+        >>> loader.encode_batch(batch.inputs, batch.to_play).shape
+        torch.Size([4, 17, 15, 15])
     """
     boards, side = _as_tensor(history, "history"), _as_tensor(to_play, "to_play")
     if boards.ndim != 4 or boards.shape[1] == 0 or boards.shape[2] != boards.shape[3]:
@@ -77,7 +101,7 @@ def encode_batch(history: Tensor | np.ndarray, to_play: Tensor | Sequence[int]) 
 
 
 def stack_planes(boards: Tensor, to_play: Tensor) -> Tensor:
-    """Unchecked (B, T ≤ 8, N, N) and (B,) → bool (B, 17, N, N)."""
+    """Make bool (B, 17, N, N) planes from (B, T ≤ 8, N, N) boards and (B,) sides, unchecked."""
     batch, known, size, _ = boards.shape
     side = to_play.to(boards.dtype).view(batch, 1, 1, 1)
     stones = torch.stack((boards == side, boards == -side), dim=2).flatten(1, 2)

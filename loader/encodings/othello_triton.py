@@ -3,7 +3,8 @@
 Stable discs are found by repeating a step until nothing changes. Only a kernel can ask that on the
 device without making the host wait; torch operations have to go through all 64 rounds.
 
-A board is a 64-bit word with bit `cell` set. Tensors are (SAMPLES,).
+A set of discs is a 64-bit word with a bit for each cell. Each program handles SAMPLES positions,
+and its tensors are (SAMPLES,).
 """
 
 import triton
@@ -14,7 +15,7 @@ SAMPLES = 128
 
 
 def features(history: Tensor) -> Tensor:
-    """uint8 (B, 2, 64) → uint8 (B, 7)."""
+    """Return the seven features as uint8 (B, 7), from uint8 (B, 2, 64) history bits."""
     counts = history.new_empty(len(history), 7)
     count_features[(triton.cdiv(len(history), SAMPLES),)](history, counts, len(history), SAMPLES)
     return counts
@@ -34,7 +35,7 @@ def count_features(
 
 @triton.jit
 def _board(files: tl.tensor) -> tl.tensor:
-    """From eight words, each with a byte of history bits for each cell of a file."""
+    """Load one side's discs from eight words, each with a byte of history bits for each rank."""
     board = tl.zeros(files.shape, tl.uint64)
     for file in tl.static_range(8):
         # The product gathers the lowest bit of each byte in the highest byte.
@@ -44,6 +45,7 @@ def _board(files: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _count_side(counts: tl.tensor, own: tl.tensor, other: tl.tensor) -> None:
+    """Store one side's mobility, potential mobility and stable discs at `counts` + 0, 2 and 4."""
     empty = _complement(own | other)
     moves, beside = tl.zeros_like(own), tl.zeros_like(own)
     for direction in tl.static_range(8):
@@ -59,6 +61,7 @@ def _count_side(counts: tl.tensor, own: tl.tensor, other: tl.tensor) -> None:
 
 @triton.jit
 def _stable(own: tl.tensor, empty: tl.tensor) -> tl.tensor:
+    """Return the discs that, along every axis, are `_safe` or beside a stable disc of their own."""
     safe = (_safe(empty, 0), _safe(empty, 1), _safe(empty, 2), _safe(empty, 3))
     stable, grew = tl.zeros_like(own), 1
     while grew > 0:
@@ -71,7 +74,7 @@ def _stable(own: tl.tensor, empty: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _safe(empty: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """The cells whose line along this axis is full, or ends at them."""
+    """Return the cells whose line along this axis is full, or that are at an end of that line."""
     open_lines, whole = empty, _complement(tl.zeros_like(empty))
     for _ in tl.static_range(7):
         open_lines |= _step(open_lines, AXIS) | _step(open_lines, AXIS + 4)
@@ -80,7 +83,7 @@ def _safe(empty: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _step(discs: tl.tensor, DIRECTION: tl.constexpr) -> tl.tensor:
-    """Directions 0 to 3 are the four axes, and 4 to 7 their opposites."""
+    """Move every disc one step. Directions 0 to 3 are the four axes, and 4 to 7 their opposites."""
     FILES: tl.constexpr = (0, 1, 1, 1, 0, -1, -1, -1)[DIRECTION]
     RANKS: tl.constexpr = (1, 0, 1, -1, -1, 0, -1, 1)[DIRECTION]
     if RANKS > 0:
@@ -101,6 +104,7 @@ def _complement(word: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _count_bits(word: tl.tensor) -> tl.tensor:
+    """Count a word's set bits, by summing them in pairs, then in fours, then in bytes."""
     word -= word >> 1 & 0x5555555555555555
     word = (word & 0x3333333333333333) + (word >> 2 & 0x3333333333333333)
     return (((word + (word >> 4)) & 0x0F0F0F0F0F0F0F0F) * 0x0101010101010101 >> 56).to(tl.uint8)

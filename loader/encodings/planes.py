@@ -1,8 +1,11 @@
-"""`planes`: (B, 17, N, N), as `loader.encode` defines them.
+"""The `planes` encoding: (B, 17, N, N), with the stones of eight boards and the side to move.
 
-On the CPU, writing to memory takes nearly all of the time. So a sample is first made as one bit for
-each value, which fits in a few cache lines, and is widened only as it is streamed out.
+On the CPU, writing to memory takes nearly all of the time. So the kernel first builds each sample
+as a string of bits, one for each value of the output, which fits in a few cache lines. It then
+expands 64 bits at a time to the output's dtype, and writes them with streaming stores.
 """
+
+import math
 
 import numpy as np
 import torch
@@ -11,7 +14,7 @@ from torch import Tensor
 
 from loader.compiled import copy_items, fence, inlined, kernel, lowest_bit, stream_bits, test_bytes
 from loader.dataset.schema import HISTORY_LENGTH
-from loader.encodings.base import Encoder
+from loader.encodings.base import BackendEncoding
 from loader.encodings.buffers import Buffers
 from loader.games import BLACK, Game
 from loader.threads import OrderedMap
@@ -20,49 +23,58 @@ PLANES = 2 * HISTORY_LENGTH + 1
 
 _WORD = 64  # bits
 _SAMPLES_A_THREAD = 512  # For fewer, starting a thread costs more than it saves.
-# For each byte of history bits: the same bits at every other place, as a cell's channels hold them.
+# Moves bit t of a byte to bit 2t, by reading its binary digits in base 4. With the channels last, a
+# cell's values alternate between the two sides, so one side's boards are two places apart.
 _SPREAD = np.array([int(f"{byte:b}", 4) for byte in range(256)], np.uint64)
 
 
-class Planes(Encoder):
+class Planes(BackendEncoding):
+    """The 17 planes that `loader.encode` defines.
+
+    Args:
+        threads: How many threads share the work of one batch on the CPU. More than one helps only a
+            caller that makes one batch at a time.
+    """
+
     name = "planes"
 
     def __init__(self, threads: int = 1) -> None:
-        """`threads` share each batch on the CPU, for a caller that makes one batch at a time."""
         self._threads = threads
 
     def set_up(self) -> None:
         self._ages = self.output.constant(1 << np.arange(HISTORY_LENGTH, dtype=np.uint8)[:, None])
         self._buffers = Buffers()
-        # Kernels write the bits of a one as an integer, and so serve every dtype.
-        one = torch.ones(1, dtype=self.output.dtype, device="cpu").view(torch.uint8).numpy()
-        self.one = one.view(f"i{len(one)}")[0]
+        # A 1 in the output's dtype, viewed as an integer of the same width. Kernels write that
+        # integer, so they need no code for bfloat16 or any other dtype.
+        one_bytes = torch.ones(1, dtype=self.output.dtype, device="cpu").view(torch.uint8).numpy()
+        self.one = one_bytes.view(f"i{len(one_bytes)}")[0]
 
     def shape(self, game: Game) -> tuple[int, ...]:
         return PLANES, game.size, game.size
 
     def empty(self, batch: int) -> Tensor:
-        """Planes that are yet to be written. An accelerator's allocator recycles by itself."""
+        """Allocate planes on the output's device, whose allocator reuses memory by itself."""
         output = self.output
         order = torch.channels_last if output.channels_last else torch.contiguous_format
         shape = (batch, PLANES, output.game.size, output.game.size)
         return torch.empty(shape, dtype=output.dtype, device=output.device, memory_format=order)
 
     def from_planes(self, planes: Tensor) -> Tensor:
-        """The inputs, once a kernel has filled what `empty` gave."""
+        """Turn finished planes into the inputs. A subclass may compute something else from them."""
         return planes
 
     def on_device(self, history: Tensor, to_play: Tensor) -> Tensor:
         batch, size = len(history), self.output.game.size
         planes = self._as_planes(self._buffer(batch)) if history.is_cpu else self.empty(batch)
-        stones = (history.view(batch, 1, -1) & self._ages).clamp_(max=1)
+        stones = (history.view(batch, 1, -1) & self._ages).clamp_(max=1)  # (B, 8, 2·N·N)
         planes[:, :-1] = stones.view(batch, PLANES - 1, size, size)
         planes[:, -1] = (to_play == BLACK).to(planes.dtype).view(batch, 1, 1)
         return planes
 
     def on_host(self, history: np.ndarray, to_play: np.ndarray) -> Tensor:
         batch, channels_last = len(history), self.output.channels_last
-        planes, threads = self._buffer(batch), min(self._threads, batch // _SAMPLES_A_THREAD)
+        planes = self._buffer(batch)
+        threads = min(self._threads, batch // _SAMPLES_A_THREAD)
 
         def write(part: slice) -> None:
             _write(history[part], to_play[part], self.one, planes[part].ravel(), channels_last)
@@ -70,11 +82,12 @@ class Planes(Encoder):
         if threads <= 1:
             write(slice(None))
         else:
-            each = -(-batch // (threads * _WORD)) * _WORD  # Then every part starts on a cache line.
-            first, *others = (slice(start, start + each) for start in range(0, batch, each))
+            # With a multiple of 64 samples in each, every part starts on a cache line.
+            each = math.ceil(batch / (threads * _WORD)) * _WORD
+            first, *others = [slice(start, start + each) for start in range(0, batch, each)]
             with OrderedMap(write, others, "planes", len(others)) as written:
                 write(first)
-                list(written)
+                list(written)  # Waits for the other parts.
         return self._as_planes(planes)
 
     def _buffer(self, batch: int) -> np.ndarray:
@@ -89,18 +102,26 @@ class Planes(Encoder):
 
 @kernel
 def _write(
-    history: np.ndarray, to_play: np.ndarray, one: np.integer, planes: np.ndarray, last: bool
+    history: np.ndarray,
+    to_play: np.ndarray,
+    one: np.integer,
+    planes: np.ndarray,
+    channels_last: bool,
 ) -> None:
-    """uint8 (B, 2, N·N) → (B·17·N·N,), with the channels last or not."""
+    """Fill flat `planes` (B·17·N·N,) from uint8 (B, 2, N·N) history bits and (B,) sides.
+
+    `bits` collects one sample's values as bits. A sample rarely ends on a whole word, so its last
+    few bits stay in `bits[0]`, and are written with the next sample's.
+    """
     area, flat = history.shape[2], history.ravel()
     sample = np.zeros(2 * area + _WORD, np.uint8)  # The zeros after it may be read too.
     bits = np.zeros(PLANES * area // _WORD + 4, np.uint64)
-    colour = _colour_bits(area, last)
+    colour = _colour_bits(area, channels_last)
     used = written = 0  # `used` bits are left over from the sample before.
     for i in range(len(history)):
         copy_items(sample, 0, flat, 2 * area * i, 2 * area)
         black = ~uint64(0) if to_play[i] == BLACK else uint64(0)
-        if last:
+        if channels_last:
             _append(bits, used, colour, black)
             _add_stones_by_cell(bits, used, sample, area)
         else:
@@ -111,14 +132,17 @@ def _write(
             stream_bits(planes, written + word * _WORD, bits[uint64(word)], one)
         bits[0], written = bits[words], written + words * _WORD
     fence()
-    for bit in range(used):
+    for bit in range(used):  # The last sample's leftover bits do not fill a word.
         planes[written + bit] = one if bits[0] >> uint64(bit) & uint64(1) else 0
 
 
 @kernel
-def _colour_bits(area: int, last: bool) -> np.ndarray:
-    """uint64 words: the colour plane of ones alone or, with the channels last, among zeros."""
-    step = PLANES if last else 1
+def _colour_bits(area: int, channels_last: bool) -> np.ndarray:
+    """Return the colour plane for Black to move, as bits in uint64 words.
+
+    That is N·N ones in a row or, with the channels last, a whole sample with every 17th bit set.
+    """
+    step = PLANES if channels_last else 1
     bits = np.zeros(step * area // _WORD + 1, np.uint64)
     for at in range(step - 1, step * area, step):
         bits[at // _WORD] |= uint64(1) << uint64(at % _WORD)
@@ -127,13 +151,13 @@ def _colour_bits(area: int, last: bool) -> np.ndarray:
 
 @inlined
 def _overflow(word: uint64, shift: uint64) -> uint64:
-    """What `word << shift` loses. It takes two shifts, since one of 64 places is undefined."""
+    """Return the bits that `word << shift` loses. It shifts twice, since `>> 64` is undefined."""
     return word >> uint64(1) >> (uint64(_WORD - 1) - shift)
 
 
 @inlined
 def _append(bits: np.ndarray, at: int, words: np.ndarray, mask: uint64) -> None:
-    """Write `words & mask` from bit `at` on."""
+    """Write `words & mask` into `bits` from bit `at` on, keeping the bits before that."""
     first, shift = uint64(at) // uint64(_WORD), uint64(at) % uint64(_WORD)
     carry = bits[first]
     for number in range(len(words)):
@@ -144,7 +168,11 @@ def _append(bits: np.ndarray, at: int, words: np.ndarray, mask: uint64) -> None:
 
 @inlined
 def _append_stones_by_plane(bits: np.ndarray, at: int, sample: np.ndarray, area: int) -> None:
-    """Xt and Yt lie side by side, as the two sides' history bits do."""
+    """Write the 16 planes of stones into `bits`, one plane after another, from bit `at` on.
+
+    `sample` has the mover's cells and then the opponent's, and so do planes 2t and 2t + 1. Bit t of
+    all its bytes, taken 64 bytes at a time, is therefore that pair of planes.
+    """
     for age in range(HISTORY_LENGTH):
         start = uint64(at + age * 2 * area)
         index, shift = start // uint64(_WORD), start % uint64(_WORD)
@@ -158,7 +186,10 @@ def _append_stones_by_plane(bits: np.ndarray, at: int, sample: np.ndarray, area:
 
 @inlined
 def _add_stones_by_cell(bits: np.ndarray, at: int, sample: np.ndarray, area: int) -> None:
-    """Most cells are empty, so only the others are visited."""
+    """OR the stones into `bits`, where each cell has its 17 channels in a row from bit `at` on.
+
+    Most cells have been empty on all eight boards, so only the bytes that are not zero are visited.
+    """
     for first in range(0, 2 * area, _WORD):
         occupied = test_bytes(sample, first, 0xFF)
         while occupied:

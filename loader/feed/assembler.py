@@ -16,7 +16,7 @@ from loader.batch import Batch
 from loader.compiled import count_bits, kernel, lowest_bit
 from loader.dataset.schema import ColumnTypes, Role, column, served_dtype
 from loader.dataset.table import Arrays, Positions
-from loader.encodings.base import Encoder
+from loader.encodings.base import BackendEncoding
 from loader.games import WHITE
 
 Tensors = dict[str, Tensor]
@@ -50,7 +50,7 @@ class Assembler:
         types: The columns of the tables that the samples come from.
     """
 
-    def __init__(self, encoding: Encoder, types: ColumnTypes) -> None:
+    def __init__(self, encoding: BackendEncoding, types: ColumnTypes) -> None:
         self.encoding, self.types = encoding, types
         game = encoding.output.game
         # int64 (2, symmetries, num_moves): a move's number in a batch, for Black and for White.
