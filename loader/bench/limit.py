@@ -17,16 +17,20 @@ from loader.compiled import CACHE_LINE, fence, kernel
 from loader.encodings.buffers import Buffers
 from loader.threads import OrderedMap
 
-SAMPLES = 16  # So many are a whole number of cache lines in float32.
+SAMPLES = 16  # In float32, 16 samples fill a whole number of cache lines on any board.
 BATCHES_A_CALL = 8  # enough that handing out the work costs nothing
 
 
 def streaming_stores(
     planes: np.ndarray, batch_size: int, threads: int
 ) -> Generator[Any, None, None]:
-    """Yields once for every BATCHES_A_CALL batches. `planes` is float32 (16, ...)."""
-    source, buffers = Buffers().take((planes.nbytes,), np.dtype(np.uint8)), Buffers()
+    """Write batches for ever, yielding once for every BATCHES_A_CALL of them.
+
+    `planes` is float32 (16, ...): the samples to copy.
+    """
+    source = Buffers().take((planes.nbytes,), np.dtype(np.uint8))  # It starts on a cache line.
     source[:] = planes.ravel().view(np.uint8)
+    buffers = Buffers()
 
     def write(_number: int) -> None:
         batch = buffers.take((batch_size // SAMPLES, len(source)), source.dtype)
@@ -38,13 +42,19 @@ def streaming_stores(
 
 @intrinsic
 def _stream_line(_typing: Any, target: Any, source: Any, at: Any) -> Any:
+    """Copy the cache line at `source[at]` to `target[at]`, with a store that bypasses the cache."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        line = ir.VectorType(ir.IntType(64), CACHE_LINE // 8).as_pointer()
-        arrays = (
-            context.make_array(signature.args[i])(context, builder, arguments[i]) for i in (0, 1)
-        )
-        to, since = (builder.bitcast(builder.gep(a.data, [arguments[2]]), line) for a in arrays)
-        store = builder.store(builder.load(since, align=CACHE_LINE), to, align=CACHE_LINE)
+        line_pointer = ir.VectorType(ir.IntType(64), CACHE_LINE // 8).as_pointer()
+
+        def line_in(argument: int) -> Any:
+            array_type = context.make_array(signature.args[argument])
+            array = array_type(context, builder, arguments[argument])
+            return builder.bitcast(builder.gep(array.data, [arguments[2]]), line_pointer)
+
+        target_line, source_line = line_in(0), line_in(1)
+        values = builder.load(source_line, align=CACHE_LINE)
+        store = builder.store(values, target_line, align=CACHE_LINE)
         store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
 
     return numba.void(target, source, numba.int64), generate
@@ -55,6 +65,7 @@ stream_line: Any = _stream_line
 
 @kernel
 def _repeat(source: np.ndarray, batch: np.ndarray, times: int) -> None:
+    """Copy uint8 (n,) `source` over every row of uint8 (rows, n) `batch`, `times` times."""
     for _ in range(times):
         for part in batch:
             for at in range(0, len(source), CACHE_LINE):

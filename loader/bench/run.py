@@ -34,39 +34,43 @@ next(iter(Feed(sys.argv[1], 1024, augment=True, world_size=1)))
 print(time.perf_counter() - started)
 """
 
-Ratios = dict[str, tuple[str, str]]
+Ratios = dict[str, tuple[str, str]]  # for each ratio, the names of its numerator and denominator
 
 
 def measure(dataset: str, device: str, seconds: float, rounds: int, shown: bool) -> dict[str, Any]:
-    """The report as JSON-safe values. Rates are positions a second."""
-    of, threads = Workloads(dataset), min(torch.get_num_threads(), 4)
-    if of.split.positions < _ENOUGH_POSITIONS:
+    """Run the benchmark, and return its report as JSON-safe values. Rates are positions a second.
+
+    Args:
+        device: If it is not the CPU, feeds on it are checked against the CPU's and timed too.
+        seconds: The length of each timing.
+        rounds: How many times each workload is timed.
+        shown: Show progress on standard error.
+    """
+    workloads = Workloads(dataset)
+    threads = min(torch.get_num_threads(), 4)
+    if workloads.split.positions < _ENOUGH_POSITIONS:
         message = "The dataset is small, so padding and the start of each epoch distort the rates."
         warnings.warn(message, LoaderWarning, stacklevel=2)
     with tempfile.TemporaryDirectory(prefix="board-loader-bench-") as scratch:
+        # Each of the helpers below adds workloads to `entries`, and comparisons to `ratios`.
         entries: dict[str, Entry] = {}
         ratios: Ratios = {}
         for count in sorted({1, threads}, reverse=True):
-            _against_the_limit(of, count, entries, ratios)
-        _variants(of, threads, entries, ratios)
-        _stages(of, entries, ratios)
+            _against_the_limit(workloads, count, entries, ratios)
+        _variants(workloads, threads, entries, ratios)
+        _stages(workloads, entries, ratios)
         for count in sorted({1, threads}):
-            _against_torch(of, count, entries, ratios)
+            _against_torch(workloads, count, entries, ratios)
         if importlib.util.find_spec("webdataset"):
-            if isinstance(of.split.root, DiskPath):
-                entries["collate"] = Entry(of.collate, _block_size(of), threads)
-                ratios["collate / feed"] = ("collate", _named("feed", 1024, threads))
-            of.export_sample(sample := Path(scratch, "positions.tar"))
-            entries["stock WebDataset"] = Entry(
-                partial(of.stock_webdataset, sample, 1024), 1024, threads
-            )
-            ratios["feed / stock WebDataset"] = (_named("feed", 1024, threads), "stock WebDataset")
+            _against_webdataset(workloads, Path(scratch), threads, entries, ratios)
         if torch.device(device).type != "cpu":
-            _on_accelerator(of, device, threads, entries, ratios)
+            _on_accelerator(workloads, device, threads, entries, ratios)
         rates = time_in_turns(entries, seconds, rounds, shown)
 
-    # A stage's own cost is what it adds to the one before.
-    read, gathered, encoded = (1e9 / rates[n].median for n in ("read", "gather", "Numba encoder"))
+    # Nanoseconds a position. The workload "gather" also reads, so reading is subtracted from it.
+    read = 1e9 / rates["read"].median
+    gathered = 1e9 / rates["gather"].median
+    encoded = 1e9 / rates["Numba encoder"].median
     stages = {
         "read and verify": read,
         "shuffle and gather": max(gathered - read, 0),
@@ -76,53 +80,62 @@ def measure(dataset: str, device: str, seconds: float, rounds: int, shown: bool)
     if torch.device(device).type == "cuda":
         machine["gpu"] = torch.cuda.get_device_name(device)
     return {
-        "game": str(of.game),
-        "positions": of.split.positions,
+        "game": str(workloads.game),
+        "positions": workloads.split.positions,
         "hardware": machine,
         "rounds": rounds,
         "rates": {name: dataclasses.asdict(rate) for name, rate in rates.items()},
         "ratios": {name: rates[a].median / rates[b].median for name, (a, b) in ratios.items()},
         "stage_nanoseconds": stages,
         "limited_by": max(stages, key=lambda stage: stages[stage]),
-        "stored_bytes": of.split.bytes / of.split.positions,
-        "device_bytes": of.device_bytes(),
-        "operations": _operations(of),
-        "waiting_share": _waiting_share(of, device, steps=max(10, round(400 * seconds))),
+        "stored_bytes": workloads.split.bytes / workloads.split.positions,
+        "device_bytes": workloads.device_bytes(),
+        "operations": _operations(workloads),
+        "waiting_share": _waiting_share(workloads, device, steps=max(10, round(400 * seconds))),
         "first_batch_seconds": _first_batch_seconds(dataset),
     }
 
 
 def _named(what: str, batch_size: int, threads: int) -> str:
-    return f"{what}, batch {batch_size}, {threads} thread{'s' * (threads > 1)}"
+    noun = "thread" if threads == 1 else "threads"
+    return f"{what}, batch {batch_size}, {threads} {noun}"
 
 
-def _block_size(of: Workloads) -> int:
-    return of.split.positions // len(of.split.block_sizes)
+def _block_size(workloads: Workloads) -> int:
+    return workloads.split.positions // len(workloads.split.block_sizes)
 
 
 def _against_the_limit(
-    of: Workloads, threads: int, entries: dict[str, Entry], ratios: Ratios
+    workloads: Workloads, threads: int, entries: dict[str, Entry], ratios: Ratios
 ) -> None:
-    pair = _named("feed", 1024, threads), _named("streaming stores", 1024, threads)
-    stores = partial(of.streaming_stores, 1024, threads)
-    entries[pair[1]] = Entry(stores, 1024 * limit.BATCHES_A_CALL, threads)
-    entries[pair[0]] = Entry(partial(of.feed, 1024), 1024, threads)
-    ratios[_named("feed / streaming stores", 1024, threads)] = pair
+    """Compare the feed with the fastest that this machine can write its planes."""
+    feed_name = _named("feed", 1024, threads)
+    limit_name = _named("streaming stores", 1024, threads)
+    stores = partial(workloads.streaming_stores, 1024, threads)
+    entries[limit_name] = Entry(stores, 1024 * limit.BATCHES_A_CALL, threads)
+    entries[feed_name] = Entry(partial(workloads.feed, 1024), 1024, threads)
+    ratios[_named("feed / streaming stores", 1024, threads)] = (feed_name, limit_name)
 
 
-def _variants(of: Workloads, threads: int, entries: dict[str, Entry], ratios: Ratios) -> None:
-    for name, make in {
-        "channels_last": partial(of.feed, 1024, channels_last=True),
-        "bfloat16": partial(of.feed, 1024, dtype=torch.bfloat16),
-        "legal moves": partial(of.feed, 1024, legal=True),
-        "mixture of two": partial(of.mixture, 1024),
-    }.items():
+def _variants(
+    workloads: Workloads, threads: int, entries: dict[str, Entry], ratios: Ratios
+) -> None:
+    """Compare feeds with other options to the plain one, and `encode_moves` to `encode_batch`."""
+    variants = {
+        "channels_last": partial(workloads.feed, 1024, channels_last=True),
+        "bfloat16": partial(workloads.feed, 1024, dtype=torch.bfloat16),
+        "legal moves": partial(workloads.feed, 1024, legal=True),
+        "mixture of two": partial(workloads.mixture, 1024),
+    }
+    for name, make in variants.items():
         entries[name] = Entry(make, 1024, threads)
         ratios[f"{name} / feed"] = (name, _named("feed", 1024, threads))
-    if of.game.layout == "moves":
-        entries["encode_moves"] = Entry(partial(of.live_games, _LIVE_BATCH), _LIVE_BATCH, threads)
+    if workloads.game.layout == "moves":
+        entries["encode_moves"] = Entry(
+            partial(workloads.live_games, _LIVE_BATCH), _LIVE_BATCH, threads
+        )
         entries["encode_batch"] = Entry(
-            partial(of.equality_and_stack, _LIVE_BATCH), _LIVE_BATCH, threads
+            partial(workloads.equality_and_stack, _LIVE_BATCH), _LIVE_BATCH, threads
         )
         ratios[f"encode_moves / encode_batch, batch {_LIVE_BATCH}"] = (
             "encode_moves",
@@ -130,15 +143,15 @@ def _variants(of: Workloads, threads: int, entries: dict[str, Entry], ratios: Ra
         )
 
 
-def _stages(of: Workloads, entries: dict[str, Entry], ratios: Ratios) -> None:
-    """All on one core."""
+def _stages(workloads: Workloads, entries: dict[str, Entry], ratios: Ratios) -> None:
+    """Time each stage of a feed by itself, on one core."""
     entries |= {
-        "read": Entry(of.read, _block_size(of), 1),
-        "host side of a GPU feed": Entry(partial(of.host_side, _GPU_BATCH), _GPU_BATCH, 1),
-        "gather": Entry(partial(of.raw, 1024), 1024, 1),
-        "Numba encoder": Entry(partial(of.numba_encoder, 1024), 1024, 1),
-        "torch encoder": Entry(partial(of.torch_encoder, 1024), 1024, 1),
-        "equality and stack": Entry(partial(of.equality_and_stack, 1024), 1024, 1),
+        "read": Entry(workloads.read, _block_size(workloads), 1),
+        "host side of a GPU feed": Entry(partial(workloads.host_side, _GPU_BATCH), _GPU_BATCH, 1),
+        "gather": Entry(partial(workloads.raw, 1024), 1024, 1),
+        "Numba encoder": Entry(partial(workloads.numba_encoder, 1024), 1024, 1),
+        "torch encoder": Entry(partial(workloads.torch_encoder, 1024), 1024, 1),
+        "equality and stack": Entry(partial(workloads.equality_and_stack, 1024), 1024, 1),
     }
     ratios |= {
         "host side / read": ("host side of a GPU feed", "read"),
@@ -147,28 +160,55 @@ def _stages(of: Workloads, entries: dict[str, Entry], ratios: Ratios) -> None:
     }
 
 
-def _against_torch(of: Workloads, threads: int, entries: dict[str, Entry], ratios: Ratios) -> None:
-    """These are familiar, but no limits: they read each cache line before they replace it."""
-    for size in (1024, *(size for size in _OTHER_BATCHES if 8 * size <= of.split.positions)):
-        other, make = ("torch.ones", of.ones) if size == 1024 else ("refill", of.refill)
-        pair = _named("feed", size, threads), _named(other, size, threads)
-        entries[pair[0]] = Entry(partial(of.feed, size), size, threads)
-        entries[pair[1]] = Entry(partial(make, size), size, threads)
-        ratios[_named(f"feed / {other}", size, threads)] = pair
+def _against_torch(
+    workloads: Workloads, threads: int, entries: dict[str, Entry], ratios: Ratios
+) -> None:
+    """Compare the feed at several batch sizes with torch filling a tensor of the same shape.
+
+    torch's fills are familiar, but a feed can beat them, since they read each cache line before
+    they overwrite it.
+    """
+    other_sizes = [size for size in _OTHER_BATCHES if 8 * size <= workloads.split.positions]
+    for size in (1024, *other_sizes):
+        if size == 1024:
+            fill, make = "torch.ones", partial(workloads.ones, size)
+        else:
+            fill, make = "refill", partial(workloads.refill, size)
+        feed_name = _named("feed", size, threads)
+        fill_name = _named(fill, size, threads)
+        entries[feed_name] = Entry(partial(workloads.feed, size), size, threads)
+        entries[fill_name] = Entry(make, size, threads)
+        ratios[_named(f"feed / {fill}", size, threads)] = (feed_name, fill_name)
 
 
-def _operations(of: Workloads) -> int:
-    """On the trainer's thread, for one batch of a feed on CUDA. Views do not count."""
+def _against_webdataset(
+    workloads: Workloads, scratch: Path, threads: int, entries: dict[str, Entry], ratios: Ratios
+) -> None:
+    """Compare the feed with stock WebDataset, on blocks and on a record for each position."""
+    feed_name = _named("feed", 1024, threads)
+    if isinstance(workloads.split.root, DiskPath):
+        entries["collate"] = Entry(workloads.collate, _block_size(workloads), threads)
+        ratios["collate / feed"] = ("collate", feed_name)
+    sample = scratch / "positions.tar"
+    workloads.export_sample(sample)
+    stock = partial(workloads.stock_webdataset, sample, 1024)
+    entries["stock WebDataset"] = Entry(stock, 1024, threads)
+    ratios["feed / stock WebDataset"] = (feed_name, "stock WebDataset")
+
+
+def _operations(workloads: Workloads) -> int:
+    """Count the torch operations, views aside, that a CUDA batch runs on the trainer's thread."""
     counted: list[Any] = []
 
     class Count(TorchDispatchMode):
         def __torch_dispatch__(
             self, function: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
-            counted.extend([function] * (not function.is_view))
+            if not function.is_view:
+                counted.append(function)
             return function(*args, **(kwargs or {}))
 
-    with contextlib.closing(of.host_side(1)) as batches:
+    with contextlib.closing(workloads.host_side(1)) as batches:
         next(batches)
         with Count():
             next(batches)
@@ -176,14 +216,16 @@ def _operations(of: Workloads) -> int:
 
 
 def _on_accelerator(
-    of: Workloads, device: str, threads: int, entries: dict[str, Entry], ratios: Ratios
+    workloads: Workloads, device: str, threads: int, entries: dict[str, Entry], ratios: Ratios
 ) -> None:
+    """Check that the device's batches equal the CPU's, then compare its feeds with a plain fill."""
     size = _GPU_BATCH
-    held, busy = [], torch.ones(4096, 4096, device=device)
-    for batch in itertools.islice(of.feed(size, device=device), 12):
-        busy @ busy  # With the stream lagging, a buffer handed back too early would show.
+    held = []
+    busy = torch.ones(4096, 4096, device=device)
+    for batch in itertools.islice(workloads.feed(size, device=device), 12):
+        busy @ busy  # This makes the device lag behind, which exposes a buffer reused too early.
         held.append(batch)
-    for there, here in zip(held, of.feed(size), strict=False):
+    for there, here in zip(held, workloads.feed(size), strict=False):
         try:
             torch.testing.assert_close(vars(there.to("cpu")), vars(here), rtol=0, atol=0)
         except AssertionError as error:
@@ -192,21 +234,22 @@ def _on_accelerator(
     def wait() -> None:
         torch.zeros((), device=device).item()  # Reading a value waits for any kind of device.
 
-    for name, make in {
-        "feed": partial(of.feed, size, device=device),
-        "resident feed": partial(of.feed, size, device=device, resident=True),
-        "feed by torch": partial(of.feed, size, device=device, backend="torch"),
-        "encoder": partial(of.torch_encoder, size, device),
-        "fill": partial(of.refill, size, device),
-    }.items():
+    on_device = {
+        "feed": partial(workloads.feed, size, device=device),
+        "resident feed": partial(workloads.feed, size, device=device, resident=True),
+        "feed by torch": partial(workloads.feed, size, device=device, backend="torch"),
+        "encoder": partial(workloads.torch_encoder, size, device),
+        "fill": partial(workloads.refill, size, device),
+    }
+    for name, make in on_device.items():
         entries[f"{device} {name}"] = Entry(make, size, threads, wait)
     for name in ("feed", "resident feed", "feed by torch", "encoder"):
         ratios[f"{device} {name} / fill, batch {size}"] = (f"{device} {name}", f"{device} fill")
 
 
-def _waiting_share(of: Workloads, device: str, steps: int) -> float:
-    """Of a training loop whose step releases the GIL."""
-    with contextlib.closing(of.feed(1024, device=device)) as batches:
+def _waiting_share(workloads: Workloads, device: str, steps: int) -> float:
+    """Return the share of its time that a loop waits for data, if its step releases the GIL."""
+    with contextlib.closing(workloads.feed(1024, device=device)) as batches:
         _batch = next(batches)
         waited, started = 0.0, time.perf_counter()
         for _ in range(steps):
@@ -218,6 +261,6 @@ def _waiting_share(of: Workloads, device: str, steps: int) -> float:
 
 
 def _first_batch_seconds(dataset: str) -> float:
-    """In a new process, after the imports. This one has already filled Numba's cache."""
+    """Time the first batch in a new process, after its imports and with Numba's cache filled."""
     command = [sys.executable, "-c", _FIRST_BATCH, dataset]
     return float(subprocess.run(command, capture_output=True, text=True, check=True).stdout)

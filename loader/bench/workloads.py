@@ -39,33 +39,41 @@ class _WithoutTheLaunch(TritonBackend):
 
 
 class Workloads:
+    """The workloads for the `train` split of one dataset."""
+
     def __init__(self, dataset: str) -> None:
-        self.dataset, self.split = dataset, Snapshot.open(locate(dataset)).split("train")
+        self.dataset = dataset
+        self.split = Snapshot.open(locate(dataset)).split("train")
         self.game = self.split.game
 
     def feed(self, batch_size: int, **options: Any) -> Batches:
         return epochs(loader.Feed(self.dataset, batch_size, augment=True, world_size=1, **options))
 
     def mixture(self, batch_size: int) -> Batches:
-        """Of the dataset with itself, as two parts that know nothing of each other."""
+        """A feed that mixes the dataset with itself."""
+        # A slash after the path makes a second key for the same dataset.
         path, _, query = self.dataset.partition("?")
-        parts = {self.dataset: 0.7, f"{path}/{'?' * bool(query)}{query}": 0.3}
+        respelt = f"{path}/?{query}" if query else f"{path}/"
+        parts = {self.dataset: 0.7, respelt: 0.3}
         return epochs(loader.Feed(parts, batch_size, augment=True, world_size=1))
 
     def host_side(self, batch_size: int) -> Batches:
+        """The host's work for a feed on CUDA. The batches' tensors are never filled."""
         feed = loader.Feed(self.dataset, batch_size, augment=True, world_size=1)
         feed._cache.backend_type = _WithoutTheLaunch
         return epochs(feed)
 
     def streaming_stores(self, batch_size: int, threads: int) -> Batches:
-        """Each item stands for `limit.BATCHES_A_CALL` batches."""
+        """The machine's limit. Each item stands for `limit.BATCHES_A_CALL` batches."""
         planes = next(self.feed(limit.SAMPLES)).inputs.numpy()
         return limit.streaming_stores(planes, batch_size, threads)
 
     def ones(self, batch_size: int) -> Batches:
+        """A new tensor of ones for each batch, in the shape of its planes."""
         return again(lambda: torch.ones(batch_size, *Planes().shape(self.game)))
 
     def refill(self, batch_size: int, device: str = "cpu") -> Batches:
+        """One tensor in the shape of a batch's planes, filled again for each batch."""
         tensor = torch.empty(batch_size, *Planes().shape(self.game), device=device)
         return again(lambda: tensor.fill_(1))
 
@@ -99,15 +107,17 @@ class Workloads:
                         yield samples.slice(start, start + batch_size)
 
     def device_bytes(self) -> float:
-        """That the Triton backend sends for a position."""
-        table = self.split.read_block(0)
-        return float(self.backend("triton").keep(table)[0].memory.nbytes / len(table))
+        """Return how many bytes the Triton backend sends to the device for each position."""
+        block, positions = self.backend("triton").keep(self.split.read_block(0))
+        return float(block.memory.nbytes / positions)
 
     def numba_encoder(self, batch_size: int) -> Batches:
+        """The Numba backend, encoding the same gathered samples again and again."""
         backend, samples = self.backend("numba"), next(self.raw(batch_size))
         return again(lambda: backend.prepare(samples, 0, batch_size))
 
     def torch_encoder(self, batch_size: int, device: str = "cpu") -> Batches:
+        """The torch backend, encoding the same gathered samples again and again."""
         backend = self.backend("torch", device)
         transfer = backend.prepare(next(self.raw(batch_size)), 0, batch_size)
         return again(lambda: backend.finish(transfer))
@@ -115,10 +125,8 @@ class Workloads:
     def equality_and_stack(self, batch_size: int) -> Batches:
         """`encode_batch`, on boards that are ready made."""
         samples = next(self.raw(batch_size))
-        history, sides = (
-            torch.from_numpy(boards(samples, self.game)),
-            torch.tensor(samples["to_play"]),
-        )
+        history = torch.from_numpy(boards(samples, self.game))
+        sides = torch.tensor(samples["to_play"])
         return again(lambda: loader.encode_batch(history, sides))
 
     def live_games(self, batch_size: int) -> Batches:
@@ -128,27 +136,21 @@ class Workloads:
         return again(lambda: loader.encode_moves(games, self.game.name, self.game.size))
 
     def collate(self) -> Batches:
-        """The README's pipeline, reading and decoding included. Each item is one block."""
-        import webdataset
-
-        whole: Any = iter
+        """`collate` on a stock WebDataset pipeline, which reads and decodes. An item is a block."""
         shards = loader.Dataset(self.dataset).shards
         while True:
-            for record in webdataset.WebDataset(
-                shards, shardshuffle=False, nodesplitter=whole
-            ).decode():
+            for record in _stock_pipeline(shards).decode():
                 yield loader.collate([record])
 
     def export_sample(self, file: Path) -> None:
+        """Write the first block as a tar with one record for each position."""
         file.write_bytes(position_records(self.split.read_block(0), self.game, 0))
 
     def stock_webdataset(self, file: Path, batch_size: int) -> Batches:
-        """One record a position. It is spared the symmetries and the checksums."""
-        import webdataset
+        """Stock WebDataset on the tar that `export_sample` wrote, with no symmetry or checksum."""
 
         def records() -> Iterator[Any]:
-            whole: Any = iter
-            source = webdataset.WebDataset([str(file)], shardshuffle=False, nodesplitter=whole)
+            source = _stock_pipeline([str(file)])
             while True:
                 yield from source.shuffle(1000).decode()
 
@@ -156,12 +158,22 @@ class Workloads:
         return again(lambda: loader.collate(itertools.islice(stream, batch_size)))
 
 
+def _stock_pipeline(shards: list[str]) -> Any:
+    """Return a WebDataset that reads all of the shards, even if this is one rank of several."""
+    import webdataset
+
+    keep_all_shards: Any = iter
+    return webdataset.WebDataset(shards, shardshuffle=False, nodesplitter=keep_all_shards)
+
+
 def epochs(feed: "loader.Feed") -> Batches:
+    """Yield the feed's batches, epoch after epoch."""
     for epoch in itertools.count():
         feed.set_epoch(epoch)
         yield from feed
 
 
 def again(make: Callable[[], Any]) -> Batches:
+    """Call `make` for ever, and yield its results."""
     while True:
         yield make()

@@ -11,6 +11,7 @@ __all__ = ["main", "report_errors"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the subcommand that `argv` names, and return the exit code."""
     parser = Parser(
         prog="board-loader",
         description="Training data for board games, from text files to batches on your device.",

@@ -36,11 +36,13 @@ def run(
         if not dataset:
             write_corpus(Path(scratch, "divided"), rows, shown=True)
             loader.convert(Path(scratch, "divided"), path, workers=0, progress=True)
-        report = {"dataset": dataset or "synthetic"} | measure(path, device, seconds, rounds, True)
+        measured = measure(path, device, seconds, rounds, shown=True)
+    report = {"dataset": dataset or "synthetic"} | measured
     print(json.dumps(report, indent=2) if as_json else _as_text(report))
 
 
 def _as_text(report: dict[str, Any]) -> str:
+    """Lay the report out for a terminal."""
     stages = ", ".join(f"{name} {ns:,.0f}" for name, ns in report["stage_nanoseconds"].items())
     lines = [
         f"{printable(report['dataset'])}: {report['positions']:,} positions of {report['game']}",

@@ -16,8 +16,13 @@ from loader.errors import DataError, LoaderError, LoaderWarning, UsageError, pri
 # command(name, purpose, run) adds a subcommand, whose options become the keywords of `run`.
 Command = Callable[[str, str, Callable[..., None]], argparse.ArgumentParser]
 
-BAD_USAGE, BAD_DATA, STORAGE_FAULT, INTERRUPTED = 2, 3, 4, 130
-# A job runs from an uploaded folder, where pip has not brought these along.
+# Exit codes
+BAD_USAGE = 2
+BAD_DATA = 3
+STORAGE_FAULT = 4
+INTERRUPTED = 130
+
+# A Ray job runs from an uploaded folder, so pip may never have installed these on its node.
 _DEPENDENCIES = "botocore google numba numpy psutil pyarrow ray torch tqdm urllib3 webdataset"
 
 
@@ -27,14 +32,14 @@ class Parser(argparse.ArgumentParser):
 
 
 def report_errors(run: Callable[[], None]) -> int:
-    """Run a command. Errors and warnings of ours become plain lines, and an exit code."""
+    """Call `run`, print our errors and warnings without tracebacks, and return the exit code."""
     if threading.current_thread() is threading.main_thread():
         # Schedulers stop a job with SIGTERM, which deserves the same tidy end as Ctrl-C.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Without this, Python takes 0.3 s at exit to collect Numba's and Ray's objects.
     atexit.register(gc.freeze)
-    if reconfigure := getattr(sys.stdout, "reconfigure", None):
-        reconfigure(errors="backslashreplace")
+    if hasattr(sys.stdout, "reconfigure"):  # Escape any character that the terminal cannot encode.
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         show_other = warnings.showwarning
 
@@ -54,7 +59,8 @@ def report_errors(run: Callable[[], None]) -> int:
                 return BAD_USAGE
             return BAD_DATA if isinstance(error, DataError) else STORAGE_FAULT
         except ModuleNotFoundError as error:
-            if (error.name or "").partition(".")[0] not in _DEPENDENCIES.split():
+            package = (error.name or "").partition(".")[0]
+            if package not in _DEPENDENCIES.split():
                 raise
             _complain(
                 "error",
@@ -65,7 +71,8 @@ def report_errors(run: Callable[[], None]) -> int:
         except KeyboardInterrupt:
             print("Interrupted.", file=sys.stderr)
             return INTERRUPTED
-        except BrokenPipeError:  # Such as `| head`. Python would complain again when it exits.
+        except BrokenPipeError:  # The reader has gone, as with `| head`.
+            # Python flushes standard output again when it exits, so point that at the null device.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 128 + signal.SIGPIPE
         except OSError as error:

@@ -1,6 +1,7 @@
 """The commands that read a dataset: info, show, verify and export."""
 
 import json
+from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from loader.cli.common import Command
@@ -9,9 +10,12 @@ from loader.progress import size_text
 from loader.storage import locate, require_writable
 
 if TYPE_CHECKING:
+    from loader.dataset.inspection import Survey
     from loader.dataset.snapshot import Snapshot
+    from loader.dataset.table import Positions
 
-_MOST_SOURCES = 10  # that `info` lists
+_MOST_SOURCES = 10  # how many sources `info` lists
+_MOST_POLICY_MOVES = 8  # how many of the policy's moves `show` lists
 
 
 def register(command: Command) -> None:
@@ -36,49 +40,84 @@ def register(command: Command) -> None:
 
 
 def info(dataset: str, as_json: bool, png: str | None) -> None:
+    """Print a dataset's sizes and counts, and the shares of a sample of its positions."""
     from loader.cli.pictures import dataset_picture
-    from loader.conversion.summary import count_rows, table
+    from loader.conversion.summary import table
     from loader.dataset.inspection import take_survey
 
     snapshot = _open(dataset)
-    game, positions, counts = snapshot.game, snapshot.split_sizes, snapshot.counts
-    rejects = list(map(str, snapshot.reject_files))
-    survey, total = take_survey(snapshot), snapshot.positions
-    stones = survey.stone_range()
-    sampled = f" (in a sample of {survey.positions:,})" if survey.positions < total else ""
-    shares = {"outcome": survey.outcomes, "rule": survey.rules, "source": survey.sources}
+    survey = take_survey(snapshot)
     if png:
-        _save(png, dataset_picture(survey, game, f"{total:,} positions of {game}{sampled}"))
+        title = (
+            f"{snapshot.positions:,} positions of {snapshot.game}{_sample_note(snapshot, survey)}"
+        )
+        _save(png, dataset_picture(survey, snapshot.game, title))
     if as_json:
-        facts: dict[str, Any] = {"game": game.name, "board_size": game.size, "positions": positions}
-        facts |= counts | {"bytes": snapshot.bytes, "rejects": rejects, "commit": snapshot.commit}
-        facts |= {f"by_{name}": dict(counter.most_common()) for name, counter in shares.items()}
-        print(json.dumps(facts | {"stones": stones | {"sampled": survey.positions}}, indent=2))
-        return
-    rows = count_rows(positions, counts, ", ".join(rejects))
-    rows["stones"] = (
-        f"{stones['mean']:.1f} a position, from {stones['min']} to {stones['max']}{sampled}"
-    )
-    rows["bytes"] = f"{size_text(snapshot.bytes)}, {snapshot.bytes / max(total, 1):.1f} a position"
+        print(json.dumps(_info_json(snapshot, survey), indent=2))
+    else:
+        print(table(f"{snapshot.root} ({snapshot.game})", _info_rows(snapshot, survey)))
+        _print_sources(survey)
+
+
+def _sample_note(snapshot: "Snapshot", survey: "Survey") -> str:
+    """Return the words that mark a figure as from a sample, or "" if all positions were read."""
+    if survey.positions < snapshot.positions:
+        return f" (in a sample of {survey.positions:,})"
+    return ""
+
+
+def _info_json(snapshot: "Snapshot", survey: "Survey") -> dict[str, Any]:
+    return {
+        "game": snapshot.game.name,
+        "board_size": snapshot.game.size,
+        "positions": snapshot.split_sizes,
+        **snapshot.counts,
+        "bytes": snapshot.bytes,
+        "rejects": [str(file) for file in snapshot.reject_files],
+        "commit": snapshot.commit,
+        "by_outcome": dict(survey.outcomes.most_common()),
+        "by_rule": dict(survey.rules.most_common()),
+        "by_source": dict(survey.sources.most_common()),
+        "stones": survey.stone_range() | {"sampled": survey.positions},
+    }
+
+
+def _info_rows(snapshot: "Snapshot", survey: "Survey") -> dict[str, str]:
+    """Return the text of each row of `info`'s table, by its label."""
+    from loader.conversion.summary import count_rows
+
+    def shares(counts: Counter[str]) -> str:
+        return ", ".join(f"{name} {n / survey.positions:.1%}" for name, n in counts.most_common())
+
+    rejects = ", ".join(str(file) for file in snapshot.reject_files)
+    rows = count_rows(snapshot.split_sizes, snapshot.counts, rejects)
+    stones = survey.stone_range()
+    rows["stones"] = f"{stones['mean']:.1f} a position, from {stones['min']} to {stones['max']}"
+    rows["stones"] += _sample_note(snapshot, survey)
+    bytes_each = snapshot.bytes / max(snapshot.positions, 1)
+    rows["bytes"] = f"{size_text(snapshot.bytes)}, {bytes_each:.1f} a position"
     if snapshot.manifest.log:
         rows["commits"] = f"{snapshot.commit:,}"
-    for name in ("outcome", "rule"):
-        if shares[name]:
-            listed = (
-                f"{what} {n / survey.positions:.1%}" for what, n in shares[name].most_common()
-            )
-            rows[name] = ", ".join(listed) + ", for the side to move" * (name == "outcome")
-    print(table(f"{snapshot.root} ({game})", rows))
+    if survey.outcomes:
+        rows["outcome"] = f"{shares(survey.outcomes)}, for the side to move"
+    if survey.rules:
+        rows["rule"] = shares(survey.rules)
+    return rows
+
+
+def _print_sources(survey: "Survey") -> None:
+    """Print the share of each of the largest sources, and of all the others together."""
     largest = survey.sources.most_common(_MOST_SOURCES)
-    if rest := survey.positions - sum(count for _, count in largest):
+    rest = survey.positions - sum(count for _, count in largest)
+    if rest:
         largest.append((f"{len(survey.sources) - len(largest):,} others", rest))
     for number, (source, count) in enumerate(largest):
-        print(
-            f"  {'' if number else 'source':<14}{count / survey.positions:6.1%} {printable(source)}"
-        )
+        label = "source" if number == 0 else ""
+        print(f"  {label:<14}{count / survey.positions:6.1%} {printable(source)}")
 
 
 def show(dataset: str, index: int, split: str, png: str | None) -> None:
+    """Print one position as a diagram, with its label, policy, outcome and source."""
     from loader.cli.diagram import SIDES, diagram, policy_marks
     from loader.cli.pictures import position_picture
     from loader.dataset.layouts import boards, known_boards
@@ -90,7 +129,8 @@ def show(dataset: str, index: int, split: str, png: str | None) -> None:
     opened = _open(dataset).split(split)
     game, position = opened.game, opened.read_position(index)
     history = boards(position, game)[0, : known_boards(position)[0]]
-    to_play, move = (int(position[name][0]) for name in ("to_play", "move"))
+    to_play = int(position["to_play"][0])
+    move = int(position["move"][0])
     rules = rules_of(game)
     label, cells = rules.move_name(move, to_play), rules.move_cells(move, to_play)
     title = f"{split} {index}: {SIDES[to_play]} to play, label {label}"
@@ -103,15 +143,11 @@ def show(dataset: str, index: int, split: str, png: str | None) -> None:
     print("X is Black, O White, * the label. Recent moves are numbered, the latest highest.")
     if policy is not None:
         print(f"The policy, in per cent:\n{diagram(history[:1], game, percentages)}")
-        best = [int(each) for each in (-policy).argsort(kind="stable")[:8] if policy[each]]
+        most_likely = (-policy).argsort(kind="stable")[:_MOST_POLICY_MOVES]
+        best = [int(each) for each in most_likely if policy[each]]
         print(", ".join(f"{rules.move_name(each, to_play)} {policy[each]:.1%}" for each in best))
 
-    outcome, result = float(position["outcome"][0]), "unknown"
-    if position["has_outcome"][0]:
-        winner = SIDES[to_play if outcome > 0 else -to_play]
-        result = f"{winner} wins" if outcome else "a draw"
-        result += f" ({outcome:.2f} for the side to move)" * (abs(outcome) not in (0, 1))
-    facts = {"outcome": result, "batch.move": move, "known boards": len(history)}
+    facts = {"outcome": _outcome_text(position), "batch.move": move, "known boards": len(history)}
     facts |= {name: position[name][0] for name in position.extras if name != "policy"}
     if "rule" in facts:
         facts["rule"] = Rule(position["rule"][0]).name.lower()
@@ -120,24 +156,45 @@ def show(dataset: str, index: int, split: str, png: str | None) -> None:
     print(printable(f"source: {source or 'none is recorded in this dataset'}"))
 
 
+def _outcome_text(position: "Positions") -> str:
+    """Describe the outcome of a table's one position, such as "Black wins"."""
+    from loader.cli.diagram import SIDES
+
+    if not position["has_outcome"][0]:
+        return "unknown"
+    outcome = float(position["outcome"][0])
+    if outcome == 0:
+        return "a draw"
+    to_play = int(position["to_play"][0])
+    winner = SIDES[to_play if outcome > 0 else -to_play]
+    if abs(outcome) == 1:
+        return f"{winner} wins"
+    return f"{winner} wins ({outcome:.2f} for the side to move)"
+
+
 def verify(dataset: str) -> None:
+    """Check every file of a dataset. Raises a `DataError` that lists all the damage."""
     from loader.dataset.inspection import find_damage
 
     snapshot = _open(dataset)
-    if damage := find_damage(snapshot, shown=True):
+    damage = find_damage(snapshot, shown=True)
+    if damage:
         raise DataError(*damage)
     size = f"{snapshot.positions:,} positions, {size_text(snapshot.bytes)}"
-    size += f", {snapshot.commit:,} commits" * bool(snapshot.manifest.log)
+    if snapshot.manifest.log:
+        size += f", {snapshot.commit:,} commits"
     print(f"{printable(snapshot.root)} is whole: {size}.")
 
 
 def export(dataset: str, out: str, form: str) -> None:
+    """Write one record or row for each position, as WebDataset tars or as Parquet."""
     from loader.dataset.export import export as write
 
-    folder, snapshot = require_writable(locate(out), "a destination"), _open(dataset)
+    folder = require_writable(locate(out), "a destination")
+    snapshot = _open(dataset)
     files = write(snapshot, folder, form, shown=True)
-    where = f"{printable(folder)}, in {files:,} file{'s' * (files != 1)}"
-    print(f"Wrote {snapshot.positions:,} positions to {where}.")
+    noun = "file" if files == 1 else "files"
+    print(f"Wrote {snapshot.positions:,} positions to {printable(folder)}, in {files:,} {noun}.")
 
 
 def _open(dataset: str) -> "Snapshot":

@@ -29,31 +29,44 @@ def position_picture(
     title: str,
     percentages: dict[int, str],
 ) -> bytes:
-    """The newest of the known int8 (T, N, N) boards, beside the 17 planes, as a PNG."""
+    """Return a PNG of a position beside its 17 planes.
+
+    Args:
+        history: The known boards, int8 (T, N, N), newest first.
+        label_cells: The cells of the label's move, which are ringed.
+        percentages: The policy's share of each cell, as text.
+    """
     figure = _figure(12.5, 4.6)
     left, right = figure.subfigures(1, 2, width_ratios=(1, 1.7))
-    _draw_board(board := left.subplots(), history, label_cells, game, title)
+    board = left.subplots()
+    _draw_board(board, history, label_cells, game, title)
     for cell, text in percentages.items():
         box = {"boxstyle": "circle,pad=0.1", "color": _BLUE, "alpha": 0.25 + 0.75 * int(text) / 99}
         board.text(*divmod(cell, game.size), text, ha="center", va="center", size=7, bbox=box)
     grid = right.subplots(3, 6).ravel()
-    for number, axes in enumerate(grid[: 2 * HISTORY_LENGTH + 1]):
-        age, side = divmod(number, 2)
-        plane = np.full_like(history[0], age == HISTORY_LENGTH and to_play == BLACK)
-        if age < len(history):
-            plane = history[age] == (-to_play if side else to_play)
+    for axes, (name, plane) in zip(grid, _named_planes(history, to_play), strict=False):
         axes.imshow(plane.T, origin=_origin(game), cmap="Blues", vmin=-0.08, vmax=1.2)
-        name = "C" if age == HISTORY_LENGTH else f"{'XY'[side]}{age}"
-        axes.set_title(
-            name + ("" if age < len(history) or age == HISTORY_LENGTH else " (none)"), size=10
-        )
+        axes.set_title(name, size=10)
         axes.set(xticks=[], yticks=[])
     grid[-1].set_visible(False)
     return _png(figure)
 
 
+def _named_planes(history: np.ndarray, to_play: int) -> list[tuple[str, np.ndarray]]:
+    """Return the 17 planes, each (N, N), with their titles."""
+    planes = []
+    for age in range(HISTORY_LENGTH):
+        for letter, colour in (("X", to_play), ("Y", -to_play)):
+            if age < len(history):
+                planes.append((f"{letter}{age}", history[age] == colour))
+            else:
+                planes.append((f"{letter}{age} (none)", np.zeros_like(history[0])))
+    planes.append(("C", np.full_like(history[0], to_play == BLACK)))
+    return planes
+
+
 def dataset_picture(survey: Survey, game: Game, title: str) -> bytes:
-    """Where the labels are, and histograms of stones and of known boards, as a PNG."""
+    """Return a PNG with a heat map of the labels, and histograms of stones and of known boards."""
     figure = _figure(13, 4.2)
     figure.suptitle(title, parse_math=False)
     heat, stones, known = figure.subplots(1, 3, width_ratios=(1.25, 1.3, 0.8))
@@ -95,9 +108,9 @@ def _draw_board(axes: Any, history: np.ndarray, marked: list[int], game: Game, t
             Circle(divmod(cell, size), 0.3, fill=False, color=_MARK, linewidth=2.2, zorder=3)
         )
     limits = (-0.7, size - 0.3)
-    axes.set(
-        xlim=limits, ylim=limits[:: -1 if game.row_1_on_top else 1], aspect="equal", facecolor=_WOOD
-    )
+    axes.set(xlim=limits, ylim=limits, aspect="equal", facecolor=_WOOD)
+    if game.row_1_on_top:
+        axes.invert_yaxis()
     axes.set_title(title, size=10, parse_math=False)
     _label_axes(axes, game)
 
