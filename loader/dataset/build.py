@@ -51,7 +51,7 @@ def write_shard(
 
 
 def write_unless_there(file: WritablePath, data: bytes) -> bool:
-    """Whether it had to be written."""
+    """Write the file unless it has this content already. Returns whether it was written."""
     with contextlib.suppress(MissingError):
         if file.read() == data:
             return False
@@ -70,7 +70,7 @@ def describe_build(
 
 
 def new_manifest(game: Game, build: Build, positions: int) -> Manifest:
-    """For a dataset of one build, which was made from so many positions."""
+    """The manifest of a dataset of one build, which was made from so many positions."""
     return Manifest(game, lanes_for(positions), [build])
 
 

@@ -120,7 +120,7 @@ class Claim:
                 file.delete()
 
     def _of_others(self, ending: str = "") -> list[WritablePath]:
-        """Their claims or, with an ending, their announcements of that kind."""
+        """Other processes' claims or, with an ending, their announcements of that kind."""
         pattern = re.compile(f"{re.escape(PREFIX)}[0-9a-f]+{re.escape(ending)}")
         paths = (file.path for file in self._folder.walk(lambda n: bool(pattern.fullmatch(n))))
         return [

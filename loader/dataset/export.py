@@ -40,20 +40,26 @@ def export(snapshot: Snapshot, out: WritablePath, form: str, shown: bool) -> int
                     _write_parquet(file, blocks, game)
                 return 1
             for split, of_split in itertools.groupby(blocks, operator.itemgetter(0)):
-                files = iter(of_split)
-                for number, block in enumerate(files):
-                    if form == "parquet":
-                        rest, sink = itertools.islice(files, _BLOCKS_A_PARQUET - 1), io.BytesIO()
-                        _write_parquet(sink, itertools.chain([block], rest), game)
-                        data, ending = sink.getvalue(), "parquet"
-                    else:
-                        data, ending = position_records(block[2], game, block[1]), "tar"
+                for number, data in enumerate(_files(of_split, game, form)):
+                    ending = "parquet" if form == "parquet" else "tar"
                     written.append(out / f"{split}-{number:06d}.{ending}")
                     written[-1].write(data)
     except BaseException:
         _undo(written, out)
         raise
     return len(written)
+
+
+def _files(blocks: Iterator[Block], game: Game, form: str) -> Iterator[bytes]:
+    """The content of each file of one split."""
+    for split, first, table in blocks:
+        if form == "parquet":
+            following = itertools.islice(blocks, _BLOCKS_A_PARQUET - 1)
+            sink = io.BytesIO()
+            _write_parquet(sink, itertools.chain([(split, first, table)], following), game)
+            yield sink.getvalue()
+        else:
+            yield position_records(table, game, first)
 
 
 def _blocks(snapshot: Snapshot, advance: progress.Advance) -> Iterator[Block]:
@@ -68,7 +74,7 @@ def _blocks(snapshot: Snapshot, advance: progress.Advance) -> Iterator[Block]:
 
 
 def _joined(blocks: Iterator[tuple[int, Positions]]) -> Iterator[tuple[int, Positions]]:
-    """The tiny blocks of a `Writer` would make as many tiny files."""
+    """Join the tiny blocks of a `Writer`, which would otherwise make as many tiny files."""
     for first, block in blocks:
         tables, size = [block], len(block)
         while size < _SMALL_BLOCK and (following := next(blocks, None)):
@@ -90,10 +96,9 @@ def position_records(table: Positions, game: Game, first: int) -> bytes:
     targets = {name: v.astype(served_dtype(name, v.dtype.name)) for name, v in targets.items()}
     history = boards(table, game)
     known = known_boards(table)
-    headers = [
-        tar.to_npy(history[0, :t])[: -history[0, :t].nbytes or None]
-        for t in range(HISTORY_LENGTH + 1)
-    ]
+    headers = {}  # of a .npy file with so many boards
+    for count in range(1, HISTORY_LENGTH + 1):
+        headers[count] = tar.to_npy(history[0, :count]).removesuffix(history[0, :count].tobytes())
     members = []
     rows = zip(known.tolist(), table["to_play"].tolist(), table["move"].tolist(), strict=True)
     for row, (count, to_play, move) in enumerate(rows):

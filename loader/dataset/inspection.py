@@ -1,6 +1,7 @@
 """Reading through a whole dataset: to check every byte, or to count what its positions are like."""
 
 import functools
+import math
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -96,24 +97,29 @@ class Survey:
 
 
 def take_survey(snapshot: Snapshot) -> Survey:
-    """Of all positions, or of evenly spaced blocks if there are very many."""
+    """Count what the positions are like: all, or those of evenly spaced blocks if very many."""
     game, splits = snapshot.game, snapshot.splits()
     blocks = [(split, block) for split in splits for block in range(len(split.block_sizes))]
-    step = max(-(-snapshot.positions // _MOST_POSITIONS), -(-len(blocks) // _MOST_BLOCKS), 1)
+    step = math.ceil(max(snapshot.positions / _MOST_POSITIONS, len(blocks) / _MOST_BLOCKS, 1))
+    chosen = blocks[::step]
     zeros = functools.partial(np.zeros, dtype=np.int64)
     survey = Survey(zeros(game.num_cells + 1), zeros(HISTORY_LENGTH + 1), zeros(game.num_cells))
     tracers = {split: Tracer(split) for split in splits}
-    groups: tuple[Origins | None, list[str], np.ndarray] = (None, [], np.empty(0))
-    with OrderedMap(
-        lambda e: e[0].read_block(e[1]), blocks[::step], "survey", _READS, io=True
-    ) as tables:
-        for (split, block), table in zip(blocks[::step], tables, strict=True):
+
+    def read(entry: tuple[Split, int]) -> Positions:
+        split, block = entry
+        return split.read_block(block)
+
+    grouped: Origins | None = None  # Many blocks in a row have the same origins.
+    with OrderedMap(read, chosen, "survey", _READS, io=True) as tables:
+        for (split, block), table in zip(chosen, tables, strict=True):
             _count_positions(survey, table, snapshot)
             origins, source_rows = tracers[split].of_block(block)
-            if groups[0] is not origins:
-                groups = origins, *_source_groups(origins)
-            counts = np.bincount(groups[2][origins.find(source_rows)]).tolist()
-            survey.sources += Counter(dict(zip(groups[1], counts, strict=False)))
+            if origins is not grouped:
+                grouped = origins
+                names, group_of_span = _source_groups(origins)
+            counts = np.bincount(group_of_span[origins.find(source_rows)]).tolist()
+            survey.sources += Counter(dict(zip(names, counts, strict=False)))
     return survey
 
 
@@ -126,16 +132,20 @@ def _count_positions(survey: Survey, table: Positions, snapshot: Snapshot) -> No
         counts = np.bincount(table["move"][table["to_play"] == side])
         for move in np.flatnonzero(counts).tolist():
             survey.labels[rules_of(game).move_cells(move, side)[-1:]] += counts[move]
-    results = np.where(table["has_outcome"], 1 - np.sign(table["outcome"]).astype(np.int64), 3)
-    names = ("win", "draw", "loss", "unknown")
-    survey.outcomes += Counter(dict(zip(names, np.bincount(results).tolist(), strict=False)))
+    outcomes = table["outcome"][table["has_outcome"]]
+    survey.outcomes += Counter(
+        win=int((outcomes > 0).sum()),
+        draw=int((outcomes == 0).sum()),
+        loss=int((outcomes < 0).sum()),
+        unknown=len(table) - len(outcomes),
+    )
     if "rule" in table.columns:
         by_rule = zip(Rule, np.bincount(table["rule"]).tolist(), strict=False)
         survey.rules += Counter({rule.name.lower(): count for rule, count in by_rule})
 
 
 def _source_groups(origins: Origins) -> tuple[list[str], np.ndarray]:
-    """Their names, and int64 (s,): the group of each span."""
+    """Group the spans by archive or folder. Returns the names, and int64 (s,): each one's group."""
 
     def group(file: str, recorded: bool) -> str:
         if not file:
@@ -147,7 +157,8 @@ def _source_groups(origins: Origins) -> tuple[list[str], np.ndarray]:
             folder = folder.rpartition("/")[0]
         return folder or file
 
-    roots, numbers = set(origins.roots), dict[str, int]()
+    roots = set(origins.roots)
+    numbers: dict[str, int] = {}  # of the groups, by name
     pairs = zip(origins.spans["file"].tolist(), origins.recorded.tolist(), strict=True)
     of_spans = [numbers.setdefault(group(origins.texts[f], r), len(numbers)) for f, r in pairs]
     return list(numbers), np.array(of_spans)

@@ -11,15 +11,17 @@ from loader.games.rules import Replay
 
 
 def positions_of(game: Game, replays: Sequence[Replay], scores: np.ndarray) -> Positions:
-    """With the scratch column `game`: which replay each is from.
+    """The positions of these games. The scratch column `game` says which replay each is from.
 
     Args:
         scores: float (g,), for Black, or NaN to go by the last board. Only their sign counts,
             unless the game has a score column.
     """
-    boards, to_play, moves = (np.concatenate([r[field] for r in replays]) for field in range(3))
+    boards = np.concatenate([replay.boards for replay in replays])
+    to_play = np.concatenate([replay.to_play for replay in replays])
+    moves = np.concatenate([replay.moves for replay in replays])
     lengths = np.array([len(replay.moves) for replay in replays])
-    at = np.flatnonzero(to_play)
+    at = np.flatnonzero(to_play)  # the turns that are samples
     owner = np.repeat(np.arange(len(replays)), lengths)[at]
     turn = at - (np.cumsum(lengths) - lengths)[owner]
 

@@ -148,8 +148,11 @@ class Split:
         sizes, counts = list[int](), []
         for build, shard in shards:
             whole, rest = divmod(shard.positions, build.block_positions)
-            sizes += [build.block_positions] * whole + [rest] * bool(rest)
-            counts.append(whole + bool(rest))
+            of_shard = [build.block_positions] * whole
+            if rest:
+                of_shard.append(rest)
+            sizes += of_shard
+            counts.append(len(of_shard))
         checksums = from_words(" ".join(shard.block_crc32 for _, shard in shards))
         lengths = from_words(" ".join(shard.block_bytes for _, shard in shards))
 
@@ -175,7 +178,7 @@ class Split:
 
     @property
     def bytes_in_memory(self) -> float:
-        """For a position, on average: its stored bytes without the tar's padding."""
+        """What an average position takes in memory: its stored bytes without the tar's padding."""
         stored = sum(held.constant is None for held in self.types.values())
         padding = _MEMBER_BYTES * (stored + 1) * len(self.block_sizes)
         return max(self.bytes - padding, 0) / max(self.positions, 1)

@@ -34,13 +34,14 @@ class Spool:
 
     def put(self, value: Positions | np.ndarray) -> SpoolEntry:
         if isinstance(value, Positions):
-            names = [tuple(value.columns), tuple(value.scratch)]
+            columns, scratch = tuple(value.columns), tuple(value.scratch)
             arrays = [*value.columns.values(), *value.scratch.values()]
         else:
-            names, arrays = [], [value]
+            columns = scratch = ()
+            arrays = [value]
         try:
             self._file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-            entry = SpoolEntry(self._file.seek(0, os.SEEK_END), *names)
+            entry = SpoolEntry(self._file.seek(0, os.SEEK_END), columns, scratch)
             for array in arrays:
                 np.save(self._file, array, allow_pickle=False)
         except OSError as error:
@@ -48,7 +49,7 @@ class Spool:
         return entry
 
     def get(self, entry: SpoolEntry) -> Any:
-        """What was put."""
+        """The table or array that `put` returned this entry for."""
         assert self._file
         try:
             self._file.seek(entry.offset)

@@ -82,11 +82,13 @@ class Positions:
         return Positions(columns, self.scratch)
 
     def _filler(self, name: str) -> np.ndarray:
+        """The values that these positions get in a column that they lack."""
         if name == "policy_moves":  # Without a search, all of a policy is on the label.
             return self["move"]
         if name.startswith(FLAG):
             return np.array(name.removeprefix(FLAG) in self.columns)
-        return np.array({"policy_count": 1, "policy": POLICY_TOTAL}.get(name, column(name).filler))
+        one_move = {"policy_count": 1, "policy": POLICY_TOTAL}
+        return np.array(one_move.get(name, column(name).filler))
 
     def slice(self, start: int, stop: int) -> Positions:
         """A view of positions start to stop."""

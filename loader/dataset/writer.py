@@ -40,10 +40,16 @@ class Writer:
     Args:
         path: A folder, or an s3:// or gs:// URL.
         game: "gomoku", "go", "othello" or "breakthrough".
-        size: Of the board. By default 15 for Gomoku and 19 for Go.
+        size: How many cells the board has along each side. By default 15 for Gomoku, 19 for Go.
         flush_positions: Flush when so many positions wait.
         flush_seconds: Flush when a game has waited so long. None is never.
         timeout, retry_for: As for `Feed`.
+
+    Example:
+        >>> with loader.Writer("run", "gomoku", 9) as writer:
+        ...     writer.add_game(["e5", "e6", "f5"], outcome=1)
+        >>> len(loader.Dataset("run"))
+        3
     """
 
     _timer: threading.Timer | None
