@@ -4,8 +4,8 @@ A build's id is a hash of what was read. So once a reader is corrected, the same
 another id, and a scheduler's retry would fail, or append the same games again. Instead, a build
 counts as the same conversion if earlier readers made it, with the same options, from as many rows.
 
-Which readers made a build is noted in its sources.bin, as `readers.REVISION`. The oldest builds have
-no such file. Where the readers are the same, another id means that the input has changed.
+Which readers made a build is noted in its sources.bin, as `readers.REVISION`. The oldest builds
+have no such file. Where the readers are the same, another id means that the input has changed.
 """
 
 from dataclasses import dataclass
