@@ -144,7 +144,7 @@ class BreakthroughPerspective(BackendEncoding):
     For Black the board is turned by 180°, so the mover always heads for rank 8. The label and the
     legal moves are turned too.
 
-    It adds `extras["decided"]`, which is True if a pawn has won or wins with this move. The two
+    It adds `extras["decided"]`, which is True if a pawn has won or can win at once. The two
     smaller forms cannot show every such pawn.
 
     Args:
