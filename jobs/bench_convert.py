@@ -1,12 +1,13 @@
 """Time and memory of whole conversions: python -m jobs.bench_convert DIVIDED [LARGER_DIVIDED ...].
 
-A warm one, whose source is in the page cache, is set against one plain-Python process that merely
-decodes rows. With --cold, one whose source is not is set against the slower of a warm one and
-eight parallel `cat`s. That needs Linux.
+A warm conversion has its source in the page cache. It is compared with one plain-Python process
+that merely decodes rows. --cold, on Linux, also times a conversion that must read from the disk.
+Its yardstick is the slower of a warm conversion and eight parallel `cat`s from that disk.
 """
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import statistics
@@ -38,14 +39,16 @@ def plain_python_rate(files: list[Path]) -> float:
 def convert(source: Path) -> dict[str, float]:
     """Seconds from start to exit, seconds of CPU by kind of process, and a worker's peak in MB."""
     with tempfile.TemporaryDirectory(prefix="board-loader-bench-") as dest:
-        started, peak, quiet = time.perf_counter(), 0, subprocess.DEVNULL
+        quiet = subprocess.DEVNULL
+        started, peak = time.perf_counter(), 0
         run = psutil.Popen([*_COMMAND, "convert", source, dest], stdout=quiet, stderr=quiet)
         kinds: dict[psutil.Process, str] = {run: "driver"}
         cpu: dict[psutil.Process, float] = {}
-        for tick in range(sys.maxsize):
-            with contextlib.suppress(psutil.Error):
-                for child in run.children(True) if tick % 10 == 0 else ():
-                    kinds[child] = "workers" if child.name().startswith("ray::") else "ray"
+        for tick in itertools.count():
+            if tick % 10 == 0:  # Listing them costs more than reading their counters.
+                with contextlib.suppress(psutil.Error):
+                    for child in run.children(recursive=True):
+                        kinds[child] = "workers" if child.name().startswith("ray::") else "ray"
             for process, kind in kinds.items():
                 with contextlib.suppress(psutil.Error):
                     cpu[process] = sum(process.cpu_times()[:2])

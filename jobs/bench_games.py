@@ -37,7 +37,10 @@ def read(file: Path) -> list[ParsedGames]:
 
 
 def openspiel_replay(game: Game, played: list[ParsedGames]) -> Callable[[], None]:
-    """It is handed its own action numbers, and keeps no board. Our replay keeps every one."""
+    """A function that replays the games in OpenSpiel.
+
+    The comparison favours OpenSpiel: it gets its own action numbers, and unlike us keeps no boards.
+    """
     import pyspiel
 
     rules, games = pyspiel.load_game(game.name), []
@@ -117,7 +120,8 @@ def main() -> None:
     rates = time_in_turns(entries, seconds=0.5, rounds=3, shown=False)
     print("| On one core | Positions/s | Plain Python, or OpenSpiel | Ratio |\n|---|---|---|---|")
     for name in (*names, "replay", "parse, store and replay"):
-        ours, theirs = rates[name].median, rates[f"{name.split()[-1]}, plain"].median
+        rival = f"{name}, plain" if name in names else "replay, plain"
+        ours, theirs = rates[name].median, rates[rival].median
         print(f"| {name} | {ours:,.0f} | {theirs:,.0f} | {ours / theirs:.1f}× |")
 
 

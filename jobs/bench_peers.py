@@ -48,7 +48,10 @@ _LAUNCHER = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "RAY_ADDRESS", "RAY_JOB"
 
 
 def write_sample(_rank: int, _world_size: int, dataset: str, positions: int) -> dict[str, Any]:
-    """Store the dataset's first positions in both forms, and fingerprint them as we feed them."""
+    """Store the dataset's first positions for the peers, as lists of moves and as boards.
+
+    Returns their folder, and the fingerprint of our own batches, which each peer must match.
+    """
     of = Workloads(dataset)
     needed = int(of.split.block_firsts.searchsorted(positions))
     table = Positions.concat([of.split.read_block(block) for block in range(needed)])
@@ -82,10 +85,12 @@ def run_trial(
     if name == OURS:
         settings |= {"dataset": options.dataset, "rank": rank, "world_size": world_size}
     else:
-        (module, compact), folder = PEERS[name], samples[rank]["folder"]
+        module, compact = PEERS[name]
+        folder = samples[rank]["folder"]
         settings |= {"module": module, "compact": compact, "workers": workers}
         settings |= {"folder": f"{folder}/{module}-{compact}", "rows": f"{folder}/{compact}.npy"}
-        python = options.peer_python if module in ("lit_data", "mosaic") else python
+        if module in ("lit_data", "mosaic"):
+            python = options.peer_python
     done = subprocess.run(
         [python, "-m", "jobs.peers.trial", json.dumps(settings)],
         env={key: value for key, value in os.environ.items() if not key.startswith(_LAUNCHER)},
@@ -155,9 +160,12 @@ def print_table(report: dict[str, Any]) -> None:
     print("\n| Loader | Positions/s | Least to most | Ours / this | Threads + workers ", end="")
     print("| First batch | Peak memory | Bytes a position |\n" + "|---" * 8 + "|")
     for name, row in ranked(report):
-        each = " + ".join(f"{rate:,.0f}" for rate in row["ranks"])
+        total = f"{row['rate']:,.0f}"
+        if len(row["ranks"]) > 1:
+            each = " + ".join(f"{rate:,.0f}" for rate in row["ranks"])
+            total += f" (ranks {each})"
         print(
-            f"| {name} | {row['rate']:,.0f}{f' (ranks {each})' if row['ranks'][1:] else ''} "
+            f"| {name} | {total} "
             f"| {row['least']:,.0f} to {row['most']:,.0f} "
             f"| {report['loaders'][OURS]['rate'] / row['rate']:.1f} "
             f"| {row['threads']:.0f} + {row['workers']} | {row['first_batch_seconds']:.2f} s "
@@ -207,9 +215,8 @@ def main() -> None:
     add("--plot", metavar="FILE")
     add("--title", default="", help="of the plot")
     options = parser.parse_args()
-    options.dataset = (
-        options.dataset if "://" in options.dataset else os.path.abspath(options.dataset)
-    )
+    if "://" not in options.dataset:
+        options.dataset = os.path.abspath(options.dataset)
     samples = on_every_rank(write_sample, options.dataset, options.positions)
     try:
         report = compare(options, samples)

@@ -8,6 +8,7 @@ import argparse
 import asyncio
 import contextlib
 import dataclasses
+import math
 import multiprocessing
 import os
 import socket
@@ -41,18 +42,19 @@ def one_rank_of_eight(dataset: str) -> str:
         feed.set_epoch(epoch)
         read = process.io_counters().read_chars
         for step, _batch in enumerate(feed):
-            peak = max(peak, process.memory_info().rss if step % 10 == 0 else 0)
+            if step % 10 == 0:
+                peak = max(peak, process.memory_info().rss)
     share = (process.io_counters().read_chars - read) / (snapshot.bytes / 8)
     megabytes = (peak - before) / 1e6
     return f"Rank 3 of 8 read {share:.2f}× its share, in {megabytes:.0f} MB beyond the imports."
 
 
 def five_billion(dataset: str) -> str:
-    """Every shard of the made-up dataset is a link to one real shard, so the batch is real too."""
+    """Time the first batch of a made-up dataset, whose shards are all links to one real shard."""
     manifest = read_manifest(locate(dataset))
     build = manifest.builds[0]
     real = build.splits["train"][0]
-    count = -(-5_000_000_000 // real.positions)
+    count = math.ceil(5_000_000_000 / real.positions)
     shards = [dataclasses.replace(real, file=f"train-{n:06d}.tar") for n in range(count)]
     huge = dataclasses.replace(build, splits={"train": shards})
     with tempfile.TemporaryDirectory() as folder:

@@ -28,7 +28,8 @@ SIZE, MOVES, VISITED, BATCH = 15, 50, 30, 1024
 
 def games(count: int) -> Iterator[dict[str, Any]]:
     """Arguments for `add_game`. A few hundred are made, and then repeated."""
-    chance, made = np.random.default_rng(0), list[dict[str, Any]]()
+    chance = np.random.default_rng(0)
+    made: list[dict[str, Any]] = []
     for _ in range(min(count, 200)):
         cells, policy = chance.permutation(SIZE * SIZE), []
         for turn in range(MOVES):
@@ -42,16 +43,19 @@ def games(count: int) -> Iterator[dict[str, Any]]:
 
 
 def write(path: str, positions: int, targets: bool = True) -> float:
-    """Positions a second, flushes included."""
+    """Write so many positions, and return the positions a second, flushes included."""
     listed, started = games(positions // MOVES), time.perf_counter()
     with loader.Writer(path, "gomoku", SIZE) as writer:
         for game in listed:
-            writer.add_game(**game) if targets else writer.add_game(game["moves"], 1)
+            if targets:
+                writer.add_game(**game)
+            else:
+                writer.add_game(game["moves"], 1)
     return positions / (time.perf_counter() - started)
 
 
 def from_a_deque(buffer: collections.deque[tuple[np.ndarray, np.ndarray, float]]) -> Any:
-    """The usual replay buffer, doing the same work."""
+    """One augmented batch from the usual replay buffer, which the feed is compared with."""
     planes, policies, values = [], [], []
     for inputs, policy, value in random.sample(buffer, BATCH):
         turns, flip = random.randrange(4), random.choice((1, -1))
@@ -80,15 +84,16 @@ def feeding(folder: str, window: int) -> Iterator[str]:
 
 
 def memory(path: str, window: int) -> str:
-    """While the window moves through the dataset, from the commit at which it is first full."""
-    make_feed = loader.Feed  # This imports it.
+    """Report the memory of a feed whose window moves through the dataset, commit by commit."""
+    make_feed = loader.Feed  # This imports the feed, before memory is measured.
     process, newest = psutil.Process(), loader.Dataset(path).commit
     before, used = process.memory_info().rss, []
     feed = make_feed(path, BATCH, window=window, reuse=4, augment=True, commit=0)
     for commit in range(1, newest + 1):
         feed.refresh(commit=commit)
         peak = max(process.memory_info().rss for _ in feed)
-        used += [(peak - before) / 1e6] * (feed.num_positions == window)
+        if feed.num_positions == window:
+            used.append((peak - before) / 1e6)
     return (
         f"Memory beyond the imports, for a window of {window:,}: {used[0]:.0f} MB when first full, "
         f"{used[-1]:.0f} MB {len(used)} commits later, {max(used):.0f} MB at most"
@@ -102,16 +107,18 @@ def commits(path: str, counts: list[int]) -> Iterator[str]:
                 writer.add_game(**game)
             started = time.perf_counter()
             feed = loader.Feed(path, 256, window=10_000, reuse=1)
-            opening, seconds = time.perf_counter() - started, []
+            opening = time.perf_counter() - started
+            to_refresh, to_batch = [], []
             for _ in range(10):
                 for game in games(10):
                     writer.add_game(**game)
                 started = time.perf_counter()
                 feed.refresh()
-                seconds.append(time.perf_counter() - started)
+                to_refresh.append(time.perf_counter() - started)
                 next(iter(feed))
-                seconds.append(time.perf_counter() - started)
-            refresh, batch = (1000 * statistics.median(seconds[i::2]) for i in (0, 1))
+                to_batch.append(time.perf_counter() - started)
+            refresh = 1000 * statistics.median(to_refresh)
+            batch = 1000 * statistics.median(to_batch)
             yield (
                 f"At {count:,} commits: opening {opening:.2f} s; a refresh that takes in ten more "
                 f"{refresh:.1f} ms, and {batch:.1f} ms with its first batch"

@@ -6,6 +6,7 @@ set beside a fit of the classic features and a constant.
 
 import argparse
 import json
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,15 +37,18 @@ def load(dataset: str, split: str, stages: int) -> list[Stage]:
     ]
     parts = []
     for batch, classic in zip(*feeds, strict=True):
-        columns = (
-            batch.inputs.int(),
-            classic.inputs,
-            *map(batch.extras.get, ("disc_difference", "stage")),
-        )
-        parts.append([np.asarray(column)[batch.mask & batch.has_outcome] for column in columns])
+        known, extras = batch.mask & batch.has_outcome, batch.extras
+        columns = (batch.inputs.int(), classic.inputs, extras["disc_difference"], extras["stage"])
+        parts.append([column[known].numpy() for column in columns])
     indices, features, target, stage = map(np.concatenate, zip(*parts, strict=True))
     features = np.pad(features, ((0, 0), (0, 1)), constant_values=1)
-    return [Stage(*(a[stage == s] for a in (indices, features, target))) for s in range(stages)]
+    masks = (stage == number for number in range(stages))
+    return [Stage(indices[mask], features[mask], target[mask]) for mask in masks]
+
+
+def first_discs(stage: int, stages: int) -> int:
+    """The discs on the board when a stage begins. The stages share a game's 60 moves."""
+    return 4 + math.ceil(60 * stage / stages)
 
 
 def ridge_scores(
@@ -122,11 +126,12 @@ def main() -> None:
     for stage in range(options.stages):
         if len(train[stage].target) and len(val[stage].target):
             scores[stage], row = fit_stage(train[stage], val[stage], options.ridge)
-            first, after = (4 - (-60 * s // options.stages) for s in (stage, stage + 1))
-            rows.append({"stage": stage, "discs": [first, after - 1], **row})
+            first = first_discs(stage, options.stages)
+            last = first_discs(stage + 1, options.stages) - 1
+            rows.append({"stage": stage, "discs": [first, last], **row})
             errors = " | ".join(f"{row[name]:.2f}" for name in _FITS)
             unseen = f"{row['unseen']:.1%} | {row['unseen_lookups']:.2%}"
-            print(f"| {first}–{after - 1} | {row['positions']:,} | {errors} | {unseen} |")
+            print(f"| {first}–{last} | {row['positions']:,} | {errors} | {unseen} |")
     if not rows:
         raise loader.DataError(f"{options.dataset} has too few games with a known result.")
     np.save(options.out / "scores.npy", scores)

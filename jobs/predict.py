@@ -18,7 +18,7 @@ import loader
 from jobs.training.policy import Policy, load_checkpoint
 from loader.cli import report_errors
 from loader.cli.diagram import SIDES, diagram
-from loader.games import Gomoku
+from loader.games import BLACK, WHITE, Gomoku
 from loader.readers import text
 from loader.readers.divided.rows import plain_board
 
@@ -36,7 +36,7 @@ def position(board: str, size: int) -> tuple[np.ndarray, int]:
         raise loader.UsageError(f"The model plays on {size}×{size}, so give a list of moves.")
     if history[0].sum() not in (0, 1) or history[0].all():
         raise loader.UsageError("With these numbers of stones, neither side is to play.")
-    return history, 1 - 2 * int(history[0].sum())
+    return history, BLACK if history[0].sum() == 0 else WHITE
 
 
 @torch.no_grad()
@@ -64,7 +64,8 @@ def answer_file(model: Policy, file: str, size: int) -> None:
         lines = text.lines(stream, file)
         first = list(itertools.islice(lines, 2))
         if len(first) == 2 and not re.search(r"\d", first[0][1]):  # No board lacks a digit.
-            print(f"Line {first.pop(0)[0]} is taken for a header.", file=sys.stderr)
+            number, _ = first.pop(0)
+            print(f"Line {number} is taken for a header.", file=sys.stderr)
         lines = itertools.chain(first, lines)
         while positions := list(itertools.starmap(parsed, itertools.islice(lines, _AT_ONCE))):
             for move in chances(model, positions).argmax(1).tolist():
@@ -86,7 +87,8 @@ def main() -> None:
     is_file = os.path.exists(options.board) and not os.path.isdir(options.board)
     if not is_file and re.search(r"[/.]", options.board):
         raise loader.UsageError(f"{options.board} is neither a file nor a board.")
-    (answer_file if is_file else answer_board)(model, options.board, checkpoint["board_size"])
+    answer = answer_file if is_file else answer_board
+    answer(model, options.board, checkpoint["board_size"])
 
 
 if __name__ == "__main__":

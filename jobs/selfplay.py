@@ -98,12 +98,15 @@ def learn(options: argparse.Namespace, out: Path) -> None:
         losses = []
         for batch in feed:
             optimizer.zero_grad()
-            (loss := loss_of(network, batch)).backward()
+            loss = loss_of(network, batch)
+            loss.backward()
             optimizer.step()
             losses.append(loss.item())
 
-        seconds, last = time.monotonic() - started, curve[-1]["seconds"] if curve else 0
-        if seconds // (period := 60 * options.minutes / MATCHES) > last // period:
+        seconds = time.monotonic() - started
+        last_match = curve[-1]["seconds"] if curve else 0
+        period = 60 * options.minutes / MATCHES
+        if seconds // period > last_match // period:
             wins = match(network, untrained, options.match_games, options.size, options.simulations)
             positions = len(loader.Dataset(out / "games", commit=feed.commit))
             curve.append(

@@ -41,7 +41,8 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), options.lr)
     scaler = torch.amp.GradScaler(device.type, enabled=device.type == "cuda")
     parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "feed": feed}
-    parts |= {"scaler": scaler} if scaler.is_enabled() else {}
+    if scaler.is_enabled():
+        parts["scaler"] = scaler
     resume(options.out, network, parts, feed.rank)
     if not feed.num_positions:
         raise loader.UsageError(f"{options.dataset} has no positions yet.")
@@ -65,6 +66,7 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
             # All that varies from step to step follows from the feed's state, so resuming is exact.
             seen = epoch * feed.num_positions + feed.state_dict()["place"]
             done = seen / (epochs * feed.num_positions)
+            # The rate rises over the first twentieth of the run, and falls over its second half.
             optimizer.param_groups[0]["lr"] = options.lr * min(20 * done, 2 * (1 - done), 1)
             torch.manual_seed(seen * feed.world_size + feed.rank)
             # A third of the samples keep only the present board, and a third all eight.
@@ -91,7 +93,7 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
     if feed.rank == 0:
         (options.out / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")
         for split in feed.splits:
-            result = metrics.get(split, metrics)
+            result = metrics["val"] if split == "val" else metrics
             print(
                 f"{split}: top-1 {result['top1']:.1%}, top-5 {result['top5']:.1%} of "
                 f"{result['positions']:,} positions; top-1 from the present board alone "
@@ -101,7 +103,10 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
 
 
 def resume(out: Path, network: dict[str, Any], parts: dict[str, Any], rank: int) -> None:
-    """Only rank 0 touches DIR, so under torchrun the nodes need not share a disk."""
+    """Load the checkpoint in `out` into `parts`, if there is one.
+
+    Only rank 0 reads it, so under torchrun the nodes need not share a disk.
+    """
     found: list[Any] = [None]
     if rank == 0:
         out.mkdir(parents=True, exist_ok=True)

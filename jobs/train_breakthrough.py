@@ -19,7 +19,7 @@ from jobs.training.arguments import count
 from jobs.training.launch import is_spare_rank
 from loader.cli import report_errors
 
-_MOVERS_INPUTS = 48  # of the 104
+_MOVERS_INPUTS = 48  # Of the 104 inputs, these first ones are the mover's pawns.
 
 
 class Value(nn.Module):
@@ -47,13 +47,12 @@ def steps(dataset: str, split: str, epoch: int) -> Iterator[tuple[dict[str, Tens
     for attacks, pawns in zip(*feeds, strict=True):
         used = pawns.mask & pawns.has_outcome & ~pawns.extras["decided"]
         indices = pawns.inputs[used]
-        lead = (indices >= 0).sum(1, keepdim=True) - 2 * (indices >= _MOVERS_INPUTS).sum(
-            1, keepdim=True
-        )
+        theirs = (indices >= _MOVERS_INPUTS).sum(1, keepdim=True)
+        ours = (indices >= 0).sum(1, keepdim=True) - theirs
         inputs = {
             "attacks": attacks.inputs[used],
             "perspective": indices,
-            "pawn count": lead.float(),
+            "pawn count": (ours - theirs).float(),
         }
         if used.any():
             yield inputs, (pawns.outcome[used, None] > 0).float()
@@ -70,10 +69,15 @@ def evaluate(models: nn.ModuleDict, dataset: str) -> dict[str, dict[str, float]]
             totals[name] += torch.stack([((logits > 0) == won).sum(), loss])
     if not count:
         raise loader.DataError(f"{dataset} has no held-out game with a known result.")
-    return {
-        name: {"accuracy": right / count, "log_loss": loss / count, "positions": count}
-        for name, (right, loss) in ((name, total.tolist()) for name, total in totals.items())
-    }
+    metrics = {}
+    for name, total in totals.items():
+        right, log_loss = total.tolist()
+        metrics[name] = {
+            "accuracy": right / count,
+            "log_loss": log_loss / count,
+            "positions": count,
+        }
+    return metrics
 
 
 def main() -> None:

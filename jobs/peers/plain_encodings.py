@@ -34,7 +34,8 @@ def image(cell: Cell, symmetry: int) -> Cell:
 @functools.cache
 def pattern_instances() -> list[tuple[list[Cell], list[int]]]:
     """Each instance's cells, and its pattern's entry for each configuration."""
-    instances, used = list[tuple[list[Cell], list[int]]](), 0
+    instances: list[tuple[list[Cell], list[int]]] = []
+    used = 0
     for pattern in PATTERNS:
         images = [[image(cell, symmetry) for cell in pattern] for symmetry in range(8)]
         mirrors = [cells for cells in images if set(cells) == set(pattern)]
@@ -42,8 +43,11 @@ def pattern_instances() -> list[tuple[list[Cell], list[int]]]:
         for number in range(3 ** len(pattern)):
             digit = {cell: number // 3**place % 3 for place, cell in enumerate(pattern)}
             least = min(sum(digit[c] * 3**place for place, c in enumerate(m)) for m in mirrors)
-            entries.append(entries[least] if least < number else used)
-            used += least == number
+            if least < number:  # A mirror image already has an entry.
+                entries.append(entries[least])
+            else:
+                entries.append(used)
+                used += 1
         for cells in images:
             if all(set(cells) != set(other) for other, _ in instances):
                 instances.append((cells, entries))

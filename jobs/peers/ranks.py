@@ -13,17 +13,19 @@ def on_every_rank(function: Callable[..., Any], *arguments: Any) -> list[Any]:
     """function(rank, world_size, *arguments) on all ranks. A Ray job has a rank a node."""
     if cluster.inside_job():
         import ray
-        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as On
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         cluster.join_cluster()
         cluster.wait_for("CPU")
         cpus = {n["NodeID"]: n["Resources"].get("CPU") for n in ray.nodes() if n["Alive"]}
         nodes = sorted(node for node in cpus if cpus[node])
         remote: Any = ray.remote(function)
-        calls = [remote.options(num_cpus=cpus[n], scheduling_strategy=On(n, False)) for n in nodes]
-        return list(
-            ray.get([c.remote(rank, len(nodes), *arguments) for rank, c in enumerate(calls)])
-        )
+        calls = []
+        for rank, node in enumerate(nodes):
+            there = NodeAffinitySchedulingStrategy(node, soft=False)
+            task = remote.options(num_cpus=cpus[node], scheduling_strategy=there)
+            calls.append(task.remote(rank, len(nodes), *arguments))
+        return list(ray.get(calls))
     join_group("gloo")
     if not dist.is_initialized():
         return [function(0, 1, *arguments)]

@@ -36,7 +36,7 @@ def _start() -> None:
 
 
 def epoch(folder: Path, compact: bool, workers: int) -> Iterator[Tensor]:
-    """Ray Data has workers of its own. Many epochs at once spare it the start of each."""
+    """Ray Data has its own workers. If `workers` is set, it reads 64 epochs after one start."""
     _start()
     files = sorted(map(str, folder.glob("*.parquet"))) * (64 if workers else 1)
     tables: Any = ray.data.read_parquet(files, shuffle="files").iter_batches(

@@ -1,5 +1,6 @@
 """WebDataset. Each record is one member of raw bytes, which is cheaper than .npy and .cls."""
 
+import math
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from jobs.peers import work
 
 def write(rows: np.ndarray, folder: Path, compact: bool) -> None:
     records = work.records(rows, compact)
-    pattern, each = str(folder / "%04d.tar"), -(-len(records) // 8)
+    pattern, each = str(folder / "%04d.tar"), math.ceil(len(records) / 8)
     with webdataset.ShardWriter(pattern, maxcount=each, verbose=0, mtime=0) as writer:
         for number, record in enumerate(records):
             member = {"npy": record} if compact else {"bin": record.tobytes()}

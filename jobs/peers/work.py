@@ -34,7 +34,8 @@ def encode(rows: Tensor, augment: bool) -> tuple[Tensor, Tensor]:
     planes = torch.empty(batch, 17, SIZE, SIZE)
     planes[:, 16] = 1
     # The batch is shuffled, so each eighth of it can take one symmetry, which is the cheapest way.
-    symmetry = torch.arange(batch) * 8 // batch * augment
+    symmetries = 8 if augment else 1
+    symmetry = torch.arange(batch) * symmetries // batch
     if rows.shape[1] == BOARDS_WIDTH:
         boards = rows[:, 1:].view(torch.int8).view(batch, 8, SIZE, SIZE)
         parts = boards.split(symmetry.bincount().tolist())

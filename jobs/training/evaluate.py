@@ -26,7 +26,8 @@ def label_counts(feed: loader.Feed, device: torch.device) -> Tensor:
 
 @torch.no_grad()
 def evaluate(model: Policy, feed: loader.Feed, baseline: Tensor) -> dict[str, Any]:
-    # For each number of stones: positions, then top-1 and top-5 hits of each of the three.
+    # A row for each number of stones. It counts the positions, and then the top-1 and top-5 hits
+    # of the model, of the model without history, and of the baseline.
     counts = baseline.new_zeros(feed.board_size**2 + 1, 7)
     for batch in feed:
         planes, columns = batch.inputs, [batch.mask]

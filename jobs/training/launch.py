@@ -48,7 +48,7 @@ def join_group(backend: str) -> None:
 
 
 def is_spare_rank() -> bool:
-    """For a job of one process, so that several ranks do not write the same files."""
+    """Whether this is a rank after the first. In a job of one process, those must do nothing."""
     rank, world_size = (0, 1) if cluster.inside_job() else detected_rank()
     if rank == 0 and world_size > 1:
         warn(f"This job is one process. Of {world_size} ranks, only the first does anything.")
@@ -98,7 +98,8 @@ def ray_workers(workers: int | None, device_type: str | None) -> tuple[int, bool
     room, unit = (gpus, "GPU") if use_gpu else (cpus, "CPU")
     if workers and workers > room:
         warn(f"{workers} workers need a {unit} each, and the cluster has {room}. Waiting for more.")
-    return workers or (gpus if use_gpu else sum("CPU" in node for node in nodes)), use_gpu
+    default = gpus if use_gpu else sum("CPU" in node for node in nodes)
+    return workers or default, use_gpu
 
 
 def _on_ray_train(train: Train, out: Path, workers: int | None, device_type: str | None) -> None:

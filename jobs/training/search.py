@@ -64,16 +64,23 @@ class Node:
 
 def result(moves: list[int], size: int) -> int | None:
     """For the player of the last move: 1 for five in a row, 0 for a full board, else None."""
-    own, (x, y) = set(moves[::-2]), divmod(moves[-1], size)
-    for across, up in ((1, 0), (0, 1), (1, 1), (1, -1)) if len(own) >= 5 else ():
+    own = set(moves[::-2])
+    if len(own) >= 5 and _is_in_five(moves[-1], own, size):
+        return 1
+    return 0 if len(moves) == size * size else None
+
+
+def _is_in_five(cell: int, own: set[int], size: int) -> bool:
+    x, y = divmod(cell, size)
+    for across, up in ((1, 0), (0, 1), (1, 1), (1, -1)):
         run = 1
         for sign in (1, -1):
             a, b = x + sign * across, y + sign * up
             while 0 <= b < size and a * size + b in own:
                 a, b, run = a + sign * across, b + sign * up, run + 1
         if run >= 5:
-            return 1
-    return 0 if len(moves) == size * size else None
+            return True
+    return False
 
 
 @torch.inference_mode()
@@ -99,9 +106,7 @@ def search(
     for _ in range(simulations):
         leaves = []
         for game, root in zip(games, roots, strict=True):
-            path = [(root, root.choose())]
-            while node := path[-1][0].children.get(path[-1][1]):
-                path.append((node, node.choose()))
+            path = _descend(root)
             moves = game + [move for _, move in path]
             if (ended := result(moves, size)) is None:
                 leaves.append((path, moves))
@@ -110,9 +115,21 @@ def search(
         if leaves:
             priors, values = evaluate(network, [moves for _, moves in leaves], size)
             for (path, _), prior, value in zip(leaves, priors, values, strict=True):
-                path[-1][0].children[path[-1][1]] = Node(prior)
+                parent, move = path[-1]
+                parent.children[move] = Node(prior)
                 _back_up(path, -value)
     return roots
+
+
+def _descend(root: Node) -> list[tuple[Node, int]]:
+    """Each node with its chosen move, down to a move that has no node yet."""
+    path = []
+    node: Node | None = root
+    while node:
+        move = node.choose()
+        path.append((node, move))
+        node = node.children.get(move)
+    return path
 
 
 def _back_up(path: list[tuple[Node, int]], value: float) -> None:
@@ -149,10 +166,9 @@ def match(first: Network, second: Network, count: int, size: int, simulations: i
     """How many games `first` wins, at equal search, with Black in every other one."""
     games, random = [Game() for _ in range(count)], np.random.default_rng(0)
     for turn in range(size * size):
-        for network, of_network in (
-            (first, games[turn % 2 :: 2]),
-            (second, games[1 - turn % 2 :: 2]),
-        ):
-            if going := [game for game in of_network if game.outcome is None]:
+        # `first` has Black in the even games, so it moves in those on even turns.
+        firsts, seconds = games[turn % 2 :: 2], games[1 - turn % 2 :: 2]
+        for network, its_games in ((first, firsts), (second, seconds)):
+            if going := [game for game in its_games if game.outcome is None]:
                 advance(network, going, size, simulations, random, explore=False)
     return sum(game.outcome == (-1 if number % 2 else 1) for number, game in enumerate(games))
