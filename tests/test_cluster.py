@@ -1,5 +1,6 @@
 """Real Ray clusters, job submissions, Ray Data, Ray Train and torchrun."""
 
+import contextlib
 import json
 import os
 import signal
@@ -82,15 +83,17 @@ class TestOnTwoNodes:
             os.mkdir(f"{temp}/ray")
             cluster, port = Cluster(), free_port()
 
-            def add_node(**options):
-                own = tempfile.mkdtemp(dir=temp, prefix="")
+            def add_node(temp_dir=None, **options):
+                own = temp_dir or tempfile.mkdtemp(dir=temp, prefix="")
                 memory = {"object_store_memory": 200 << 20}
                 # Another test's cluster may hold the default port, and no job could be submitted.
                 options["dashboard_agent_listen_port"] = free_port()
                 return cluster.add_node(num_cpus=2, temp_dir=own, **memory, **options)
 
             try:
-                add_node(include_dashboard=True, dashboard_port=port)
+                # A job looks for that note in the head's folder. Without it, Ray would hand the
+                # job any cluster on this machine, such as another test's.
+                add_node(f"{temp}/ray", include_dashboard=True, dashboard_port=port)
                 add_node()
                 ray.init(address=cluster.address)
                 cluster.url, cluster.grow = f"http://127.0.0.1:{port}", add_node
@@ -108,6 +111,17 @@ class TestOnTwoNodes:
             text=True,
             timeout=240,
         )
+
+    def test_a_job_joins_this_cluster_though_others_run_on_the_machine(self, cluster):
+        """Ray finds those by their raylets' command lines, so an idle shell can stand for one."""
+        with contextlib.ExitStack() as others:
+            for _ in range(30):
+                command = ["raylet", "-c", "read line", f"--gcs-address=127.0.0.1:{free_port()}"]
+                others.enter_context(
+                    subprocess.Popen(command, executable="sh", stdin=subprocess.PIPE)
+                )
+            done = self.submit(cluster, "-c", "import os; print('at', os.environ['RAY_ADDRESS'])")
+        assert f"at {cluster.address}\n" in done.stdout, done.stdout
 
     def test_a_submitted_job_writes_the_same_bytes(self, cluster, corpus, expected, s3):
         bucket = s3.bucket()
