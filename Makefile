@@ -1,14 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# tests/conftest.py puts the files in order.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 PLATFORM ?= x86_64-manylinux_2_28
 
 .PHONY: test quick demo lint format resolve
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST)
 
 quick: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not cluster'
+	$(PYTEST) -m 'not cluster and not slow'
 
 demo: .venv/.run
 	$(BIN)/board-loader demo

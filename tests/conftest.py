@@ -1,8 +1,10 @@
 import atexit
+import contextlib
 import os
 import random
 import shutil
 import tempfile
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,11 +20,13 @@ for _name in list(os.environ):
         del os.environ[_name]
 # Compiled kernels would otherwise go into that scratch HOME, and be lost after every run.
 os.environ.setdefault("NUMBA_CACHE_DIR", str(Path(__file__).parent.parent / ".numba_cache"))
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each new process compiles our sources again.
 os.environ.update(
     HOME=str(_home),
     RAY_USAGE_STATS_ENABLED="0",
     RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9",
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    RAY_worker_niceness="0",  # By default, Ray's workers would starve beside the other tests.
     AWS_EC2_METADATA_DISABLED="true",
     NO_GCE_CHECK="true",
     GLOO_SOCKET_IFNAME="lo",
@@ -40,6 +44,11 @@ from tests.helpers import ROWS, small_shards  # noqa: E402
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Then its kernels run on the CPU, slowly.
+    with contextlib.suppress(ImportError):
+        from triton.runtime.interpreter import InterpreterOptions, interpreter_builder
+
+        # It spends a third of its time finding overflows, which it reports only when debugging.
+        interpreter_builder.options = InterpreterOptions(sanitize_overflow=False)
 
 settings.register_profile(
     "seeded",
@@ -56,6 +65,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "s3" in item.fixturenames:
             item.add_marker("cluster")
+        if "real_data" in item.fixturenames:
+            item.add_marker("slow")
+    # Workers take whole files in this order. With the long ones first, both end at about one time.
+    long_tests = Counter(item.path for item in items if is_long(item))
+    items.sort(key=lambda item: -long_tests[item.path])
+
+
+def is_long(item):
+    return bool(item.get_closest_marker("cluster") or item.get_closest_marker("slow"))
 
 
 def pytest_runtest_setup(item):
@@ -86,6 +104,13 @@ def dataset(corpus, tmp_path_factory):
     with small_shards():
         loader.convert(corpus, folder, workers=0)
     return folder
+
+
+@pytest.fixture
+def large_tiles(monkeypatch):
+    """For many samples in Triton's interpreter, whose time goes by the number of programs."""
+    if not torch.cuda.is_available():
+        monkeypatch.setattr("loader.feed.backends.triton_backend._TILE", 8192)
 
 
 @pytest.fixture

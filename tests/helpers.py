@@ -8,6 +8,7 @@ from collections import Counter
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 
 import loader
@@ -15,12 +16,14 @@ from loader.conversion import exchange, shuffle
 from loader.dataset import build
 from loader.dataset.snapshot import Snapshot
 from loader.storage import locate
-from tests import reference
+from tests import reference, warm
 
 ROOT = Path(__file__).parent.parent
 ROWS = 6000
 FIELDS = ("inputs", "move", "to_play", "outcome", "has_outcome", "mask", "index")
 EXACTLY = {"rtol": 0, "atol": 0, "equal_nan": True}
+# With fewer simulations the actors outrun the learner, and each epoch is longer than the last.
+TINY_SELFPLAY = ["--size=5", "--simulations=32", "--wait-for=100", "--match-games=2"]
 # Where Triton's kernels run: on a card, or else in its interpreter.
 TRITON = {"backend": "triton", "device": "cuda" if torch.cuda.is_available() else "cpu"}
 
@@ -72,14 +75,30 @@ def records(path):
     return list(found.values())
 
 
+def fresh(*arguments, **options):
+    """Python in a new process. The options are those of `subprocess.run`."""
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=warm.TIMEOUT, **options)
+
+
+def module(name, *arguments, **options):
+    """`python -m name`, in a warm fork unless an option such as `preexec_fn` rules that out."""
+    if options.keys() <= {"cwd", "env"}:
+        return warm.run(name, *arguments, **options)
+    return fresh("-m", name, *arguments, **options)
+
+
 def cli(*arguments, **options):
-    command = [sys.executable, "-m", "loader", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
+    return module("loader", *arguments, **options)
+
+
+def job(name, *arguments, **options):
+    return module(f"jobs.{name}", *arguments, cwd=ROOT, **options)
 
 
 def python(code, *arguments, **options):
-    command = [sys.executable, "-c", code, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=240, cwd=ROOT, **options)
+    """What `code` prints, in a fresh process: for tests of imports, memory and exit."""
+    done = fresh("-c", code, *arguments, cwd=ROOT, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -126,14 +145,14 @@ def assert_same(batches, others):
         torch.testing.assert_close(batch.extras, other.extras, **EXACTLY)
 
 
+def slow(*values):
+    """Parameters that `make quick` leaves out."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
 def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.01)
     return result
-
-
-def job(name, *arguments, **options):
-    command = [sys.executable, "-m", f"jobs.{name}", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=240, cwd=ROOT, **options)

@@ -16,6 +16,7 @@ from types import SimpleNamespace
 from unittest import mock
 from urllib.parse import unquote, urlsplit
 
+from tests import warm
 from tests.helpers import ROOT, is_sources, wait_until
 
 BIN = Path(sys.executable).parent
@@ -161,14 +162,19 @@ def file_server(root, fault=lambda path: None, ranges=True, certificate=None):
         server.server_close()
 
 
-def torchrun(script, *arguments, agents=2, each=2):
-    """Run several agents as if on several machines, and return what they print."""
+def torchrun(script, *arguments, agents=2, each=2, fresh=False):
+    """Run several agents as if on several machines, and return what they print.
+
+    The agents are warm forks, and fork a file's ranks in turn. With `fresh`, or if `script` is
+    ["-m", module], the ranks are new processes, as they are by default.
+    """
     shared = [f"--nnodes={agents}", f"--nproc-per-node={each}", "--master-addr=127.0.0.1"]
+    if not fresh and script[0] != "-m":
+        shared += ["--run-path", "--start-method=fork"]
     shared += [f"--master-port={free_port()}", *script, *map(str, arguments)]
 
     def agent(rank):
-        command = [BIN / "torchrun", f"--node-rank={rank}", *shared]
-        return subprocess.run(command, capture_output=True, text=True, timeout=240, cwd=ROOT)
+        return warm.run("torch.distributed.run", f"--node-rank={rank}", *shared, cwd=ROOT)
 
     with ThreadPoolExecutor(agents) as pool:
         results = list(pool.map(agent, range(agents)))

@@ -16,7 +16,18 @@ from ray.cluster_utils import Cluster
 
 import loader
 from loader.conversion import driver
-from tests.helpers import ROOT, ROWS, assert_same, cli, convert, files, wait_until, whole
+from tests.helpers import (
+    ROOT,
+    ROWS,
+    TINY_SELFPLAY,
+    assert_same,
+    cli,
+    convert,
+    files,
+    fresh,
+    wait_until,
+    whole,
+)
 from tests.servers import BIN, free_port, torchrun
 
 pytestmark = pytest.mark.cluster
@@ -103,14 +114,8 @@ class TestOnTwoNodes:
                 cluster.shutdown()
 
     def submit(self, cluster, *command):
-        job = [BIN / "ray", "job", "submit", "--address", cluster.url, "--working-dir", "."]
-        return subprocess.run(
-            [*job, "--", sys.executable, *map(str, command)],
-            cwd=ROOT,
-            capture_output=True,
-            text=True,
-            timeout=240,
-        )
+        job = ["job", "submit", "--address", cluster.url, "--working-dir", "."]
+        return fresh(BIN / "ray", *job, "--", sys.executable, *command, cwd=ROOT)
 
     def test_a_job_joins_this_cluster_though_others_run_on_the_machine(self, cluster):
         """Ray finds those by their raylets' command lines, so an idle shell can stand for one."""
@@ -184,13 +189,7 @@ exit(loader.cli.main(["convert", "{corpus}", "shards"]))"""
         assert json.loads((tmp_path / "metrics.json").read_text())["positions"] == ROWS
 
     def test_a_submitted_selfplay_job(self, cluster, tmp_path):
-        tiny = [
-            "--size=5",
-            "--simulations=2",
-            "--wait-for=100",
-            "--match-games=2",
-            "--minutes=0.01",
-        ]
+        tiny = [*TINY_SELFPLAY, "--minutes=0.01"]
         done = self.submit(cluster, "-m", "jobs.selfplay", "--out", tmp_path, "--actors=2", *tiny)
         assert done.returncode == 0, done.stdout + done.stderr
         assert json.loads((tmp_path / "curve.json").read_text())[-1]["positions"] >= 100
@@ -239,9 +238,5 @@ for epoch in range(2):
 sys.stdout.write(f"{feed.rank}/{feed.world_size} ")
 dist.destroy_process_group()
 """)
-    assert sorted(torchrun([tmp_path / "count.py"], dataset).split()) == [
-        "0/4",
-        "1/4",
-        "2/4",
-        "3/4",
-    ]
+    said = torchrun([tmp_path / "count.py"], dataset, fresh=True)
+    assert sorted(said.split()) == ["0/4", "1/4", "2/4", "3/4"]

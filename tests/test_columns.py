@@ -47,6 +47,7 @@ def served(values, dtype=None):
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(st.data())
 def test_every_dtype(dataset, data):

@@ -10,14 +10,15 @@ import zipfile
 import numpy as np
 import pytest
 
+from jobs import bench_games, bench_selfplay
 from loader.bench import limit
+from loader.bench.timing import time_in_turns
 from loader.encodings.buffers import Buffers
 from tests.helpers import ROOT, ROWS, cli, job
 from tests.servers import torchrun
 
-pytestmark = pytest.mark.cluster
 
-
+@pytest.mark.cluster
 def test_demo(tmp_path):
     done = cli("demo", "--rows=3000", "--keep", tmp_path)
     assert "Fed an epoch of 3,000 synthetic positions as (1024, 17, 15, 15)" in done.stdout
@@ -25,6 +26,7 @@ def test_demo(tmp_path):
     assert (tmp_path / "shards/manifest.json").exists()
 
 
+@pytest.mark.slow
 def test_bench(dataset):
     done = cli("bench", dataset, "--json", "--seconds=0.01", "--rounds=1")
     report = json.loads(done.stdout)
@@ -48,11 +50,13 @@ def test_the_limit_writes_real_planes_over_the_whole_batch():
     assert (batch == source).all()
 
 
+@pytest.mark.cluster
 def test_bench_convert(tree_file):
     done = job("bench_convert", tree_file.parent, "--rounds=1")
     assert "× plain Python's" in done.stdout, done.stderr
 
 
+@pytest.mark.cluster
 def test_peers_are_checked_and_reported_by_rank(dataset, tmp_path):
     options = ["--positions=2000", "--seconds=0.05", "--rounds=1", "--json", tmp_path / "a.json"]
     options += ["--plot", tmp_path / "a.png", "--peers", "NumPy memmap, compact"]
@@ -65,15 +69,32 @@ def test_peers_are_checked_and_reported_by_rank(dataset, tmp_path):
     )
 
 
-def test_bench_selfplay():
-    done = job("bench_selfplay", "--window=20000", "--commits=200")
-    assert "against a deque" in done.stdout, done.stderr
-    assert "At 200 commits" in done.stdout, done.stderr
+@pytest.fixture
+def briefly(monkeypatch, capsys):
+    """Runs a benchmark with one short round of each timing, and returns what it prints."""
+
+    def short(entries, seconds, rounds, shown):
+        return time_in_turns(entries, 0.01, 1, shown)
+
+    def run(benchmark, *arguments):
+        monkeypatch.setattr(benchmark, "time_in_turns", short)
+        monkeypatch.setattr(sys, "argv", [benchmark.__file__, *map(str, arguments)])
+        benchmark.main()
+        return capsys.readouterr().out
+
+    return run
 
 
-def test_bench_games(played):
-    done = job("bench_games", played["breakthrough"].file)
-    assert done.stdout.count("×") == 4, done.stderr
+@pytest.mark.slow
+def test_bench_selfplay(briefly):
+    said = briefly(bench_selfplay, "--window=20000", "--commits=200")
+    assert "against a deque" in said
+    assert "At 200 commits" in said
+
+
+@pytest.mark.slow
+def test_bench_games(played, briefly):
+    assert briefly(bench_games, played["breakthrough"].file).count("×") == 4
 
 
 def test_a_conversion_needs_only_what_the_runtime_environment_lists(tree_file, tmp_path):
@@ -88,6 +109,7 @@ def test_a_conversion_needs_only_what_the_runtime_environment_lists(tree_file, t
     assert re.fullmatch(r"error: numba is not installed.*runtime-env\.yaml.*\n", refused.stderr)
 
 
+@pytest.mark.slow
 def test_the_wheel_works_outside_the_checkout(tree_file, tmp_path):
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
     subprocess.run(build, cwd=ROOT, check=True, capture_output=True)

@@ -280,6 +280,7 @@ print(*(first(np.ones(3, dtype)) for dtype in sys.argv[1:]), first.stats.cache_h
 """
 
 
+@pytest.mark.slow
 def test_processes_that_race_share_their_work(folder, tmp_path):
     """Each has its own hash seed and addresses, which must not reach a file's name."""
     (tmp_path / "meeting").mkdir()

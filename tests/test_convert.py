@@ -41,6 +41,7 @@ def test_bytes_depend_on_neither_tasks_nor_paths(corpus, tmp_path, options):
     assert files(tmp_path / "a") == files(tmp_path / "b")
 
 
+@pytest.mark.cluster
 def test_bytes_do_not_depend_on_workers(corpus, tmp_path):
     convert(corpus, tmp_path / "none", dedup="exact", holdout=0.2)
     done = cli("convert", corpus, tmp_path / "ray", "--workers=2", "--dedup=exact", "--holdout=.2")

@@ -167,6 +167,7 @@ def test_no_thread_is_left(dataset, backend, how):
     assert not ours()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_sigkill_leaves_nothing(copy):
     before = files(copy)
@@ -183,6 +184,7 @@ def test_sigkill_leaves_nothing(copy):
     assert sum(int(batch.mask.sum()) for batch in loader.Feed(copy, 500)) == ROWS
 
 
+@pytest.mark.slow
 def test_python_exits_cleanly_in_the_middle_of_an_epoch(dataset):
     code = """
 import atexit, sys, threading, loader
@@ -193,18 +195,18 @@ batches = list(map(next, feeds))
     assert python(code, dataset) == "1\n"
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_memory_is_flat_and_neither_ray_nor_webdataset_is_needed(dataset, workers):
     code = """
 import sys, psutil, torch
 sys.modules["ray"] = sys.modules["webdataset"] = None
 import loader
-feed, workers = loader.Feed(sys.argv[1], 512, augment=True), int(sys.argv[2])
+feed, workers = loader.Feed(sys.argv[1], 512, augment=True, dtype=torch.uint8), int(sys.argv[2])
 source = feed
 if workers:
     source = torch.utils.data.DataLoader(feed, None, num_workers=workers, persistent_workers=True)
-for epoch in range(80 if workers else 400):
+for epoch in range(40 if workers else 200):
     feed.set_epoch(epoch)
     for batch in source:
         pass
@@ -212,7 +214,7 @@ for epoch in range(80 if workers else 400):
     print(sum(each.memory_info().rss - each.memory_info().shared for each in family))
 """
     used = list(map(int, python(code, dataset, workers).split()))
-    assert min(used[-10:]) - max(used[5:10]) < 40e6
+    assert min(used[-10:]) - max(used[5:10]) < 20e6
 
 
 @pytest.mark.parametrize("backend", ["numba", "torch"])

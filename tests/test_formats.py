@@ -13,7 +13,17 @@ from jobs.training.policy import Policy, load_checkpoint
 from loader.dataset.manifest import read_manifest
 from loader.storage import locate
 from tests import oracles, reference
-from tests.helpers import ROOT, convert, expected_samples, files, indices, job, samples, whole
+from tests.helpers import (
+    ROOT,
+    TINY_SELFPLAY,
+    convert,
+    expected_samples,
+    files,
+    indices,
+    job,
+    samples,
+    whole,
+)
 
 V1, V2 = ROOT / "tests/fixtures/v1", ROOT / "tests/fixtures/v2"
 
@@ -56,7 +66,6 @@ def test_a_version_1_state():
     assert batches[0].move.tolist() == saved["moves"]
 
 
-@pytest.mark.cluster
 def test_a_version_1_checkpoint(tmp_path):
     saved = load_checkpoint(V1)
     Policy(**saved["network"]).load_state_dict(saved["model"])
@@ -109,7 +118,7 @@ def test_a_version_1_selfplay_checkpoint(tmp_path):
     shutil.copytree(V2 / "selfplay", out := tmp_path / "run")
     (out / "selfplay.pt").write_bytes(gzip.decompress((out / "selfplay.pt.gz").read_bytes()))
     before = torch.load(out / "selfplay.pt")
-    tiny = ["--size=5", "--simulations=2", "--wait-for=1", "--match-games=2"]
+    tiny = [*TINY_SELFPLAY, "--wait-for=1"]
     done = job("selfplay", "--out", out, *tiny, f"--minutes={(before['seconds'] + 0.1) / 60}")
     assert "Going on from commit 1," in done.stdout, done.stderr
     first, *later = json.loads((out / "curve.json").read_text())

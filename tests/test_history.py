@@ -51,7 +51,7 @@ def test_the_synthetic_corpus_equals_the_reference(dataset, games):
     assert samples(dataset) == expected_samples(games)
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 def test_the_real_rows_equal_their_known_order(real_data, tmp_path):
     sample = real_data / "divided-sample"
     with open(sample / "expected.tsv") as file:
@@ -187,7 +187,7 @@ def test_mutated_bytes_give_a_right_answer_or_a_clear_error(data):
             assert (black, white, label) in [tuple(map(set, k[:2])) + k[2:] for k in kept]
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 def test_mutated_bytes_never_read_out_of_bounds():
     """The same fuzzing, with kernels that are compiled to check every index."""
     checked = {"NUMBA_BOUNDSCHECK": "1", "FUZZ_EXAMPLES": "1500"}

@@ -98,7 +98,7 @@ def test_legal_moves_of_real_games(real_data, tmp_path):
 
 @pytest.mark.filterwarnings("error::loader.LoaderWarning")
 @pytest.mark.parametrize("name", SIZES)
-def test_legal_moves_turn_with_the_board_on_every_backend(played, name, tmp_path):
+def test_legal_moves_turn_with_the_board_on_every_backend(played, name, tmp_path, large_tiles):
     game, table = first_block(played[name].dataset)
     path = write_dataset(tmp_path, game, table.slice(0, 24))
     plain, turned = whole(path, legal=True), whole(path, legal=True, augment=True)

@@ -16,8 +16,8 @@ import trustme
 from torch.utils.data import DataLoader
 
 import loader
-from loader.storage import TIMEOUT, locate
-from tests.helpers import assert_same, cli, convert, files, small_shards
+from loader.storage import TIMEOUT, locate, retries
+from tests.helpers import assert_same, cli, convert, files, slow, small_shards
 from tests.servers import file_server, free_port, gcs_server
 
 URLS = {
@@ -25,6 +25,7 @@ URLS = {
     "s3": "s3://{path}?endpoint_override=http://127.0.0.1:{port}&anonymous=true",
     "gs": "gs://{path}?endpoint_override=http://127.0.0.1:{port}&anonymous=true",
 }
+SCHEMES_THAT_WAIT = ["http", *slow("s3", "gs")]
 
 
 def feed(path, **options):
@@ -67,6 +68,7 @@ def test_converting_from_and_to_s3(corpus, dataset, s3, tmp_path):
         convert(corpus, "s3://absent/out")
 
 
+@pytest.mark.slow
 def test_converting_replacing_and_feeding_on_gcs(corpus, dataset, tree_file):
     with gcs_server() as url, small_shards():
         locate(url(f"in/{tree_file.name}")).write(tree_file.read_bytes())
@@ -89,7 +91,7 @@ def test_https_checks_the_certificate(dataset, monkeypatch):
             assert_same(feed(f"https://127.0.0.1:{port}"), feed(dataset))
 
 
-@pytest.mark.parametrize("scheme", URLS)
+@pytest.mark.parametrize("scheme", SCHEMES_THAT_WAIT)
 def test_a_flaky_server_changes_nothing(dataset, scheme):
     requests, met, lock = Counter(), Counter(), threading.Lock()
 
@@ -107,7 +109,7 @@ def test_a_flaky_server_changes_nothing(dataset, scheme):
     assert met.keys() == {None, "503", "drop", "cut", "stall"}
 
 
-@pytest.mark.parametrize("scheme", URLS)
+@pytest.mark.parametrize("scheme", SCHEMES_THAT_WAIT)
 @pytest.mark.parametrize(("trouble", "most_tries"), [("503", 6), ("stall", 2)])
 def test_a_dead_server_is_a_timely_error(dataset, scheme, trouble, most_tries):
     """In 1.5 s there is room for two stalls, or for five pauses that double from 0.05 s."""
@@ -158,7 +160,7 @@ def during(seconds, trouble):
     return fault, began
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scheme", "trouble"),
     [
@@ -168,8 +170,9 @@ def during(seconds, trouble):
     ],
     ids=["http", "s3", "gs"],
 )
-def test_an_outage_is_waited_out_and_said_once(dataset, scheme, trouble):
-    with file_server(dataset.parent, during(5, trouble)[0]) as port:
+def test_an_outage_is_waited_out_and_said_once(dataset, scheme, trouble, monkeypatch):
+    monkeypatch.setattr(retries, "QUIET_SECONDS", 0.2)  # so that most pauses are worth a warning
+    with file_server(dataset.parent, during(1, trouble)[0]) as port:
         remote = feed(URLS[scheme].format(port=port, path=dataset.name))
         with pytest.warns(loader.LoaderWarning, match="waiting for the server") as caught:
             assert_same(remote, feed(dataset))
@@ -225,9 +228,10 @@ def test_connections_are_shared_by_shards(corpus, tmp_path):
     with small_shards(shard=50):
         convert(corpus, tmp_path / "many")
     with file_server(tmp_path) as port:
-        list(remote := feed(URLS["gs"].format(port=port, path="many")))
+        remote = feed(URLS["gs"].format(port=port, path="many"))  # It keeps them open.
+        list(remote)
         ours = [s for s in psutil.Process().net_connections() if s.raddr and s.raddr.port == port]
-    assert 0 < len(ours) <= 17 < len(remote._sources[0].split.shards)
+    assert 0 < len(ours) <= 17 < len(loader.Dataset(tmp_path / "many").shards)
 
 
 @pytest.mark.parametrize("scheme", URLS)
@@ -280,7 +284,7 @@ def test_a_hub_redirects_once_a_shard_and_alone_sees_the_token(dataset):
     assert "secret" not in f"{remote!r} {remote.state_dict()}"
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", URLS)
 def test_break_and_ctrl_c_return_while_a_server_drips(dataset, scheme):
     code = """

@@ -12,7 +12,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import loader
 from loader.dataset.snapshot import Split
-from tests.helpers import ROWS, assert_same, convert, indices
+from tests.helpers import ROWS, assert_same, convert, indices, slow
 
 
 @pytest.fixture
@@ -125,11 +125,11 @@ WORKERS = [
     {"num_workers": 0},
     {"num_workers": 2, "multiprocessing_context": "fork"},
     {"num_workers": 2, "multiprocessing_context": "fork", "persistent_workers": True},
-    {"num_workers": 2, "multiprocessing_context": "spawn", "persistent_workers": True},
 ]
+SPAWNED = {"num_workers": 2, "multiprocessing_context": "spawn", "persistent_workers": True}
 
 
-@pytest.mark.parametrize("workers", WORKERS, ids=str)
+@pytest.mark.parametrize("workers", [*WORKERS, *slow(SPAWNED)], ids=str)
 def test_a_dataloader_gives_the_feeds_batches(make, workers):
     state = state_after(make(7, rank=1, world_size=2), 1)
     feed = make(state=state, rank=1, world_size=2)
@@ -145,6 +145,7 @@ def test_a_dataloader_gives_the_feeds_batches(make, workers):
         feed.load_state_dict(state)
 
 
+@pytest.mark.slow
 def test_spawned_workers_learn_the_rank_from_their_parent(make, monkeypatch):
     monkeypatch.setattr("loader.feed.ranks.detected_rank", lambda: (1, 3))
     batches = DataLoader(make(), batch_size=None, num_workers=2, multiprocessing_context="spawn")
@@ -160,8 +161,8 @@ def test_the_parent_has_no_state_while_workers_hold_it(make):
     assert feed.state_dict() == make(1).state_dict()
 
 
-@pytest.mark.parametrize("workers", WORKERS[:3], ids=str)
-@pytest.mark.parametrize("steps", [0, 3, 8, 9, "finished"])
+@pytest.mark.parametrize("workers", WORKERS, ids=str)
+@pytest.mark.parametrize("steps", [3, "finished", *slow(0, 8, 9)])
 def test_stateful_dataloader(make, workers, steps):
     before = StatefulDataLoader(make(4), batch_size=None, **workers)
     done = list(itertools.islice(before, None if steps == "finished" else steps))

@@ -13,6 +13,7 @@ from loader.dataset.build import describe_build, new_manifest, write_shard
 from loader.dataset.publish import Destination
 from loader.dataset.snapshot import Snapshot
 from loader.storage import locate
+from tests.helpers import slow
 
 OLD, STALLED, NEW = "a" * 16, "b" * 16, "c" * 16
 CALLS = ("read", "size", "walk", "write", "replace", "move_to", "delete", "prune")
@@ -114,7 +115,7 @@ def check_every_step(publish, root, before, successor, wakes):
     assert (False, True) in outcomes
 
 
-@pytest.mark.parametrize("wakes", ["afterwards", "midway", "with its claim renewed"])
+@pytest.mark.parametrize("wakes", ["midway", *slow("afterwards", "with its claim renewed")])
 @pytest.mark.parametrize(
     ("before", "successor"), [(None, NEW), (OLD, NEW), (OLD, OLD), (OLD, STALLED)]
 )

@@ -29,7 +29,7 @@ def searched(path, name, moves):
 
 @pytest.mark.filterwarnings("error::loader.LoaderWarning")
 @pytest.mark.parametrize("name", SIZES)
-def test_targets_for_every_game_and_backend(played, name, tmp_path):
+def test_targets_for_every_game_and_backend(played, name, tmp_path, large_tiles):
     policy, values = searched(tmp_path, name, [move for *_, move in played[name].games[3][:12]])
     plain = whole(tmp_path)
     assert (plain.policy - policy).abs().max() < 0.0001

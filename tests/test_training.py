@@ -1,9 +1,7 @@
-"""The training jobs, as real processes."""
+"""The training jobs, each in a process of its own."""
 
 import json
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import psutil
@@ -13,11 +11,9 @@ import torch
 from jobs import fit_othello
 from jobs.training import search
 from jobs.training.policy import Policy, cut_history
-from tests import reference
-from tests.helpers import ROOT, convert, job, wait_until, whole
+from tests import reference, warm
+from tests.helpers import TINY_SELFPLAY, convert, job, wait_until, whole
 from tests.servers import torchrun
-
-pytestmark = pytest.mark.cluster
 
 TINY = ["--blocks=1", "--channels=8", "--epochs=4", "--augment", "--device=cpu"]
 
@@ -46,6 +42,7 @@ def trained(small, tmp_path_factory):
     return out
 
 
+@pytest.mark.slow
 def test_the_metrics_are_the_models(small, trained):
     saved = checkpoint(trained)
     model = Policy(**saved["network"])
@@ -69,10 +66,12 @@ def test_cutting_history(dataset):
     assert all(torch.equal(cut[k], whole(dataset, history=k + 1).inputs[k]) for k in (0, 3, 7))
 
 
+@pytest.mark.cluster
 def test_a_killed_run_reaches_the_same_weights_and_can_change_world_size(small, trained, tmp_path):
     out = tmp_path / "out"
-    command = [sys.executable, "-m", "jobs.train", small, "--out", out, *TINY]
-    with subprocess.Popen([*command, "--checkpoint-seconds=0"], cwd=ROOT) as process:
+    with warm.started(
+        "jobs.train", small, "--out", out, *TINY, "--checkpoint-seconds=0"
+    ) as process:
         wait_until(lambda: (out / "checkpoint.pt").exists() and checkpoint(out)["feed"]["epoch"])
         process.kill()
     assert checkpoint(out)["feed"] != checkpoint(trained)["feed"]
@@ -91,6 +90,7 @@ def test_a_killed_run_reaches_the_same_weights_and_can_change_world_size(small, 
     assert "--blocks" in job("train", small, "--out", out).stderr
 
 
+@pytest.mark.slow
 def test_a_run_that_cannot_work_says_why(small, dataset, trained, tmp_path):
     for arguments, code, reason in (
         ((small, "--out", tmp_path, "--lr=1e30", "--epochs=1"), 2, "diverged"),
@@ -102,6 +102,7 @@ def test_a_run_that_cannot_work_says_why(small, dataset, trained, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_predict(trained, tmp_path):
     games = ["h8_h7", "h8_h7_i7", "h8_i9_i7_g9_a1_a2"]
     boards = [*games, reference.row((112, 111), 0), reference.row((112, 111, 126), 0).split(":")[0]]
@@ -116,6 +117,7 @@ def test_predict(trained, tmp_path):
     assert (done.returncode, "line 2: Move h8 is played twice" in done.stderr) == (3, True)
 
 
+@pytest.mark.slow
 def test_go_trains_with_a_pass(played, tmp_path):
     done = job("train", played["go"].dataset, "--out", tmp_path, *TINY, "--epochs=1")
     assert done.returncode == 0, done.stderr
@@ -152,16 +154,10 @@ def test_train_breakthrough(played, tmp_path):
     assert counts == dict.fromkeys(("attacks", "perspective", "pawn count"), undecided)
 
 
+@pytest.mark.cluster
 def test_selfplay_goes_on_after_a_kill(tmp_path):
-    options = [
-        "--out",
-        tmp_path,
-        "--size=5",
-        "--simulations=2",
-        "--wait-for=100",
-        "--match-games=4",
-    ]
-    with subprocess.Popen([sys.executable, "-m", "jobs.selfplay", *options], cwd=ROOT) as process:
+    options = ["--out", tmp_path, *TINY_SELFPLAY]
+    with warm.started("jobs.selfplay", *options) as process:
         file = tmp_path / "selfplay.pt"
         wait_until(lambda: file.exists() and torch.load(file)["feed"]["epoch"])
         family = psutil.Process(process.pid).children(recursive=True)

@@ -17,7 +17,16 @@ from loader.encodings import ENCODINGS
 from loader.encodings.base import DTYPES
 from loader.feed.backends.triton_backend import TritonBackend
 from tests import reference
-from tests.helpers import ROOT, TRITON, assert_same, first_block, records, whole, write_dataset
+from tests.helpers import (
+    ROOT,
+    TRITON,
+    assert_same,
+    first_block,
+    records,
+    slow,
+    whole,
+    write_dataset,
+)
 
 triton = pytest.importorskip("triton")
 # A kernel that differs from the torch backend is replaced by it, with only a warning.
@@ -42,7 +51,7 @@ def assert_same_as_numba(path, batch_size, steps=None, **options):
 
 
 @pytest.mark.parametrize("game", ["gomoku", "go", "othello", "breakthrough"])
-def test_it_equals_the_plain_reference(played, few, game):
+def test_it_equals_the_plain_reference(played, few, game, large_tiles):
     """The oracle's histories come from OpenSpiel and sgfmill, or for Gomoku from plain Python."""
     truth = {sample for each in played[game].games for sample in each}
     boards = whole(few[game], encoding="boards")
@@ -58,7 +67,7 @@ def test_it_equals_the_plain_reference(played, few, game):
         assert np.array_equal(planes, reference.planes(history, side))
 
 
-@pytest.mark.parametrize("game", ["gomoku", "go"])
+@pytest.mark.parametrize("game", ["go", *slow("gomoku")])
 @pytest.mark.parametrize(("dtype", "history"), list(zip(DTYPES, (8, 1, 2, 5, 7), strict=True)))
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_every_form_of_planes(few, game, dtype, history, channels_last):
@@ -68,6 +77,7 @@ def test_every_form_of_planes(few, game, dtype, history, channels_last):
     assert batch.inputs.is_contiguous(memory_format=layout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{}, {"shuffle": False}, {"rank": 1, "world_size": 3}, {"resident": True, "drop_last": True}],
@@ -78,7 +88,8 @@ def test_the_order_over_several_segments(few, monkeypatch, options):
     assert_same_as_numba(few["othello"], 7, augment=True, seed=3, **options)
 
 
-def test_rows_of_a_whole_block_are_shuffled_alike(dataset, tmp_path):
+@pytest.mark.slow
+def test_rows_of_a_whole_block_are_shuffled_alike(dataset, tmp_path, large_tiles):
     game, table = first_block(dataset)
     write_dataset(tmp_path, game, table.take(np.arange(9000) % len(table)))
     assert_same_as_numba(tmp_path, 64, steps=1, augment=True, encoding="cells")
@@ -103,6 +114,7 @@ def test_othello_features_of_any_board():
     assert counts.tolist() == plain
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("game", "encoding", "kernels", "most"),
     [("gomoku", "planes", 1, 4), ("go", "planes", 1, 4), ("othello", "othello-features", 2, 15)],
@@ -159,7 +171,7 @@ def test_it_is_refused_where_it_cannot_run(few, monkeypatch):
         loader.Feed(few["go"], 4, backend="triton")
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 def test_it_compiles_for_real_cards_with_no_spills(dataset, few, tmp_path):
     feeds = [
         (dataset, {}),

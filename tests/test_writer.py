@@ -18,7 +18,7 @@ from loader.cli import main
 from loader.dataset import commits
 from loader.storage import DiskPath, NoConditionalWrites
 from loader.storage.s3 import S3Path
-from tests.helpers import ROOT, convert, files, indices, python, samples, wait_until
+from tests.helpers import ROOT, convert, files, indices, python, samples, slow, wait_until
 
 V1 = ROOT / "tests/fixtures/v1"
 
@@ -94,7 +94,7 @@ def in_forks(*functions):
     return [process.exitcode for process in processes]
 
 
-@pytest.mark.parametrize("start", ["nothing", "the first release's"])
+@pytest.mark.parametrize("start", ["nothing", *slow("the first release's")])
 def test_a_kill_at_every_step(tmp_path, monkeypatch, start):
     monkeypatch.setattr(commits, "SUMMARY_COMMITS", 2)
     with loader.Writer(tmp_path / "warm", "gomoku") as writer:  # Or every fork would load kernels.
