@@ -65,7 +65,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "s3" in item.fixturenames:
             item.add_marker("cluster")
-        if "real_data" in item.fixturenames:
+        if {"real_data", "stalled"} & set(item.fixturenames):  # `stalled` starts fresh processes.
             item.add_marker("slow")
     # Workers take whole files in this order. With the long ones first, both end at about one time.
     long_tests = Counter(item.path for item in items if is_long(item))

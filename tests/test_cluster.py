@@ -89,7 +89,8 @@ class TestOnTwoNodes:
         # Ray notes a cluster's address in RAY_TMPDIR/ray, which it expects to exist.
         with (
             tempfile.TemporaryDirectory(dir="/tmp") as temp,
-            mock.patch.dict(os.environ, RAY_TMPDIR=temp),
+            # A killed node is given up after five checks, which are 3 s apart by default.
+            mock.patch.dict(os.environ, RAY_TMPDIR=temp, RAY_health_check_period_ms="500"),
         ):
             os.mkdir(f"{temp}/ray")
             cluster, port = Cluster(), free_port()

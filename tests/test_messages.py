@@ -44,6 +44,8 @@ def test_a_traceback_from_a_dataloader_worker_keeps_its_lines():
     def fail(_):
         raise loader.DataError(NAME)
 
+    batches = iter(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=fail))
     with pytest.raises(loader.DataError) as caught:
-        next(iter(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=fail)))
+        next(batches)
+    assert not list(batches)  # This ends the worker. Left to the collector, that takes 5 s.
     assert f"\nloader.errors.DataError: {SPELT}\n" in str(caught.value)

@@ -116,10 +116,9 @@ def check_every_step(publish, root, before, successor, wakes):
 
 
 @pytest.mark.parametrize("wakes", ["midway", *slow("afterwards", "with its claim renewed")])
-@pytest.mark.parametrize(
-    ("before", "successor"), [(None, NEW), (OLD, NEW), (OLD, OLD), (OLD, STALLED)]
-)
-def test_a_stall_at_every_step(publish, tmp_path, before, successor, wakes):
+@pytest.mark.parametrize("builds", [(OLD, NEW), *slow((None, NEW), (OLD, OLD), (OLD, STALLED))])
+def test_a_stall_at_every_step(publish, tmp_path, builds, wakes):
+    before, successor = builds
     check_every_step(publish, locate(tmp_path), before, successor, wakes)
 
 

@@ -95,6 +95,7 @@ def test_rows_of_a_whole_block_are_shuffled_alike(dataset, tmp_path, large_tiles
     assert_same_as_numba(tmp_path, 64, steps=1, augment=True, encoding="cells")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(set(ENCODINGS) - {"planes"}))
 def test_other_encodings(few, name):
     assert_same_as_numba(few[ENCODINGS[name].game or "go"], 16, 1, encoding=name, augment=True)

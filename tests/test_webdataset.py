@@ -8,7 +8,7 @@ import torch
 import webdataset
 
 import loader
-from tests.helpers import ROWS, assert_same, cli, convert, whole
+from tests.helpers import ROWS, assert_same, cli, convert, slow, whole
 
 
 def records(folder, decode=True):
@@ -29,7 +29,7 @@ def test_blocks_collate_to_the_feeds_batch(dataset, decode):
     assert_same([loader.collate(list(records(dataset, decode)))], [whole(dataset)])
 
 
-@pytest.mark.parametrize("decode", [True, False])
+@pytest.mark.parametrize("decode", [False, *slow(True)])
 def test_single_positions_do_too(dataset, exported, decode):
     unknown = {"outcome": torch.zeros(ROWS), "has_outcome": torch.zeros(ROWS, dtype=torch.bool)}
     expected = dataclasses.replace(whole(dataset), **unknown, extras={})
