@@ -16,7 +16,7 @@ from loader.storage import locate
 from tests.helpers import slow
 
 OLD, STALLED, NEW = "a" * 16, "b" * 16, "c" * 16
-CALLS = ("read", "size", "walk", "write", "replace", "move_to", "delete", "prune")
+CALLS = ("read", "size", "walk", "names", "write", "replace", "move_to", "delete", "prune")
 
 
 @pytest.fixture

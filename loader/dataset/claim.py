@@ -1,5 +1,7 @@
 """One conversion at a time in a destination, on stores that have no locks.
 
+Whatever else replaces a manifest, such as a prune, takes the same claim.
+
 A conversion writes a claim file, then looks for others; if it sees none, any later rival will see
 its own. It renews the file while it lives, so a claim that stops changing may be taken over.
 
@@ -122,12 +124,10 @@ class Claim:
     def _of_others(self, ending: str = "") -> list[WritablePath]:
         """Other processes' claims or, with an ending, their announcements of that kind."""
         pattern = re.compile(f"{re.escape(PREFIX)}[0-9a-f]+{re.escape(ending)}")
-        paths = (file.path for file in self._folder.walk(lambda n: bool(pattern.fullmatch(n))))
-        return [
-            self._folder.at(path)
-            for path in paths
-            if path != self.file.path + ending and path.rpartition("/")[0] == self._folder.path
-        ]
+        found = (
+            self._folder / name for name in self._folder.names(PREFIX) if pattern.fullmatch(name)
+        )
+        return [file for file in found if file.path != self.file.path + ending]
 
     def _outwait(self, rival: WritablePath) -> None:
         """Return once the rival is gone or dead. Raise if it shows a sign of life."""
@@ -138,7 +138,7 @@ class Claim:
                 time.sleep(0.2)
                 if rival.read() != seen:
                     raise StorageError(
-                        f"Another conversion is writing to {self._folder}. "
+                        f"Another conversion, prune or repair is writing to {self._folder}. "
                         "Wait for it to end, or choose another destination."
                     )
             rival.delete()

@@ -71,6 +71,10 @@ class WritablePath(ReadablePath):
         """Yield every file below this folder whose name `wanted` accepts, in any order."""
 
     @abstractmethod
+    def names(self, prefix: str = "") -> Iterator[str]:
+        """Yield the name of each file and folder directly in this one that starts with `prefix`."""
+
+    @abstractmethod
     def read_source(self, size: int) -> bytes:
         """Return the whole of a source file, which had `size` bytes when it was listed.
 
@@ -88,6 +92,13 @@ class WritablePath(ReadablePath):
     @abstractmethod
     def replace(self, data: bytes) -> None:
         """Write the file atomically: a reader sees either the old content or the new."""
+
+    @abstractmethod
+    def try_replace(self, data: bytes) -> bool:
+        """`replace` for a file that is not worth waiting for. Return False if one attempt fails.
+
+        After a power cut, the file may be as it was before, or empty.
+        """
 
     @abstractmethod
     def create(self, data: bytes) -> bool:

@@ -139,6 +139,23 @@ class BucketPath(WritablePath):
                 if name and wanted(name):  # A key that ends with a slash marks a folder.
                     yield Listed(path, size, f"{self.scheme}://{path}")
 
+    def names(self, prefix: str = "") -> Iterator[str]:
+        folder = f"{self._key}/" if self._key else ""
+        seen = {""}  # A key that ends with a slash marks the folder itself.
+        with contextlib.suppress(MissingError):
+            for key, _ in self._keys(starting=prefix):
+                name = key.removeprefix(folder).partition("/")[0]
+                if name not in seen:
+                    seen.add(name)
+                    yield name
+
+    def try_replace(self, data: bytes) -> bool:
+        try:
+            self._put(data, None)
+        except (TransientError, Refusal, StorageError):
+            return False
+        return True
+
     def write(self, data: bytes) -> None:
         self._call(lambda: self._put(data, None), writing=True)
 
@@ -249,9 +266,9 @@ class BucketPath(WritablePath):
 
         return self._call(attempt)
 
-    def _keys(self, limit: int = 1000) -> Iterator[tuple[str, int]]:
+    def _keys(self, limit: int = 1000, starting: str = "") -> Iterator[tuple[str, int]]:
         """Yield every key below this folder with its size, asking for `limit` keys at a time."""
-        prefix = f"{self._key}/" if self._key else ""
+        prefix = f"{self._key}/{starting}" if self._key else starting
         token = None
         while True:
             page = self._call(functools.partial(self._list, prefix, limit, token))

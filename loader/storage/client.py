@@ -8,6 +8,7 @@ import contextlib
 import functools
 import io
 import os
+import queue
 import re
 import socket
 import ssl
@@ -154,15 +155,16 @@ def basic_login(url: str) -> str | None:
     return urllib3.make_headers(basic_auth=login)["authorization"]
 
 
-def process_lock(name: str) -> threading.Lock:
+def process_lock(name: str) -> threading.RLock:
     """Return this process's lock of that name.
 
     A forked child gets a new lock, since the parent's may be held by a thread that the child lacks.
+    It is re-entrant, since a signal handler that flushes a `Writer` may interrupt its holder.
     """
-    return _locks.setdefault((os.getpid(), name), threading.Lock())
+    return _locks.setdefault((os.getpid(), name), threading.RLock())
 
 
-_locks: dict[tuple[int, str], threading.Lock] = {}
+_locks: dict[tuple[int, str], threading.RLock] = {}
 
 
 def _proxy_for(scheme: str, host: str) -> str | None:
@@ -207,11 +209,23 @@ class HTTPSConnection(HTTPConnection, urllib3.connection.HTTPSConnection):
     pass
 
 
+class _IdleConnections(queue.LifoQueue[Any]):
+    """urllib3's queue, with a lock that is re-entrant for the same reason as `process_lock`."""
+
+    def __init__(self, maxsize: int) -> None:
+        super().__init__(maxsize)
+        lock = threading.RLock()
+        self.not_empty = threading.Condition(lock)
+        self.not_full = threading.Condition(lock)
+
+
 class _HTTPPool(urllib3.HTTPConnectionPool):
+    QueueCls: Any = _IdleConnections
     ConnectionCls = HTTPConnection
 
 
 class _HTTPSPool(urllib3.HTTPSConnectionPool):
+    QueueCls: Any = _IdleConnections
     ConnectionCls = HTTPSConnection
 
 

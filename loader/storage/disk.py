@@ -98,12 +98,28 @@ class DiskPath(WritablePath):
                         entered.add(target)
                         pending.append((entry.path, target))
 
+    def names(self, prefix: str = "") -> Iterator[str]:
+        with self._faults("list"), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            yield from (name for name in os.listdir(self.path) if name.startswith(prefix))
+
     def write(self, data: bytes) -> None:
         self.replace(data)
 
     def replace(self, data: bytes) -> None:
         with self.replacing() as file:
             file.write(data)
+
+    def try_replace(self, data: bytes) -> bool:
+        partial = self._partial_path()
+        try:
+            with open(partial, "wb") as file:
+                file.write(data)
+            os.replace(partial, self.path)
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.unlink(partial)
+            return False
+        return True
 
     @contextlib.contextmanager
     def replacing(self) -> Iterator[BinaryIO]:
@@ -152,11 +168,14 @@ class DiskPath(WritablePath):
     def identity(self) -> str:
         return os.path.realpath(self.path)
 
+    def _partial_path(self) -> str:
+        return f"{self.path}.{secrets.token_hex(4)}{PARTIAL}"
+
     @contextlib.contextmanager
     def _partial(self) -> Iterator[str]:
         """Yield a temporary path beside this one, and delete any file left there at the end."""
         folder = os.path.dirname(self.path)
-        partial = f"{self.path}.{secrets.token_hex(4)}{PARTIAL}"
+        partial = self._partial_path()
         with self._faults("write"):
             if not os.path.isdir(folder):
                 os.makedirs(folder, exist_ok=True)
@@ -205,8 +224,11 @@ def _version(status: os.stat_result) -> tuple[int, ...]:
 
 def _entries(folder: str) -> list[os.DirEntry[str]]:
     """List a folder by name, so that of two links to one folder, the same is always followed."""
-    with os.scandir(folder) as entries:
-        return sorted(entries, key=operator.attrgetter("name"))
+    try:
+        with os.scandir(folder) as entries:
+            return sorted(entries, key=operator.attrgetter("name"))
+    except FileNotFoundError:  # It has just been deleted.
+        return []
 
 
 def _size(entry: os.DirEntry[str]) -> int:
