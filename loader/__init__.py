@@ -35,6 +35,7 @@ __all__ = [
     "history_from_board",
     "history_from_moves",
     "legal_moves",
+    "prune",
     "steps2board_str",
 ]
 

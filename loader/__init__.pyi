@@ -1,6 +1,7 @@
 from .batch import Batch as Batch
 from .conversion.driver import convert as convert
 from .conversion.summary import Summary as Summary
+from .dataset.pruning import prune as prune
 from .dataset.writer import Writer as Writer
 from .encodings.breakthrough import BreakthroughAttacks as BreakthroughAttacks
 from .encodings.breakthrough import BreakthroughPerspective as BreakthroughPerspective

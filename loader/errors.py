@@ -4,9 +4,9 @@ import contextlib
 import inspect
 import numbers
 import operator
+import sys
 import warnings
 from collections.abc import Iterable
-from math import inf
 from typing import Any
 
 
@@ -123,6 +123,18 @@ class TimedOutError(StorageError, TimeoutError):
     """A wait, such as that for new positions, reached its timeout."""
 
 
+class LostFileError(DataError):
+    """A manifest or a file of a dataset's log is missing or damaged."""
+
+
+class RenumberedError(DataError):
+    """A repair has changed which positions have which indices, since the dataset was opened."""
+
+
+class PrunedError(UsageError):
+    """A commit or a position that is needed has been deleted by a prune."""
+
+
 class OutOfRangeError(UsageError, IndexError):
     """An index is out of range. It is an `IndexError` too, so that iterating a sequence ends."""
 
@@ -176,17 +188,22 @@ def check_bool(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def is_number(value: Any) -> bool:
+    """Whether it is a real number and no bool. It may be too large to become a float."""
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
 def check_fraction(name: str, value: float) -> float:
     """Return `value` as a float, or raise a `UsageError` unless it is from 0 to 1."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
-        raise UsageError(f"{name} must be a share from 0 to 1, such as 0.05, not {value!r}.")
+    if not (is_number(value) and 0 <= value <= 1):
+        raise UsageError(f"{name} must be a share from 0 to 1, such as 0.05, not {value!r:.60}.")
     return float(value)
 
 
 def check_positive(name: str, value: Any) -> float:
     """Return `value` as a float, or raise a `UsageError` unless it is positive and finite."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < inf:
-        raise UsageError(f"{name} must be a positive number, not {value!r}.")
+    if not (is_number(value) and 0 < value <= sys.float_info.max):
+        raise UsageError(f"{name} must be a positive number, not {value!r:.60}.")
     return float(value)
 
 

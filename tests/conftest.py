@@ -50,6 +50,9 @@ if not torch.cuda.is_available():
         # It spends a third of its time finding overflows, which it reports only when debugging.
         interpreter_builder.options = InterpreterOptions(sanitize_overflow=False)
 
+# No test cuts the power, and waiting for the disk would be most of the time of those that commit.
+os.fsync = lambda descriptor: None
+
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -10,6 +10,7 @@ import torch
 
 import loader
 from jobs.training.policy import Policy, load_checkpoint
+from loader.cli import main
 from loader.dataset.manifest import read_manifest
 from loader.storage import locate
 from tests import oracles, reference
@@ -24,8 +25,9 @@ from tests.helpers import (
     samples,
     whole,
 )
+from tests.runs import write_games
 
-V1, V2 = ROOT / "tests/fixtures/v1", ROOT / "tests/fixtures/v2"
+V1, V2, V3 = (ROOT / f"tests/fixtures/v{number}" for number in (1, 2, 3))
 
 
 def test_version_1_datasets():
@@ -125,10 +127,47 @@ def test_a_version_1_selfplay_checkpoint(tmp_path):
     assert ([first], bool(later)) == (before["curve"], True)
 
 
-def test_a_newer_dataset_is_refused(tmp_path):
-    (tmp_path / "manifest.json").write_text('{"format": "board-loader", "version": 3}')
-    with pytest.raises(loader.DataError, match=r"version 3.*Upgrade"):
+def test_a_version_3_dataset():
+    """Eight games in four commits, with a holdout. The first two commits are pruned."""
+    expected = json.loads((V3 / "expected.json").read_text())
+    for split, (first, moves) in expected["splits"].items():
+        data = loader.Dataset(V3 / "pruned", split)
+        assert (data.commit, data.indices.start, data[:].move.tolist()) == (4, first, moves)
+        assert [data.source(index).ply for index in data.indices] == [move % 3 for move in moves]
+    feed = loader.Feed(V3 / "pruned", 2, seed=7, window=5, reuse=2)
+    feed.load_state_dict(expected["state"])
+    assert indices(feed) == expected["indices"]
+
+
+def test_only_what_needs_version_3_has_it(tmp_path):
+    """Releases of format 2 go by these numbers, and refuse any higher one."""
+
+    def versions():
+        names = ["manifest.json", *sorted(tmp_path.glob("commits-*/*[0-9].json"))]
+        return [json.loads((tmp_path / name).read_text())["version"] for name in names]
+
+    write_games(tmp_path, [1, 2])
+    assert versions() == [2, 2, 2]
+    with loader.Writer(tmp_path, "gomoku", holdout=0.5) as writer:
+        for cell in range(20):
+            writer.add_game([cell])
+    assert versions() == [2, 2, 2, 3]
+    loader.prune(tmp_path, 1)
+    assert versions() == [3, 3]
+
+
+@pytest.mark.parametrize(
+    ("newer", "named"),
+    [({"version": 4}, "version 4"), ({"version": 3, "needs": ["later"]}, "feature 'later'")],
+)
+@pytest.mark.parametrize("file", ["manifest.json", "commits-*/0000000001.json"])
+def test_a_newer_dataset_is_refused(tmp_path, file, newer, named, capsys):
+    (file,) = write_games(tmp_path, [1]).glob(file)
+    file.write_text(json.dumps(json.loads(file.read_text()) | newer))
+    before = files(tmp_path)
+    with pytest.raises(loader.DataError, match=f"{file.name}.*{named}.*Upgrade"):
         loader.Feed(tmp_path, 4)
+    assert (main(["repair", str(tmp_path)]), files(tmp_path)) == (3, before)
 
 
 def test_a_build_and_a_column_can_be_appended(copy):

@@ -10,7 +10,7 @@ import pytest
 
 import loader
 from loader.cli import main
-from loader.dataset.snapshot import Split
+from loader.dataset.split import Split
 from tests.helpers import ROWS, convert, slow, whole
 
 GAMES = ["gomoku", "go", "othello", "breakthrough"]

@@ -127,6 +127,37 @@ def test_resuming_at_other_sizes(weights):
     assert sum(first + second + third, Counter()) == sum(whole_epoch, Counter())
 
 
+def test_a_state_loads_with_other_weights_and_another_epoch_size(weights):
+    planned, _ = steps(weights, 100, epoch=2, epoch_size=1000)
+    _, state = steps(weights, 100, epoch=2, count=3, epoch_size=1000)
+    tuned = dict(zip(weights, (2, 1, 1), strict=True))
+    middle, state = steps(tuned, 100, 2, state=state, count=2, epoch_size=400)
+    feed = loader.Feed(tuned, 100, epoch_size=400)
+    feed.load_state_dict(state)
+    feed.set_epoch(2)
+    assert middle + [Counter(drawn(batch)) for batch in feed] == planned[3:]
+    feed.set_epoch(3)
+    following = [sample for batch in feed for sample in drawn(batch)]
+    assert Counter(part for part, _ in following) == {0: 200, 1: 100, 2: 100}
+    earlier = [
+        step for epoch in range(3) for step in steps(weights, 100, 1, epoch, epoch_size=1000)[0]
+    ]
+    used = {sample for step in earlier for sample in step}
+    assert not any(sample in used for sample in following if sample[0] == 0)  # Its pass goes on.
+
+
+@pytest.mark.parametrize(("saved", "tuned"), [(None, 1000), (1000, None)])
+@pytest.mark.parametrize("count", [0, 1])
+def test_a_state_loads_with_and_without_an_epoch_size(dataset, saved, tuned, count):
+    before, after = (loader.Feed(dataset, 700, epoch_size=size) for size in (saved, tuned))
+    rest = iter(before)
+    list(itertools.islice(rest, count))
+    after.load_state_dict(before.state_dict())
+    assert_same(after, rest if count else loader.Feed(dataset, 700, epoch_size=tuned))
+    after.set_epoch(1)
+    assert sum(int(batch.mask.sum()) for batch in after) == (tuned or ROWS)
+
+
 def test_samples_are_right_and_missing_columns_are_filled_and_flagged(weights):
     truths = [whole(path) for path in weights]
     batch = next(iter(loader.Feed(weights, 200)))
@@ -192,7 +223,7 @@ def test_mixtures_and_states_that_cannot_work(dataset, weights):
     state = steps(weights, 10, count=2)[1]
     for feed, bad, message in [
         (loader.Feed(dataset, 4), state, "weights.*in the same order"),
-        (loader.Feed(weights, 4, epoch_size=99), state, "epoch_size"),
+        (loader.Feed(weights, 4), state | {"epoch_size": -1}, "epoch_size"),
         (loader.Feed(weights, 4), state | {"taken": [20, 1, 0]}, "do not agree"),
         (loader.Feed(weights, 4), state | {"sizes": [1, 1, 10]}, "sizes"),
     ]:

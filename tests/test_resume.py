@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import loader
-from loader.dataset.snapshot import Split
+from loader.dataset.split import Split
 from tests.helpers import ROWS, assert_same, convert, indices, slow
 
 

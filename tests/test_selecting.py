@@ -12,7 +12,7 @@ import torch
 
 import loader
 from loader.cli import main
-from loader.dataset.snapshot import Split
+from loader.dataset.split import Split
 from tests import reference
 from tests.helpers import ROOT, ROWS, assert_same, convert, files, samples, small_shards, whole
 

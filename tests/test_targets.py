@@ -122,3 +122,35 @@ def test_dedup_never_merges_rows_whose_targets_differ(tmp_path, dedup, kept):
         )  # its mirror image
         writer.add_game(["b1", "a2"], 1, **same | {"policy": [None, {"a2": 1, "c1": 1}]})
     assert convert(tmp_path / "run", tmp_path / "out", dedup=dedup).positions == {"train": kept}
+
+
+def test_rounding_errors_of_a_search_lose_no_game(tmp_path):
+    policy = [{0: 1, 1: -1e-30}, {0: 1e-30, 1: 3, 2: 1}]
+    with loader.Writer(tmp_path, "gomoku") as writer:
+        writer.add_game([0, 1], 1.0000001, policy=policy, value=[1.0000001, np.float16(-1.001)])
+    batch = whole(tmp_path)
+    assert batch.value.tolist() == batch.outcome.tolist() == [1, -1]
+    assert batch.policy[:, :3].tolist() == [[1, 0, 0], [0, 0.75, 0.25]]
+
+
+def test_a_visit_to_a_groups_suicide_in_go(tmp_path):
+    """Black's a2 would take a1 and itself off the board. At e5, one stone would die alone."""
+    moves = ["a1", "b1", "pass", "b2", "pass", "a3", "pass", "d5", "pass", "e4", "c3"]
+    weight = [0] * 10 + [1]
+    with loader.Writer(tmp_path, "go", 5) as writer:
+        writer.add_game(moves, policy=[None] * 10 + [{"c3": 3, "a2": 1}], weight=weight)
+        with pytest.raises(loader.UsageError, match="weight on e5"):
+            writer.add_game(moves, policy=[None] * 10 + [{"c3": 3, "e5": 1}], weight=weight)
+    batch = whole(tmp_path, legal=True)
+    assert (batch.policy[0, 1], batch.legal[0, 1]) == (0.25, False)
+
+
+@pytest.mark.parametrize("nothing", [None, {}, [0] * 225])
+def test_a_move_with_a_value_and_no_policy(tmp_path, nothing):
+    with loader.Writer(tmp_path, "gomoku") as writer:
+        writer.add_game([3, 4], policy=[nothing, {4: 1, 5: 1}], value=[0.5, 0.25])
+        writer.add_game([6], policy=[{7: 1}])
+        writer.add_game([8])
+    batch = whole(tmp_path)
+    assert batch.extras["has_policy"].tolist() == [False, True, True, False]
+    assert (batch.policy.argmax(1).tolist(), batch.value[0]) == ([3, 4, 7, 8], 0.5)

@@ -3,7 +3,9 @@
 import itertools
 import json
 import random
+import shutil
 import threading
+import warnings
 from collections import Counter
 
 import pytest
@@ -12,8 +14,9 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import loader
-from loader.dataset.snapshot import Split
-from loader.feed import sources
+from loader.dataset import commits
+from loader.dataset.split import Split
+from loader.feed import parts, sources
 from tests.helpers import TRITON, assert_same, convert, indices
 from tests.servers import torchrun
 from tests.test_order import pair_ratio
@@ -88,21 +91,110 @@ def test_a_state_names_its_commit(tmp_path):
     assert sum(map(seen, ranks), Counter()) == seen(epoch[3:])
 
 
+@pytest.mark.parametrize(("window", "reuse"), [(25, 3), (70, 1), (None, 2), (25, None)])
+def test_a_state_loads_with_another_window_and_reuse(tmp_path, window, reuse):
+    grow(tmp_path, 8)
+    before = loader.Feed(tmp_path, 12, window=50, reuse=1, augment=True)
+    before.refresh()
+    rest = iter(before)
+    next(rest)
+    state = before.state_dict()
+    grow(tmp_path, 2)
+    for _ in range(2):  # A state from the rest of that epoch still has the old plan.
+        after = loader.Feed(tmp_path, 12, window=window, reuse=reuse, augment=True)
+        after.load_state_dict(json.loads(json.dumps(state)))
+        state = after.state_dict()
+    assert after.refresh() == 8
+    assert_same(after, rest)
+    assert after.refresh() == 10
+    counts = seen(after)
+    assert (after.num_positions, counts.total()) == (window or 100, 20 * reuse if reuse else window)
+    assert min(counts) >= 100 - (window or 100)
+
+
+def test_a_state_loads_with_another_function_for_the_window(tmp_path):
+    grow(tmp_path, 8)
+    before, after = (loader.Feed(tmp_path, 12, window=lambda _, n=n: n) for n in (30, 60))
+    next(iter(before))
+    after.load_state_dict(before.state_dict())
+    assert seen(after).total() == 18
+    after.set_epoch(1)
+    assert seen(after) == Counter(range(20, 80))
+
+
+def test_a_trainer_that_starts_late(tmp_path):
+    grow(tmp_path, 30)
+    with pytest.warns(loader.LoaderWarning, match=r"each position 24 times.*max_new=50"):
+        loader.Feed(tmp_path, 16, window=50, reuse=4).refresh()
+    with pytest.warns(loader.LoaderWarning, match="each position 24 times"):
+        next(iter(loader.Feed(tmp_path, 16, window=50, reuse=4)))
+    feed = loader.Feed(tmp_path, 16, window=50, reuse=4)
+    with warnings.catch_warnings(action="error", category=loader.LoaderWarning):
+        feed.refresh(wait_for=300, timeout=0, max_new=50)
+        assert seen(feed) == dict.fromkeys(range(250, 300), 4)
+        grow(tmp_path, 1)
+        feed.refresh(max_new=50)  # What was passed over does not count later.
+        assert seen(feed).total() == 40
+
+
+def test_a_window_on_held_out_games_that_are_yet_to_come(tmp_path):
+    grow(tmp_path, 2)
+    feed = loader.Feed(tmp_path, 4, split="val", window=15)
+    with pytest.raises(loader.UsageError, match="no split 'valid'"):
+        loader.Feed(tmp_path, 4, split="valid", window=15)
+    with loader.Writer(tmp_path, "gomoku", holdout=0.5, flush_positions=7) as writer:
+        for cell in range(60):
+            writer.add_game([cell])
+    feed.refresh(wait_for=15, timeout=0)
+    held_out = loader.Dataset(tmp_path, "val")[:].move.tolist()
+    assert (
+        sorted(move for batch in feed for move in batch.move[batch.mask].tolist()) == held_out[-15:]
+    )
+
+
+def test_a_window_on_shuffled_data_warns(copy):
+    with pytest.warns(loader.LoaderWarning, match="random share of those 6,000.*not the newest"):
+        loader.Feed(copy, 8, window=100)
+    grow(copy, 6)
+    with warnings.catch_warnings(action="error", category=loader.LoaderWarning):
+        loader.Feed(copy, 8, window=100).refresh()
+        loader.Feed(copy, 8, window=10_000).refresh()
+
+
+def test_a_long_run_is_opened_at_its_end_and_forgets_its_start(tmp_path, monkeypatch):
+    """The reference reads every commit, as it must where there are no checkpoints."""
+    monkeypatch.setattr(commits, "SUMMARY_COMMITS", 3)
+    monkeypatch.setattr(parts, "_MOST_UNUSED_SHARDS", 4)
+    with loader.Writer(run := tmp_path / "run", "gomoku") as writer:
+        writer.add_game([1, 2], value=[0, 0])  # Only the first commit has this column.
+    following = loader.Feed(run, 16, window=lambda total: 45 + total // 10)
+    for _ in range(8):
+        grow(run, 4)
+        following.refresh()
+    assert len(following._parts.parts[0].snapshot.appended) < 16
+    plain = shutil.copytree(run, tmp_path / "plain", ignore=shutil.ignore_patterns("*.totals.json"))
+    for commit in (33, 20, 2):
+        feeds = [loader.Feed(path, 16, window=77, commit=commit) for path in (run, plain)]
+        assert feeds[0].state_dict() == feeds[1].state_dict()
+        assert_same(*feeds)
+    assert seen(following) == Counter(range(322 - 77, 322))
+
+
 def test_a_run_is_replayed_from_its_commits(tmp_path, dataset):
     def make():
         return loader.Feed({tmp_path / "run": 3, dataset: 1}, 32, window=45, reuse=3, augment=True)
 
-    feed, commits, batches = make(), [], []
+    feed, numbers, batches = make(), [], []
     for games in (3, 1, 5):
         grow(tmp_path / "run", games)
-        commits.append(feed.refresh())
+        numbers.append(feed.refresh())
         batches += feed
-    parts = Counter(part for batch in batches for part in batch.dataset[batch.mask].tolist())
-    assert (commits, parts) == ([3, 4, 9], {0: 270, 1: 90})
+    shares = Counter(part for batch in batches for part in batch.dataset[batch.mask].tolist())
+    assert (numbers, shares) == ([3, 4, 9], {0: 270, 1: 90})
     assert len({i for b in batches for i in b.index[b.mask & (b.dataset == 1)].tolist()}) == 90
     again = make()
     assert_same(
-        [batch for commit in commits for batch in (again.refresh(commit=commit), *again)[1:]],
+        [batch for commit in numbers for batch in (again.refresh(commit=commit), *again)[1:]],
         batches,
     )
 
@@ -120,8 +212,9 @@ def test_resuming_a_mixture_whose_other_part_was_appended_to(tmp_path, copy, win
     (tmp_path / "more.txt").write_text("a1_a2\n")
     convert(tmp_path / "more.txt", copy, append=True)
     if not named:  # Which parts are meant is no longer plain.
-        with pytest.raises(loader.UsageError, match=rf"window=\{{'{run}': {window}\}}"):
+        with pytest.warns(loader.LoaderWarning) as said:
             make(False).load_state_dict(state)
+        assert f"window={{'{run}': {window}}}" in str(said[-1].message)
     (resumed := make(True)).load_state_dict(state)
     assert_same(resumed, batches)
     with pytest.raises(loader.UsageError, match="a commit for each part"):
@@ -172,6 +265,41 @@ dist.destroy_process_group()
 """)
     said = torchrun([tmp_path / "train.py"], dataset, tmp_path / "run", agents=1)
     assert (said.count("another seed"), "waits for the other ranks" in said) == (1, True)
+
+
+@pytest.mark.cluster
+def test_the_first_writer_opens_between_the_ranks_feeds(dataset, tmp_path):
+    (tmp_path / "train.py").write_text("""
+import shutil, sys, torch, torch.distributed as dist, loader
+dist.init_process_group("gloo")
+dataset, folder, rank = sys.argv[1], sys.argv[2], dist.get_rank()
+store = dist.distributed_c10d._get_default_store()
+for case in ("plain", "mixture", "absent"):
+    path = f"{folder}/{case}"
+    if rank == 0 and case != "absent":
+        shutil.copytree(dataset, path)
+    dist.barrier()
+    if rank == 1:  # Rank 0 has opened the dataset, and may be waiting for this rank.
+        store.wait([case])
+        with loader.Writer(path, "gomoku") as writer:
+            writer.add_game([1, 2])
+    meet = loader.Feed._meet_other_ranks
+    loader.Feed._meet_other_ranks = lambda feed: (store.set(case, ""), meet(feed))
+    if case == "mixture":
+        feed = loader.Feed({path: 1, f"{folder}/plain": 1}, 3000, reuse=1)
+    else:
+        feed = loader.Feed(path, 3000, window=10 if case == "absent" else None)
+    loader.Feed._meet_other_ranks = meet
+    for _ in range(2):
+        plans = [None, None]
+        dist.all_gather_object(plans, feed.state_dict())
+        assert plans[0] == plans[1], plans
+        feed.refresh()
+    sys.stdout.write(f"{case} ")
+dist.destroy_process_group()
+""")
+    said = torchrun([tmp_path / "train.py"], dataset, tmp_path, agents=1)
+    assert Counter(said.split()) == {"plain": 2, "mixture": 2, "absent": 2}
 
 
 def test_a_stateful_dataloader_cannot_save_a_refreshed_feed(tmp_path):

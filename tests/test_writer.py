@@ -1,13 +1,10 @@
 """Adding games to a dataset: checked, durable, and from many processes."""
 
 import itertools
-import json
-import multiprocessing
 import os
 import pickle
 import shutil
-import signal
-import sys
+import threading
 from collections import Counter
 
 import numpy as np
@@ -19,19 +16,9 @@ from loader.dataset import commits
 from loader.storage import DiskPath, NoConditionalWrites
 from loader.storage.s3 import S3Path
 from tests.helpers import ROOT, convert, files, indices, python, samples, slow, wait_until
+from tests.runs import add_numbered, die_at_step, in_forks, numbered_games, write_games
 
 V1 = ROOT / "tests/fixtures/v1"
-
-
-def add_numbered(writer, number):
-    """A game of three moves whose positions all have its number as their weight."""
-    writer.add_game([0, 1, 2], weight=[number] * 3)
-
-
-def numbered_games(path):
-    counts = Counter(loader.Dataset(path)[:].weight.tolist()) if len(loader.Dataset(path)) else {}
-    assert set(counts.values()) <= {3}
-    return sorted(counts)
 
 
 @pytest.mark.parametrize(
@@ -54,6 +41,12 @@ def numbered_games(path):
         ([0, 1], {"value": [0, 1.5]}, r"value\[1\].*outside"),
         ([0, 1], {"weight": [1, -1]}, r"weight\[1\]"),
         ([0, 1], {"outcome": 2}, "outcome"),
+        ([0, 1], {"outcome": 10**400}, "outcome"),
+        ([0, 1], {"value": [0, 10**400]}, "value is not an array of numbers"),
+        ([0, 1], {"weight": [1, 1e300]}, r"weight\[1\]"),
+        ([0, 1], {"policy": [{0: 1}, {1: 10**400}]}, r"policy\[1\] is not an array of numbers"),
+        ([0, 1], {"policy": [{0: 1}, {0: 0.001, 1: 1}]}, "has weight on a1"),
+        ([0, 1], {"policy": [{0: 1}, {0: 1e-30}]}, "has weight on a1"),
         ([0, 1], {"outcome": float("nan")}, "outcome"),
     ],
 )
@@ -71,8 +64,9 @@ def test_flushing_by_size_by_time_and_at_exit_needs_neither_torch_nor_ray(tmp_pa
     for number in (1, 2, 3):
         add_numbered(writer, number)
     assert numbered_games(tmp_path) == [1, 2]
-    with pickle.loads(pickle.dumps(writer)):  # A copy does not take the waiting game along.
-        pass
+    copy = pickle.dumps(writer)  # It does not take the waiting game along.
+    assert in_forks(lambda: pickle.loads(copy).close(), writer.close) == [0, 0]
+    assert numbered_games(tmp_path) == [1, 2]
     writer.close()
     with pytest.raises(loader.UsageError, match="closed"):
         add_numbered(writer, 9)
@@ -85,15 +79,6 @@ loader.Writer(sys.argv[1], "gomoku").add_game([0, 1, 2], policy=[{3: 1}] * 3, we
     assert numbered_games(tmp_path) == [1, 2, 3, 4, 5]
 
 
-def in_forks(*functions):
-    processes = [multiprocessing.get_context("fork").Process(target=each) for each in functions]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join()
-    return [process.exitcode for process in processes]
-
-
 @pytest.mark.parametrize("start", ["nothing", *slow("the first release's")])
 def test_a_kill_at_every_step(tmp_path, monkeypatch, start):
     monkeypatch.setattr(commits, "SUMMARY_COMMITS", 2)
@@ -101,16 +86,7 @@ def test_a_kill_at_every_step(tmp_path, monkeypatch, start):
         add_numbered(writer, 2)
 
     def write_until_killed():
-        calls = iter(range(step))
-        for name in ("fsync", "link", "replace", "unlink", "mkdir"):
-            real = getattr(os, name)
-
-            def counted(*arguments, real=real, **keywords):
-                if next(calls, None) is None:
-                    os.kill(os.getpid(), signal.SIGKILL)
-                return real(*arguments, **keywords)
-
-            setattr(os, name, counted)
+        die_at_step(step)
         writer = loader.Writer(path, "gomoku")
         for number in (2, 3):
             add_numbered(writer, number)
@@ -186,6 +162,90 @@ def test_a_store_that_ignores_the_condition_is_refused(s3, monkeypatch):
     assert (s3.contents(bucket, "new"), s3.contents(bucket, "gomoku")) == ({}, files(V1 / "gomoku"))
 
 
+def test_failed_flushes_leave_no_folders_behind(tmp_path, monkeypatch):
+    def fill_after(syncs):
+        calls = itertools.count()
+
+        def sync(descriptor):
+            if next(calls) >= syncs:
+                raise OSError(28, "No space left on device")
+
+        monkeypatch.setattr(os, "fsync", sync)
+
+    with loader.Writer(tmp_path, "gomoku", flush_seconds=None) as writer:
+        empty = set(tmp_path.iterdir())
+        add_numbered(writer, 1)
+        for syncs, folders in [(0, 0), (1, 0), (3, 1), (0, 1), (0, 1)]:
+            fill_after(syncs)
+            with pytest.raises(loader.StorageError, match="No space"):
+                writer.flush()
+            assert len(set(tmp_path.iterdir()) - empty) == folders
+        monkeypatch.undo()
+    assert (len(set(tmp_path.iterdir()) - empty), numbered_games(tmp_path)) == (1, [1])
+
+
+@pytest.mark.parametrize("option", ["flush_seconds", "holdout", "timeout", "retry_for"])
+def test_a_number_too_large_for_a_float(tmp_path, option):
+    with pytest.raises(loader.UsageError, match=option):
+        loader.Writer(tmp_path, "gomoku", **{option: 10**400})
+
+
+def test_a_writer_that_is_passed_to_many_tasks_makes_one_commit(tmp_path):
+    def tasks():
+        for number in range(1, 30):
+            add_numbered(pickle.loads(passed), number)
+        assert threading.active_count() == 2
+
+    passed = pickle.dumps(loader.Writer(tmp_path, "gomoku"))
+    assert in_forks(tasks) == [0]
+    assert (numbered_games(tmp_path), loader.Dataset(tmp_path).commit) == (list(range(1, 30)), 1)
+
+
+def test_a_holdout_takes_whole_games_and_the_same_ones_as_convert(tmp_path):
+    games = [[cell, cell + 1, cell + 2] for cell in range(0, 180, 3)]
+    with loader.Writer(tmp_path / "run", "gomoku", holdout=0.3, flush_positions=40) as writer:
+        for moves in games:
+            writer.add_game(moves, weight=[0, 1, 1])
+    lines = ("_".join(map(loader.cell_name, moves)) + "\n" for moves in games)
+    (tmp_path / "games.txt").write_text("".join(lines))
+    convert(tmp_path / "games.txt", tmp_path / "converted", holdout=0.3, where="ply > 0")
+    convert(tmp_path / "run", tmp_path / "again", holdout=0.3)
+    for split in ("train", "val"):
+        expected = samples(tmp_path / "converted", split)
+        assert samples(tmp_path / "run", split) == samples(tmp_path / "again", split) == expected
+    assert 10 < expected.total() < 60
+
+
+def test_the_sources_of_held_out_games(tmp_path):
+    with loader.Writer(tmp_path, "go", 9, holdout=0.5) as writer:
+        for length in range(2, 12):
+            writer.add_game(range(length), weight=[0] * (length - 2) + [1, 1])
+    for split in ("train", "val"):
+        data = loader.Dataset(tmp_path, split)
+        assert [data.source(index).ply for index in data.indices] == data[:].move.tolist()
+
+
+def test_opening_reads_as_little_after_many_commits_as_after_few(tmp_path, monkeypatch):
+    def reads_of_opening():
+        read = []
+        with monkeypatch.context() as patch:
+            for name in ("read", "read_range", "names", "walk"):
+                real = getattr(DiskPath, name)
+                patch.setattr(DiskPath, name, lambda *a, real=real: read.append(a) or real(*a))
+            writer = pickle.loads(pickle.dumps(loader.Writer(tmp_path, "gomoku")))
+            feed = loader.Feed(tmp_path, 4, window=20)
+            assert len(indices(feed)) == 5
+            with writer:
+                add_numbered(writer, 1)
+        return len(read)
+
+    monkeypatch.setattr(commits, "SUMMARY_COMMITS", 4)
+    write_games(tmp_path, range(1, 18))
+    few = reads_of_opening()
+    write_games(tmp_path, range(1, 64))
+    assert reads_of_opening() == few
+
+
 def test_places_that_a_writer_refuses(tmp_path):
     (tmp_path / "notes.txt").touch()
     with pytest.raises(loader.UsageError, match="other files"):
@@ -200,102 +260,4 @@ def test_places_that_a_writer_refuses(tmp_path):
     assert files(tmp_path / "run") == files(V1 / "gomoku")
     with pytest.raises(loader.DataError, match="replaced"):
         writer.close()
-
-
-def test_ctrl_c_at_every_line_of_a_flush(tmp_path):
-    def interrupt(frame, event, _):
-        if not frame.f_code.co_filename.endswith(("writer.py", "commits.py")):
-            return None
-        if event == "line" and next(lines) == step:
-            raise KeyboardInterrupt
-        return interrupt
-
-    with loader.Writer(tmp_path, "gomoku", flush_seconds=None) as writer:
-        for step in itertools.count():
-            writer.add_game([step])
-            lines = itertools.count()
-            try:
-                sys.settrace(interrupt)
-                writer.flush()
-                break
-            except KeyboardInterrupt:
-                writer.flush()
-            finally:
-                sys.settrace(None)
-    assert step > 20
-    assert loader.Dataset(tmp_path)[:].move.tolist() == list(range(step + 1))
-
-
-@pytest.mark.parametrize("case", ["grown", "moved", "rotated", "other flags", "a Writer's"])
-def test_appending_never_doubles_what_is_there(tmp_path, case):
-    (source := tmp_path / "source").mkdir()
-
-    def add(*rows):
-        for row in rows:
-            if case == "a Writer's":
-                with loader.Writer(source, "gomoku") as writer:
-                    writer.add_game([row, 112])
-            else:
-                (source / f"{row}.txt").write_text(f"a{row}_h8\n")
-
-    add(1, 2)
-    convert(source, tmp_path / "run", append=True)
-    before = files(tmp_path / "run", sources=True)
-    add(*[3] * (case != "other flags"))
-    if case == "moved":
-        source = source.rename(tmp_path / "elsewhere")
-    if case == "rotated":
-        (source / "1.txt").unlink()
-    with pytest.raises(loader.UsageError, match=r"already has [12] of these"):
-        convert(source, tmp_path / "run", append=True, seed=int(case == "other flags"))
-    assert files(tmp_path / "run", sources=True) == before
-    (tmp_path / "new.txt").write_text("a1_h8\na9_h8\n")  # One game is the same by chance.
-    assert convert(tmp_path / "new.txt", tmp_path / "run", append=True).commit == 2
-
-
-def test_appending_without_the_datasets_holdout_warns(corpus, tmp_path):
-    convert(corpus, tmp_path, holdout=0.3)
-    (warning,) = convert(V1 / "gomoku.txt", tmp_path, append=True).warnings
-    assert "--holdout 0.3" in warning
-
-
-def test_appending_to_a_dataset_of_the_first_release(tree_file, tmp_path, capsys):
-    path = shutil.copytree(V1 / "gomoku", tmp_path / "old")
-    summary = convert(tree_file, path, append=True)
-    assert (summary.commit, summary.changed) == (1, True)
-    convert(tree_file, tmp_path / "alone")
-    assert samples(path) == samples(V1 / "gomoku") + samples(tmp_path / "alone")
-    assert json.loads((path / "manifest.json").read_text())["version"] == 2  # which that refuses
-
-    before = files(path, sources=True)
-    assert not convert(tree_file, path, append=True).changed
-    again = convert(V1 / "gomoku.txt", path, overwrite=True)  # its first conversion
-    assert (again.changed, "commits since" in again.warnings[0]) == (False, True)
-    assert files(path, sources=True) == before
-
-    saved, feed = json.loads((V1 / "state.json").read_text()), loader.Feed(path, 4, seed=7)
-    feed.load_state_dict(saved["state"])
-    assert (indices(feed), feed.commit, feed.refresh()) == (saved["indices"], 0, 1)
-    main(["info", str(path), "--json"])
-    assert json.loads(capsys.readouterr().out)["positions"] == {"train": samples(path).total()}
-
-
-def test_damage_to_commits_is_never_silent(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(commits, "SUMMARY_COMMITS", 4)
-    with loader.Writer(tmp_path, "gomoku", flush_positions=1) as writer:
-        for number in range(1, 8):
-            add_numbered(writer, number)
-    (log,) = tmp_path.glob("commits-*")
-    for file in (log / "0000000006.json", next(log.glob("*.jsonl"))):
-        data = file.read_bytes()
-        for damaged in (data[:-9], data.replace(b'"positions":3', b'"positions":2'), b""):
-            file.write_bytes(damaged)
-            with pytest.raises(loader.DataError, match=file.name):
-                loader.Feed(tmp_path, 1)
-        file.write_bytes(data)
-    (log / "0000000006.json").unlink()
-    with pytest.raises(loader.DataError, match=r"0000000006\.json is missing"):
-        loader.Feed(tmp_path, 1)
-    (log / "0000000005.json").unlink()
-    assert main(["verify", str(tmp_path)]) == 3
-    assert "0000000005.json is missing" in capsys.readouterr().err
+    writer._buffer._games.clear()  # Or it would try again when the tests end.

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable, Sequence
 
 import loader
-from loader.cli import bench, convert, datasets
+from loader.cli import bench, convert, datasets, runs
 from loader.cli.common import Parser, report_errors
 
 __all__ = ["main", "report_errors"]
@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         added.set_defaults(run=run)
         return added
 
-    for module in (convert, datasets, bench):
+    for module in (convert, datasets, runs, bench):
         module.register(command)
     options = vars(parser.parse_args(argv))
     run = options.pop("run")

@@ -75,6 +75,7 @@ def _info_json(snapshot: "Snapshot", survey: "Survey") -> dict[str, Any]:
         "bytes": snapshot.bytes,
         "rejects": [str(file) for file in snapshot.reject_files],
         "commit": snapshot.commit,
+        "pruned": {name: snapshot.manifest.pruned_positions(name) for name in snapshot.split_sizes},
         "by_outcome": dict(survey.outcomes.most_common()),
         "by_rule": dict(survey.rules.most_common()),
         "by_source": dict(survey.sources.most_common()),
@@ -98,6 +99,11 @@ def _info_rows(snapshot: "Snapshot", survey: "Survey") -> dict[str, str]:
     rows["bytes"] = f"{size_text(snapshot.bytes)}, {bytes_each:.1f} a position"
     if snapshot.manifest.log:
         rows["commits"] = f"{snapshot.commit:,}"
+    if snapshot.manifest.pruned:
+        rows["pruned"] = (
+            f"the first {snapshot.manifest.pruned_positions('train'):,} positions of train, up to "
+            f"commit {snapshot.manifest.pruned_commit:,}"
+        )
     if survey.outcomes:
         rows["outcome"] = f"{shares(survey.outcomes)}, for the side to move"
     if survey.rules:
@@ -174,7 +180,7 @@ def _outcome_text(position: "Positions") -> str:
 
 def verify(dataset: str) -> None:
     """Check every file of a dataset. Raises a `DataError` that lists all the damage."""
-    from loader.dataset.inspection import find_damage
+    from loader.dataset.verify import find_damage
 
     snapshot = _open(dataset)
     damage = find_damage(snapshot, shown=True)

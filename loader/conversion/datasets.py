@@ -17,9 +17,10 @@ from loader.conversion.runner import Call, Task
 from loader.conversion.where import OF_THE_MOVER
 from loader.dataset.manifest import Build, Manifest
 from loader.dataset.origins import NO_ORIGINS, Origins, read_origins, read_source_rows
-from loader.dataset.snapshot import Snapshot, Split
+from loader.dataset.snapshot import Snapshot
+from loader.dataset.split import Split
 from loader.dataset.table import Positions
-from loader.errors import UsageError
+from loader.errors import MissingError, PrunedError, UsageError
 from loader.games import Game
 from loader.readers.records import ReadOptions, left_out
 from loader.storage import ReadablePath
@@ -146,6 +147,18 @@ def _read_shards(shards: list[_Shard], options: BuildOptions) -> Task:
 
 
 def _read_shard(shard: _Shard) -> Positions:
+    try:
+        return _positions_of(shard)
+    except MissingError:
+        if any(build.id == shard.build.id for build in Snapshot.open(shard.root).builds):
+            raise
+        raise PrunedError(
+            f"{shard.root} was pruned or replaced during the conversion. Run the same command "
+            "again, and pause any prunes until it has ended."
+        ) from None
+
+
+def _positions_of(shard: _Shard) -> Positions:
     (split,) = shard.build.splits
     (described,) = shard.build.shards
     blocks = Split(shard.root, Manifest(shard.game, 1, [shard.build]), split).blocks()

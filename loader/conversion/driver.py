@@ -20,10 +20,11 @@ from loader.conversion.runner import LocalRunner, Runner
 from loader.conversion.shuffle import write_shards
 from loader.conversion.sources import Sources, find_sources, identity_of
 from loader.conversion.summary import Summary, summary_of_build
+from loader.dataset.append import Appender
 from loader.dataset.build import WrittenShard, describe_build, new_manifest, write_unless_there
 from loader.dataset.manifest import MANIFEST, REJECTS, read_manifest
 from loader.dataset.origins import SPANS_FILE, Origins
-from loader.dataset.publish import Appender, Destination, holds_dataset
+from loader.dataset.publish import Destination, holds_dataset
 from loader.dataset.spool import Spool
 from loader.errors import (
     LoaderWarning,
@@ -127,9 +128,10 @@ def convert(
         earlier = find_earlier_build(
             folder, found, options, build_id, append=append, overwrite=overwrite
         )
-        if earlier and earlier.build.id != build_id:
+        if earlier and (earlier.build.id != build_id or earlier.was_pruned):
             earlier.check_complete()
-            warnings.warn(printable(earlier.warning), LoaderWarning, stacklevel=2)
+            if earlier.build.id != build_id:
+                warnings.warn(printable(earlier.warning), LoaderWarning, stacklevel=2)
             return summary_of_build(
                 folder,
                 corpus.game,

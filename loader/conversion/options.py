@@ -6,6 +6,7 @@ import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from loader.dataset.digests import holdout_threshold
 from loader.errors import LoaderWarning, UsageError, check_choice, check_fraction, check_int
 
 if TYPE_CHECKING:
@@ -64,4 +65,4 @@ class BuildOptions:
     @property
     def holdout_threshold(self) -> int:
         """A game or board is held out if its 64-bit hash is below this."""
-        return int(self.holdout * 2**64)
+        return holdout_threshold(self.holdout)

@@ -29,6 +29,10 @@ class EarlierBuild:
     build: Build
 
     @property
+    def was_pruned(self) -> bool:
+        return self.dataset.manifest.was_pruned(self.build.id)
+
+    @property
     def remedy(self) -> str:
         manifest = self.dataset.manifest
         if not manifest.log:
@@ -43,6 +47,8 @@ class EarlierBuild:
     @property
     def note(self) -> str:
         """For the summary."""
+        if self.was_pruned:
+            return "the dataset had this conversion and has pruned it, so it is not written again"
         return (
             "this conversion is from an earlier release, or lost its sources, and is left as it "
             f"is. {self.remedy}"
@@ -58,6 +64,8 @@ class EarlierBuild:
         )
 
     def check_complete(self) -> None:
+        if self.was_pruned:
+            return
         if file := incomplete_shard(self.dataset.root, self.build):
             raise DataError(
                 f"{file} is missing or cut short, and only the release that made it can write it "
@@ -79,7 +87,7 @@ def find_earlier_build(
     With `overwrite` it stays only in a dataset that can grow, whose commits would go with it.
     """
     try:
-        dataset = Snapshot(folder, read_manifest(folder))
+        dataset = Snapshot.start(folder, read_manifest(folder))
         if append:  # Only then can the conversion be one of the commits.
             dataset = dataset.at(None)
     except (MissingError, DataError):
@@ -87,8 +95,9 @@ def find_earlier_build(
     if dataset.game != found.corpus.game or (overwrite and not dataset.manifest.log):
         return None
 
-    with_this_id = [build for build in dataset.builds if build.id == build_id]
-    for build in with_this_id or dataset.builds:
+    builds = dataset.manifest.builds + dataset.appended  # The first are there even if pruned.
+    with_this_id = [build for build in builds if build.id == build_id]
+    for build in with_this_id or builds:
         if build.options != options.to_json() or build.counts["rows_read"] != found.rows_read:
             continue
         if _is_earlier_reading(dataset, build, found.corpus.origins):

@@ -1,15 +1,17 @@
 """A block: thousands of positions as one WebDataset record, with a .npy member for each column."""
 
+import io
+import itertools
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from loader.dataset import tar
 from loader.dataset.layouts import layout_of
-from loader.dataset.manifest import FORMAT, known_game, version_for
+from loader.dataset.manifest import FORMAT, check_version, known_game, version_for
 from loader.dataset.schema import ColumnTypes, check_types, column
 from loader.dataset.table import Arrays, Positions
 from loader.games import Game
@@ -57,7 +59,8 @@ def unpack_block(data: bytes, types: ColumnTypes, positions: int, game: Game) ->
 
 def from_record(meta: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> tuple[Game, Positions]:
     """A block as another reader decoded it. Raises one of `MALFORMED`."""
-    game = known_game(meta["game"], meta["board_size"], meta["version"], "A record")
+    check_version(meta, "A record")
+    game = known_game(meta["game"], meta["board_size"], "A record")
     stored = {name: np.ascontiguousarray(arrays[name], t) for name, t in meta["stored"].items()}
     if _content_checksum(meta, stored) != meta["crc32"]:
         raise ValueError("its checksum does not match")
@@ -65,6 +68,23 @@ def from_record(meta: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> tuple
     table = Positions(dict(sorted((stored | constants).items())))
     check_types(table.types)
     return game, _checked(table, game)
+
+
+def stored_blocks(shard: bytes) -> Iterator[tuple[bytes, Game, Positions]]:
+    """Each block of a shard that no manifest describes, with its bytes. Raises a `MALFORMED`."""
+    if not shard.endswith(tar.END_OF_ARCHIVE):
+        raise ValueError("it is cut short")
+    start = 0
+    for _, members in itertools.groupby(tar.members(shard), lambda m: m[0].partition(".")[0]):
+        parts = {name.partition(".")[2]: content for name, content in members}
+        stop = start + sum(tar.member_bytes(len(content)) for content in parts.values())
+        if stop == len(shard) - len(tar.END_OF_ARCHIVE):
+            stop = len(shard)
+        meta = json.loads(bytes(parts.pop(META)))
+        arrays = {name.removesuffix(".npy"): np.load(io.BytesIO(v)) for name, v in parts.items()}
+        game, table = from_record(meta, arrays)
+        yield shard[start:stop], game, table
+        start = stop
 
 
 def _compact(content: dict[str, Any]) -> bytes:

@@ -1,19 +1,26 @@
-"""Writing a build: shards in a folder of their own, which no reader sees until it is published."""
+"""A build's files: shards in a folder of their own, which no reader sees until it is published."""
 
 import contextlib
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from loader.dataset import tar
-from loader.dataset.blocks import pack_block
+from loader.dataset.blocks import MALFORMED, pack_block, stored_blocks
+from loader.dataset.commits import COMMIT_COPY
 from loader.dataset.layouts import layout_of
-from loader.dataset.manifest import Build, Manifest, Shard, to_words
-from loader.dataset.origins import pack_source_rows, source_rows_name
+from loader.dataset.manifest import REJECTS, Build, Manifest, Shard, to_words
+from loader.dataset.origins import (
+    SOURCE_ROWS_ENDING,
+    SPANS_FILE,
+    pack_source_rows,
+    read_origins,
+    source_rows_name,
+)
 from loader.dataset.schema import ColumnType
 from loader.dataset.table import Positions
-from loader.errors import MissingError
+from loader.errors import DataError, MissingError
 from loader.games import Game
 from loader.storage import WritablePath
 
@@ -28,6 +35,10 @@ class WrittenShard:
     full_history: int  # how many of its positions have it
     was_there: bool
 
+    def from_source_row(self, first: int) -> "WrittenShard":
+        """For a shard that is not shuffled, and follows another in its build's sources."""
+        return replace(self, shard=replace(self.shard, first_source_row=first))
+
 
 def write_shard(
     folder: WritablePath, split: str, number: int, first: int, game: Game, table: Positions
@@ -38,8 +49,7 @@ def write_shard(
         for start in range(0, len(table), BLOCK_POSITIONS)
     ]
     blocks[-1] += tar.END_OF_ARCHIVE  # So that the checksums cover the file to its last byte.
-    sizes, checksums = to_words(list(map(len, blocks))), to_words(list(map(zlib.crc32, blocks)))
-    shard = Shard(f"{split}-{number:06d}.tar", len(table), sizes, checksums)
+    shard = _describe_shard(f"{split}-{number:06d}.tar", len(table), blocks)
 
     was_there = not write_unless_there(folder / shard.file, b"".join(blocks))
     if "source_row" in table.scratch:
@@ -48,6 +58,11 @@ def write_shard(
         )
     full_history = int(layout_of(game).has_full_history(table).sum())
     return WrittenShard(split, shard, table.types, full_history, was_there)
+
+
+def _describe_shard(file: str, positions: int, blocks: list[bytes]) -> Shard:
+    sizes, checksums = to_words(list(map(len, blocks))), to_words(list(map(zlib.crc32, blocks)))
+    return Shard(file, positions, sizes, checksums)
 
 
 def write_unless_there(file: WritablePath, data: bytes) -> bool:
@@ -67,6 +82,51 @@ def describe_build(
     for each in written:
         splits.setdefault(each.split, []).append(each.shard)
     return Build(build_id, options, BLOCK_POSITIONS, written[0].types, counts, splits)
+
+
+def is_whole_flush(names: set[str]) -> bool:
+    """Whether these names in a build's folder are all that a `Writer` makes before it commits."""
+    return SPANS_FILE in names and not any(name.endswith(SOURCE_ROWS_ENDING) for name in names)
+
+
+def describe_stored_build(root: WritablePath, build_id: str, names: set[str]) -> tuple[Game, Build]:
+    """The game and the entry of a build whose entry is lost, from the files of these names.
+
+    The files do not tell its options, nor its counts of what was left out.
+    """
+    is_shuffled = not is_whole_flush(names)
+    written: list[WrittenShard] = []
+    rows = block_positions = 0
+    for name in sorted(name for name in names if name.endswith(".tar")):
+        file = root / f"{build_id}/{name}"
+        try:
+            blocks, games, tables = zip(*stored_blocks(file.read()), strict=True)
+        except (*MALFORMED, EOFError) as error:
+            raise DataError(f"{file} is damaged ({error}).") from error
+        game, positions = games[0], sum(map(len, tables))
+        full_history = sum(int(layout_of(game).has_full_history(table).sum()) for table in tables)
+        shard = _describe_shard(name, positions, list(blocks))
+        described = WrittenShard(name.partition("-")[0], shard, tables[0].types, full_history, True)
+        written.append(described if is_shuffled else described.from_source_row(rows))
+        rows += positions
+        block_positions = max(block_positions, len(tables[0]))
+
+    counts = {"rows_read": rows, "rejected": 0, "duplicates_removed": 0}
+    counts["full_history"] = sum(each.full_history for each in written)
+    build = describe_build(build_id, {} if is_shuffled else {"shuffled": False}, counts, written)
+    games_by_key = len(set(read_origins(root, build).spans["key"].tolist()))
+    counts = counts | {"games": games_by_key}
+    return game, replace(build, block_positions=block_positions, counts=counts)
+
+
+def delete_build(root: WritablePath, build: Build) -> None:
+    """Delete all files that we put in the build's folder, and the folder if it is then empty."""
+    names = [*(shard.file for shard in build.shards), SPANS_FILE, COMMIT_COPY]
+    if build.is_shuffled:
+        names += [*map(source_rows_name, build.shards), REJECTS]
+    for name in names:
+        (root / f"{build.id}/{name}").delete()
+    (root / build.id).prune()
 
 
 def new_manifest(game: Game, build: Build, positions: int) -> Manifest:

@@ -1,136 +1,218 @@
-"""The commits of a growing dataset, each of which adds one build.
+"""The log of a growing dataset: its commits, each of which adds one build.
 
 Commit n is a file of one line, created only if it is absent. A writer that loses the race for n
-tries n + 1, so no process can undo another's work, however long it stalls. Every hundred commits
-are also joined in a summary, which keeps opening quick.
+tries n + 1, so no process can undo another's work, however long it stalls.
+
+The log's other files only repeat what the commits say. For every hundred commits, a summary joins
+them and a checkpoint has their totals, which keeps opening quick. The pointer names a commit that
+has been made, which shows if any is lost. Copies of the commits and the manifest serve `repair`.
 """
 
+import contextlib
 import json
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
-from loader.dataset.manifest import BAD_JSON, VERSION, Build, checksum
-from loader.errors import DataError, MissingError
+from loader.dataset.manifest import (
+    BAD_JSON,
+    BUILD_FOLDER,
+    MANIFEST_COPY_ENDING,
+    Build,
+    Json,
+    Manifest,
+    check_version,
+    checksum,
+    repair_advice,
+    stated_version,
+)
+from loader.dataset.totals import Totals
+from loader.errors import DataError, LostFileError, MissingError, StorageError
 from loader.storage import ReadablePath, WritablePath
 
+T = TypeVar("T")
+
 SUMMARY_COMMITS = 100
+COMMIT_COPY = "commit.json"  # in a build's folder
+PROBE = "probe"
+LOG_FILE = r"(\d{10})(?:\.json|\.totals\.json|-(\d{10})\.jsonl)"
+POINTER_ENDING = ".newest"
+
+_PATIENCE = 10.0  # seconds for which a cache may go on saying that a new file is absent
 
 
-def commit_file(log: ReadablePath, number: int) -> ReadablePath:
-    return log / f"{number:010d}.json"
+class Log:
+    """Names and reads the files of a dataset's log."""
+
+    def __init__(self, root: ReadablePath, manifest: Manifest) -> None:
+        self._root, self._manifest = root, manifest
+        self.folder = root / str(manifest.log)
+        # These two lie outside the folder, so that they outlast its loss.
+        self.pointer = root / f"{manifest.log}{POINTER_ENDING}"
+        self.manifest_copy = root / f"{manifest.log}{MANIFEST_COPY_ENDING}"
+
+    def commit_file(self, number: int) -> ReadablePath:
+        return self.folder / f"{number:010d}.json"
+
+    def summary_file(self, after: int) -> ReadablePath:
+        return self.folder / f"{after + 1:010d}-{after + SUMMARY_COMMITS:010d}.jsonl"
+
+    def checkpoint_file(self, number: int) -> ReadablePath:
+        return self.folder / f"{number:010d}.totals.json"
+
+    def commit(self, number: int) -> Build | None:
+        """The build in that commit's own file, or None if there is no such file."""
+        return self._read(self.commit_file(number), lambda data: _builds(data, number - 1, 1)[0])
+
+    def summary(self, after: int) -> list[Build] | None:
+        """The builds of the hundred commits after that one, or None if they have no summary."""
+        return self._read(self.summary_file(after), lambda d: _builds(d, after, SUMMARY_COMMITS))
+
+    def checkpoint(self, at_most: int, above: int) -> Totals | None:
+        """The latest checkpoint in that range of commits, if there is any."""
+        for number in range(at_most - at_most % SUMMARY_COMMITS, above, -SUMMARY_COMMITS):
+            totals = self._read(self.checkpoint_file(number), _totals)
+            if totals and totals.commit == number:
+                return totals
+        return None
+
+    def copy_of_commit(self, build_id: str) -> tuple[int, Build] | None:
+        """The commit that added this build, as the copy in the build's folder has it."""
+        return self._read(self._root / f"{build_id}/{COMMIT_COPY}", _commit)
+
+    def builds_after(self, number: int, known: int) -> Iterator[Build]:
+        """The builds of all later commits. Those up to `known` must be there."""
+        while True:
+            start = number - number % SUMMARY_COMMITS
+            if builds := self.summary(start):
+                yield from builds[number - start :]
+            else:
+                for later in range(number + 1, start + SUMMARY_COMMITS + 1):
+                    build = self.commit(later)
+                    if not build and (later <= known or self.commit(later + 1)):
+                        build = self._wait_for(later)
+                    if not build:
+                        return
+                    yield build
+            number = start + SUMMARY_COMMITS
+
+    def pointed_to(self) -> int | None:
+        """The commit that the pointer names. Later ones may exist. None if there is no pointer."""
+        try:
+            return self._read(self.pointer, lambda data: int(_unsigned(data)["commit"]))
+        except DataError:
+            return None  # The next commit writes it afresh.
+
+    def newest_known(self) -> int:
+        """A commit that has certainly been made: by the pointer or, with none, by a listing."""
+        pointed_to = self.pointed_to()
+        return self.newest_listed() if pointed_to is None else pointed_to
+
+    def newest_listed(self) -> int:
+        """The highest commit that a listing shows to have been made, or 0 if there is none."""
+        if not isinstance(self.folder, WritablePath) or not isinstance(self._root, WritablePath):
+            return 0
+        with contextlib.suppress(StorageError):  # Some readers may not list.
+            if names := list(self.folder.names()):
+                return max(map(last_commit_in, names))
+            # A writer makes the folder before any build, so a build shows that the folder is lost.
+            first_builds = {build.id for build in self._manifest.builds}
+            folders = {name for name in self._root.names() if re.fullmatch(BUILD_FOLDER, name)}
+            if folders - first_builds and not any(self.folder.names()):
+                return 1
+        return 0
+
+    def lost(self, number: int) -> LostFileError:
+        return LostFileError(
+            f"{self.commit_file(number)} is missing, though that commit was made. "
+            f"{repair_advice(self._root)}"
+        )
+
+    def _wait_for(self, number: int) -> Build:
+        """Read a commit that was made, but was absent a moment ago."""
+        deadline = time.monotonic() + _PATIENCE
+        while not (build := self.commit(number)):
+            if time.monotonic() > deadline or self._is_unlisted(number):
+                raise self.lost(number)
+            time.sleep(0.2)
+        return build
+
+    def _is_unlisted(self, number: int) -> bool:
+        """Whether a listing confirms that the commit's file is absent."""
+        if not isinstance(self.folder, WritablePath):
+            return False
+        with contextlib.suppress(StorageError):
+            return not any(self.folder.names(f"{number:010d}.json"))
+        return False
+
+    def _read(self, file: ReadablePath, parse: Callable[[bytes], T]) -> T | None:
+        """None if there is no such file."""
+
+        def read() -> T:
+            try:
+                return parse(file.read())
+            except BAD_JSON as error:
+                raise LostFileError(
+                    f"{file} is damaged ({error}). {repair_advice(self._root)}"
+                ) from error
+            except DataError as error:  # It is from a newer release.
+                raise DataError(f"{file}: {error}") from None
+
+        try:
+            return file.recheck(read)
+        except MissingError:
+            return None
+
+
+def checkpoints_between(after: int, last: int) -> range:
+    """The commits in that range that end a summary, and so are to have a checkpoint."""
+    return range(after - after % SUMMARY_COMMITS + SUMMARY_COMMITS, last + 1, SUMMARY_COMMITS)
+
+
+def last_commit_in(name: str) -> int:
+    """The highest commit that a file of the log's folder covers, or 0 for any other name."""
+    match = re.fullmatch(LOG_FILE, name)
+    return int(match[2] or match[1]) if match else 0
 
 
 def commit_line(number: int, build: Build) -> bytes:
-    content = {"version": VERSION, "commit": number, "build": build.to_json()}
+    return _signed(stated_version(2, build.needs) | {"commit": number, "build": build.to_json()})
+
+
+def checkpoint_line(totals: Totals) -> bytes:
+    return _signed({"version": 2} | totals.to_json())
+
+
+def pointer_line(number: int) -> bytes:
+    return _signed({"version": 2, "commit": number})
+
+
+def _signed(content: Json) -> bytes:
     signed = content | {"sha256": checksum(content)}
     return json.dumps(signed, separators=(",", ":")).encode() + b"\n"
 
 
-def read_commits(log: ReadablePath, after: int, summaries: bool = True) -> Iterator[Build]:
-    """The builds of the commits from `after` + 1 to the newest."""
-    number = after
-    while True:
-        start = number - number % SUMMARY_COMMITS
-        if summaries and (builds := _read(_summary_file(log, start), start, SUMMARY_COMMITS)):
-            yield from builds[number - start :]
-            number = start + SUMMARY_COMMITS
-            continue
-        while number < start + SUMMARY_COMMITS:
-            if not (build := _read_commit(log, number + 1)):
-                return
-            yield build
-            number += 1
+def _unsigned(line: bytes) -> Json:
+    content: Json = json.loads(line)
+    check_version(content, "It")
+    if content.pop("sha256") != checksum(content):
+        raise ValueError("its checksum does not match")
+    return content
 
 
-def newest_listed(log: WritablePath) -> int:
-    """The highest number of any commit's file, which shows a gap of any length."""
-    names = (re.search(r"/(\d{10})\.json$", file.path) for file in log.walk())
-    return max((int(name[1]) for name in names if name), default=0)
+def _totals(line: bytes) -> Totals:
+    return Totals.from_json(_unsigned(line))
 
 
-def missing_commit(log: ReadablePath, number: int) -> DataError:
-    return DataError(
-        f"{commit_file(log, number)} is missing, though later commits are there. "
-        "Restore it from a copy."
-    )
+def _commit(line: bytes) -> tuple[int, Build]:
+    content = _unsigned(line)
+    return content["commit"], Build.from_json(content["build"])
 
 
-class Committer:
-    """Adds builds to a log, beside any number of other processes."""
-
-    def __init__(self, log: WritablePath, newest: int) -> None:
-        """The builds that it is given must not be among the commits up to `newest`."""
-        self._log, self.newest = log, newest
-        self._last_try = "", 0  # a build's id, and `newest` before it was first tried
-
-    def commit(self, build: Build) -> bool:
-        """False if the build was there already, as after a try whose answer was lost."""
-        if self._last_try[0] != build.id:
-            self._last_try = build.id, self.newest
-        self.newest = self._last_try[1]  # So a repeat finds the build, wherever a try was cut off.
-        while True:
-            file = self._log.at(commit_file(self._log, self.newest + 1).path)
-            if file.create(commit_line(self.newest + 1, build)):
-                self.newest += 1
-                return True
-            others = [each.id for each in read_commits(self._log, self.newest)]
-            if build.id in others:
-                return False
-            self.newest += len(others)
-            if not others:  # A network's disk may not show the rival's file at once.
-                time.sleep(0.05)
-
-    def summarise(self, since: int) -> None:
-        """Write the summaries that the commits after `since` have completed, if nobody has."""
-        for start in range(
-            since - since % SUMMARY_COMMITS, self.newest - SUMMARY_COMMITS + 1, SUMMARY_COMMITS
-        ):
-            summary = self._log.at(_summary_file(self._log, start).path)
-            if not summary.exists():
-                numbers = range(start + 1, start + SUMMARY_COMMITS + 1)
-                data = b"".join(commit_file(self._log, number).read() for number in numbers)
-                _parse(data, summary, start, SUMMARY_COMMITS)
-                summary.replace(data)
-
-
-def _summary_file(log: ReadablePath, after: int) -> ReadablePath:
-    return log / f"{after + 1:010d}-{after + SUMMARY_COMMITS:010d}.jsonl"
-
-
-def _read_commit(log: ReadablePath, number: int) -> Build | None:
-    builds = _read(commit_file(log, number), number - 1, 1)
-    if not builds and _read(commit_file(log, number + 1), number, 1):
-        builds = _read(commit_file(log, number), number - 1, 1)  # Both may just have been made.
-        if not builds:
-            raise missing_commit(log, number)
-    return builds[0] if builds else None
-
-
-def _read(file: ReadablePath, after: int, count: int) -> list[Build]:
-    """Empty if there is no such file."""
-    try:
-        return file.recheck(lambda: _parse(file.read(), file, after, count))
-    except MissingError:
-        return []
-
-
-def _parse(data: bytes, file: ReadablePath, after: int, count: int) -> list[Build]:
-    builds = []
-    try:
-        for number, line in enumerate(data.splitlines(), after + 1):
-            content = json.loads(line)
-            if content["version"] > VERSION:
-                raise DataError(
-                    f"{file} has format version {content['version']}, and this release of "
-                    f"board-loader reads up to {VERSION}. Upgrade board-loader."
-                )
-            if content.pop("sha256") != checksum(content) or content["commit"] != number:
-                raise ValueError("its checksum or its number does not match")
-            builds.append(Build.from_json(content["build"]))
-        if len(builds) != count:
-            raise ValueError("it is cut short")
-    except BAD_JSON as error:
-        remedy = "Delete it, since it only repeats commits." if count > 1 else "Restore it."
-        raise DataError(f"{file} is damaged ({error}). {remedy}") from error
-    return builds
+def _builds(data: bytes, after: int, count: int) -> list[Build]:
+    """Of a file that must have so many commits, from `after` + 1 on."""
+    commits = list(map(_commit, data.splitlines()))
+    if [number for number, _ in commits] != list(range(after + 1, after + count + 1)):
+        raise ValueError("it is cut short, or holds other commits")
+    return [build for _, build in commits]

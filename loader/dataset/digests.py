@@ -42,6 +42,11 @@ def game_digests(game: Game, table: Positions, sizes: np.ndarray, first: int = 0
     return _sum_games(play, facts, sizes, first)
 
 
+def holdout_threshold(share: float) -> int:
+    """A game is held out if its digest's first word is below this."""
+    return int(share * 2**64)
+
+
 @kernel
 def _hash_ragged(values: np.ndarray, lengths: np.ndarray, key: uint64) -> np.ndarray:
     hashes, end = np.empty(len(lengths), np.uint64), uint64(0)

@@ -1,80 +1,26 @@
-"""Reading through a whole dataset: to check every byte, or to count what its positions are like."""
+"""Reading through a whole dataset, to count what its positions are like."""
 
 import functools
 import math
 import re
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from loader import progress
-from loader.dataset import commits
 from loader.dataset.layouts import known_boards, layout_of
-from loader.dataset.origins import NO_ORIGINS, Origins, Tracer, read_origins, read_source_rows
+from loader.dataset.origins import Origins, Tracer
 from loader.dataset.schema import HISTORY_LENGTH
-from loader.dataset.snapshot import Snapshot, Split
+from loader.dataset.snapshot import Snapshot
+from loader.dataset.split import Split
 from loader.dataset.table import Positions
-from loader.errors import DataError, LoaderError, MissingError
 from loader.games import BLACK, WHITE, rules_of
 from loader.games.gomoku import Rule
-from loader.storage import WritablePath
 from loader.threads import OrderedMap
 
 _MOST_POSITIONS, _MOST_BLOCKS = 1 << 21, 2048  # that a survey reads
 _READS = 8
 _ARCHIVE = re.compile(r"\.(zip|tar|tar\.\w{2,3}|tgz|tbz2|txz)(?=/)", re.IGNORECASE)
-
-
-def find_damage(snapshot: Snapshot, shown: bool = False) -> list[LoaderError]:
-    """One error for each file that is damaged or missing."""
-    damage = [_error_of(functools.partial(_check_commits, snapshot))]
-    origins = functools.lru_cache(_READS)(lambda id: read_origins(snapshot.root, builds[id]))
-    builds = {build.id: build for build in snapshot.builds}
-
-    def check(split: Split, number: int) -> tuple[int, list[LoaderError | None]]:
-        build, shard = split.shards[number]
-        return shard.positions, [
-            _error_of(lambda: sum(map(len, map(split.read_block, split.blocks_of(number))))),
-            _error_of(
-                lambda: (
-                    origins(build.id) is NO_ORIGINS or read_source_rows(split.root, build, shard)
-                )
-            ),
-        ]
-
-    with progress.stage("verifying", snapshot.positions, shown) as advance:
-        for split in snapshot.splits():
-            shards = range(len(split.shards))
-            with OrderedMap(
-                functools.partial(check, split), shards, "verify", _READS, io=True
-            ) as checked:
-                for positions, errors in checked:
-                    advance(positions)
-                    damage += errors
-    return list({str(error): error for error in damage if error}.values())
-
-
-def _error_of(check: Callable[[], object]) -> LoaderError | None:
-    try:
-        check()
-    except (DataError, MissingError) as error:
-        return error
-    return None
-
-
-def _check_commits(snapshot: Snapshot) -> None:
-    """Opening it may have read only their summaries."""
-    if not snapshot.manifest.log:
-        return
-    log = snapshot.root / snapshot.manifest.log
-    listed = commits.newest_listed(log) if isinstance(log, WritablePath) else 0
-    builds = list(commits.read_commits(log, 0, summaries=False))
-    if len(builds) < max(listed, snapshot.commit):
-        raise commits.missing_commit(log, len(builds) + 1)
-    if builds[: snapshot.commit] != snapshot.appended:
-        raise DataError(f"A summary in {log} differs from its commits. Delete the .jsonl files.")
 
 
 @dataclass

@@ -6,26 +6,48 @@ A later release may add keys within this format version. Each level of the manif
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import json
 import re
+import secrets
+import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from loader.dataset.schema import ColumnType, check_types, column
-from loader.errors import DataError, MissingError, NoDatasetError
+from loader.dataset.schema import COLUMNS, ColumnType, check_types, column
+from loader.dataset.totals import Pruned
+from loader.errors import DataError, LostFileError, MissingError, NoDatasetError, StorageError
 from loader.games import GAMES, Game
-from loader.storage import ReadablePath
+from loader.storage import ReadablePath, WritablePath
 
 FORMAT = "board-loader"
-VERSION = 2  # the newest that is read; see `version_for`
+VERSION = 3  # the newest that is read; a file has the oldest version that can hold it
+# A file of version 3 lists which of these it needs, so that more can be added within that version.
+FEATURES = ("pruning", "first source rows")
 MANIFEST = "manifest.json"
 REJECTS = "rejects.parquet"
+BUILD_FOLDER = "[0-9a-f]{16}"
 LOG_FOLDER = "commits-[0-9a-f]{16}"
+MANIFEST_COPY_ENDING = ".manifest"  # after the name of a log's folder
+
+_MANIFEST_KEYS = (
+    "format",
+    "version",
+    "needs",
+    "game",
+    "board_size",
+    "layout",
+    "lanes",
+    "builds",
+    "log",
+    "pruned",
+    "renumberings",
+)
 
 Json = dict[str, Any]
 BAD_JSON = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
@@ -37,6 +59,7 @@ class Shard:
     positions: int
     block_bytes: str  # hexadecimal words, one a block; strings keep a huge manifest quick to read
     block_crc32: str
+    first_source_row: int = 0  # in a build that is not shuffled
     unknown: Json = field(default_factory=dict, compare=False)
 
     @property
@@ -44,11 +67,16 @@ class Shard:
         return int(from_words(self.block_bytes).sum())
 
     def to_json(self) -> Json:
-        return {key: value for key, value in vars(self).items() if key != "unknown"} | self.unknown
+        content = {key: value for key, value in vars(self).items() if key != "unknown"}
+        if not self.first_source_row:
+            del content["first_source_row"]
+        return content | self.unknown
 
     @staticmethod
     def from_json(content: Json) -> Shard:
-        known, unknown = _split(content, "file", "positions", "block_bytes", "block_crc32")
+        known, unknown = _split(
+            content, "file", "positions", "block_bytes", "block_crc32", "first_source_row"
+        )
         return Shard(**known, unknown=unknown)
 
 
@@ -74,8 +102,16 @@ class Build:
         """A `Writer` stores whole games in their order of play."""
         return self.options.get("shuffled", True) is not False
 
+    @property
+    def needs(self) -> list[str]:
+        """The `FEATURES` without which it would be misread."""
+        return ["first source rows"] if any(s.first_source_row for s in self.shards) else []
+
+    def positions(self, split: str) -> int:
+        return sum(shard.positions for shard in self.splits.get(split, ()))
+
     def shard_path(self, shard: Shard) -> str:
-        """From the dataset's folder."""
+        """The shard's path from the dataset's folder."""
         return f"{self.id}/{shard.file}"
 
     def to_json(self) -> Json:
@@ -122,22 +158,51 @@ class Manifest:
     builds: list[Build]
     unknown: Json = field(default_factory=dict, compare=False)
     log: str | None = None  # if the dataset can grow, the folder of its commits
+    pruned: Pruned | None = None
+    renumberings: int = 0  # how many repairs may have changed the indices of positions
 
     @property
-    def version(self) -> int:
-        return 2 if self.log else version_for(name for b in self.builds for name in b.columns)
+    def pruned_commit(self) -> int:
+        """The commits up to this one are gone."""
+        return self.pruned.totals.commit if self.pruned else 0
+
+    def pruned_positions(self, split: str) -> int:
+        """How many of the split's positions are gone, which is the first index that is left."""
+        return self.pruned.totals.positions(split) if self.pruned else 0
+
+    def is_same_dataset(self, other: Manifest) -> bool:
+        """Whether the two differ at most by a log that one lacks, by prunes and by repairs."""
+        same_log = self.log == other.log or None in (self.log, other.log)
+        return same_log and (self.game, self.lanes, self.builds) == (
+            other.game,
+            other.lanes,
+            other.builds,
+        )
+
+    def was_pruned(self, build_id: str) -> bool:
+        """Whether the dataset had the conversion with this id, and has pruned it."""
+        if not self.pruned:
+            return False
+        return build_id in self.pruned.appended or any(b.id == build_id for b in self.builds)
 
     def to_bytes(self) -> bytes:
+        version = 2 if self.log else version_for(name for b in self.builds for name in b.columns)
         content = {
             "format": FORMAT,
-            "version": self.version,
+            **stated_version(version, ["pruning"] if self.pruned else []),
             "game": self.game.name,
             "board_size": self.game.size,
             "layout": self.game.layout,
             "lanes": self.lanes,
             "builds": [build.to_json() for build in self.builds],
         }
-        content |= ({"log": self.log} if self.log else {}) | self.unknown
+        if self.log:
+            content["log"] = self.log
+        if self.pruned:
+            content["pruned"] = self.pruned.to_json()
+        if self.renumberings:
+            content["renumberings"] = self.renumberings
+        content |= self.unknown
         return (json.dumps(content | {"sha256": checksum(content)}, indent=1) + "\n").encode()
 
     @staticmethod
@@ -146,20 +211,70 @@ class Manifest:
         try:
             return _parse(json.loads(data), where)
         except BAD_JSON as error:
-            raise DataError(
-                f"{where} is damaged ({error}). Restore it from a copy, or convert again."
+            raise LostFileError(
+                f"{where} is damaged ({error}). Restore it from a copy, or convert again. If games "
+                "were added to the dataset, `board-loader repair` keeps them."
             ) from error
 
 
 def read_manifest(root: ReadablePath) -> Manifest:
-    file = root / MANIFEST
-    try:
-        return file.recheck(lambda: Manifest.from_bytes(file.read(), file))
-    except MissingError as error:
-        raise NoDatasetError(
-            f"{file} does not exist, so {root} is not a dataset. "
-            "Check the path, or make one with `board-loader convert SOURCE DEST`."
-        ) from error
+    """The dataset's manifest. One that is lost, or from before games were added, is an error."""
+    for _ in range(2):  # The first writer may be making a manifest and a log just now.
+        try:
+            manifest = manifest_in(root / MANIFEST)
+        except MissingError:
+            if not log_names(root):
+                raise NoDatasetError(
+                    f"{root / MANIFEST} does not exist, so {root} is not a dataset. "
+                    "Check the path, or make one with `board-loader convert SOURCE DEST`."
+                ) from None
+        else:
+            if manifest.log or not any(map(manifest.is_same_dataset, manifest_copies(root))):
+                return manifest
+    raise lost_manifest(root)
+
+
+def manifest_in(file: ReadablePath) -> Manifest:
+    return file.recheck(lambda: Manifest.from_bytes(file.read(), file))
+
+
+def log_names(root: ReadablePath) -> set[str]:
+    """The logs of which a listing shows any file. There is one if the dataset can grow."""
+    if isinstance(root, WritablePath):
+        with contextlib.suppress(StorageError):  # Some readers may not list.
+            matches = (re.match(LOG_FOLDER, name) for name in root.names("commits-"))
+            return {match[0] for match in matches if match}
+    return set()
+
+
+def manifest_copies(root: ReadablePath) -> list[Manifest]:
+    """Those that the folder's logs keep."""
+    copies = []
+    for log in log_names(root):
+        with contextlib.suppress(MissingError, LostFileError):
+            copies.append(manifest_in(root / f"{log}{MANIFEST_COPY_ENDING}"))
+    return copies
+
+
+def lost_manifest(root: ReadablePath) -> LostFileError:
+    return LostFileError(
+        f"{root / MANIFEST} is missing, damaged or out of date, though games were added to that "
+        f"dataset. {repair_advice(root)} To start afresh instead, delete the folder."
+    )
+
+
+def repair_advice(root: ReadablePath) -> str:
+    return (
+        f"Run `board-loader repair {shlex.quote(str(root))}`, which keeps every game that is "
+        "still there."
+    )
+
+
+def empty_build() -> Build:
+    """A build with no positions, which takes the place of one that is gone."""
+    columns = {name: ColumnType(c.dtypes[0]) for name, c in COLUMNS.items() if c.required}
+    counts = {"games": 0, "rows_read": 0, "rejected": 0}
+    return Build(secrets.token_hex(8), {"shuffled": False}, 1, columns, counts, {})
 
 
 def to_words(numbers: list[int]) -> str:
@@ -176,14 +291,30 @@ def version_for(columns: Iterable[str]) -> int:
     return 2 if any(column(name).lengths for name in columns if name != "cells") else 1
 
 
-def known_game(name: str, size: int, version: int, where: object) -> Game:
-    """The game of a manifest or a block, unless a newer release wrote it."""
-    if version > VERSION or name not in GAMES:
-        what = f"format version {version}" if version > VERSION else f"the game {name!r}"
-        raise DataError(
-            f"{where} has {what}, which this release of board-loader does not know "
-            f"(it reads up to version {VERSION}). Upgrade board-loader."
-        )
+def stated_version(version: int, needs: list[str]) -> Json:
+    """The keys of a file that has this version, unless it needs some of `FEATURES`."""
+    return {"version": VERSION, "needs": needs} if needs else {"version": version}
+
+
+def check_version(content: Json, where: object) -> None:
+    """Refuse a manifest, commit or block from a newer release."""
+    if content["version"] > VERSION:
+        raise _too_new(where, f"format version {content['version']}")
+    if unknown := set(content.get("needs", ())) - set(FEATURES):
+        raise _too_new(where, f"the feature {min(unknown)!r}")
+
+
+def _too_new(where: object, what: str) -> DataError:
+    return DataError(
+        f"{where} has {what}, which this release of board-loader does not know "
+        f"(it reads up to version {VERSION}). Upgrade board-loader."
+    )
+
+
+def known_game(name: str, size: int, where: object) -> Game:
+    """The game of a manifest or a block, unless only a newer release knows it."""
+    if name not in GAMES:
+        raise _too_new(where, f"the game {name!r}")
     if size not in GAMES[name].sizes:
         raise ValueError(f"the board size is {size}")
     return GAMES[name].describe(size)
@@ -197,20 +328,18 @@ def checksum(content: Json) -> str:
 def _parse(content: Json, where: object) -> Manifest:
     if content.get("format") != FORMAT:
         raise ValueError("it is not a board-loader manifest")
-    stated, version = content.pop("sha256", None), content["version"]
-    # A later version may use another kind of checksum, so its number is believed unchecked.
-    if version <= VERSION and stated != checksum(content):
+    check_version(content, where)  # first, since a later version may have another kind of checksum
+    if content.pop("sha256", None) != checksum(content):
         raise ValueError("its checksum does not match")
-    game = known_game(content.get("game", ""), content.get("board_size", 0), version, where)
-    known, unknown = _split(
-        content, "format", "version", "game", "board_size", "layout", "lanes", "builds", "log"
-    )
+    game = known_game(content["game"], content["board_size"], where)
+    known, unknown = _split(content, *_MANIFEST_KEYS)
     builds, lanes = list(map(Build.from_json, known["builds"])), known["lanes"]
     if (log := known.get("log")) is not None and not re.fullmatch(LOG_FOLDER, log):
         raise ValueError(f"{log!r} is not the name of a folder of commits")
     if not (builds or log) or not isinstance(lanes, int) or lanes < 1:
         raise ValueError("it has no builds or no lanes")
-    return Manifest(game, lanes, builds, unknown, log)
+    pruned = Pruned.from_json(known["pruned"]) if "pruned" in known else None
+    return Manifest(game, lanes, builds, unknown, log, pruned, known.get("renumberings", 0))
 
 
 @functools.lru_cache(maxsize=64)

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from loader.dataset.manifest import BAD_JSON, Build, Shard
-from loader.dataset.snapshot import Split
+from loader.dataset.split import Split
 from loader.dataset.table import Positions
 from loader.errors import DataError, MissingError
 from loader.games import Game
@@ -89,6 +89,7 @@ class Origins:
     texts: list[str]  # The first is "", for what is not known.
     roots: tuple[str, ...] = ()  # the sources as they were named
     revision: int = _FIRST_REVISION  # of the readers, when a conversion stored this
+    copied: bool = False  # whether a `Writer` stored this that also keeps a copy of its commit
 
     @staticmethod
     def of(spans: Sequence[Span]) -> Origins:
@@ -162,6 +163,8 @@ class Origins:
         head = {"version": SPANS_VERSION, "texts": self.texts, "roots": self.roots}
         if self.revision != _FIRST_REVISION:
             head["revision"] = self.revision
+        if self.copied:
+            head["copied"] = True
         spans = self.changed(start=np.diff(self.spans["start"], prepend=0)).spans
         # Like bytes of all spans go together, which compresses best.
         planes = spans.view(np.uint8).reshape(len(spans), SPAN.itemsize).T
@@ -175,7 +178,8 @@ class Origins:
                 raise DataError(f"{file} is from a newer release. Upgrade board-loader.")
             rows = np.frombuffer(planes, np.uint8).reshape(SPAN.itemsize, -1).T.copy()
             revision = head.get("revision", _FIRST_REVISION)
-            read = Origins(rows.view(SPAN).ravel(), head["texts"], tuple(head["roots"]), revision)
+            roots, copied = tuple(head["roots"]), head.get("copied", False)
+            read = Origins(rows.view(SPAN).ravel(), head["texts"], roots, revision, copied)
         except (zlib.error, *BAD_JSON) as error:
             raise _damaged(file) from error
         return read.changed(start=np.cumsum(read.spans["start"]))
@@ -216,7 +220,7 @@ def read_origins(root: ReadablePath, build: Build) -> Origins:
 def read_source_rows(root: ReadablePath, build: Build, shard: Shard) -> np.ndarray:
     """int64 (positions,), for a build that has origins."""
     if not build.is_shuffled:
-        return np.arange(shard.positions)
+        return np.arange(shard.positions) + shard.first_source_row
     file = root / f"{build.id}/{source_rows_name(shard)}"
 
     def read() -> np.ndarray:

@@ -1,43 +1,54 @@
 """Publishing a build: what in a dataset's folder may be replaced or deleted, and when."""
 
 import contextlib
-import dataclasses
 import re
-import secrets
 from collections.abc import Iterator
 
 from loader.dataset import claim
-from loader.dataset.build import lanes_for
-from loader.dataset.commits import Committer
+from loader.dataset.build import is_whole_flush
+from loader.dataset.commits import (
+    COMMIT_COPY,
+    LOG_FILE,
+    POINTER_ENDING,
+    PROBE,
+)
 from loader.dataset.manifest import (
+    BUILD_FOLDER,
     FORMAT,
     LOG_FOLDER,
     MANIFEST,
+    MANIFEST_COPY_ENDING,
     REJECTS,
     Build,
     Manifest,
+    log_names,
+    lost_manifest,
     read_manifest,
 )
 from loader.dataset.origins import (
     SOURCE_ROWS_ENDING,
     SPANS_FILE,
-    Origins,
-    read_origins,
     source_rows_name,
 )
-from loader.dataset.snapshot import Snapshot
-from loader.errors import DataError, MissingError, StorageError, UsageError
-from loader.games import Game
+from loader.errors import (
+    DataError,
+    LoaderError,
+    LostFileError,
+    MissingError,
+    StorageError,
+    UsageError,
+)
 from loader.storage import ReadablePath, WritablePath
 from loader.storage.base import PARTIAL
 
 _OUR_MANIFEST = re.compile(rf'"format"\s*:\s*"{FORMAT}"'.encode())
-_BUILD_FILE = re.compile(
-    rf"[0-9a-f]{{16}}/((train|val)-\d{{6}}(\.tar|{re.escape(SOURCE_ROWS_ENDING)})"
-    rf"|{re.escape(REJECTS)}|{re.escape(SPANS_FILE)})"
-    rf"|{LOG_FOLDER}/(\d{{10}}\.json|\d{{10}}-\d{{10}}\.jsonl|probe)"
+_OUR_FILES = (
+    rf"{BUILD_FOLDER}/(train|val)-\d{{6}}(\.tar|{re.escape(SOURCE_ROWS_ENDING)})",
+    rf"{BUILD_FOLDER}/({re.escape(REJECTS)}|{re.escape(SPANS_FILE)}|{re.escape(COMMIT_COPY)})",
+    rf"{LOG_FOLDER}/({LOG_FILE}|{PROBE})",
+    rf"{LOG_FOLDER}({re.escape(POINTER_ENDING)}|{re.escape(MANIFEST_COPY_ENDING)})",
 )
-_UPGRADE_TRIES = 5
+_OUR_FILE = re.compile("|".join(_OUR_FILES))
 
 
 class Destination:
@@ -47,8 +58,12 @@ class Destination:
         self._found: bytes | None = None  # the manifest that `prepare` allowed to be replaced
         self._has_writers = False  # whose files may be there before a commit lists them
 
-    def check_ours(self) -> None:
-        """Refuse a place that holds other files and no dataset."""
+    def check_ours(self, to_add: bool = False) -> None:
+        """Refuse a place that holds no dataset, but other files or games that would be lost.
+
+        Args:
+            to_add: A log is to be started there, which would hide the shards of a conversion too.
+        """
         with contextlib.suppress(MissingError):
             if self.folder.size() is not None:
                 raise UsageError(
@@ -57,16 +72,33 @@ class Destination:
                 )
         if holds_dataset(self.folder):
             return
+        refusal = self._refusal_of_files(to_add)
+        if refusal and not holds_dataset(self.folder):  # A writer may just have made it.
+            raise refusal
+
+    def _refusal_of_files(self, to_add: bool) -> LoaderError | None:
+        if log_names(self.folder):
+            return lost_manifest(self.folder)
+        builds: dict[str, set[str]] = {}  # the names in each build's folder
         for name in self._names():
             stray = name.rpartition("/")[2] == ".DS_Store"
-            damaged = name == MANIFEST and any(map(_BUILD_FILE.fullmatch, self._names()))
+            damaged = name == MANIFEST and any(map(_OUR_FILE.fullmatch, self._names()))
             if not (stray or damaged or is_ours(name) or name.startswith(claim.PREFIX)):
-                if holds_dataset(self.folder):  # A writer has just made it.
-                    return
-                raise UsageError(
+                return UsageError(
                     f"{self.folder} holds no dataset, but other files, such as {name}. The last "
                     "argument is the destination: name a new or empty folder."
                 )
+            if _OUR_FILE.fullmatch(name):
+                build_id, _, file = name.partition("/")
+                builds.setdefault(build_id, set()).add(file)
+        if any(is_whole_flush(names) or COMMIT_COPY in names for names in builds.values()):
+            return lost_manifest(self.folder)
+        if builds and to_add:
+            return UsageError(
+                f"{self.folder} holds the shards of a conversion, but no {MANIFEST}. Repeat that "
+                "conversion first, or name a new or empty folder."
+            )
+        return None
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
@@ -74,7 +106,7 @@ class Destination:
         try:
             with self.claim:
                 with contextlib.suppress(MissingError, DataError):
-                    self._has_writers = bool(read_manifest(self.folder).log)
+                    self._has_writers = self._may_have_games(read_manifest(self.folder))
                 try:
                     yield
                 except BaseException:
@@ -93,10 +125,13 @@ class Destination:
         self._found = self._manifest_bytes()
         try:
             manifest = read_manifest(self.folder)
-            published, self._has_writers = [b.id for b in manifest.builds], bool(manifest.log)
+            published = [each.id for each in manifest.builds]
+            self._has_writers = self._may_have_games(manifest)
         except MissingError:
             published = []
         except DataError as error:
+            if isinstance(error, LostFileError) and log_names(self.folder):
+                raise lost_manifest(self.folder) from error
             if not self._overwrite:
                 raise UsageError(f"{error} To replace the dataset, add --overwrite.") from error
             return  # With no list of what is in use, nothing is deleted until the new one is whole.
@@ -115,8 +150,7 @@ class Destination:
         (build,) = manifest.builds
         changed = True
         with contextlib.suppress(MissingError, DataError):
-            # Neither a log that it has gained nor the keys of later releases count.
-            changed = dataclasses.replace(read_manifest(self.folder), log=None) != manifest
+            changed = not read_manifest(self.folder).is_same_dataset(manifest)
         # `prepare` saw this very build. Its counts may differ, and no commit is dropped for that.
         changed &= self._overwrite or not self._has_writers
         if changed:
@@ -132,10 +166,14 @@ class Destination:
         self._delete([name for name in self._own_names() if name not in listed])
         return changed
 
+    def _may_have_games(self, manifest: Manifest) -> bool:
+        """A log that the manifest does not name may be all that is left of a run."""
+        return bool(manifest.log or (not self._overwrite and log_names(self.folder)))
+
     def _check_ready(self, build: Build) -> None:
         self._check_unchanged()
         self.claim.check_not_being_deleted(build.id)
-        _check_written(self.folder, build)
+        check_written(self.folder, build)
 
     def _check_unchanged(self) -> None:
         """A whole other conversion may have come and gone while this one was stalled."""
@@ -178,62 +216,6 @@ class Destination:
             (self.folder / folder).prune()
 
 
-class Appender:
-    """Adds one converted build to a dataset, unless it is there already."""
-
-    def __init__(
-        self, folder: WritablePath, game: Game, positions: int, build_id: str, origins: Origins
-    ) -> None:
-        self._committer: Committer | None = None
-        self.may_repeat_games = False  # unseen, because some of the dataset has no sources
-        found = Snapshot.open(folder) if holds_dataset(folder) else None
-        if found and build_id in (build.id for build in found.builds):
-            self._snapshot = found
-            return
-        if found:
-            self.may_repeat_games = not _refuse_repeats(found, origins)
-        # Once there is a log, no conversion takes the new build's files for leftovers.
-        manifest = open_for_commits(folder, game, lanes_for(positions))
-        self._snapshot = found.reopened() if found else Snapshot(folder, manifest)
-        self._committer = Committer(folder / str(manifest.log), self._snapshot.commit)
-
-    @property
-    def newest(self) -> int:
-        return self._committer.newest if self._committer else self._snapshot.commit
-
-    def commit(self, build: Build) -> bool:
-        """False if it was there already."""
-        if not self._committer:
-            return False
-        _check_written(self._snapshot.root, build)
-        added = self._committer.commit(build)
-        self._snapshot.reopened()  # The commit counts only if this is still the dataset.
-        with contextlib.suppress(StorageError):  # Readers can do without.
-            self._committer.summarise(self._snapshot.commit)
-        return added
-
-
-def _refuse_repeats(dataset: Snapshot, origins: Origins) -> bool:
-    """Raise if the dataset has these games already. Returns whether all of it could be checked.
-
-    Two sources may well share a game, but not at the same line of the same file, nor all games.
-    """
-    all_checked = True
-    new = origins.games()
-    keys = {key for key, _, _ in new}
-    for build in filter(lambda build: build.is_shuffled, dataset.builds):
-        old = read_origins(dataset.root, build).games()
-        all_checked &= bool(old)
-        holds_all = all(key in keys for key, _, _ in old)
-        if repeats := old if holds_all else [file for _, file, _ in old & new if file]:
-            raise UsageError(
-                f"{dataset.root} already has {len(repeats):,} of these games, from another source "
-                "or with other flags, so nothing was appended. Name only the new files, or merge "
-                f"the two: board-loader convert {dataset.root} SOURCE NEW --dedup exact"
-            )
-    return all_checked
-
-
 def incomplete_shard(folder: ReadablePath, build: Build) -> ReadablePath | None:
     """The first of the build's shards that is missing or has the wrong size, if any."""
     for shard in build.shards:
@@ -245,7 +227,7 @@ def incomplete_shard(folder: ReadablePath, build: Build) -> ReadablePath | None:
     return None
 
 
-def _check_written(folder: ReadablePath, build: Build) -> None:
+def check_written(folder: ReadablePath, build: Build) -> None:
     if file := incomplete_shard(folder, build):
         raise StorageError(
             f"{file} was written, but is not there in full. Check that all nodes share this "
@@ -260,39 +242,10 @@ def holds_dataset(folder: ReadablePath) -> bool:
         return False
 
 
-def open_for_commits(folder: WritablePath, game: Game, lanes: int) -> Manifest:
-    """The manifest of a dataset that can grow, which is made, or given a log, if need be.
-
-    A store that cannot commit safely is refused before anything changes.
-    """
-    log, failure = f"commits-{secrets.token_hex(8)}", None
-    if not holds_dataset(folder):
-        Destination(folder, False).check_ours()
-        (folder / MANIFEST).create(Manifest(game, lanes, [], log=log).to_bytes())
-    for _ in range(_UPGRADE_TRIES):
-        manifest = read_manifest(folder)
-        if manifest.game != game:
-            raise UsageError(f"{folder} holds {manifest.game}, so {game} cannot be added to it.")
-        probe = folder / f"{manifest.log or log}/probe"
-        probe.create(b"")
-        if manifest.log:
-            return manifest
-        probe.delete()
-        (folder / log).prune()
-        try:
-            grown = dataclasses.replace(manifest, log=log).to_bytes()
-            with claim.Claim(folder) as held, held.replacing(folder / MANIFEST, grown):
-                if read_manifest(folder) != manifest:
-                    held.taken_over()
-        except StorageError as error:  # Most likely another writer has done the same.
-            failure = error
-    raise failure or StorageError(f"{folder} keeps being replaced. Try again when that has ended.")
-
-
 def is_ours(name: str) -> bool:
     """Whether only we could have written this. Other files are never deleted."""
     if name.endswith(PARTIAL):
         name = name.removesuffix(PARTIAL).rpartition(".")[0]
         if name == MANIFEST or name.startswith(claim.PREFIX):
             return True
-    return bool(_BUILD_FILE.fullmatch(name))
+    return bool(_OUR_FILE.fullmatch(name))

@@ -23,6 +23,11 @@ def member(name: str, data: bytes) -> bytes:
     return b"".join((header, _BLANK[156:], data, bytes(-len(data) % SECTOR)))
 
 
+def member_bytes(size: int) -> int:
+    """What a member with so many bytes of content takes, with its header and padding."""
+    return SECTOR + size + -size % SECTOR
+
+
 def members(archive: bytes) -> Iterator[tuple[str, memoryview]]:
     """The name and content of each member. Views, not copies."""
     view, offset = memoryview(archive), 0

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from loader.feed.parts import EpochData
+from loader.feed.epochs import EpochData, following_on, plan_epoch
+from loader.feed.parts import Parts
 
 
 class Cursor(NamedTuple):
@@ -34,6 +36,19 @@ class Cursor(NamedTuple):
     @property
     def samples_served(self) -> int:
         return sum(self.served)
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether this epoch has served a sample, or was started by a refresh."""
+        return self.samples_served > 0 or self.data.refreshed
+
+    @property
+    def is_before_first_epoch(self) -> bool:
+        """If so, a refresh forgets the commit at which the feed happened to be opened.
+
+        Otherwise that would shape the run, and no run could be replayed.
+        """
+        return not (self.data.refreshed or self.has_trained)
 
     def at_epoch(self, epoch: int, data: EpochData) -> Cursor:
         """At the start of that epoch."""
@@ -65,6 +80,25 @@ class Cursor(NamedTuple):
     def advanced(self, served: tuple[int, ...], finished: bool) -> Cursor:
         """After a step. `finished` says that it was the epoch's last."""
         return self._replace(served=served, has_trained=self.has_trained or finished)
+
+
+def positions_seen(parts: Parts, cursor: Cursor) -> int:
+    """How many positions of the counted parts are not new to the next refresh."""
+    if cursor.is_before_first_epoch:
+        return 0
+    return sum(cursor.data.totals[i] for i in parts.options.counted)
+
+
+def refreshed_cursor(
+    parts: Parts, cursor: Cursor, commits: Sequence[int], most_new: int | None
+) -> Cursor:
+    """At the start of the next epoch, on these commits."""
+    fresh = max(parts.counted_positions(commits) - positions_seen(parts, cursor), 0)
+    data = plan_epoch(parts, commits, fresh=min(fresh, most_new or fresh), refreshed=True)
+    if cursor.is_before_first_epoch:
+        return cursor.on_agreed_data(cursor.epoch, data)
+    epoch = cursor.epoch + 1
+    return cursor.on_agreed_data(epoch, following_on(cursor.data, data, epoch))
 
 
 def _nothing_served(data: EpochData) -> tuple[int, ...]:

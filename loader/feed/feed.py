@@ -13,21 +13,32 @@ from loader.batch import Batch
 from loader.dataset.schema import HISTORY_LENGTH
 from loader.encodings import AnyEncoding, find_encoding
 from loader.encodings.base import DTYPES, checked_device
-from loader.errors import UsageError, check_bool, check_choice, check_int, check_positive, warn
+from loader.errors import (
+    PrunedError,
+    UsageError,
+    check_bool,
+    check_choice,
+    check_int,
+    check_positive,
+    warn,
+)
 from loader.feed import growth, pipeline, ranks
 from loader.feed.advice import Advice
 from loader.feed.backends import choose_backend
 from loader.feed.backends.base import default_threads
-from loader.feed.cursor import Cursor
+from loader.feed.cursor import Cursor, positions_seen, refreshed_cursor
+from loader.feed.epochs import EpochData, list_blocks, plan_epoch, with_own_options
 from loader.feed.iteration import Iteration
-from loader.feed.parts import EpochData, Parts, Window
+from loader.feed.parts import Parts, Window
 from loader.feed.sampling import Sampling, served_by_step
 from loader.feed.source_cache import SourceCache
-from loader.feed.state import MAX_EPOCH, pack_state, unpack_state
+from loader.feed.state import MAX_EPOCH, pack_state, refuse_if_pruned, unpack_state
 from loader.feed.workers import SharedCursor
 from loader.feed.wrappers import refuse_wrong_wrappers
 from loader.games import Game
 from loader.storage import TIMEOUT, PathLike, StoreOptions
+
+_TRIES_AGAINST_PRUNES = 5
 
 
 class Feed(IterableDataset[Batch]):
@@ -130,12 +141,14 @@ class Feed(IterableDataset[Batch]):
         commits = self._parts.opened_commits()
         if commit is not None:
             commits = self._parts.commits_from_argument(commit, commits)
-        first = Cursor.first(self._parts.epoch_data(commits), ranks_agree=commit is not None)
+        first = Cursor.first(plan_epoch(self._parts, commits), ranks_agree=commit is not None)
+        list_blocks(self._parts, first.data)  # This reports a lost commit now, and not later.
         self._cursor = SharedCursor(first)
-        self._advice = Advice(self._cursor, self._shuffle)
+        self._advice = Advice(self._cursor, self._parts, self._shuffle)
         self._seeds_compared = False
         if ranks.group_size():
             self._meet_other_ranks()
+        self._advice.planned(self._data, ranks_are_apart=commit is not None and self.world_size > 1)
 
     @property
     def game(self) -> str:
@@ -240,13 +253,15 @@ class Feed(IterableDataset[Batch]):
         epoch, cursor = check_int("epoch", epoch, 0, MAX_EPOCH), self._cursor.get()
         self._advice.epoch_set(self, changed=epoch != cursor.epoch)
         if epoch != cursor.epoch:
-            self._cursor.set(cursor.at_epoch(epoch, cursor.data))
+            data = with_own_options(self._parts, cursor.data, cursor.epoch + 1)
+            self._cursor.set(cursor.at_epoch(epoch, data))
 
     def refresh(
         self,
         wait_for: int = 0,
         timeout: float | None = None,
         commit: int | Mapping[Any, int] | None = None,
+        max_new: int | None = None,
     ) -> Any:
         """Start the next epoch on the newest commit. Call it on every rank.
 
@@ -257,6 +272,8 @@ class Feed(IterableDataset[Batch]):
             wait_for: First wait until there are so many new positions. To the first call, all are.
             timeout: Seconds after which that wait ends with an error.
             commit: Take this commit, at once, and not the newest.
+            max_new: Count at most so many new positions towards `reuse`. Give the window's size,
+                so that a trainer which starts late does not go through it many times over.
 
         Returns:
             The commit that the epoch draws on, as `feed.commit` gives it.
@@ -264,36 +281,25 @@ class Feed(IterableDataset[Batch]):
         wanted = check_int("wait_for", wait_for)
         if timeout not in (None, 0):
             check_positive("timeout", timeout)
+        most_new = None if max_new is None else check_int("max_new", max_new, 1)
         parts, cursor = self._parts, self._cursor.get()
         old = cursor.data
-        has_begun = cursor.samples_served > 0 or old.refreshed
-        if cursor.resumes and has_begun and cursor.samples_served < self._end(old):
+        if cursor.resumes and cursor.has_begun and cursor.samples_served < self._end(old):
             return self.commit
 
-        # Which commit the feed happened to open must not shape a run, or none could be replayed.
-        is_first = not (old.refreshed or cursor.has_trained)
-        seen = 0 if is_first else parts.counted_positions(old.commits)
-        if commit is not None:
-            commits = parts.commits_from_argument(commit, old.commits)
-        else:
+        if commit is None:
             self._ranks.require_group()
-            commits = growth.wait_for_positions(
-                parts,
-                old.commits,
-                seen=seen,
-                wanted=wanted,
-                timeout=timeout,
-                together=self._ranks.are_a_group(),
-                shown=self.rank == 0,
-            )
-        if is_first:
-            epoch, data = cursor.epoch, parts.epoch_data(commits, refreshed=True)
+            refreshed = self._on_newest_commits(cursor, wanted, timeout, most_new)
         else:
-            fresh = max(parts.counted_positions(commits) - seen, 0)
-            epoch = cursor.epoch + 1
-            data = parts.refreshed_data(old, epoch, commits, fresh)
-        self._cursor.set(cursor.on_agreed_data(epoch, data))
-        self._advice.refreshed()
+            commits = parts.commits_from_argument(commit, old.commits)
+            for number in parts.watched:
+                parts.parts[number].look(for_commits=False)
+            refreshed = self._on_commits(cursor, commits, most_new)
+        self._cursor.set(refreshed)
+        self._advice.planned(
+            refreshed.data, ranks_are_apart=commit is not None and self.world_size > 1
+        )
+        self._advice.refreshed(refreshed.data)
         return self.commit
 
     def state_dict(self) -> dict[str, Any]:
@@ -302,17 +308,24 @@ class Feed(IterableDataset[Batch]):
         Returns:
             A few JSON-safe values for `load_state_dict`. They are the same on all ranks.
         """
-        return pack_state(self._cursor.get_exact(), self._parts, self._identity(), self._worker())
+        return pack_state(self._cursor.get_exact(), self._identity(), self._worker())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration go on from a saved state, at any world size and batch size.
 
         Args:
-            state: What `state_dict` returned, for a feed of the same data, split and seed.
+            state: What `state_dict` returned, for a feed of the same data, split and seed. It
+                may have had another `window`, `reuse`, `epoch_size` or weights. An epoch that has
+                begun then ends as it was planned, and this feed's values hold from the next.
         """
         epoch, data, served = unpack_state(state, self._parts, self._identity(), self._worker())
         before = self._cursor.get()
-        loaded = before.at_state(epoch, data, served, finished=0 < self._end(data) <= sum(served))
+        finished = 0 < self._end(data) <= sum(served)
+        loaded = before.at_state(epoch, data, served, finished)
+        if not loaded.has_begun:
+            loaded = loaded._replace(data=with_own_options(self._parts, data, epoch))
+        if not finished:
+            refuse_if_pruned(loaded.data, self._parts)
         self._cursor.load(loaded, of_this_worker="worker" in state)
         self._advice.state_loaded(before, loaded)
 
@@ -350,12 +363,62 @@ class Feed(IterableDataset[Batch]):
         parts, cursor = self._parts, self._cursor.get()
         if not self._ranks.are_a_group():
             return
-        if not cursor.ranks_agree and (parts.can_grow or parts.expects_growth):
-            commits, _ = growth.common_commits(cursor.data.commits)
-            self._cursor.set(cursor.on_agreed_data(cursor.epoch, parts.epoch_data(commits)))
+        if not cursor.ranks_agree:
+            commits = growth.agree_at_start(parts, cursor.data.commits)
+            self._cursor.set(cursor.on_agreed_data(cursor.epoch, plan_epoch(parts, commits)))
         if self._shuffle and not self._seeds_compared:
             self._seeds_compared = True
-            ranks.warn_of_another_seed(parts.fingerprint(self._data.commits), self._seed)
+            ranks.warn_of_another_seed(self._data.fingerprint, self._seed)
+
+    def _on_commits(self, cursor: Cursor, commits: list[int], most_new: int | None) -> Cursor:
+        """The cursor of the next epoch, with its windows read, so that no prune can take them."""
+        refreshed = refreshed_cursor(self._parts, cursor, commits, most_new)
+        sampling = self._sampling(refreshed, stride=1)
+        if sampling.steps and any(refreshed.data.in_memory):
+            self._cache.sources(self._parts, refreshed.data, sampling)
+        return refreshed
+
+    def _on_newest_commits(
+        self, cursor: Cursor, wanted: int, timeout: float | None, most_new: int | None
+    ) -> Cursor:
+        """`_on_commits` for the newest commits that all ranks see, and again if a prune wins."""
+        together = self._ranks.are_a_group()
+        for _ in range(_TRIES_AGAINST_PRUNES):
+            commits = growth.wait_for_positions(
+                self._parts,
+                cursor.data.commits,
+                seen=positions_seen(self._parts, cursor),
+                wanted=wanted,
+                timeout=timeout,
+                together=together,
+                shown=self.rank == 0,
+            )
+            failure = None
+            try:
+                refreshed = self._on_commits(cursor, commits, most_new)
+            except PrunedError as error:
+                failure = error
+            failures = ranks.from_every_rank(failure) if together else [failure]
+            if not any(failures):
+                return refreshed
+        raise next(filter(None, failures))
+
+    def _sampling(self, cursor: Cursor, stride: int) -> Sampling:
+        """The rest of the cursor's epoch, of which this process takes one step in `stride`."""
+        data = cursor.data
+        return Sampling(
+            seed=self._seed,
+            shuffle=self._shuffle,
+            augment=self._augment,
+            starts=data.starts(cursor.epoch),
+            quotas=data.quotas,
+            served=cursor.served,
+            steps=range(cursor.samples_served, self._end(data), self._global_batch * stride),
+            single_pass=data.single_pass,
+            batch_size=self._batch_size,
+            rank=self.rank,
+            world_size=self.world_size,
+        )
 
     def _begin(self) -> Cursor:
         cursor, resumed = self._cursor.begin(self._global_batch)
@@ -373,30 +436,17 @@ class Feed(IterableDataset[Batch]):
             warn(f"drop_last leaves no step: an epoch of {self!r} is less than one global batch.")
         worker = get_worker_info()
         stride = worker.num_workers if worker else 1  # Workers take the steps in turn.
-        steps = range(begun.samples_served, end, global_batch * stride)
-        if not steps:
+        sampling = self._sampling(begun, stride)
+        if not sampling.steps:
             return
         self._ranks.warn_of_a_missing_group()
 
-        sampling = Sampling(
-            seed=self._seed,
-            shuffle=self._shuffle,
-            augment=self._augment,
-            starts=data.starts(begun.epoch),
-            quotas=data.quotas,
-            served=begun.served,
-            steps=steps,
-            single_pass=data.single_pass,
-            batch_size=self._batch_size,
-            rank=self.rank,
-            world_size=self.world_size,
-        )
         sources = self._cache.sources(self._parts, data, sampling)
         made = pipeline.batches(sources, sampling, self._threads or default_threads())
         every_step = served_by_step(data.quotas, begun.served, global_batch)
         before_next_step = itertools.islice(every_step, stride, None, stride)
         try:
-            for count, step in enumerate(steps, 1):
+            for count, step in enumerate(sampling.steps, 1):
                 batch, finished = next(made), step + global_batch >= end
                 if self._cursor.advance(begun, next(before_next_step), finished):
                     self._advice.step_served(begun.epoch, count, finished)

@@ -2,23 +2,66 @@
 
 import contextlib
 import itertools
+import json
 import sys
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from loader.errors import TimedOutError, printable
+from loader.errors import TimedOutError, printable, warn
 from loader.feed.parts import Parts
-from loader.feed.ranks import from_every_rank
+from loader.feed.ranks import first_of_all_ranks, from_every_rank
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0  # seconds between looks
 _BETWEEN_REPORTS = 30.0
 
 
-def common_commits(commits: Sequence[int], timed_out: bool = False) -> tuple[list[int], bool]:
-    """The newest commits that every rank has seen, and whether any rank has timed out."""
-    answers = from_every_rank((commits, timed_out))
-    by_part = zip(*(theirs for theirs, _ in answers), strict=True)
-    return list(map(min, by_part)), any(late for _, late in answers)
+class _View(NamedTuple):
+    """What one rank has seen of one part."""
+
+    commit: int
+    pruned_commit: int
+    pruned_positions: int
+
+
+def agree_on_commits(
+    parts: Parts, commits: Sequence[int], timed_out: bool = False
+) -> tuple[list[int], bool]:
+    """The newest commits that every rank has seen, and whether any rank has timed out.
+
+    It also tells every rank of the latest prune that any has seen.
+    """
+    own = [
+        _View(commit, part.snapshot.manifest.pruned_commit if part.snapshot else 0, part.pruned)
+        for part, commit in zip(parts.parts, commits, strict=True)
+    ]
+    answers = from_every_rank((own, timed_out))
+    agreed = []
+    for number, part in enumerate(parts.parts):
+        views = [theirs[number] for theirs, _ in answers]
+        pruned_commit = max(view.pruned_commit for view in views)
+        agreed.append(max(min(view.commit for view in views), pruned_commit))
+        part.pruned = max(view.pruned_positions for view in views)
+    return agreed, any(late for _, late in answers)
+
+
+def agree_at_start(parts: Parts, commits: Sequence[int]) -> list[int]:
+    """The commits on which all ranks start. Only a feed of growing data waits for the others.
+
+    A writer may give a dataset its log after one rank has opened it and before another has. So all
+    take the first rank's word for which parts can grow, or some would wait and others not.
+    """
+    own = [part.can_grow for part in parts.parts]
+    can_grow = json.loads(first_of_all_ranks(f"growth/{parts.name_for_ranks()}", json.dumps(own)))
+    parts.set_growing(can_grow)
+    if parts.can_grow or parts.expects_growth:
+        return agree_on_commits(parts, commits)[0]
+    if any(commits):
+        warn(
+            "Games were added to the dataset only after another rank had opened it, so all ranks "
+            "start without them. Call feed.refresh() to take them in."
+        )
+    return [0] * len(commits)
 
 
 def wait_for_positions(
@@ -42,11 +85,11 @@ def wait_for_positions(
     for looks in itertools.count(1):
         commits = list(present)
         for i in parts.watched:
-            commits[i] = parts.parts[i].newest_commit()
+            commits[i] = parts.parts[i].look()
         waited = time.monotonic() - started
         timed_out = timeout is not None and waited >= timeout
         if together:
-            commits, timed_out = common_commits(commits, timed_out)
+            commits, timed_out = agree_on_commits(parts, commits, timed_out)
         fresh = parts.counted_positions(commits) - seen
         if fresh >= wanted or not wanted:
             break
@@ -67,7 +110,7 @@ def wait_for_positions(
 
 
 def _names(parts: Parts) -> str:
-    counted = (parts.parts[i] for i in parts.counted)
+    counted = (parts.parts[i] for i in parts.options.counted)
     return " and ".join(
         str(part.root) if part.snapshot else f"{part.root} (no dataset yet)" for part in counted
     )

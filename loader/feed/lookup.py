@@ -2,6 +2,7 @@
 
 import dataclasses
 import html
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from loader.dataset.snapshot import Snapshot
 from loader.dataset.table import Positions
 from loader.encodings import AnyEncoding, find_encoding
 from loader.encodings.base import checked_output
-from loader.errors import OutOfRangeError, UsageError, check_bool, check_int, printable
+from loader.errors import UsageError, check_bool, check_int, printable
 from loader.feed.assembler import Assembler
 from loader.feed.backends import choose_backend
 from loader.feed.backends.base import TableBatcher
@@ -91,15 +92,24 @@ class Dataset:
         """The path or URL of each of the split's tar files, for a WebDataset pipeline."""
         return [str(self._split.file(shard)) for shard in range(len(self._split.shards))]
 
+    @property
+    def indices(self) -> range:
+        """The indices of its positions. They start at 0 unless the dataset was pruned."""
+        return self._split.indices
+
     def __len__(self) -> int:
+        """How many positions it has. Those that were pruned do not count."""
         return self._split.positions
+
+    def __iter__(self) -> Iterator[Batch]:
+        return map(self.__getitem__, self.indices)
 
     def __getitem__(self, indices: Any) -> Batch:
         index, split = self._checked(indices), self._split
         if not len(self):
             raise IndexError(f"{self!r} has no positions, so not even the columns are known.")
         if not len(index):
-            return self[0][:0]
+            return self[-1][:0]
         order = np.argsort(index, kind="stable")
         blocks = split.block_firsts.searchsorted(index[order], "right") - 1
         numbers, starts = np.unique(blocks, return_index=True)
@@ -165,18 +175,28 @@ class Dataset:
 
     def _checked(self, indices: Any) -> np.ndarray:
         """int64 (n,), with negative indices counted from the end."""
+        first, stop = self.indices.start, self.indices.stop
         if isinstance(indices, slice):
-            return np.arange(*indices.indices(len(self)))
+            return self._sliced(indices)
         index = np.asarray(indices.cpu() if isinstance(indices, torch.Tensor) else indices)
         if index.dtype == np.bool_ and index.shape == (len(self),):
-            return np.flatnonzero(index)
+            return np.flatnonzero(index) + first
         if index.ndim > 1 or (index.size and index.dtype.kind not in "iu"):
             raise UsageError(
                 f"A dataset takes whole numbers, a slice or a full mask, not {indices!r:.60}."
             )
-        if (outside := index[(index < -len(self)) | (index >= len(self))]).size:
-            raise OutOfRangeError(
-                f"The {self._split.name} split has {len(self):,} positions, so {outside[0]} is no "
-                "index of it."
-            )
-        return index.astype(np.int64).reshape(-1) % max(len(self), 1)
+        index = index.reshape(-1)
+        is_valid = ((first <= index) & (index < stop)) | ((-len(self) <= index) & (index < 0))
+        if not is_valid.all():
+            raise self._split.out_of_range(int(index[~is_valid][0]))
+        return index.astype(np.int64) % max(stop, 1)
+
+    def _sliced(self, wanted: slice) -> np.ndarray:
+        """A slice goes by the indices. With no start or no stop, it ends where the positions do."""
+        first, stop = self.indices.start, self.indices.stop
+        bounds = [bound for bound in (wanted.start, wanted.stop) if bound is not None]
+        if pruned := [bound for bound in bounds if 0 <= bound < first]:
+            raise self._split.out_of_range(int(pruned[0]))
+        start, end = (b if b is None or b < 0 else b - first for b in (wanted.start, wanted.stop))
+        named = range(first, stop)[start : end : wanted.step]
+        return np.arange(named.start, named.stop, named.step)

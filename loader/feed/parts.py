@@ -1,14 +1,15 @@
-"""The datasets that a feed draws on, and how much of each an epoch takes."""
+"""The datasets that a feed draws on, and the options that say how much to take of each."""
 
 import contextlib
-import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from fractions import Fraction
+from dataclasses import dataclass
 from typing import Any
 
-from loader.dataset.snapshot import Snapshot, Split
+from loader.dataset.commits import SUMMARY_COMMITS
+from loader.dataset.manifest import read_manifest
+from loader.dataset.snapshot import Snapshot
+from loader.dataset.split import Split
 from loader.errors import NoDatasetError, UsageError, check_int, check_positive
 from loader.games import Game
 from loader.storage import PathLike, StoreOptions, locate
@@ -17,98 +18,113 @@ MAX_PARTS = 256
 # Each appended build was shuffled only in itself, so a dataset that has some is shuffled in memory
 # up to this size. The order of stored states depends on it.
 _MOST_APPENDED_IN_MEMORY = 1 << 22
+_MOST_UNUSED_SHARDS = 2 * SUMMARY_COMMITS  # that stay listed once a window has left them behind
 
 Window = int | Callable[[int], float]
 
 
 @dataclass(frozen=True)
-class EpochData:
-    """What an epoch draws on, and how much. The tuples have an entry for each part.
+class EpochOptions:
+    """The arguments of `Feed` that shape an epoch, in a form that a state can hold.
 
     Attributes:
-        commits: The commit at which the part is read.
-        sizes: How many of its newest positions are used.
-        in_memory: Whether those are shuffled in memory, and not block by block.
-        quotas: How many samples the epoch takes of it.
-        offsets: Epoch e starts at offset + e × quota in the part's stream of passes.
-        single_pass: Whether epoch e is simply pass e through the stored blocks of one dataset.
-        fresh: How many new positions the last refresh took in. Before any, all are new.
-        refreshed: Whether a refresh chose these commits.
+        weights: None unless the feed is a mixture.
+        windows: For each part: a number, "a function" or None.
+        counted: The numbers of the parts whose new positions count for `wait_for` and `reuse`.
+        is_plain: Whether the feed is of one dataset, with none of these arguments.
     """
 
-    commits: tuple[int, ...]
-    sizes: tuple[int, ...]
-    in_memory: tuple[bool, ...]
-    quotas: tuple[int, ...]
-    offsets: tuple[int, ...]
-    single_pass: bool
-    fresh: int
-    refreshed: bool
-
-    @property
-    def epoch_size(self) -> int:
-        return sum(self.quotas)
-
-    def starts(self, epoch: int) -> tuple[int, ...]:
-        """Where that epoch starts in each part's stream."""
-        if self.single_pass:
-            return (epoch * self.epoch_size,)
-        pairs = zip(self.offsets, self.quotas, strict=True)
-        return tuple(offset + epoch * quota for offset, quota in pairs)
+    weights: tuple[float, ...] | None
+    epoch_size: int | None
+    windows: tuple[int | str | None, ...]
+    reuse: float | None
+    counted: tuple[int, ...]
+    is_plain: bool
 
 
 class Part:
-    """One dataset of a feed. It may grow and, with `may_be_absent`, need not exist yet."""
+    """One dataset of a feed. It may grow or be pruned and, with `may_be_absent`, not exist yet.
+
+    It reads only as many of the newest commits as the feed needs.
+
+    Attributes:
+        can_grow: Whether it had a log, or was absent, when the feed was made.
+        pruned: How many of its positions are gone, as of the last look.
+    """
 
     def __init__(
         self, path: PathLike, split: str, may_be_absent: bool, store: StoreOptions
     ) -> None:
         self.path, self.root, self.split_name = path, locate(path, store), split
+        self.may_be_absent = may_be_absent
         self.window: Window | None = None
         self.snapshot: Snapshot | None = None  # as far as its commits have been read
+        self.pruned = 0
         self._split: Split | None = None  # the latest that `at` gave
         try:
-            self.snapshot = Snapshot.open(self.root)
+            self._open()
         except NoDatasetError:
             if not may_be_absent:
                 raise
-        if self.snapshot and self.snapshot.positions:
-            self._split = self.snapshot.split(split)
+        self.can_grow = not self.snapshot or bool(self.snapshot.manifest.log)
+        if self.snapshot and (self.snapshot.positions or self.snapshot.skipped):
+            # Writers may not have held out a game yet.
+            may_come = may_be_absent and self.can_grow and split == "val"
+            self._split = self.snapshot.split(split, may_be_empty=may_come)
 
-    @property
-    def can_grow(self) -> bool:
-        return not self.snapshot or bool(self.snapshot.manifest.log)
-
-    def newest_commit(self) -> int:
-        """Look in the store for new commits."""
-        if self.snapshot:
-            self.snapshot = self.snapshot.reopened().at(None)
-        else:
+    def look(self, for_commits: bool = True) -> int:
+        """Look in the store for prunes and new commits. Returns the newest commit that is known."""
+        if not self.snapshot:
             with contextlib.suppress(NoDatasetError):
-                self.snapshot = Snapshot.open(self.root)
-        return self.snapshot.commit if self.snapshot else 0
+                self._open()
+            return self.snapshot.commit if self.snapshot else 0
+        if not (for_commits and self.snapshot.manifest.log):  # Reading commits does this too.
+            self.snapshot = self.snapshot.reopened()
+        if for_commits:
+            self.snapshot = self.snapshot.at(None)
+        self.pruned = self.snapshot.manifest.pruned_positions(self.split_name)
+        return self.snapshot.commit
 
     def at(self, commit: int) -> Split | None:
-        """Its split as it was at that commit, or None while there is no dataset."""
-        if commit and not self.snapshot:
-            self.snapshot = Snapshot.open(self.root)
-        if not self.snapshot:
+        """The end of its split as it was at that commit, or None while there is no dataset."""
+        split = self._split
+        if split and split.commit == commit:
+            return split
+        if not (self.snapshot or commit):
             return None
-        if commit > self.snapshot.commit:
-            self.snapshot = self.snapshot.reopened().at(commit)
-        if not self._split or self._split.commit > commit:
-            self._split = Split(self.root, self.snapshot.manifest, self.split_name)
-        if self._split.commit < commit:
-            self._split = self._split.grown(self.snapshot.appended[self._split.commit : commit])
+        snapshot = self._snapshot_with(commit)
+        if split and snapshot.skipped_commit <= split.commit < commit:
+            since, until = split.commit - snapshot.skipped_commit, commit - snapshot.skipped_commit
+            self._split = split.grown(snapshot.appended[since:until])
+        else:
+            self._split = snapshot.at(commit).split(self.split_name, may_be_empty=True)
         return self._split
 
-    def positions(self, commit: int) -> int:
-        split = self.at(commit)
-        return split.positions if split else 0
+    def starting_at(self, commit: int, index: int, exactly: bool) -> Split:
+        """The split at that commit, with its blocks from that index on, as far as they are left.
 
-    def window_size(self, commit: int) -> int:
-        """How many of its positions are used at that commit."""
-        total = self.positions(commit)
+        Args:
+            exactly: Leave out all earlier builds. Otherwise some may stay, which saves work.
+        """
+        split = self.at(commit)
+        assert split
+        if index < split.indices.start:
+            snapshot = self._snapshot_with(commit).reaching_back(self.split_name, index)
+        elif split.shard_of(split.block_of(index)) > (0 if exactly else _MOST_UNUSED_SHARDS):
+            snapshot = self._snapshot_with(commit).skipping_before(self.split_name, index)
+        else:
+            return split
+        self.snapshot = snapshot
+        self._split = snapshot.at(commit).split(self.split_name, may_be_empty=True)
+        return self._split
+
+    def total(self, commit: int) -> int:
+        """How many positions it has had up to that commit, the pruned ones included."""
+        split = self.at(commit)
+        return split.indices.stop if split else 0
+
+    def wanted_size(self, total: int) -> int:
+        """How many positions its window asks for, when it has had so many."""
         if self.window is None or not total:
             return total
         if callable(self.window):
@@ -116,14 +132,27 @@ class Part:
             return min(max(int(wanted), 1), total)
         return min(self.window, total)
 
-    def shuffled_in_memory(self, commit: int) -> bool:
-        """Whether it is shuffled position by position, since its blocks are not mixed enough."""
-        if self.window is not None:
-            return True
+    def window_size(self, total: int) -> int:
+        """How many of those are left."""
+        return min(self.wanted_size(total), max(total - self.pruned, 0))
+
+    def is_mixed_poorly(self, commit: int) -> bool:
+        """Whether shuffling its blocks is not enough, so that it must be shuffled in memory."""
         split = self.at(commit)
         if not split or commit == 0:
             return False
-        return not split.is_shuffled or split.positions <= _MOST_APPENDED_IN_MEMORY
+        return not split.is_shuffled or split.indices.stop <= _MOST_APPENDED_IN_MEMORY
+
+    def _open(self) -> Snapshot:
+        self.snapshot = Snapshot.start(self.root, read_manifest(self.root)).recent()
+        self.pruned = self.snapshot.manifest.pruned_positions(self.split_name)
+        return self.snapshot
+
+    def _snapshot_with(self, commit: int) -> Snapshot:
+        snapshot = self.snapshot or self._open()
+        if not snapshot.skipped_commit <= commit <= snapshot.commit:
+            snapshot = self.snapshot = snapshot.reopened().at(commit)
+        return snapshot
 
 
 class Parts:
@@ -132,8 +161,10 @@ class Parts:
     Attributes:
         expects_growth: Whether `window` or `reuse` was given, so that a part need not exist yet.
         watched: The numbers of the parts in which `refresh` looks for new commits.
-        counted: The numbers of the parts whose new positions count for `wait_for` and `reuse`.
     """
+
+    options: EpochOptions
+    watched: list[int]
 
     def __init__(
         self,
@@ -150,28 +181,46 @@ class Parts:
         weights = dict(path) if isinstance(path, Mapping) else {path: 1}
         if not 0 < len(weights) <= MAX_PARTS:
             raise UsageError(f"A mixture has 1 to {MAX_PARTS} parts, not {len(weights)}.")
-        self._weights = [check_positive(f"The weight of {k}", w) for k, w in weights.items()]
+        self._weights = tuple(check_positive(f"The weight of {k}", w) for k, w in weights.items())
         self._epoch_size = None if epoch_size is None else check_int("epoch_size", epoch_size, 1)
         self._reuse = None if reuse is None else check_positive("reuse", reuse)
         if self._epoch_size and self._reuse:
             raise UsageError("epoch_size and reuse both set an epoch's length. Give one of them.")
 
         self.expects_growth = window is not None or reuse is not None
-        windows = _by_part("window", window, list(weights)) if isinstance(window, Mapping) else {}
+        self._window = (
+            _by_part("window", window, list(weights)) if isinstance(window, Mapping) else window
+        )
+        self.has_named_windows = isinstance(window, Mapping)
+        named = self._window if isinstance(self._window, dict) else {}
         self.parts = []
         for i, key in enumerate(weights):
-            may_be_absent = self.expects_growth and (i in windows or not windows)
+            may_be_absent = self.expects_growth and (i in named or not named)
             self.parts.append(Part(key, split, may_be_absent, store))
-        growing = [i for i, part in enumerate(self.parts) if part.can_grow or not self.is_mixture]
-        if window is not None and not isinstance(window, Mapping):
-            if not growing:
-                raise UsageError("No part of this mixture can grow. Say which: window={path: N}.")
-            windows = dict.fromkeys(growing, window)
-        for i, size in windows.items():
-            is_number = size is not None and not callable(size)
-            self.parts[i].window = check_int("window", size, 1) if is_number else size
+        self.set_growing([part.can_grow for part in self.parts])
+
+    def set_growing(self, can_grow: Sequence[bool]) -> None:
+        """Say which parts can grow. That decides to which ones a single window applies."""
+        growing = [i for i, grows in enumerate(can_grow) if grows or not self.is_mixture]
+        if self._window is None or isinstance(self._window, dict):
+            windows = self._window or {}
+        elif growing:
+            windows = dict.fromkeys(growing, self._window)
+        else:
+            raise UsageError("No part of this mixture can grow. Say which: window={path: N}.")
+        for i, part in enumerate(self.parts):
+            size = windows.get(i)
+            part.window = size if size is None or callable(size) else check_int("window", size, 1)
+            part.can_grow = can_grow[i]
         self.watched = sorted({*growing, *windows}) or list(range(len(self.parts)))
-        self.counted = sorted(windows) or self.watched
+        self.options = EpochOptions(
+            weights=self._weights if self.is_mixture else None,
+            epoch_size=self._epoch_size,
+            windows=tuple("a function" if callable(p.window) else p.window for p in self.parts),
+            reuse=self._reuse,
+            counted=tuple(sorted(windows) or self.watched),
+            is_plain=not (self.is_mixture or self.expects_growth or self._epoch_size),
+        )
 
     def game(self) -> Game | None:
         """That of all parts, or None while no part exists. Parts that differ are an error."""
@@ -184,22 +233,6 @@ class Parts:
     @property
     def can_grow(self) -> bool:
         return any(part.can_grow for part in self.parts)
-
-    @property
-    def has_options(self) -> bool:
-        """Whether any argument makes an epoch other than one pass through one dataset."""
-        return self.is_mixture or self.expects_growth or bool(self._epoch_size)
-
-    def options(self) -> dict[str, Any]:
-        """The arguments that shape an epoch, as JSON-safe values for a saved state."""
-        windows = ["a function" if callable(part.window) else part.window for part in self.parts]
-        return {
-            "weights": self._weights if self.is_mixture else None,
-            "epoch_size": self._epoch_size,
-            "window": windows if self.is_mixture else windows[0],
-            "reuse": self._reuse,
-            "counted": self.counted if self.is_mixture and self._reuse else None,
-        }
 
     def opened_commits(self) -> list[int]:
         """The newest commit of each part that this process has seen."""
@@ -226,87 +259,22 @@ class Parts:
             return commits[self.watched[0]]
         return {self.parts[i].path: commits[i] for i in self.watched}
 
-    def splits(self, commits: Sequence[int]) -> list[Split]:
-        """The split of each part that exists, at its commit. All are of one game."""
-        found = [part.at(commit) for part, commit in zip(self.parts, commits, strict=True)]
-        self.game()
-        return [split for split in found if split]
-
     def counted_positions(self, commits: Sequence[int]) -> int:
-        return sum(self.parts[i].positions(commits[i]) for i in self.counted)
+        return sum(self.parts[i].total(commits[i]) for i in self.options.counted)
 
     def fingerprint(self, commits: Sequence[int]) -> str:
         """A short text that differs if any position of any part does."""
         splits = (part.at(commit) for part, commit in zip(self.parts, commits, strict=True))
-        return " ".join(split.fingerprint if split and split.positions else "-" for split in splits)
+        return " ".join(s.fingerprint if s and s.indices.stop else "-" for s in splits)
 
-    def epoch_data(
-        self,
-        commits: Sequence[int],
-        *,
-        sizes: Sequence[int] | None = None,
-        offsets: Sequence[int] | None = None,
-        fresh: int | None = None,
-        refreshed: bool = False,
-    ) -> EpochData:
-        """What an epoch takes at these commits. What is not given is as for a first epoch."""
-        pairs = list(zip(self.parts, commits, strict=True))
-        if sizes is None:
-            sizes = [part.window_size(commit) for part, commit in pairs]
-        if fresh is None:
-            fresh = self.counted_positions(commits)
-        in_memory = tuple(part.shuffled_in_memory(commit) for part, commit in pairs)
-        return EpochData(
-            commits=tuple(commits),
-            sizes=tuple(sizes),
-            in_memory=in_memory,
-            quotas=self._quotas(self._samples_in_epoch(sizes, fresh)),
-            offsets=tuple(offsets or [0] * len(pairs)),
-            single_pass=not (self.has_options or in_memory[0]),
-            fresh=fresh,
-            refreshed=refreshed,
+    def name_for_ranks(self) -> str:
+        """A text that is the same on all ranks, whatever their paths, and whenever they looked."""
+        return " ".join(
+            "-"
+            if part.may_be_absent or not part.snapshot
+            else "+".join(build.id for build in part.snapshot.manifest.builds)
+            for part in self.parts
         )
-
-    def refreshed_data(
-        self, old: EpochData, epoch: int, commits: Sequence[int], fresh: int
-    ) -> EpochData:
-        """The data of `epoch`, after the epoch before it had `old`.
-
-        A part that has not changed goes on where it was. One that has starts a new pass.
-        """
-        new = self.epoch_data(commits, fresh=fresh, refreshed=True)
-        offsets = []
-        for i in range(len(self.parts)):
-            start = old.offsets[i] + epoch * old.quotas[i]
-            if (old.commits[i], old.sizes[i]) != (new.commits[i], new.sizes[i]):
-                next_pass = start // max(old.sizes[i], 1) + 1
-                start = next_pass * new.sizes[i]
-            offsets.append(start - epoch * new.quotas[i])
-        return replace(new, offsets=tuple(offsets))
-
-    def _samples_in_epoch(self, sizes: Sequence[int], fresh: int) -> int:
-        if not all(sizes):
-            return 0
-        if self._reuse:
-            share = sum(self._weights[i] for i in self.counted) / sum(self._weights)
-            return round(self._reuse * fresh / share)
-        return self._epoch_size or sum(sizes)
-
-    def _quotas(self, size: int) -> tuple[int, ...]:
-        """An epoch's samples shared out by weight, with the largest remainders rounded up."""
-        weights = list(map(Fraction, self._weights))
-        total = sum(weights)
-        shares = [size * weight / total for weight in weights]
-        quotas = list(map(math.floor, shares))
-        by_remainder = sorted(range(len(shares)), key=lambda i: quotas[i] - shares[i])
-        for i in by_remainder[: size - sum(quotas)]:
-            quotas[i] += 1
-        if self._epoch_size and size and not all(quotas):
-            raise UsageError(
-                f"In an epoch of {size:,} samples, {self.parts[quotas.index(0)].root} would get "
-                "none. Raise epoch_size or that weight."
-            )
-        return tuple(quotas)
 
 
 def _by_part(name: str, values: Mapping[Any, Any], paths: list[Any]) -> dict[int, Any]:

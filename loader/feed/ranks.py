@@ -24,7 +24,7 @@ _ABSENT = (
     "make it and call refresh. For a feed of one rank alone, pass world_size=1."
 )
 
-_feeds_made = Counter[str]()  # by their data
+_times_asked = Counter[str]()
 
 
 class Ranks:
@@ -122,17 +122,27 @@ def from_every_rank(value: Any) -> list[Any]:
     return values
 
 
-def warn_of_another_seed(data: str, seed: int) -> None:
-    """`seed + rank` is a common habit. This uses the group's store, so it waits for no rank."""
-    _feeds_made[data] += 1
+def first_of_all_ranks(question: str, answer: str) -> str:
+    """The answer of the rank that came here first. It uses the group's store, and never waits.
+
+    A rank's nth call with a question is compared with the other ranks' nth.
+    """
+    _times_asked[question] += 1
+    key = f"board-loader/{question}/{_times_asked[question]}"
     with contextlib.suppress(AttributeError, RuntimeError):  # torch does not make the store public.
         store = dist.distributed_c10d._get_default_store()
-        first = store.compare_set(f"board-loader/{data}/{_feeds_made[data]}", "", str(seed))
-        if int(first) != seed:
-            warn(
-                f"This feed has seed {seed}, and another rank has another seed, {int(first)}. So "
-                "an epoch repeats some positions and misses others. Give all ranks the same seed."
-            )
+        return store.compare_set(key, "", answer).decode()
+    return answer
+
+
+def warn_of_another_seed(data: str, seed: int) -> None:
+    """`seed + rank` is a common habit."""
+    first = int(first_of_all_ranks(f"seed/{data}", str(seed)))
+    if first != seed:
+        warn(
+            f"This feed has seed {seed}, and another rank has another seed, {first}. So an epoch "
+            "repeats some positions and misses others. Give all ranks the same seed."
+        )
 
 
 @functools.cache

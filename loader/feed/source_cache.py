@@ -7,13 +7,15 @@ import torch
 
 from loader.batch import Batch
 from loader.dataset.schema import joined_types
-from loader.dataset.snapshot import Split
+from loader.dataset.split import Split
 from loader.encodings import AnyEncoding, find_encoding
 from loader.encodings.base import OutputSpec
+from loader.errors import PrunedError
 from loader.feed import pipeline
 from loader.feed.assembler import Assembler
 from loader.feed.backends.base import Backend
-from loader.feed.parts import EpochData, Parts
+from loader.feed.epochs import EpochData, list_blocks
+from loader.feed.parts import Parts
 from loader.feed.sampling import Sampling
 from loader.feed.sources import AddedColumns, BlockSource, WindowSource
 
@@ -42,7 +44,14 @@ class SourceCache:
 
     def sources(self, parts: Parts, data: EpochData, sampling: Sampling) -> list[BlockSource]:
         """One for each part, all of which must have positions."""
-        splits = parts.splits(data.commits)
+        splits = list_blocks(parts, data)
+        for number, split in enumerate(splits):
+            if split.indices.start > data.indices(number).start:
+                raise PrunedError(
+                    f"This epoch draws on positions of {split.root} that have been pruned. Call "
+                    "feed.refresh(), and let prune keep more positions than a feed's window."
+                )
+        parts.game()  # This refuses a part that has appeared with another game.
         game = splits[0].game
         added = [
             AddedColumns(game, self.legal, number if parts.is_mixture else None)
@@ -81,9 +90,11 @@ class SourceCache:
     ) -> BlockSource:
         earlier = self.kept[number] if self.kept else None
         if data.in_memory[number]:
-            return WindowSource(split, backend, added, data.sizes[number], earlier)
-        if earlier and earlier.backend is backend and earlier.split.commit == split.commit:
-            return earlier
+            return WindowSource(split, backend, added, data.indices(number), earlier)
+        if earlier and not isinstance(earlier, WindowSource):
+            same_data = earlier.split.indices == split.indices
+            if same_data and earlier.backend is backend:
+                return earlier
         source = BlockSource(split, backend, added)
         if resident or (not data.single_pass and split.bytes <= _SMALL_PART):
             source.make_resident()

@@ -12,7 +12,7 @@ import torch
 
 from loader.dataset.layouts import legal_bits
 from loader.dataset.schema import ColumnType, ColumnTypes
-from loader.dataset.snapshot import Split
+from loader.dataset.split import Split
 from loader.dataset.table import Positions
 from loader.errors import UsageError
 from loader.feed.backends.base import Backend
@@ -118,13 +118,12 @@ class WindowSource(BlockSource):
         split: Split,
         backend: Backend,
         added: AddedColumns,
-        positions: int,
+        indices: range,
         earlier: BlockSource | None,
     ) -> None:
-        """Hold so many `positions`. Those that the `earlier` source holds are not read again."""
+        """Hold these last `indices` of it. What `earlier` holds is not read again."""
         super().__init__(split, backend, added)
-        self.positions = positions
-        self._indices = range(split.positions - positions, split.positions)
+        self.positions, self._indices = len(indices), indices
         firsts: list[int] = []  # the index at which each of `_kept` starts
         self._end = int(split.block_firsts[split.block_of(self._indices.start)])  # of what is held
         self._tail: Positions | None = None  # the last of `_kept`, if more may be joined to it
@@ -132,7 +131,7 @@ class WindowSource(BlockSource):
             dropped = int(earlier._firsts.searchsorted(self._indices.start, "right")) - 1
             firsts, self._kept = earlier._firsts[dropped:].tolist(), earlier._kept[dropped:]
             self._end, self._tail = earlier._end, earlier._tail
-        if self._end < split.positions:
+        if self._end < indices.stop:
             self._read_the_rest(firsts)
         self._firsts = np.array(firsts)
         self.reads_at_once = 1
@@ -162,7 +161,7 @@ class WindowSource(BlockSource):
                 waiting.append(table)
                 self._end += len(table)
                 is_full = self._end - start >= _JOINED_POSITIONS
-                if is_full or self._end == split.positions:
+                if is_full or self._end == self._indices.stop:
                     joined = Positions.concat(waiting)
                     firsts.append(start)
                     self._kept.append(self.backend.keep(joined))

@@ -1,13 +1,14 @@
 """What a user can set about remote stores."""
 
 import dataclasses
-import numbers
+import math
 import os
 import re
+import sys
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
-from loader.errors import UsageError
+from loader.errors import UsageError, is_number
 
 TIMEOUT = 10.0
 RETRY_FOR = 600.0
@@ -31,7 +32,7 @@ class StoreOptions:
     token: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        if not (_is_number(self.timeout) and self.timeout > 0):
+        if not (is_number(self.timeout) and self.timeout > 0 and _fits_a_float(self.timeout)):
             raise UsageError(f"timeout must be a positive number of seconds, not {self.timeout!r}.")
         if self.retry_for is not None:
             _check_retry_for("retry_for", self.retry_for)
@@ -68,17 +69,17 @@ def _token_from_environment() -> str | None:
     return token
 
 
-def _is_number(value: object) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+def _fits_a_float(value: float) -> bool:
+    return value <= sys.float_info.max or value == math.inf
 
 
-def _check_retry_for(name: str, value: object) -> None:
-    if not (_is_number(value) and value >= 0):  # type: ignore[operator]
+def _check_retry_for(name: str, value: Any) -> None:
+    if not (is_number(value) and value >= 0 and _fits_a_float(value)):
         raise _bad_retry_for(name, value)
 
 
 def _bad_retry_for(name: str, value: object) -> UsageError:
-    return UsageError(f"{name} must be a number of seconds, 0 or more, not {value!r}.")
+    return UsageError(f"{name} must be a number of seconds, 0 or more, not {value!r:.60}.")
 
 
 def _check_token(name: str, value: object) -> None:

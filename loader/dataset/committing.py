@@ -1,0 +1,168 @@
+"""Adding builds to a dataset's log, beside any number of writers, prunes and repairs."""
+
+import contextlib
+import dataclasses
+import secrets
+import time
+from collections.abc import Callable
+
+from loader.dataset import claim, commits
+from loader.dataset.commits import Log
+from loader.dataset.manifest import MANIFEST, Build, Manifest, read_manifest
+from loader.dataset.publish import Destination, holds_dataset
+from loader.dataset.snapshot import Snapshot
+from loader.errors import RenumberedError, StorageError, UsageError
+from loader.games import Game
+from loader.storage import ReadablePath, WritablePath, require_writable
+
+_UPGRADE_TRIES = 5
+
+
+def open_for_commits(folder: WritablePath, game: Game, lanes: int) -> Snapshot:
+    """The newest commits of a dataset that can grow. It is made, or given a log, if need be.
+
+    A store that cannot commit safely is refused before anything changes.
+    """
+    manifest = _manifest_with_log(folder, game, lanes)
+    snapshot = Snapshot.start(folder, manifest).recent()
+    log = snapshot.log
+    (folder / f"{manifest.log}/{commits.PROBE}").create(b"")
+    if not writable(log.pointer).exists():
+        writable(log.pointer).create(commits.pointer_line(snapshot.commit))
+    if not writable(log.manifest_copy).exists():
+        writable(log.manifest_copy).create(snapshot.manifest.to_bytes())
+    return snapshot
+
+
+def _manifest_with_log(folder: WritablePath, game: Game, lanes: int) -> Manifest:
+    log = f"commits-{secrets.token_hex(8)}"
+    if not holds_dataset(folder):
+        Destination(folder, False).check_ours(to_add=True)
+        (folder / MANIFEST).create(Manifest(game, lanes, [], log=log).to_bytes())
+    failure = StorageError(f"{folder} keeps being replaced. Try again when that has ended.")
+    for _ in range(_UPGRADE_TRIES):
+        manifest = read_manifest(folder)
+        if manifest.game != game:
+            raise UsageError(f"{folder} holds {manifest.game}, so {game} cannot be added to it.")
+        if manifest.log:
+            return manifest
+        probe = folder / f"{log}/{commits.PROBE}"
+        probe.create(b"")
+        try:
+            grown = dataclasses.replace(manifest, log=log).to_bytes()
+            with claim.Claim(folder) as held, held.replacing(folder / MANIFEST, grown):
+                if read_manifest(folder) != manifest:
+                    held.taken_over()
+        except StorageError as error:  # Most likely another writer has done the same.
+            failure = error
+        if read_manifest(folder).log != log:
+            probe.delete()
+            (folder / log).prune()
+    raise failure
+
+
+def add_commit(
+    start: Snapshot, build: Build, check: Callable[[list[Build]], None] | None = None
+) -> tuple[Snapshot, bool]:
+    """Commit a build whose files are written, unless that has been done since `start`.
+
+    So a call that failed or was interrupted at any point may be repeated with the same `start`.
+
+    Args:
+        start: The dataset at a commit that did not have the build.
+        check: Is given the builds that others commit first, and raises to refuse this one.
+
+    Returns:
+        The dataset with the build, and whether this call added it.
+    """
+    seen, created = start, False
+    while True:
+        checked = seen.commit
+        try:
+            seen = seen.at(None, thorough=True)
+        except RenumberedError:  # The commits keep their numbers, so a writer can go on.
+            seen = Snapshot.start(seen.root, read_manifest(seen.root))
+            seen = seen.recent(max(start.commit, seen.commit))
+            continue
+        number = _commit_of(build, seen, after=start.commit)
+        if number or _was_pruned(build, seen, after=start.commit):
+            break
+        if check:
+            check([other for at, other in seen.commits() if at > checked])
+        # A prune may have freed this number long ago. The next round then does not find the
+        # commit, and makes another.
+        file = writable(seen.log.commit_file(seen.commit + 1))
+        created = file.create(commits.commit_line(seen.commit + 1, build))
+        if not created and seen.commit == checked:
+            time.sleep(0.01)  # A network's disk may not show the rival's file at once.
+
+    with contextlib.suppress(StorageError):  # The commit stands, and readers can do without these.
+        point_to_newest(seen.log, seen.commit)
+        if number:
+            copy = seen.root / f"{build.id}/{commits.COMMIT_COPY}"
+            writable(copy).try_replace(commits.commit_line(number, build))
+        summarise(seen)
+    return seen, created
+
+
+def newest_commits(seen: Snapshot) -> Snapshot:
+    """The end of the dataset as it is now, even if it has been repaired since it was seen."""
+    try:
+        return seen.recent()
+    except RenumberedError:
+        return Snapshot.start(seen.root, read_manifest(seen.root)).recent()
+
+
+def replace_manifest(folder: WritablePath, held: claim.Claim, old: Manifest, new: Manifest) -> None:
+    """Change the manifest of a dataset that can grow, and its copy."""
+    for file in (folder / MANIFEST, writable(Log(folder, new).manifest_copy)):
+        with held.replacing(file, new.to_bytes()):
+            if read_manifest(folder) not in (old, new):
+                held.taken_over()
+
+
+def _commit_of(build: Build, snapshot: Snapshot, after: int) -> int | None:
+    numbers = (at for at, other in snapshot.commits() if at > after and other.id == build.id)
+    return next(numbers, None)
+
+
+def _was_pruned(build: Build, snapshot: Snapshot, after: int) -> bool:
+    """Whether the build was committed after that commit, and has been pruned already."""
+    pruned = snapshot.manifest.pruned
+    if not pruned or pruned.totals.commit <= after:
+        return False
+    for number in range(max(after, pruned.deleted) + 1, pruned.totals.commit + 1):
+        other = snapshot.log.commit(number)
+        if other and other.id == build.id:
+            return True
+    # A prune deletes a commit's file only after its build, and deletes no other builds.
+    return not writable(snapshot.root / build.shard_path(build.shards[0])).exists()
+
+
+def point_to_newest(log: Log, number: int) -> None:
+    """Set the pointer. It goes on to later commits, whose writers may have set it just before."""
+    while writable(log.pointer).try_replace(commits.pointer_line(number)):
+        pointed_to = number
+        while log.commit(number + 1):
+            number += 1
+        if number == pointed_to:
+            return
+
+
+def summarise(snapshot: Snapshot) -> None:
+    """Write the summaries and checkpoints that are due for the commits that a snapshot lists."""
+    log, step = snapshot.log, commits.SUMMARY_COMMITS
+    for end in commits.checkpoints_between(snapshot.skipped_commit, snapshot.commit):
+        until_end = snapshot.at(end)
+        totals = until_end.totals
+        summary, checkpoint = log.summary_file(end - step), log.checkpoint_file(end)
+        if end - step >= snapshot.skipped_commit and not writable(summary).exists():
+            listed = until_end.commits()
+            writable(summary).replace(b"".join(commits.commit_line(*each) for each in listed))
+        if not writable(checkpoint).exists():
+            writable(checkpoint).replace(commits.checkpoint_line(totals))
+        snapshot = snapshot.skipping(totals)
+
+
+def writable(file: ReadablePath) -> WritablePath:
+    return require_writable(file, "written to")

@@ -1,0 +1,151 @@
+"""Deleting the oldest commits of a growing dataset, while writers and feeds go on.
+
+The steps are in an order that lets any of them be cut short and repeated:
+
+1. The manifest says which commits are pruned. From then on, nobody opens them.
+2. Their builds are deleted. Their commit files still say which builds those are.
+3. The manifest says that the builds are deleted.
+4. The commit files are deleted.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from loader.dataset.build import delete_build
+from loader.dataset.claim import Claim
+from loader.dataset.commits import Log, last_commit_in
+from loader.dataset.committing import replace_manifest, writable
+from loader.dataset.manifest import Build, Manifest, read_manifest
+from loader.dataset.snapshot import Snapshot
+from loader.dataset.totals import Pruned
+from loader.errors import UsageError, check_int
+from loader.storage import TIMEOUT, PathLike, StoreOptions, WritablePath, locate, require_writable
+from loader.threads import OrderedMap
+
+T = TypeVar("T")
+
+_DELETIONS = 16  # at once
+
+
+@dataclass(frozen=True)
+class PrunePlan:
+    """`dataset` is all that there is now, and `oldest` the part of it to delete, if any."""
+
+    dataset: Snapshot
+    oldest: Snapshot | None
+
+
+def prune(
+    path: PathLike, keep: int, *, timeout: float = TIMEOUT, retry_for: float | None = None
+) -> int:
+    """Delete the oldest commits of a growing dataset, for good. Writers and feeds may go on.
+
+    The positions that are left keep their indices. If it is interrupted, call it again.
+
+    Args:
+        path: The dataset's folder, or its s3:// or gs:// URL.
+        keep: Leave at least so many positions of `train`. Make it larger than any feed's window.
+        timeout, retry_for: As for `Feed`.
+
+    Returns:
+        How many positions of `train` it deleted.
+
+    Example:
+        >>> with loader.Writer("run", "gomoku", flush_positions=1) as writer:
+        ...     for _ in range(5):
+        ...         writer.add_game(["h8", "h9"])
+        >>> loader.prune("run", keep=3)
+        6
+        >>> loader.Dataset("run").indices
+        range(6, 10)
+    """
+    folder = require_writable(locate(path, StoreOptions(timeout, retry_for)), "pruned")
+    oldest = prune_folder(folder, keep).oldest
+    return oldest.split_sizes["train"] if oldest else 0
+
+
+def plan_prune(folder: WritablePath, keep: int) -> PrunePlan:
+    """Find what a prune would delete. A dataset with a lost commit is an error."""
+    keep = check_int("keep", keep, 1)
+    dataset = Snapshot.open(folder)
+    if not dataset.manifest.log:
+        raise UsageError(
+            f"{folder} is a single conversion, whose positions have no age. Only a dataset that a "
+            "Writer or --append added to can be pruned. For a share of this one, use --fraction."
+        )
+    left = 0
+    for number, build in reversed(dataset.commits()):
+        left += build.positions("train")
+        if left >= keep:
+            oldest = dataset.at(number - 1)
+            return PrunePlan(dataset, oldest if oldest.builds else None)
+    return PrunePlan(dataset, None)
+
+
+def prune_folder(
+    folder: WritablePath, keep: int, announce: Callable[[PrunePlan], None] | None = None
+) -> PrunePlan:
+    """Prune, and finish any earlier prune. `announce` is told first what will be deleted."""
+    read_manifest(folder)  # A claim would leave a folder behind at a mistyped path.
+    with Claim(folder) as claim:
+        plan = plan_prune(folder, keep)
+        if announce:
+            announce(plan)
+        manifest = plan.dataset.manifest
+        if plan.oldest:
+            manifest = _record(folder, claim, manifest, _with_pruned(plan.oldest))
+        if pruned := manifest.pruned:
+            _delete_builds(folder, manifest, pruned, plan)
+            finished = dataclasses.replace(pruned, deleted=pruned.totals.commit)
+            manifest = _record(folder, claim, manifest, finished)
+            _delete_log_files(Log(folder, manifest), finished.deleted)
+    return plan
+
+
+def _with_pruned(oldest: Snapshot) -> Pruned:
+    """The manifest's record once these commits are pruned too."""
+    before = oldest.manifest.pruned
+    conversions = [build.id for build in oldest.appended if build.is_shuffled]
+    if not before:
+        return Pruned(oldest.totals, 0, conversions)
+    return Pruned(oldest.totals, before.deleted, before.appended + conversions)
+
+
+def _record(folder: WritablePath, claim: Claim, old: Manifest, pruned: Pruned) -> Manifest:
+    """Put `pruned` into the manifest and its copy."""
+    new = dataclasses.replace(old, pruned=pruned)
+    replace_manifest(folder, claim, old, new)
+    return new
+
+
+def _delete_builds(
+    folder: WritablePath, manifest: Manifest, pruned: Pruned, plan: PrunePlan
+) -> None:
+    log = Log(folder, manifest)
+    listed = dict(plan.dataset.commits())
+
+    def delete(number: int) -> None:
+        # The plan does not list the commits of an earlier prune that was cut short.
+        build: Build | None = listed.get(number) or log.commit(number)
+        if build:
+            delete_build(folder, build)
+
+    if pruned.deleted == 0:
+        for build in manifest.builds:
+            delete_build(folder, build)
+    _for_each(delete, range(pruned.deleted + 1, pruned.totals.commit + 1))
+
+
+def _delete_log_files(log: Log, last: int) -> None:
+    folder = writable(log.folder)
+    names = [name for name in folder.names() if 0 < last_commit_in(name) <= last]
+    _for_each(lambda name: (folder / name).delete(), names)
+
+
+def _for_each(function: Callable[[T], None], items: Iterable[T]) -> None:
+    """On threads, since a bucket takes a request for each file."""
+    with OrderedMap(function, items, "prune", _DELETIONS, io=True) as results:
+        for _ in results:
+            pass

@@ -1,0 +1,212 @@
+"""One split of a dataset as numbered blocks, each of which is verified whenever it is read."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import hashlib
+import zlib
+from collections.abc import Iterator
+from typing import NoReturn
+
+import numpy as np
+
+from loader.dataset.blocks import MALFORMED, unpack_block
+from loader.dataset.manifest import Build, Manifest, Shard, from_words, read_manifest
+from loader.dataset.schema import ColumnType, joined_types
+from loader.dataset.table import Positions
+from loader.dataset.totals import SplitTotals, Totals
+from loader.errors import DataError, LoaderError, MissingError, OutOfRangeError, PrunedError
+from loader.storage import ReadablePath
+
+_MEMBER_BYTES = 896  # that a member of a tar takes beyond its values, on average
+
+
+class Split:
+    """A split's blocks at one commit: all, or only those after the commits that are `skipped`.
+
+    Attributes:
+        fingerprint: A hash of all its positions since the start. Stored feed states have it.
+    """
+
+    def __init__(
+        self, root: ReadablePath, manifest: Manifest, name: str, skipped: Totals | None = None
+    ) -> None:
+        self.root, self.name, self.game, self.lanes = root, name, manifest.game, manifest.lanes
+        self.commit = skipped.commit if skipped else 0
+        self._can_be_pruned = bool(manifest.log)
+        self.shards: list[tuple[Build, Shard]] = []
+        self.types: dict[str, ColumnType] = {}  # of every block as it is read
+        self.is_shuffled = True  # whether all of its builds are
+        self.block_sizes = self._checksums = np.empty(0, np.int64)  # (blocks,)
+        self._starts = np.zeros(1, np.int64)  # (blocks + 1,), in positions
+        self._offsets = np.zeros(1, np.int64)  # (blocks + 1,), in bytes, as if shards were one file
+        self._shard_blocks = np.zeros(1, np.int64)  # (shards + 1,)
+        self._files: dict[int, ReadablePath] = {}  # They remember redirects and signatures.
+        if not skipped:
+            self._add(manifest.builds)
+        self.fingerprint = _fingerprint(f"{self.lanes} lanes", self.shards)
+        if skipped and (before := skipped.splits.get(name)):
+            self._starts += before.positions
+            self.fingerprint, self.types = before.fingerprint, before.types
+            self.is_shuffled = before.is_shuffled
+
+    def grown(self, appended: list[Build]) -> Split:
+        """This split after further commits. The work does not grow with those before them."""
+        later = copy.copy(self)
+        later.commit, later._files = self.commit + len(appended), {}
+        later._add(appended)
+        for shard in later.shards[len(self.shards) :]:
+            later.fingerprint = _fingerprint(later.fingerprint, [shard])
+        return later
+
+    def _add(self, builds: list[Build]) -> None:
+        builds = [build for build in builds if build.splits.get(self.name)]
+        if not builds:
+            return
+        shards = [(build, shard) for build in builds for shard in build.splits[self.name]]
+        sizes, counts = list[int](), []
+        for build, shard in shards:
+            whole, rest = divmod(shard.positions, build.block_positions)
+            of_shard = [build.block_positions] * whole
+            if rest:
+                of_shard.append(rest)
+            sizes += of_shard
+            counts.append(len(of_shard))
+        checksums = from_words(" ".join(shard.block_crc32 for _, shard in shards))
+        lengths = from_words(" ".join(shard.block_bytes for _, shard in shards))
+
+        columns = {id(build.columns): build.columns for build in builds}  # Most share theirs.
+        self.types = joined_types(filter(None, [self.types, *columns.values()]))
+        self.is_shuffled &= all(build.is_shuffled for build in builds)
+        self.shards = self.shards + shards
+        self.block_sizes = np.append(self.block_sizes, sizes)
+        self._checksums = np.append(self._checksums, checksums)
+        self._starts = np.append(self._starts, self._starts[-1] + np.cumsum(sizes))
+        self._offsets = np.append(self._offsets, self._offsets[-1] + np.cumsum(lengths))
+        self._shard_blocks = np.append(
+            self._shard_blocks, self._shard_blocks[-1] + np.cumsum(counts)
+        )
+
+    @property
+    def indices(self) -> range:
+        """Those of the positions in its blocks. They count from the start of the dataset."""
+        return range(int(self._starts[0]), int(self._starts[-1]))
+
+    @property
+    def positions(self) -> int:
+        return len(self.indices)
+
+    @property
+    def totals(self) -> SplitTotals:
+        return SplitTotals(self.indices.stop, self.fingerprint, self.types, self.is_shuffled)
+
+    @property
+    def bytes(self) -> int:
+        return int(self._offsets[-1])
+
+    @property
+    def bytes_in_memory(self) -> float:
+        """What an average position takes in memory: its stored bytes without the tar's padding."""
+        stored = sum(held.constant is None for held in self.types.values())
+        padding = _MEMBER_BYTES * (stored + 1) * len(self.block_sizes)
+        return max(self.bytes - padding, 0) / max(self.positions, 1)
+
+    @property
+    def block_firsts(self) -> np.ndarray:
+        """int64 (blocks,): the index of each block's first position."""
+        return self._starts[:-1]
+
+    def blocks(self) -> Iterator[tuple[int, Positions]]:
+        """Every block in stored order, with the index of its first position."""
+        for block, first in enumerate(self.block_firsts.tolist()):
+            yield first, self.read_block(block)
+
+    def blocks_of(self, shard: int) -> range:
+        return range(*self._shard_blocks[shard : shard + 2].tolist())
+
+    def shard_of(self, block: int) -> int:
+        return int(self._shard_blocks.searchsorted(block, "right")) - 1
+
+    def block_of(self, index: int) -> int:
+        if not self.indices.start <= index < self.indices.stop:
+            raise self.out_of_range(index)
+        return int(self._starts.searchsorted(index, "right")) - 1
+
+    def build_of(self, index: int) -> tuple[Build, range]:
+        """The build that has this position, and the indices of all of its positions."""
+        number = self.shard_of(self.block_of(index))
+        build, shard = self.shards[number]
+        first_shard = number - build.splits[self.name].index(shard)
+        first = int(self._starts[self._shard_blocks[first_shard]])
+        return build, range(first, first + build.positions(self.name))
+
+    def out_of_range(self, index: int) -> OutOfRangeError:
+        first, last = self.indices.start, self.indices.stop - 1
+        has = f"positions {first} to {last}" if self.positions else "no positions"
+        why = "was pruned" if 0 <= index < first else "is no index of it"
+        return OutOfRangeError(f"The {self.name} split has {has}, so {index} {why}.")
+
+    def read_position(self, index: int) -> Positions:
+        block = self.block_of(index)
+        row = index - int(self._starts[block])
+        return self.read_block(block).slice(row, row + 1)
+
+    def file(self, shard: int) -> ReadablePath:
+        build, described = self.shards[shard]
+        return self._files.setdefault(shard, self.root / build.shard_path(described))
+
+    def read_block(self, block: int) -> Positions:
+        shard = self.shard_of(block)
+        file, (build, _) = self.file(shard), self.shards[shard]
+        shard_start, shard_end = self._offsets[self._shard_blocks[shard : shard + 2]].tolist()
+        start, end = self._offsets[block : block + 2].tolist()
+        offset, expected = start - shard_start, shard_end - shard_start
+
+        def read() -> bytes:
+            data, size = file.read_range(offset, end - start)
+            if size != expected:
+                _damaged(file, build, f"it has {size:,} bytes, not {expected:,}")
+            if zlib.crc32(data) != self._checksums[block]:
+                _damaged(file, build, f"the block at byte {offset:,} fails its checksum")
+            return data
+
+        try:
+            data = file.recheck(read)
+        except MissingError as error:
+            raise self.missing(file, shard) from error
+        try:
+            table = unpack_block(data, build.columns, int(self.block_sizes[block]), self.game)
+        except MALFORMED as error:
+            _damaged(file, build, f"the block at byte {offset:,} is malformed: {error}")
+        return table if build.columns == self.types else table.astype(self.types)
+
+    def missing(self, file: ReadablePath, shard: int) -> LoaderError:
+        """The error for a missing file of that shard's build."""
+        first = self._starts[self._shard_blocks[shard]]
+        with contextlib.suppress(LoaderError):
+            if self._can_be_pruned and first < read_manifest(self.root).pruned_positions(self.name):
+                return PrunedError(
+                    f"{file} was pruned after the dataset was opened. Open it again, or call "
+                    "feed.refresh(). Let prune keep more positions than a feed's window."
+                )
+        remedy = _remedy(self.shards[shard][0])
+        return MissingError(
+            f"{file} is missing. {remedy} If the dataset was just replaced, open it again."
+        )
+
+
+def _remedy(build: Build) -> str:
+    if build.is_shuffled:
+        return "Restore it from a copy, or repeat the conversion, which rewrites damaged shards."
+    return "Restore it from a copy, or prune the dataset past it."
+
+
+def _fingerprint(before: str, shards: list[tuple[Build, Shard]]) -> str:
+    """It differs if any position does. Stored feed states depend on its value."""
+    lines = [before, *(f"{build.shard_path(s)} {s.block_crc32}" for build, s in shards), ""]
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16]
+
+
+def _damaged(file: ReadablePath, build: Build, reason: str) -> NoReturn:
+    raise DataError(f"{file} is damaged: {reason}. {_remedy(build)}")

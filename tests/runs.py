@@ -1,0 +1,84 @@
+"""Small growing datasets whose games can be told apart, and ways to disturb them."""
+
+import dataclasses
+import multiprocessing
+import os
+import signal
+from collections import Counter
+
+import loader
+from loader.dataset.origins import Origins
+from loader.storage import locate
+
+
+def add_numbered(writer, number):
+    """A game of three moves whose positions all have its number as their weight."""
+    writer.add_game([0, 1, 2], weight=[number] * 3)
+
+
+def numbered_games(path):
+    counts = Counter(loader.Dataset(path)[:].weight.tolist()) if len(loader.Dataset(path)) else {}
+    assert set(counts.values()) <= {3}
+    return sorted(counts)
+
+
+def write_games(path, numbers, **options):
+    """One commit for each game."""
+    with loader.Writer(path, "gomoku", flush_positions=1, **options) as writer:
+        for number in numbers:
+            add_numbered(writer, number)
+    return path
+
+
+def games_in_order(path):
+    """The number of each game, by its place in the dataset."""
+    return [int(number) for number in loader.Dataset(path)[::3].weight]
+
+
+def stored(path):
+    """The content of every file, on a disk or in a bucket."""
+    folder = locate(path)
+    return {f.path[len(folder.path) + 1 :]: folder.at(f.path).read() for f in folder.walk()}
+
+
+def remove(path, wanted):
+    """Delete the files for whose names `wanted` holds. There must be some."""
+    names = list(filter(wanted, stored(path)))
+    assert names
+    for name in names:
+        (locate(path) / name).delete()
+        (locate(path) / name.rpartition("/")[0]).prune()
+
+
+def is_commit(*numbers):
+    return lambda name: name.endswith(tuple(f"/{number:010d}.json" for number in numbers))
+
+
+def as_in_format_2(folder):
+    """Take out of a run on a disk all that releases of format 2 did not write."""
+    remove(folder, lambda n: n.endswith((".newest", ".manifest", "/commit.json", ".totals.json")))
+    for file in folder.glob("*/sources.bin"):
+        origins = Origins.from_bytes(file.read_bytes(), file)
+        file.write_bytes(dataclasses.replace(origins, copied=False).to_bytes())
+
+
+def in_forks(*functions):
+    processes = [multiprocessing.get_context("fork").Process(target=each) for each in functions]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    return [process.exitcode for process in processes]
+
+
+def die_at_step(step):
+    """In a fork: be killed before the call with that number that changes the disk."""
+    calls = iter(range(step))
+    for name in ("fsync", "link", "replace", "unlink", "mkdir", "rmdir"):
+
+        def counted(*arguments, real=getattr(os, name), **keywords):  # noqa: B008
+            if next(calls, None) is None:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return real(*arguments, **keywords)
+
+        setattr(os, name, counted)

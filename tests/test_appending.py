@@ -1,0 +1,94 @@
+"""Adding conversions to a dataset with --append."""
+
+import json
+import shutil
+
+import pytest
+
+import loader
+from loader.cli import main
+from loader.dataset.append import Appender
+from tests.helpers import ROOT, convert, files, indices, samples
+
+V1 = ROOT / "tests/fixtures/v1"
+
+
+@pytest.mark.parametrize("case", ["grown", "moved", "rotated", "other flags", "a Writer's"])
+def test_appending_never_doubles_what_is_there(tmp_path, case):
+    (source := tmp_path / "source").mkdir()
+
+    def add(*rows):
+        for row in rows:
+            if case == "a Writer's":
+                with loader.Writer(source, "gomoku") as writer:
+                    writer.add_game([row, 112])
+            else:
+                (source / f"{row}.txt").write_text(f"a{row}_h8\n")
+
+    add(1, 2)
+    convert(source, tmp_path / "run", append=True)
+    before = files(tmp_path / "run", sources=True)
+    add(*[3] * (case != "other flags"))
+    if case == "moved":
+        source = source.rename(tmp_path / "elsewhere")
+    if case == "rotated":
+        (source / "1.txt").unlink()
+    with pytest.raises(loader.UsageError, match=r"already has [12] of these"):
+        convert(source, tmp_path / "run", append=True, seed=int(case == "other flags"))
+    assert files(tmp_path / "run", sources=True) == before
+    (tmp_path / "new.txt").write_text("a1_h8\na9_h8\n")  # One game is the same by chance.
+    assert convert(tmp_path / "new.txt", tmp_path / "run", append=True).commit == 2
+
+
+def test_appending_without_the_datasets_holdout_warns(corpus, tmp_path):
+    convert(corpus, tmp_path, holdout=0.3)
+    (warning,) = convert(V1 / "gomoku.txt", tmp_path, append=True).warnings
+    assert "--holdout 0.3" in warning
+
+
+def test_appending_to_a_dataset_of_the_first_release(tree_file, tmp_path, capsys):
+    path = shutil.copytree(V1 / "gomoku", tmp_path / "old")
+    summary = convert(tree_file, path, append=True)
+    assert (summary.commit, summary.changed) == (1, True)
+    convert(tree_file, tmp_path / "alone")
+    assert samples(path) == samples(V1 / "gomoku") + samples(tmp_path / "alone")
+    assert json.loads((path / "manifest.json").read_text())["version"] == 2  # which that refuses
+
+    before = files(path, sources=True)
+    assert not convert(tree_file, path, append=True).changed
+    again = convert(V1 / "gomoku.txt", path, overwrite=True)  # its first conversion
+    assert (again.changed, "commits since" in again.warnings[0]) == (False, True)
+    assert files(path, sources=True) == before
+
+    saved, feed = json.loads((V1 / "state.json").read_text()), loader.Feed(path, 4, seed=7)
+    feed.load_state_dict(saved["state"])
+    assert (indices(feed), feed.commit, feed.refresh()) == (saved["indices"], 0, 1)
+    main(["info", str(path), "--json"])
+    assert json.loads(capsys.readouterr().out)["positions"] == {"train": samples(path).total()}
+
+
+@pytest.mark.parametrize("others", [(1, 2), (1, 2, 3), (4,)])
+@pytest.mark.parametrize("moment", ["__init__", "commit"])
+def test_two_appends_at_once(tmp_path, monkeypatch, others, moment):
+    """Another append is committed while this one, of the files 1, 2 and 3, is under way."""
+
+    def append(*numbers):
+        return convert([tmp_path / f"{n}.txt" for n in numbers], tmp_path / "run", append=True)
+
+    def interrupted(self, *arguments, real=getattr(Appender, moment)):  # noqa: B008
+        monkeypatch.undo()
+        append(*others)
+        return real(self, *arguments)
+
+    for number in range(1, 5):
+        (tmp_path / f"{number}.txt").write_text(f"a{number}_h8\n")
+    monkeypatch.setattr(Appender, moment, interrupted)
+    if others == (1, 2):
+        with pytest.raises(loader.UsageError, match="already has 2 of these"):
+            append(1, 2, 3)
+    else:
+        summary = append(1, 2, 3)
+        assert (summary.commit, summary.changed) == ((2, True) if others == (4,) else (1, False))
+    data = loader.Dataset(tmp_path / "run")
+    assert len(data) == {(1, 2): 4, (1, 2, 3): 6, (4,): 8}[others]
+    assert len(list(tmp_path.glob("run/*/sources.bin"))) == data.commit
