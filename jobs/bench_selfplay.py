@@ -7,12 +7,12 @@ import argparse
 import collections
 import multiprocessing
 import random
-import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,10 @@ import torch
 import loader
 from loader.bench.timing import Entry, time_in_turns
 from loader.bench.workloads import again, epochs
+from loader.dataset.commits import commit_line
+from loader.dataset.committing import summarise
+from loader.dataset.snapshot import Snapshot
+from loader.storage import locate
 
 SIZE, MOVES, VISITED, BATCH = 15, 50, 30, 1024
 
@@ -100,35 +104,62 @@ def memory(path: str, window: int) -> str:
     )
 
 
-def commits(path: str, counts: list[int]) -> Iterator[str]:
+def long_run(path: str, count: int) -> None:
+    """A run of so many commits, and 50 more so that it does not end at a checkpoint.
+
+    To save hours, all but those 50 are written straight into the log, and list the same build.
+    """
     with loader.Writer(path, "gomoku", SIZE, flush_positions=1) as writer:
-        for count in counts:
-            for game in games(count - loader.Dataset(path).commit):
+        writer.add_game(**next(games(1)))
+        first = Snapshot.open(locate(path))
+        for number in range(2, count + 1):
+            line = commit_line(number, first.appended[0])
+            Path(first.log.commit_file(number).path).write_bytes(line)
+        summarise(first.at(None))
+        for game in games(50):
+            writer.add_game(**game)
+
+
+def milliseconds(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return 1000 * (time.perf_counter() - started)
+
+
+def opening(folder: str, counts: list[int]) -> Iterator[str]:
+    """Medians of 15 rounds, in each of which the runs take turns."""
+
+    def first_batch(path: str) -> object:
+        return next(iter(loader.Feed(path, 256, window=10_000)))
+
+    def refreshing(path: str) -> float:
+        feed = loader.Feed(path, 256, window=10_000)
+        feed.refresh()
+        with loader.Writer(path, "gomoku", SIZE, flush_positions=1) as writer:
+            for game in games(10):
                 writer.add_game(**game)
-            started = time.perf_counter()
-            feed = loader.Feed(path, 256, window=10_000, reuse=1)
-            opening = time.perf_counter() - started
-            to_refresh, to_batch = [], []
-            for _ in range(10):
-                for game in games(10):
-                    writer.add_game(**game)
-                started = time.perf_counter()
-                feed.refresh()
-                to_refresh.append(time.perf_counter() - started)
-                next(iter(feed))
-                to_batch.append(time.perf_counter() - started)
-            refresh = 1000 * statistics.median(to_refresh)
-            batch = 1000 * statistics.median(to_batch)
-            yield (
-                f"At {count:,} commits: opening {opening:.2f} s; a refresh that takes in ten more "
-                f"{refresh:.1f} ms, and {batch:.1f} ms with its first batch"
-            )
+        return milliseconds(feed.refresh)
+
+    measures: dict[str, Callable[[str], float]] = {
+        "opening a Writer": lambda path: milliseconds(partial(loader.Writer, path, "gomoku", SIZE)),
+        "opening a window, up to its first batch": lambda p: milliseconds(partial(first_batch, p)),
+        "a refresh that reads ten new commits": refreshing,
+    }
+    for count in counts:
+        long_run(f"{folder}/{count}", count)
+    for name, measure in measures.items():
+        rounds = [[measure(f"{folder}/{count}") for count in counts] for _ in range(15)]
+        few, many = np.median(rounds, axis=0)
+        yield (
+            f"At {counts[1]:,} commits, {name}: {many:.1f} ms, or {many / few:.2f} times the "
+            f"{few:.1f} ms at {counts[0]:,}"
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--window", type=int, default=1_000_000)
-    parser.add_argument("--commits", type=int, default=10_000)
+    parser.add_argument("--commits", type=int, default=100_000)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="board-loader-bench-") as folder:
         write(f"{folder}/plain", options.window, targets=False)
@@ -137,7 +168,7 @@ def main() -> None:
         print(*feeding(folder, options.window), sep="\n", flush=True)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
             print(fresh.submit(memory, f"{folder}/targets", options.window).result(), flush=True)
-        print(*commits(f"{folder}/many", [options.commits // 10, options.commits]), sep="\n")
+        print(*opening(folder, [max(options.commits // 100, 1), options.commits]), sep="\n")
 
 
 if __name__ == "__main__":
