@@ -6,6 +6,7 @@ import os
 import random
 import re
 import shlex
+import signal
 import subprocess
 import sys
 
@@ -115,8 +116,17 @@ def test_the_examples_of_where(tmp_path):
 
 
 def test_selfplay(here, capsys):
-    follow("docs/selfplay.md")
+    scope = follow("docs/selfplay.md")
+    assert signal.signal(signal.SIGTERM, scope["usual_handler"]) is scope["stop"]
     assert "trained on 4000 samples at commit 1" in capsys.readouterr().out
+    assert 0 < scope["held_out"].num_positions < 1000
+
+
+def test_long_runs(here, capsys):
+    follow("docs/long-runs.md")
+    said = capsys.readouterr().out
+    for line in ("range(70, 100)", "2 steps were left", "20 positions from now on", "is whole"):
+        assert line in said
 
 
 def test_live_games(sizes):
