@@ -190,10 +190,14 @@ exit(loader.cli.main(["convert", "{corpus}", "shards"]))"""
         assert json.loads((tmp_path / "metrics.json").read_text())["positions"] == ROWS
 
     def test_a_submitted_selfplay_job(self, cluster, tmp_path):
-        tiny = [*TINY_SELFPLAY, "--minutes=0.01"]
+        with loader.Writer(tmp_path / "games", "gomoku", 5) as writer:
+            writer.add_game([0], 1, policy=[{0: 1}], value=[0.0])  # the oldest commit
+        tiny = [*TINY_SELFPLAY, "--minutes=0.01", "--window=20", "--keep=40"]
         done = self.submit(cluster, "-m", "jobs.selfplay", "--out", tmp_path, "--actors=2", *tiny)
         assert done.returncode == 0, done.stdout + done.stderr
         assert json.loads((tmp_path / "curve.json").read_text())[-1]["positions"] >= 100
+        kept = loader.Dataset(tmp_path / "games").indices
+        assert (kept.start > 0, len(kept) >= 40) == (True, True)
 
     def test_selecting_from_a_dataset(self, cluster, dataset, tmp_path):
         options = {"where": "ply > 8", "holdout": 0.3, "dedup": "exact"}

@@ -120,11 +120,13 @@ def test_a_version_1_selfplay_checkpoint(tmp_path):
     shutil.copytree(V2 / "selfplay", out := tmp_path / "run")
     (out / "selfplay.pt").write_bytes(gzip.decompress((out / "selfplay.pt.gz").read_bytes()))
     before = torch.load(out / "selfplay.pt")
-    tiny = [*TINY_SELFPLAY, "--wait-for=1"]
+    tiny = [*TINY_SELFPLAY, "--wait-for=1", "--window=1"]  # A new run would keep 5 positions.
     done = job("selfplay", "--out", out, *tiny, f"--minutes={(before['seconds'] + 0.1) / 60}")
     assert "Going on from commit 1," in done.stdout, done.stderr
     first, *later = json.loads((out / "curve.json").read_text())
     assert ([first], bool(later)) == (before["curve"], True)
+    assert "Keeping every game" in done.stdout
+    assert loader.Dataset(out / "games").indices.start == 0
 
 
 def test_a_version_3_dataset():

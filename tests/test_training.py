@@ -1,5 +1,6 @@
 """The training jobs, each in a process of its own."""
 
+import argparse
 import json
 import shutil
 
@@ -8,8 +9,9 @@ import psutil
 import pytest
 import torch
 
-from jobs import fit_othello
-from jobs.training import search
+import loader
+from jobs import fit_othello, selfplay
+from jobs.training import keeping, matches, opponent, search
 from jobs.training.policy import Policy, cut_history
 from tests import reference, warm
 from tests.helpers import TINY_SELFPLAY, convert, job, wait_until, whole
@@ -160,6 +162,7 @@ def test_selfplay_goes_on_after_a_kill(tmp_path):
     with warm.started("jobs.selfplay", *options) as process:
         file = tmp_path / "selfplay.pt"
         wait_until(lambda: file.exists() and torch.load(file)["feed"]["epoch"])
+        wait_until(lambda: "val" in loader.Feed(tmp_path / "games", 1).splits)
         family = psutil.Process(process.pid).children(recursive=True)
         process.kill()
     wait_until(lambda: not any(p.is_running() and p.status() != "zombie" for p in family))
@@ -167,7 +170,117 @@ def test_selfplay_goes_on_after_a_kill(tmp_path):
     done = job("selfplay", *options, f"--minutes={(before['seconds'] + 1) / 60}")
     assert f"Going on from commit {before['feed']['commits'][0]}" in done.stdout, done.stderr
     assert torch.load(file)["feed"]["epoch"] > before["feed"]["epoch"]
-    assert "beats its untrained self in" in done.stdout
+    assert "Keeping the newest 100,000 positions" in done.stdout
+    first, *_, last = json.loads((tmp_path / "curve.json").read_text())
+    assert (first["positions"], first["loss"], first["val_loss"]) == (0, None, None)
+    assert last.keys() == {"seconds", "positions", "loss", "val_loss", "wins", "opponent_wins"}
+    assert last["val_loss"] > 0
+
+
+def add_searched_games(folder, count, holdout=0.0):
+    """One commit of random games on 5×5, each with nine positions."""
+    random = np.random.default_rng(count)
+    with loader.Writer(folder, "gomoku", 5, holdout=holdout) as writer:
+        for _ in range(count):
+            moves = random.permutation(25)[:9].tolist()
+            writer.add_game(moves, 1, policy=[{move: 1} for move in moves], value=[0.0] * 9)
+
+
+def test_selfplay_goes_on_when_its_checkpoints_games_are_pruned(tmp_path, capsys):
+    options = argparse.Namespace(window=9)
+    add_searched_games(tmp_path / "games", 1)
+    first = selfplay.Trainer(options, tmp_path)
+    first.feed.refresh()
+    selfplay.train_epoch(first.network, first.optimizer, first.feed)
+    first.save()
+    add_searched_games(tmp_path / "games", 2)
+    add_searched_games(tmp_path / "games", 3)
+    assert loader.prune(tmp_path / "games", 18) == 27
+
+    second = selfplay.Trainer(options, tmp_path)
+    second.resume()
+    assert "have been pruned" in capsys.readouterr().out
+    torch.testing.assert_close(second.network.state_dict(), first.network.state_dict())
+    assert second.feed.refresh(wait_for=1, timeout=0, max_new=9) == 3
+
+
+def test_the_validation_loss_is_the_mean_over_the_newest_held_out_positions(tmp_path):
+    network = search.Network()
+    add_searched_games(tmp_path, 1)
+    add_searched_games(tmp_path, 20, holdout=0.99)
+    assert selfplay.validation_loss(network, tmp_path, window=1345, commit=1) is None
+    # A ninth of that window is 150 positions: a whole batch, and a padded one.
+    newest = loader.Dataset(tmp_path, "val", legal=True)[-150:]
+    expected = selfplay.loss_of(network, newest).item()
+    found = selfplay.validation_loss(network, tmp_path, window=1345, commit=2)
+    assert found == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_run_keeps_what_it_was_last_told_to(tmp_path):
+    assert keeping.settle_keep(tmp_path, None, window=10) == 50
+    (tmp_path / "games").mkdir()
+    assert keeping.settle_keep(tmp_path, None, window=5) == 50
+    for told in ("all", 20):
+        assert keeping.settle_keep(tmp_path, told, window=10) == told
+        assert (tmp_path / "keep.txt").read_text() == f"{told}\n"
+        assert keeping.settle_keep(tmp_path, None, window=10) == told
+    with pytest.raises(loader.UsageError, match="--keep 22 or more"):
+        keeping.settle_keep(tmp_path, None, window=11)
+    (tmp_path / "keep.txt").write_text("")
+    with pytest.raises(loader.DataError, match="Give --keep"):
+        keeping.settle_keep(tmp_path, None, window=10)
+    (tmp_path / "keep.txt").unlink()
+    assert keeping.settle_keep(tmp_path, None, window=10) == "all"
+
+
+def positions_with_fours():
+    """From random games on 7×7: the moves, and the cells that win, that block and that are empty.
+
+    Random moves leave many fours standing, in all directions and with gaps.
+    """
+    random, found = np.random.default_rng(0), []
+    no_move = -100  # It is far off the board, and hands the turn to the other side.
+    for _ in range(30):
+        game = search.Game()
+        while game.outcome is None:
+            moves = list(game.moves)
+            empty = [cell for cell in range(49) if cell not in moves]
+            wins = [cell for cell in empty if search.result([*moves, cell], 7) == 1]
+            blocks = [cell for cell in empty if search.result([*moves, no_move, cell], 7) == 1]
+            found.append((moves, wins, blocks, empty))
+            game.play(int(random.choice(empty)), 7)
+    assert len({(bool(wins), bool(blocks)) for _, wins, blocks, _ in found}) == 4
+    return found
+
+
+def test_the_search_tries_no_move_that_overlooks_a_five():
+    positions = positions_with_fours()
+    priors, _ = search.evaluate(search.Network(), [moves for moves, *_ in positions], 7)
+    for prior, (_, wins, blocks, empty) in zip(priors, positions, strict=True):
+        assert np.flatnonzero(prior).tolist() == (wins or blocks or empty)
+
+
+def test_the_fixed_opponent_completes_a_five_or_else_blocks_one():
+    random = np.random.default_rng(0)
+    for moves, wins, blocks, empty in positions_with_fours():
+        assert opponent.choose_move(moves, 7, random) in (wins or blocks or empty)
+
+
+def test_the_fixed_opponents_games_differ_by_seed_alone():
+    def played(seed):
+        game, random = search.Game(), np.random.default_rng(seed)
+        while game.outcome is None:
+            matches.fixed_opponent([game], 9, random)
+        return tuple(game.moves)
+
+    assert played(0) == played(0)
+    assert len({played(seed) for seed in range(20)}) == 20
+
+
+def test_the_fixed_opponent_beats_an_untrained_network_with_either_colour():
+    torch.manual_seed(0)
+    untrained = matches.searching(search.Network(), simulations=32)
+    assert matches.match(matches.fixed_opponent, untrained, 10, 9) >= 9
 
 
 def test_the_search_finds_a_win_and_a_defence():

@@ -8,10 +8,13 @@ import torch
 from torch import Tensor, nn
 
 import loader
+from jobs.training.lines import sensible_moves
 
 _EXPLORATION = 1.5
 _NOISE, _NOISE_SHARE = 0.15, 0.25  # Dirichlet noise at the root, in self-play
-_SAMPLED_MOVES = 6  # So many are drawn by their visits, and later ones are the most visited.
+# So many first moves are random in self-play, or Black would soon win every game in the same way.
+# In a match they are drawn by their visits. Later moves are the most visited.
+_OPENING_MOVES = 6
 
 
 class Network(nn.Module):
@@ -41,13 +44,19 @@ class Game:
     values: list[float] = field(default_factory=list)  # for the mover
     outcome: int | None = None  # for Black
 
+    def play(self, move: int, size: int) -> None:
+        self.moves.append(move)
+        if (ended := result(self.moves, size)) is not None:
+            self.outcome = ended if len(self.moves) % 2 else -ended
+
 
 class Node:
     """A position. Its arrays are (N·N,), and values are for the side to move in it."""
 
-    def __init__(self, prior: np.ndarray) -> None:
+    def __init__(self, prior: np.ndarray, value: float) -> None:
         self.prior, self.visits, self.total = prior, np.zeros_like(prior), np.zeros_like(prior)
-        self.mean = np.where(prior > 0, 0, -np.inf)  # An illegal move is never chosen.
+        # An untried move is worth what the position is. An illegal one is never tried.
+        self.mean = np.where(prior > 0, value, -np.inf)
         self.children: dict[int, Node] = {}
         self.count = 1
 
@@ -85,9 +94,16 @@ def _is_in_five(cell: int, own: set[int], size: int) -> bool:
 
 @torch.inference_mode()
 def evaluate(network: Network, games: list[list[int]], size: int) -> tuple[np.ndarray, list[float]]:
-    scores, values = network(loader.encode_moves(games, "gomoku", size, channels_last=True))
-    legal = loader.legal_moves(games, "gomoku", size)
-    priors = scores.masked_fill(~legal, -torch.inf).softmax(1) + 1e-8 * legal
+    """Each game's priors and value. A move that overlooks a five has no prior, so is never tried.
+
+    Without that rule, so short a search does not find the blocks. Self-play then settles on games
+    in which Black lays five in a row and White looks on, and there is nothing left to learn.
+    """
+    planes = loader.encode_moves(games, "gomoku", size, channels_last=True)
+    scores, values = network(planes)
+    stones = planes[:, :2].flatten(2).bool().numpy()  # the mover's, and the other side's
+    allowed = torch.from_numpy(sensible_moves(stones[:, 0], stones[:, 1], size))
+    priors = scores.masked_fill(~allowed, -torch.inf).softmax(1) + 1e-8 * allowed
     return priors.double().numpy(), values.tolist()
 
 
@@ -98,11 +114,11 @@ def search(
     simulations: int,
     noise: np.random.Generator | None,
 ) -> list[Node]:
-    priors, _ = evaluate(network, games, size)
+    priors, values = evaluate(network, games, size)
     if noise:
         drawn = noise.gamma(_NOISE, size=priors.shape) * (priors > 0) + 1e-12 * priors
         priors += _NOISE_SHARE * (drawn / drawn.sum(1, keepdims=True) - priors)
-    roots = list(map(Node, priors))
+    roots = list(map(Node, priors, values))
     for _ in range(simulations):
         leaves = []
         for game, root in zip(games, roots, strict=True):
@@ -116,7 +132,7 @@ def search(
             priors, values = evaluate(network, [moves for _, moves in leaves], size)
             for (path, _), prior, value in zip(leaves, priors, values, strict=True):
                 parent, move = path[-1]
-                parent.children[move] = Node(prior)
+                parent.children[move] = Node(prior, value)
                 _back_up(path, -value)
     return roots
 
@@ -151,24 +167,12 @@ def advance(
         network, [g.moves for g in games], size, simulations, random if explore else None
     )
     for game, root in zip(games, roots, strict=True):
-        if len(game.moves) < _SAMPLED_MOVES:
+        if explore and len(game.moves) < _OPENING_MOVES:
+            move = random.choice(np.flatnonzero(root.prior))
+        elif len(game.moves) < _OPENING_MOVES:
             move = random.choice(size * size, p=root.visits / simulations)
         else:
             move = (root.visits + root.prior).argmax()
-        game.moves.append(int(move))
         game.visits.append(root.visits)
         game.values.append(root.total.sum() / simulations)
-        if (ended := result(game.moves, size)) is not None:
-            game.outcome = ended if len(game.moves) % 2 else -ended
-
-
-def match(first: Network, second: Network, count: int, size: int, simulations: int) -> int:
-    """How many games `first` wins, at equal search, with Black in every other one."""
-    games, random = [Game() for _ in range(count)], np.random.default_rng(0)
-    for turn in range(size * size):
-        # `first` has Black in the even games, so it moves in those on even turns.
-        firsts, seconds = games[turn % 2 :: 2], games[1 - turn % 2 :: 2]
-        for network, its_games in ((first, firsts), (second, seconds)):
-            if going := [game for game in its_games if game.outcome is None]:
-                advance(network, going, size, simulations, random, explore=False)
-    return sum(game.outcome == (-1 if number % 2 else 1) for number, game in enumerate(games))
+        game.play(int(move), size)
