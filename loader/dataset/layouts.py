@@ -5,19 +5,19 @@ opponent) and cell, whose bit t says that the side had a stone there t moves ago
 have zero bits. Every encoding starts from these, so none depends on how a game is stored.
 """
 
+import math
 from abc import ABC, abstractmethod
 
 import numpy as np
 from numpy import uint64
 
-from loader.compiled import kernel, lowest_bit
+from loader.compiled import copy_items, kernel, lowest_bit
 from loader.dataset.schema import HISTORY_LENGTH
 from loader.dataset.table import Positions, index_dtype
 from loader.games import BLACK, WHITE, Game, rules_of
 
 COLOUR_SHIFT, AGE_SHIFT = 10, 11
 CELL_MASK = (1 << COLOUR_SHIFT) - 1
-_LEGAL_AT_ONCE = 2048  # positions whose history bits fit the processor's cache
 
 
 class Layout(ABC):
@@ -47,6 +47,10 @@ class Layout(ABC):
     @abstractmethod
     def history_bits(self, table: Positions, symmetry: np.ndarray) -> np.ndarray:
         """uint8 (n, 2, N·N), each position seen through its uint8 (n,) symmetry."""
+
+    def stone_bits(self, table: Positions, count: int) -> np.ndarray:
+        """uint64 (n, count, 2, words): the newest boards, as `Rules.legal` takes them."""
+        return stone_bits_of(history_bits(table, self.game), count)
 
 
 class MovesLayout(Layout):
@@ -115,6 +119,10 @@ class ChangesLayout(Layout):
         columns = (table[name] for name in ("cells", "board", "count", "depth", "to_play"))
         return _bits_from_changes(*columns, symmetry, self.game.cell_maps)
 
+    def stone_bits(self, table: Positions, count: int) -> np.ndarray:
+        columns = (table[name] for name in ("cells", "board", "count", "depth", "to_play"))
+        return _stones_from_changes(*columns, count)
+
 
 def layout_of(game: Game) -> Layout:
     return MovesLayout(game) if game.layout == "moves" else ChangesLayout(game)
@@ -137,10 +145,20 @@ def legal_bits(table: Positions, game: Game) -> np.ndarray:
     """The column `legal`: uint8 (n, bytes), with a bit for each move."""
     if game.empty_cells_are_legal and game.layout == "moves":
         return _empty_cells(table["cells"], table["count"], game.num_cells)
-    parts = (table.slice(i, i + _LEGAL_AT_ONCE) for i in range(0, len(table), _LEGAL_AT_ONCE))
     rules = rules_of(game)
-    legal = (rules.legal(history_bits(p, game), p["to_play"].astype(np.int8)) for p in parts)
-    return np.concatenate([np.packbits(each, axis=1, bitorder="little") for each in legal])
+    stones = layout_of(game).stone_bits(table, rules.boards_for_legal)
+    words = rules.legal(stones, table["to_play"].astype(np.int8, copy=False))
+    return np.ascontiguousarray(words.view(np.uint8)[:, : math.ceil(game.num_moves / 8)])
+
+
+def stone_bits_of(history: np.ndarray, count: int) -> np.ndarray:
+    """The newest `count` boards of history bits, as `Layout.stone_bits` gives them."""
+    area = history.shape[2]
+    stones = np.zeros((len(history), count, 2, 8 * math.ceil(area / 64)), np.uint8)
+    for age in range(count):
+        packed = np.packbits(history & (1 << age), axis=2, bitorder="little")
+        stones[:, age, :, : packed.shape[2]] = packed
+    return stones.view(np.uint64)
 
 
 def known_boards(table: Positions) -> np.ndarray:
@@ -212,6 +230,36 @@ def _bits_from_changes(
             result[i, uint64(side), uint64(cell)] ^= (0xFF << (change >> AGE_SHIFT)) & known
         end += count[i]
     return result
+
+
+@kernel
+def _stones_from_changes(
+    cells: np.ndarray,
+    board: np.ndarray,
+    count: np.ndarray,
+    depth: np.ndarray,
+    to_play: np.ndarray,
+    ages: int,
+) -> np.ndarray:
+    width, stored = board.shape[1] // 2, board.ravel()
+    words = (width + 7) // 8
+    flat = np.zeros(len(count) * ages * 2 * words * 8, np.uint8)
+    end = 0
+    for i in range(len(count)):
+        black_side = 0 if to_play[i] == BLACK else 1
+        known = min(int(depth[i]) + 1, ages)
+        for age in range(known):  # Every known board starts as a copy of the present one.
+            for colour in range(2):
+                at = ((i * ages + age) * 2 + (colour ^ black_side)) * words * 8
+                copy_items(flat, at, stored, (2 * i + colour) * width, width)
+        for entry in range(end, end + count[i] if known > 1 else end):
+            change = np.int64(cells[uint64(entry)])
+            side, cell = (change >> COLOUR_SHIFT & 1) ^ black_side, change & CELL_MASK
+            for age in range(change >> AGE_SHIFT, known):
+                at = ((i * ages + age) * 2 + side) * words * 8
+                flat[uint64(at + (cell >> 3))] ^= 1 << (cell & 7)
+        end += count[i]
+    return flat.view(np.uint64).reshape(len(count), ages, 2, words)
 
 
 @kernel

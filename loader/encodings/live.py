@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from loader.compiled import kernel
-from loader.dataset.layouts import history_bits
+from loader.dataset.layouts import history_bits, stone_bits_of
 from loader.dataset.schema import HISTORY_LENGTH
 from loader.dataset.table import Arrays, Positions
 from loader.encodings import AnyEncoding, find_encoding
@@ -97,7 +97,9 @@ def legal_moves(
     described = named_game(game, size)
     frames = find_encoding(encoding, described).move_frames(described)
     bits, to_play = _positions(games, described)
-    legal = rules_of(described).legal(bits, to_play.astype(np.int8))
+    rules = rules_of(described)
+    words = rules.legal(stone_bits_of(bits, rules.boards_for_legal), to_play.astype(np.int8))
+    legal = np.unpackbits(words.view(np.uint8), 1, described.num_moves, "little").view(np.bool_)
     for side, frame in zip((BLACK, WHITE), frames, strict=True):
         is_renumbered = (np.diff(frame) != 1).any()
         if is_renumbered:

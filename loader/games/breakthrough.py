@@ -8,13 +8,15 @@ import math
 import re
 
 import numpy as np
+from numpy import uint64
 
-from loader.compiled import kernel
+from loader.compiled import kernel, lowest_bit
 from loader.games.game import BLACK, WHITE, Game
 from loader.games.rules import Illegal, Replay, Rules
 
 SIZE, CELLS = 8, 64
 PAWNS = 16  # of each side
+_RANK_1, _RANK_8 = uint64(0x0101010101010101), uint64(0x8080808080808080)  # as bit boards
 
 
 class Breakthrough(Rules):
@@ -56,8 +58,8 @@ class Breakthrough(Rules):
         end = start + SIZE * (direction - 1) + up
         return np.where((end >= 0) & (end < CELLS), CELLS * start + end, -1)
 
-    def legal(self, history: np.ndarray, to_play: np.ndarray) -> np.ndarray:
-        return _legal(history, to_play)
+    def legal(self, stones: np.ndarray, to_play: np.ndarray) -> np.ndarray:
+        return _legal(stones, to_play)
 
     def is_on_board(self, move: int, to_play: int) -> bool:
         start, end = self.move_cells(move, to_play)
@@ -121,23 +123,24 @@ def _replay(
 
 
 @kernel
-def _legal(history: np.ndarray, to_play: np.ndarray) -> np.ndarray:
-    legal = np.zeros((len(history), 3 * CELLS), np.bool_)
-    for i in range(len(history)):
-        up = 1 if to_play[i] == WHITE else -1
-        home_rank = 0 if to_play[i] == WHITE else SIZE - 1
-        has_lost = False
-        for file in range(SIZE):
-            has_lost |= history[i, 1, SIZE * file + home_rank] & 1 != 0
-        if has_lost:
+def _legal(stones: np.ndarray, to_play: np.ndarray) -> np.ndarray:
+    legal = np.zeros((len(stones), 3), np.uint64)
+    for i in range(len(stones)):
+        own, other = stones[i, 0, 0, 0], stones[i, 0, 1, 0]
+        is_white = to_play[i] == WHITE
+        if other & (_RANK_1 if is_white else _RANK_8):  # The game is lost.
             continue
-        for start in range(CELLS):
-            if history[i, 0, start] & 1 and 0 <= start % SIZE + up < SIZE:
-                for direction in range(3):
-                    end = start + SIZE * (direction - 1) + up
-                    if 0 <= end < CELLS:
-                        blockers = history[i, 0, end]
-                        if direction == 1:  # A pawn captures only diagonally.
-                            blockers |= history[i, 1, end]
-                        legal[i, 3 * start + direction] = not blockers & 1
+        # The cells from which a step forwards stays on the board, and is blocked by nothing.
+        one = uint64(1)
+        not_own = ~own >> one & ~_RANK_8 if is_white else ~own << one & ~_RANK_1
+        not_other = ~other >> one if is_white else ~other << one
+        files = uint64(SIZE)
+        # A pawn captures only diagonally.
+        starts_by_direction = (not_own << files, not_own & not_other, not_own >> files)
+        for direction in range(3):
+            starts = own & starts_by_direction[direction]
+            while starts:
+                move = 3 * lowest_bit(starts) + direction
+                legal[i, uint64(move >> 6)] |= one << uint64(move & 63)
+                starts &= starts - one
     return legal

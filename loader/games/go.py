@@ -11,6 +11,7 @@ import numpy as np
 
 from loader.compiled import kernel
 from loader.games.game import BLACK, WHITE, Game, square_symmetries
+from loader.games.go_legal import legal_moves
 from loader.games.gomoku import Gomoku
 from loader.games.rules import Illegal, Replay, Rules
 
@@ -24,6 +25,7 @@ _REACHED = 2  # on a board, marks the stones of the group that is being searched
 class Go(Rules):
     name = "go"
     usual_size = 19
+    boards_for_legal = 2  # The board before shows a ko.
     look_alike = Gomoku.name  # Gomoku is often saved as SGF that is marked as Go, or not marked.
 
     @staticmethod
@@ -56,8 +58,8 @@ class Go(Rules):
     def actions(self, moves: np.ndarray) -> np.ndarray:
         return moves + ACTION_STEP * (np.arange(len(moves)) % 2)
 
-    def legal(self, history: np.ndarray, to_play: np.ndarray) -> np.ndarray:
-        return _legal(history, self._neighbours)
+    def legal(self, stones: np.ndarray, to_play: np.ndarray) -> np.ndarray:
+        return legal_moves(stones, self.game.size)
 
 
 @kernel
@@ -153,40 +155,3 @@ def _capture(board: np.ndarray, neighbours: np.ndarray, start: int, group: np.nd
     for stone in group[:found]:
         board[stone] = colour if has_liberty else 0
     return 0 if has_liberty else found
-
-
-@kernel
-def _legal(history: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
-    area = len(neighbours)
-    legal = np.ones((len(history), area + 1), np.bool_)
-    board, group = np.empty(area, np.int8), np.empty(area, np.int64)
-    for i in range(len(history)):
-        for cell in range(area):  # The mover's stones are 1, and the opponent's −1.
-            board[cell] = np.int8(history[i, 0, cell] & 1) - np.int8(history[i, 1, cell] & 1)
-            legal[i, cell] = not board[cell]
-        for cell in range(area):
-            # Only an empty point with no empty neighbour can be suicide or a ko.
-            enclosed = not board[cell]
-            for side in range(4):
-                other = np.uint64(neighbours[cell, side])
-                enclosed &= (board[other] != 0) | (neighbours[cell, side] == cell)
-            if enclosed:  # Few points are, so each is simply tried.
-                legal[i, cell] = _is_playable(board.copy(), history[i], neighbours, cell, group)
-    return legal
-
-
-@kernel
-def _is_playable(
-    board: np.ndarray, history: np.ndarray, neighbours: np.ndarray, cell: int, group: np.ndarray
-) -> bool:
-    """Try the move on `board`, which is changed. It must be no suicide, and take back no ko."""
-    _, ko = _play(board, neighbours, cell, 1, group)
-    if not board[cell]:
-        return False
-    if ko < 0:
-        return True
-    for other in range(len(board)):  # A ko is taken back if the board is that of a move ago.
-        a_move_ago = np.int8(history[0, other] >> 1 & 1) - np.int8(history[1, other] >> 1 & 1)
-        if board[other] != a_move_ago:
-            return True
-    return False

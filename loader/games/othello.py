@@ -1,12 +1,12 @@
 """Othello. Black starts, from e4 and d5. A move is a cell; passes are implied and no samples."""
 
 import functools
-import itertools
 import math
 
 import numpy as np
+from numpy import uint64
 
-from loader.compiled import kernel
+from loader.compiled import inlined, kernel
 from loader.games.game import BLACK, WHITE, Game, square_symmetries
 from loader.games.rules import Illegal, Replay, Rules
 
@@ -44,30 +44,34 @@ class Othello(Rules):
             return -side, 1
         return side, 0
 
-    def legal(self, history: np.ndarray, to_play: np.ndarray) -> np.ndarray:
-        # Each side's discs become one uint64, so that a shift moves all of them at once.
-        sides = np.packbits(history & 1, axis=2, bitorder="little").view("<u8")[..., 0]
-        mover, opponent = np.ascontiguousarray(sides.T)
-        moves = np.zeros_like(mover)
-        for direction in itertools.product((-1, 0, 1), repeat=2):
-            run = _stepped(mover, *direction) & opponent
-            for _ in range(SIZE - 3):
-                run |= _stepped(run, *direction) & opponent
-            moves |= _stepped(run, *direction)
-        moves &= ~(mover | opponent)
-        return np.unpackbits(moves.view(np.uint8), bitorder="little").view(bool).reshape(-1, CELLS)
+    def legal(self, stones: np.ndarray, to_play: np.ndarray) -> np.ndarray:
+        mover, opponent = np.ascontiguousarray(stones[:, 0, :, 0].T)
+        return _legal(mover, opponent)[:, None]
 
 
-def _stepped(discs: np.ndarray, across: int, up: int) -> np.ndarray:
-    """uint64 (n,) boards, with bit `cell` set for a disc, moved by one cell."""
-    below_the_top = np.uint64(0x7F7F7F7F7F7F7F7F)
-    if up > 0:
-        discs = (discs & below_the_top) << 1
-    elif up < 0:
-        discs = (discs >> 1) & below_the_top
-    if across > 0:
-        return discs << SIZE
-    return discs >> SIZE if across < 0 else discs
+@kernel
+def _legal(mover: np.ndarray, opponent: np.ndarray) -> np.ndarray:
+    """All three are uint64 (n,) with a bit for each cell, so that a shift moves all discs."""
+    legal = np.empty_like(mover)
+    for i in range(len(mover)):
+        # A disc in row 1 or 8 is flipped only along that row. This also keeps runs from wrapping.
+        inner = opponent[i] & uint64(0x7E7E7E7E7E7E7E7E)
+        ends = _ends_of_runs(mover[i], opponent[i], uint64(SIZE))
+        ends |= _ends_of_runs(mover[i], inner, uint64(1))
+        ends |= _ends_of_runs(mover[i], inner, uint64(SIZE - 1))
+        ends |= _ends_of_runs(mover[i], inner, uint64(SIZE + 1))
+        legal[i] = ends & ~(mover[i] | opponent[i])
+    return legal
+
+
+@inlined
+def _ends_of_runs(mover: uint64, opponent: uint64, step: uint64) -> uint64:
+    """The cells just past the runs of opposing discs that start next to the mover's, both ways."""
+    forwards, backwards = mover << step & opponent, mover >> step & opponent
+    for _ in range(SIZE - 3):
+        forwards |= forwards << step & opponent
+        backwards |= backwards >> step & opponent
+    return forwards << step | backwards >> step
 
 
 @kernel

@@ -64,6 +64,7 @@ class Rules(ABC):
         passes_are_implied: A side with no move passes without saying so, and a pass is no move.
         names_depend_on_side: One move's number stands for different cells for Black and White.
         look_alike: The name of another game whose records often claim to be of this one.
+        boards_for_legal: How many of the newest boards `legal` needs.
     """
 
     name: ClassVar[str]
@@ -72,6 +73,7 @@ class Rules(ABC):
     passes_are_implied: ClassVar[bool] = False
     names_depend_on_side: ClassVar[bool] = False
     look_alike: ClassVar[str | None] = None
+    boards_for_legal: ClassVar[int] = 1
 
     def __init__(self, game: Game) -> None:
         self.game = game
@@ -95,16 +97,15 @@ class Rules(ABC):
             return self.game.first_player, 0
         return -int(replay.to_play[-1]), 0
 
-    def legal(self, history: np.ndarray, to_play: np.ndarray) -> np.ndarray:
-        """bool (n, num_moves): which moves are legal in each of n positions.
+    def legal(self, stones: np.ndarray, to_play: np.ndarray) -> np.ndarray:
+        """uint64 (n, words): for each of n positions, a bit for each move that is legal.
 
         Args:
-            history: uint8 (n, 2, N·N), for the side to move and then the opponent. Bit t of a byte
-                says that this side had a stone on this cell t moves ago.
+            stones: uint64 (n, boards_for_legal, 2, words), with a bit for each cell. The present
+                board comes first, and on each board the side to move. An unknown board is empty.
             to_play: int8 (n,).
         """
-        occupied = (history[:, 0] | history[:, 1]) & 1
-        return occupied == 0
+        return ~(stones[:, 0, 0] | stones[:, 0, 1])
 
     def move_cells(self, move: int, to_play: int) -> list[int]:
         """The cells that a move names, with the one that it goes to last. A pass names none."""
