@@ -1,5 +1,6 @@
 """The demo, the benchmarks and the wheel work. No speed is asserted here."""
 
+import itertools
 import json
 import os
 import re
@@ -11,8 +12,9 @@ import numpy as np
 import pytest
 
 from jobs import bench_games, bench_selfplay
-from loader.bench import limit
+from loader.bench import limit, run
 from loader.bench.timing import time_in_turns
+from loader.bench.workloads import Workloads
 from loader.encodings.buffers import Buffers
 from tests.helpers import ROOT, ROWS, cli, job
 from tests.servers import torchrun
@@ -41,6 +43,24 @@ def test_bench(dataset):
     stages = {"read and verify": read, "shuffle and gather": gather - read, "encode": encode}
     assert stages[report["limited_by"]] == max(stages.values())
     assert 0 < report["operations"] <= 4
+
+
+def test_the_bare_read_covers_the_bytes_that_a_feed_checks(dataset):
+    workloads = Workloads(str(dataset))
+    stated = " ".join(shard.block_crc32 for _, shard in workloads.split.shards).split()
+    found = itertools.islice(workloads.bare_read(), len(stated))
+    assert [f"{checksum:08x}" for checksum in found] == stated
+
+
+def test_the_rows_for_an_accelerator(dataset, monkeypatch):
+    """The CPU stands in for it, with no work to keep it busy."""
+    monkeypatch.setattr(run, "_GPU_BATCH", 2048)
+    monkeypatch.setattr(run, "_BUSY_SIZE", 1)
+    entries, ratios = {}, {}
+    run._on_accelerator(Workloads(str(dataset)), "cpu", 1, entries, ratios)
+    for name in ratios["cpu feed / ready boards, batch 1024"]:
+        made = next(entries[name].make())
+        assert getattr(made, "inputs", made).shape == (1024, 17, 15, 15)
 
 
 def test_the_limit_writes_real_planes_over_the_whole_batch():

@@ -1,5 +1,6 @@
 """Feeding from a dataset while it grows."""
 
+import contextlib
 import itertools
 import json
 import random
@@ -16,7 +17,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import loader
 from loader.dataset import commits
 from loader.dataset.split import Split
-from loader.feed import parts, sources
+from loader.feed import parts, ranks, sources
 from tests.helpers import TRITON, assert_same, convert, indices
 from tests.servers import torchrun
 from tests.test_order import pair_ratio
@@ -85,10 +86,10 @@ def test_a_state_names_its_commit(tmp_path):
             assert_same(resumed, epoch[step:])
         assert resumed.refresh(wait_for=50) == 15
         assert_same(resumed, following)
-    ranks = [make(batch_size=5, rank=rank, world_size=3) for rank in range(3)]
-    for each in ranks:
+    feeds = [make(batch_size=5, rank=rank, world_size=3) for rank in range(3)]
+    for each in feeds:
         each.load_state_dict(json.loads(states[3]))
-    assert sum(map(seen, ranks), Counter()) == seen(epoch[3:])
+    assert sum(map(seen, feeds), Counter()) == seen(epoch[3:])
 
 
 @pytest.mark.parametrize(("window", "reuse"), [(25, 3), (70, 1), (None, 2), (25, None)])
@@ -300,6 +301,25 @@ dist.destroy_process_group()
 """)
     said = torchrun([tmp_path / "train.py"], dataset, tmp_path, agents=1)
     assert Counter(said.split()) == {"plain": 2, "mixture": 2, "absent": 2}
+
+
+def test_ranks_talk_on_the_feeds_own_card(monkeypatch):
+    """NCCL gathers objects on the current card. These stand-ins record which one that is."""
+
+    @contextlib.contextmanager
+    def select(device):
+        current.append(device.index)
+        yield
+        current.pop()
+
+    def gather(values, _):
+        values[:] = [current[-1]] * 2
+
+    current = [0]
+    monkeypatch.setattr(torch.cuda, "device", select)
+    monkeypatch.setattr(ranks.dist, "all_gather_object", gather)
+    monkeypatch.setattr(ranks, "group_size", lambda: 2)
+    assert ranks.Ranks(1, 2, torch.device("cuda", 3)).from_every_rank("") == [3, 3]
 
 
 def test_a_stateful_dataloader_cannot_save_a_refreshed_feed(tmp_path):

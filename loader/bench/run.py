@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import importlib.util
 import itertools
+import os
 import subprocess
 import sys
 import tempfile
@@ -24,6 +25,7 @@ from loader.storage import DiskPath
 
 _OTHER_BATCHES = (256, 4096, 16384)
 _GPU_BATCH, _LIVE_BATCH = 16384, 256
+_BUSY_SIZE = 4096  # of the matrix whose products keep a device busy
 _ENOUGH_POSITIONS = 100_000
 _STEP_SECONDS = 0.01
 _FIRST_BATCH = """
@@ -158,6 +160,9 @@ def _stages(workloads: Workloads, entries: dict[str, Entry], ratios: Ratios) -> 
         "host side / torch.ones": ("host side of a GPU feed", _named("torch.ones", 1024, 1)),
         "torch encoder / equality and stack": ("torch encoder", "equality and stack"),
     }
+    if isinstance(workloads.split.root, DiskPath) and hasattr(os, "preadv"):
+        entries["bare read"] = Entry(workloads.bare_read, _block_size(workloads), 1)
+        ratios["host side / bare read"] = ("host side of a GPU feed", "bare read")
 
 
 def _against_torch(
@@ -221,7 +226,7 @@ def _on_accelerator(
     """Check that the device's batches equal the CPU's, then compare its feeds with a plain fill."""
     size = _GPU_BATCH
     held = []
-    busy = torch.ones(4096, 4096, device=device)
+    busy = torch.ones(_BUSY_SIZE, _BUSY_SIZE, device=device)
     for batch in itertools.islice(workloads.feed(size, device=device), 12):
         busy @ busy  # This makes the device lag behind, which exposes a buffer reused too early.
         held.append(batch)
@@ -245,6 +250,12 @@ def _on_accelerator(
         entries[f"{device} {name}"] = Entry(make, size, threads, wait)
     for name in ("feed", "resident feed", "feed by torch", "encoder"):
         ratios[f"{device} {name} / fill, batch {size}"] = (f"{device} {name}", f"{device} fill")
+    for each in (1024, size):  # The plain way: copy ready boards, and encode them with torch.
+        feed, plain = f"{device} feed, batch {each}", f"{device} ready boards, batch {each}"
+        entries[feed] = Entry(partial(workloads.feed, each, device=device), each, threads, wait)
+        ready = partial(workloads.equality_and_stack, each, device)
+        entries[plain] = Entry(ready, each, threads, wait)
+        ratios[f"{device} feed / ready boards, batch {each}"] = (feed, plain)
 
 
 def _waiting_share(workloads: Workloads, device: str, steps: int) -> float:

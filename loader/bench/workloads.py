@@ -1,6 +1,9 @@
 """What is timed. Each makes batches for ever, with shuffle, symmetries and checksums."""
 
+import contextlib
 import itertools
+import os
+import zlib
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +15,7 @@ import loader
 from loader.bench import limit
 from loader.dataset.export import position_records
 from loader.dataset.layouts import boards
+from loader.dataset.manifest import from_words
 from loader.dataset.schema import HISTORY_LENGTH
 from loader.dataset.snapshot import Snapshot
 from loader.encodings.base import OutputSpec
@@ -82,6 +86,20 @@ class Workloads:
         while True:
             yield from self.split.blocks()
 
+    def bare_read(self) -> Batches:
+        """The least that any feed must do for a block on a disk: one `preadv` and its CRC-32."""
+        with contextlib.ExitStack() as files:
+            blocks = []
+            for number, (_, shard) in enumerate(self.split.shards):
+                file = files.enter_context(open(self.split.file(number).path, "rb"))
+                lengths = from_words(shard.block_bytes)
+                for end, length in zip(lengths.cumsum().tolist(), lengths.tolist(), strict=True):
+                    blocks.append((file.fileno(), end - length, length))
+            buffer = memoryview(bytearray(max(length for _, _, length in blocks)))
+            for descriptor, offset, length in itertools.cycle(blocks):
+                os.preadv(descriptor, [buffer[:length]], offset)
+                yield zlib.crc32(buffer[:length])
+
     def backend(self, name: str, device: str = "cpu") -> Backend:
         encoding = Planes().bound(OutputSpec(self.game, torch.device(device)).resolved())
         return BACKENDS[name](Assembler(encoding, self.split.types), HISTORY_LENGTH)
@@ -122,12 +140,14 @@ class Workloads:
         transfer = backend.prepare(next(self.raw(batch_size)), 0, batch_size)
         return again(lambda: backend.finish(transfer))
 
-    def equality_and_stack(self, batch_size: int) -> Batches:
-        """`encode_batch`, on boards that are ready made."""
+    def equality_and_stack(self, batch_size: int, device: str = "cpu") -> Batches:
+        """`encode_batch` on ready-made boards, which are first copied to the device."""
         samples = next(self.raw(batch_size))
         history = torch.from_numpy(boards(samples, self.game))
-        sides = torch.tensor(samples["to_play"])
-        return again(lambda: loader.encode_batch(history, sides))
+        if torch.device(device).type == "cuda":
+            history = history.pin_memory()
+        sides = torch.tensor(samples["to_play"], device=device)
+        return again(lambda: loader.encode_batch(history.to(device, non_blocking=True), sides))
 
     def live_games(self, batch_size: int) -> Batches:
         """`encode_moves` on the same positions, as Python lists. It is for Gomoku."""

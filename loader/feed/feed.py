@@ -121,8 +121,8 @@ class Feed(IterableDataset[Batch]):
         self._augment = check_bool("augment", augment)
         self._drop_last = check_bool("drop_last", drop_last)
         self._threads = None if threads is None else check_int("threads", threads, 1)
-        self._ranks = ranks.Ranks(rank, world_size)
         device = checked_device(device)
+        self._ranks = ranks.Ranks(rank, world_size, device)
         self._cache = SourceCache(
             encoding=encoding,
             history=check_int("history", history, 1, HISTORY_LENGTH),
@@ -364,7 +364,7 @@ class Feed(IterableDataset[Batch]):
         if not self._ranks.are_a_group():
             return
         if not cursor.ranks_agree:
-            commits = growth.agree_at_start(parts, cursor.data.commits)
+            commits = growth.agree_at_start(parts, self._ranks, cursor.data.commits)
             self._cursor.set(cursor.on_agreed_data(cursor.epoch, plan_epoch(parts, commits)))
         if self._shuffle and not self._seeds_compared:
             self._seeds_compared = True
@@ -382,23 +382,21 @@ class Feed(IterableDataset[Batch]):
         self, cursor: Cursor, wanted: int, timeout: float | None, most_new: int | None
     ) -> Cursor:
         """`_on_commits` for the newest commits that all ranks see, and again if a prune wins."""
-        together = self._ranks.are_a_group()
         for _ in range(_TRIES_AGAINST_PRUNES):
             commits = growth.wait_for_positions(
                 self._parts,
+                self._ranks,
                 cursor.data.commits,
                 seen=positions_seen(self._parts, cursor),
                 wanted=wanted,
                 timeout=timeout,
-                together=together,
-                shown=self.rank == 0,
             )
             failure = None
             try:
                 refreshed = self._on_commits(cursor, commits, most_new)
             except PrunedError as error:
                 failure = error
-            failures = ranks.from_every_rank(failure) if together else [failure]
+            failures = self._ranks.from_every_rank(failure)
             if not any(failures):
                 return refreshed
         raise next(filter(None, failures))

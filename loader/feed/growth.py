@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from loader.errors import TimedOutError, printable, warn
 from loader.feed.parts import Parts
-from loader.feed.ranks import first_of_all_ranks, from_every_rank
+from loader.feed.ranks import Ranks, first_of_all_ranks
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0  # seconds between looks
 _BETWEEN_REPORTS = 30.0
@@ -25,7 +25,7 @@ class _View(NamedTuple):
 
 
 def agree_on_commits(
-    parts: Parts, commits: Sequence[int], timed_out: bool = False
+    parts: Parts, ranks: Ranks, commits: Sequence[int], timed_out: bool = False
 ) -> tuple[list[int], bool]:
     """The newest commits that every rank has seen, and whether any rank has timed out.
 
@@ -35,7 +35,7 @@ def agree_on_commits(
         _View(commit, part.snapshot.manifest.pruned_commit if part.snapshot else 0, part.pruned)
         for part, commit in zip(parts.parts, commits, strict=True)
     ]
-    answers = from_every_rank((own, timed_out))
+    answers = ranks.from_every_rank((own, timed_out))
     agreed = []
     for number, part in enumerate(parts.parts):
         views = [theirs[number] for theirs, _ in answers]
@@ -45,7 +45,7 @@ def agree_on_commits(
     return agreed, any(late for _, late in answers)
 
 
-def agree_at_start(parts: Parts, commits: Sequence[int]) -> list[int]:
+def agree_at_start(parts: Parts, ranks: Ranks, commits: Sequence[int]) -> list[int]:
     """The commits on which all ranks start. Only a feed of growing data waits for the others.
 
     A writer may give a dataset its log after one rank has opened it and before another has. So all
@@ -55,7 +55,7 @@ def agree_at_start(parts: Parts, commits: Sequence[int]) -> list[int]:
     can_grow = json.loads(first_of_all_ranks(f"growth/{parts.name_for_ranks()}", json.dumps(own)))
     parts.set_growing(can_grow)
     if parts.can_grow or parts.expects_growth:
-        return agree_on_commits(parts, commits)[0]
+        return agree_on_commits(parts, ranks, commits)[0]
     if any(commits):
         warn(
             "Games were added to the dataset only after another rank had opened it, so all ranks "
@@ -66,21 +66,19 @@ def agree_at_start(parts: Parts, commits: Sequence[int]) -> list[int]:
 
 def wait_for_positions(
     parts: Parts,
+    ranks: Ranks,
     present: Sequence[int],
     *,
     seen: int,
     wanted: int,
     timeout: float | None,
-    together: bool,
-    shown: bool,
 ) -> list[int]:
     """The newest commits, once they hold `wanted` more positions than `seen`.
 
-    Args:
-        present: The feed's commits. Parts that it does not watch stay at these.
-        together: Every rank of the process group makes this call, and all get the same result.
-        shown: Say on stderr that it is waiting.
+    Every rank makes this call, and all get the same result. Parts that are not watched stay at the
+    `present` commits. The first rank says on stderr that it is waiting.
     """
+    shown = ranks.rank_and_size()[0] == 0
     started, report_at = time.monotonic(), 0.0
     for looks in itertools.count(1):
         commits = list(present)
@@ -88,8 +86,7 @@ def wait_for_positions(
             commits[i] = parts.parts[i].look()
         waited = time.monotonic() - started
         timed_out = timeout is not None and waited >= timeout
-        if together:
-            commits, timed_out = agree_on_commits(parts, commits, timed_out)
+        commits, timed_out = agree_on_commits(parts, ranks, commits, timed_out)
         fresh = parts.counted_positions(commits) - seen
         if fresh >= wanted or not wanted:
             break

@@ -7,6 +7,7 @@ import threading
 from collections import Counter
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
@@ -34,8 +35,9 @@ class Ranks:
     another process.
     """
 
-    def __init__(self, rank: int | None, world_size: int | None) -> None:
+    def __init__(self, rank: int | None, world_size: int | None, device: torch.device) -> None:
         self._given = _checked(rank, world_size)
+        self._device = device
         self._of_parent = (0, 1)  # as they were where this was pickled
         self._unpickled_in = 0  # a process id
 
@@ -54,6 +56,20 @@ class Ranks:
         """Whether there are other ranks, and a process group through which to reach them all."""
         _, world_size = self.rank_and_size()
         return world_size > 1 and group_size() == world_size and not get_worker_info()
+
+    def from_every_rank(self, value: Any) -> list[Any]:
+        """Each rank's `value`, or just this one if there is no group. It warns of a long wait."""
+        if not self.are_a_group():
+            return [value]
+        values = [None] * group_size()
+        reminder = threading.Timer(_PATIENCE, warn, [_ABSENT])
+        reminder.start()
+        with contextlib.ExitStack() as stack:
+            stack.callback(reminder.cancel)
+            if self._device.type == "cuda":  # NCCL uses the current card, by default the first.
+                stack.enter_context(torch.cuda.device(self._device))
+            dist.all_gather_object(values, value)
+        return values
 
     def require_group(self) -> None:
         """Refuse several ranks that have no way to agree on a commit."""
@@ -108,18 +124,6 @@ def detected_rank() -> tuple[int, int]:
 def group_size() -> int:
     """How many ranks the process group has, or 0 if there is none."""
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 0
-
-
-def from_every_rank(value: Any) -> list[Any]:
-    """Each rank's `value`. It waits for all of them, and warns if that takes long."""
-    values = [None] * group_size()
-    reminder = threading.Timer(_PATIENCE, warn, [_ABSENT])
-    reminder.start()
-    try:
-        dist.all_gather_object(values, value)
-    finally:
-        reminder.cancel()
-    return values
 
 
 def first_of_all_ranks(question: str, answer: str) -> str:

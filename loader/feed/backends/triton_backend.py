@@ -28,7 +28,7 @@ from loader.batch import Batch
 from loader.dataset.schema import column
 from loader.dataset.table import Positions
 from loader.encodings.planes import Planes
-from loader.errors import LoaderError, warn
+from loader.errors import LoaderError, LoaderWarning, warn
 from loader.feed.assembler import Assembler, Tensors
 from loader.feed.backends.base import Backend, CopyStream
 from loader.feed.backends.torch_backend import TorchBackend
@@ -286,12 +286,21 @@ class TritonBackend(Backend):
         plain = TorchBackend(self.assembler, self.history)
         expected = first_batch(plain)
         try:
+            import triton
+
+            if not hasattr(triton, "constexpr_function"):
+                warn(
+                    "The GPU kernel needs Triton 3.5 or later, which comes with torch 2.9. This is "
+                    f"Triton {triton.__version__}, so the slower torch backend is used. Upgrade "
+                    "torch, or give backend='torch' to avoid this warning."
+                )
+                return plain
             made = first_batch(self)
             difference = _first_difference(made, expected)
             if not difference:
                 return self
             fault = f"gave another {difference} than the torch backend"
-        except LoaderError:
+        except (LoaderError, LoaderWarning):  # A user's filter may turn a warning into an error.
             raise
         except Exception as error:  # Triton raises all kinds, as does the C compiler that it runs.
             fault = f"failed ({type(error).__name__}: {str(error).strip()[-300:]})"
