@@ -127,6 +127,12 @@ class OrderedMap(Iterator[R]):
         deadline = time.monotonic() + _IO_GRACE_SECONDS
         for thread in filter(threading.Thread.is_alive, self._threads):
             thread.join(max(deadline - time.monotonic(), 0) if self._io else None)
+        # An error's traceback refers to this map. In that cycle, large results would linger.
+        self._ready.clear()
+        self._previous = None
+        with contextlib.suppress(Empty):
+            while self._finished.get_nowait():
+                pass
 
     def __next__(self) -> R:
         self.wait()

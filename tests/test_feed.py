@@ -261,3 +261,16 @@ def test_bad_options(dataset, option):
 def test_a_folder_that_is_no_dataset(corpus):
     with pytest.raises(loader.LoaderError, match="board-loader convert"):
         loader.Feed(corpus, 4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool])
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_batches_that_are_made_together_stay_apart(dataset, dtype, channels_last):
+    """All are held to the end, so any whose memory was used again would differ."""
+    options = {"augment": True, "legal": True, "dtype": dtype, "channels_last": channels_last}
+    batches = list(loader.Feed(dataset, 37, **options))
+    assert_same(batches, loader.Feed(dataset, 37, backend="torch", **options))
+    order = torch.channels_last if channels_last else torch.contiguous_format
+    for batch in batches:  # So saving one, or sending it to a process, copies no other.
+        assert batch.inputs.is_contiguous(memory_format=order)
+        assert batch.inputs.untyped_storage().nbytes() == batch.inputs.nbytes

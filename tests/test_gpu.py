@@ -1,5 +1,7 @@
 """These need a CUDA device, and neither Ray nor webdataset."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -69,3 +71,22 @@ def test_on_a_busy_stream_with_no_synchronisation(dataset):
             torch.cuda.set_sync_debug_mode("default")
     torch.cuda.synchronize()
     assert_same([batch.to("cpu") for batch in held], loader.Feed(dataset, 64))
+
+
+def test_a_caller_may_change_its_stream_between_batches(dataset):
+    """The first stream lags, so what was made ahead on it is not ready for the second."""
+    batches, held = iter(loader.Feed(dataset, 64, device="cuda")), []
+    for stream in itertools.islice(itertools.cycle([torch.cuda.Stream(), torch.cuda.Stream()]), 8):
+        with torch.cuda.stream(stream):
+            held.append(next(batches)[torch.arange(64, device="cuda")])  # a copy, on this stream
+            torch.cuda._sleep(100_000_000)
+    torch.cuda.synchronize()
+    assert_same([batch.to("cpu") for batch in held], itertools.islice(loader.Feed(dataset, 64), 8))
+
+
+@pytest.mark.parametrize("count", [1, 40])
+def test_live_games(count):
+    games = [list(range(length)) for length in range(count)]
+    there = loader.encode_moves(games, device="cuda", channels_last=True)
+    assert there.is_contiguous(memory_format=torch.channels_last)
+    assert torch.equal(there, loader.encode_moves(games).cuda())

@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import loader
+from loader.dataset.split import Split
 from loader.feed.order import Order, Pieces, _share
 from loader.hashing import hash_all, permute_all
-from loader.storage import DiskPath
 from tests import reference
 from tests.helpers import ROWS, convert, indices, python, small_shards, whole
 
@@ -125,7 +125,7 @@ def test_the_order_is_pinned():
     sizes = np.array([8192] * 100 + [77])
     order = Order(sizes, lanes=64, seed=5, pass_number=3, shuffle=True)
     runs = order.runs(pieces_of(range(0, order.positions, 3000), 1000, rank=1, world_size=3))
-    keys = [np.uint64(order.row_key(block)) for block in range(101)]
+    keys = order.row_keys(np.arange(101))
     rows = [permute_all(np.arange(n), n, key) for n, key in zip(sizes, keys, strict=True)]
     row = np.concatenate([rows[b][first : first + n] for b, first, n, _ in zip(*runs, strict=True)])
     block, mask = np.repeat(runs.block, runs.length), np.repeat(runs.real, runs.length)
@@ -185,10 +185,10 @@ def test_copies_of_one_file_shuffle_evenly(corpus, tmp_path):
 
 
 def test_a_rank_reads_little_more_than_its_share(dataset, monkeypatch):
-    read, real = [], DiskPath.read_range
-    monkeypatch.setattr(DiskPath, "read_range", lambda *a: read.append(a[2]) or real(*a))
+    read, real = [], Split.read_blocks
+    monkeypatch.setattr(Split, "read_blocks", lambda self, b: read.extend(b) or real(self, b))
     list(loader.Feed(dataset, 64, rank=3, world_size=8))
-    assert 0 < sum(read) <= 2 * sum(f.stat().st_size for f in dataset.rglob("*.tar")) / 8
+    assert 0 < len(read) <= 2 * len(loader.Dataset(dataset)._split.block_sizes) / 8
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The fused kernel: its values, on a card or in Triton's interpreter, and its compiled form."""
+"""The Triton kernels: their values, on a card or in the interpreter, and their compiled form."""
 
 import itertools
 import json
@@ -15,6 +15,7 @@ import loader
 from jobs.peers import plain_encodings
 from loader.encodings import ENCODINGS
 from loader.encodings.base import DTYPES
+from loader.feed.backends import triton_backend
 from loader.feed.backends.triton_backend import TritonBackend
 from tests import reference
 from tests.helpers import (
@@ -110,53 +111,123 @@ def test_othello_features_of_any_board():
     )
     older = random.integers(0, 128, (200, 2, 64)) * 2
     history = (boards[:, None] == np.array([[1], [-1]])) + older
-    counts = features(torch.tensor(history, dtype=torch.uint8, device=TRITON["device"]))
+    rows = np.pad(history.reshape(200, 128), ((0, 0), (0, 8)))
+    counts, _ = features(torch.tensor(rows, dtype=torch.uint8, device=TRITON["device"]), 200, 10)
     plain = [plain_encodings.othello_features(board.reshape(8, 8).tolist(), 1) for board in boards]
     assert counts.tolist() == plain
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize(
-    ("game", "encoding", "kernels", "most"),
-    [("gomoku", "planes", 1, 4), ("go", "planes", 1, 4), ("othello", "othello-features", 2, 15)],
+    "encoding",
+    [
+        loader.BreakthroughAttacks(dense=True),
+        loader.BreakthroughPerspective(num_inputs=112, dense=True),
+        loader.BreakthroughPerspective(num_inputs=128),
+    ],
+    ids=["attacks", "perspective", "indices"],
 )
-def test_operations_on_the_trainers_thread(few, monkeypatch, game, encoding, kernels, most):
-    operations, launches = [], []
+def test_breakthroughs_options(played, encoding, dtype, large_tiles):
+    path = played["breakthrough"].dataset
+    (batch,) = assert_same_as_numba(path, 67, 1, encoding=encoding, dtype=dtype, drop_last=True)
+    assert len(batch.to_play.unique()) == 2
+
+
+@pytest.mark.slow
+def test_more_entries_than_are_handled_at_once(tmp_path, large_tiles):
+    with loader.Writer(tmp_path, "gomoku", 9) as writer:
+        policy = [{move: 1 + move for move in range(turn, 81)} for turn in range(70)]
+        writer.add_game(range(70), policy=policy)
+    assert_same_as_numba(tmp_path, 35, augment=True, legal=True)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The name of each Triton kernel that is launched, and of each torch operation with one."""
+    from loader.feed.backends.triton_kernel import gather_samples
+
+    launched, launch = [], type(gather_samples).run
 
     class Count(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            if not function.is_view:
-                operations.append(function)
+            if not (function.is_view or "empty" in str(function) or "split" in str(function)):
+                launched.append(str(function))
             return function(*args, **(kwargs or {}))
 
     def run(kernel, *arguments, **keywords):
-        launches.append(kernel)
+        launched.append(kernel.fn.__name__)
         with _disable_current_modes():  # The interpreter copies its arguments.
             return launch(kernel, *arguments, **keywords)
 
-    from loader.feed.backends.triton_kernel import make_batch
+    def of_second_epoch(feed):
+        list(feed)  # The first also makes tables, and checks its first batch.
+        feed.set_epoch(1)
+        monkeypatch.setattr(type(gather_samples), "run", run)
+        with Count():
+            return list(feed), launched
 
-    batches = iter(loader.Feed(few[game], 4, encoding=encoding, augment=True, **TRITON))
-    next(batches)
-    launch = type(make_batch).run
-    monkeypatch.setattr(type(make_batch), "run", run)
-    with Count():
+    return of_second_epoch
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(set(ENCODINGS) - {"boards", "cells"}))
+def test_a_batch_takes_at_most_three_kernels(few, launches, name, large_tiles):
+    feed = loader.Feed(few[ENCODINGS[name].game or "go"], 45, encoding=name, legal=True, **TRITON)
+    batches, launched = launches(feed)
+    assert (len(batches), launched[0]) == (1, "gather_samples")
+    assert 2 <= len(launched) <= 3, launched
+
+
+@pytest.mark.parametrize(("size", "inputs_launches"), [(8, 3), pytest.param(9, 5, marks=pytest.mark.slow)])
+def test_one_launch_makes_several_batches(few, launches, monkeypatch, size, inputs_launches):
+    """Inputs are made for two batches at a time, unless that would leave the second unaligned."""
+    monkeypatch.setattr(triton_backend, "_INPUT_BYTES", 2 * 9 * 17 * 64 * 4)
+    fused, numba = (loader.Feed(few["othello"], size, augment=True, **way) for way in (TRITON, {}))
+    batches, launched = launches(fused)
+    assert launched == ["gather_samples", *inputs_launches * ["write_planes"]]
+    assert [batch.inputs.data_ptr() % 16 for batch in batches] == [0] * len(numba)
+    numba.set_epoch(1)
+    assert_same([batch.to("cpu") for batch in batches], numba)
+
+
+def test_batches_of_one_launch_are_as_good_as_separate(few):
+    batches = iter(loader.Feed(few["othello"], 8, **TRITON))
+    with torch.inference_mode():
         next(batches)
-    assert len(launches) == kernels
-    assert 0 < len(operations) <= most
+    second, third = next(batches), next(batches)
+    weight = torch.ones((), device=TRITON["device"], requires_grad=True)
+    loss = (weight * second.inputs).sum() + (weight * second.move).sum()
+    third.inputs.zero_(), third.move.zero_()
+    loss.backward()
+    expected = list(loader.Feed(few["othello"], 8))[1]
+    assert weight.grad == expected.inputs.sum() + expected.move.sum()
+
+
+def test_a_caller_that_changes_its_stream_gets_batches_made_on_that(few, monkeypatch):
+    stream, made_on, launch = 1, [], TritonBackend.launch
+    monkeypatch.setattr(TritonBackend, "_current_stream", lambda self: stream)
+    monkeypatch.setattr(TritonBackend, "launch", lambda *a: made_on.append(stream) or launch(*a))
+    batches = iter(loader.Feed(few["othello"], 8, **TRITON))
+    served = [next(batches), next(batches)]
+    stream = 2
+    served += batches
+    assert made_on == [1, 1, 2]  # The first is the trial.
+    assert_same([batch.to("cpu") for batch in served], loader.Feed(few["othello"], 8))
 
 
 @pytest.mark.parametrize("fault", ["gave another inputs", "failed .RuntimeError: no compiler"])
 def test_a_faulty_kernel_gives_way_to_torch(few, monkeypatch, fault):
-    launch = TritonBackend.launch
+    encode = TritonBackend.encode
 
-    def faulty(self, plan, runs, start, size, inputs, groups):
+    def faulty(self, rows, to_play):
         if "failed" in fault:
             raise RuntimeError("no compiler")
-        launch(self, plan, runs, start, size, inputs, groups)
+        inputs, extras = encode(self, rows, to_play)
         inputs[-1, 0, 0, 0] = 0.5
+        return inputs, extras
 
-    monkeypatch.setattr(TritonBackend, "launch", faulty)
+    monkeypatch.setattr(TritonBackend, "encode", faulty)
     with pytest.warns(loader.LoaderWarning, match=fault) as caught:
         assert_same_as_numba(few["othello"], 8, augment=True)
     assert len(caught) == 1
@@ -181,17 +252,23 @@ def test_it_is_refused_where_it_cannot_run(few, monkeypatch):
 
 
 @pytest.mark.slow
-def test_it_compiles_for_real_cards_with_no_spills(dataset, few, tmp_path):
-    feeds = [
-        (dataset, {}),
-        (few["go"], {"dtype": "bfloat16", "channels_last": True}),
-        (few["othello"], {"encoding": "othello-features"}),
+def test_it_compiles_for_real_cards_with_no_spills(few, tmp_path):
+    with loader.Writer(tmp_path / "run", "gomoku") as writer:
+        writer.add_game([0], policy=[{0: 1}])
+    wanted = [
+        (80, tmp_path / "run", {"legal": True}),
+        (90, few["go"], {"dtype": "bfloat16", "channels_last": True}),
+        (80, few["othello"], {"encoding": "othello-features"}),
+        (80, few["othello"], {"encoding": "othello-patterns"}),
+        (90, few["breakthrough"], {"encoding": "breakthrough-attacks"}),
+        (90, few["breakthrough"], {"encoding": "breakthrough-perspective"}),
     ]
-    wanted = [(card, str(path), options) for card in (80, 90) for path, options in feeds]
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "tests.triton_compile", json.dumps(wanted)]
+    command = [sys.executable, "-m", "tests.triton_compile", json.dumps(wanted, default=str)]
     output = subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
     kernels = list(map(json.loads, output.splitlines()))
-    names = ["make_batch"] * 3 + ["count_features"]
-    assert [kernel[:2] for kernel in kernels] == [[card, n] for card in (80, 90) for n in names]
-    assert all(0 < registers <= 128 and not spills for *_, registers, spills in kernels), kernels
+    assert len(kernels) == 12
+    assert len({kernel["name"] for kernel in kernels}) == 6
+    assert all(0 < each["registers"] <= 128 and not each["spills"] for each in kernels), kernels
+    stores = [each["stores"] for each in kernels if each["name"] == "write_planes"]
+    assert stores == [["v4.b32"]] * 2  # of 16 bytes each

@@ -2,7 +2,7 @@
 
 It runs in a process of its own, since the other tests use Triton's interpreter. A stand-in for the
 driver names the card, so the kernels are called and specialised just as they are in a feed. For
-each compiled kernel it prints the card, the kernel's name, its registers and its bytes of spills.
+each compiled kernel it prints its name, its registers, its bytes of spills and its kinds of store.
 """
 
 import json
@@ -55,4 +55,12 @@ def resources(kernel):
 if __name__ == "__main__":
     for capability, path, options in json.loads(sys.argv[1]):
         for kernel in compiled_kernels(capability, path, options):
-            print(json.dumps([capability, kernel.name, *resources(kernel)]), flush=True)
+            registers, spills = resources(kernel)
+            stores = sorted(set(re.findall(r"st\.global\.(\S+)", kernel.asm["ptx"])))
+            found = {
+                "name": kernel.name,
+                "registers": registers,
+                "spills": spills,
+                "stores": stores,
+            }
+            print(json.dumps(found), flush=True)

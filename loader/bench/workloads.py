@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 import loader
 from loader.bench import limit
@@ -37,6 +38,10 @@ class _WithoutTheLaunch(TritonBackend):
 
     def launch(self, *_: Any) -> None:
         pass
+
+    def encode(self, rows: Tensor, to_play: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        assert isinstance(self.encoding, Planes)
+        return self.encoding.empty(len(to_play)), {}
 
     def verified(self, first_batch: Any) -> Backend:
         return self
@@ -126,19 +131,19 @@ class Workloads:
 
     def device_bytes(self) -> float:
         """Return how many bytes the Triton backend sends to the device for each position."""
-        block, positions = self.backend("triton").keep(self.split.read_block(0))
-        return float(block.memory.nbytes / positions)
+        block = self.backend("triton").keep(self.split.read_block(0), self.split.block_sizes[:1])
+        return float(block.memory[0].nbytes / block.size[0])
 
     def numba_encoder(self, batch_size: int) -> Batches:
         """The Numba backend, encoding the same gathered samples again and again."""
         backend, samples = self.backend("numba"), next(self.raw(batch_size))
-        return again(lambda: backend.prepare(samples, 0, batch_size))
+        return again(lambda: backend.prepare(samples, 0, batch_size, batch_size))
 
     def torch_encoder(self, batch_size: int, device: str = "cpu") -> Batches:
         """The torch backend, encoding the same gathered samples again and again."""
         backend = self.backend("torch", device)
-        transfer = backend.prepare(next(self.raw(batch_size)), 0, batch_size)
-        return again(lambda: backend.finish(transfer))
+        transfer = backend.prepare(next(self.raw(batch_size)), 0, batch_size, batch_size)
+        return again(lambda: list(backend.finish(transfer)))
 
     def equality_and_stack(self, batch_size: int, device: str = "cpu") -> Batches:
         """`encode_batch` on ready-made boards, which are first copied to the device."""

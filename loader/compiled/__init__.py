@@ -19,6 +19,7 @@ from loader.compiled.intrinsics import (
     count_bits,
     fence,
     lowest_bit,
+    pointer_to,
     stream_bits,
     test_bytes,
 )
@@ -32,6 +33,7 @@ __all__ = [
     "inlined",
     "kernel",
     "lowest_bit",
+    "pointer_to",
     "stream_bits",
     "test_bytes",
 ]

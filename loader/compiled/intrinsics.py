@@ -49,6 +49,14 @@ def _copy_from(_typing: Any, target: Any, at: Any, address: Any, start: Any, cou
 
 
 @intrinsic
+def _pointer_to(_typing: Any, address: Any, like: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
+
+    return numba.types.CPointer(like)(numba.int64, like), generate
+
+
+@intrinsic
 def _test_bytes(_typing: Any, source: Any, start: Any, mask: Any) -> Any:
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         vector = ir.VectorType(ir.IntType(8), 64)
@@ -99,6 +107,7 @@ count_bits: Any = _count_bits  # the set bits of a 64-bit word
 lowest_bit: Any = _lowest_bit  # the number of the lowest set bit
 copy_items: Any = _copy_items  # target[at:][:count] = source[start:][:count]
 copy_from: Any = _copy_from  # the same, from the array that starts at an address
+pointer_to: Any = _pointer_to  # an address as a pointer to values like the second argument
 test_bytes: Any = _test_bytes  # a word whose bit i says whether source[start + i] & mask is not 0
 # Sets target[at:][:64] to `one` or zero by the bits of a word. It must start on a cache line. These
 # are streaming stores, which bypass the cache, and so need not read the lines that they replace.

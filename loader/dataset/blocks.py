@@ -3,12 +3,14 @@
 import io
 import itertools
 import json
+import math
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from loader.compiled import copy_items, kernel
 from loader.dataset import tar
 from loader.dataset.layouts import layout_of
 from loader.dataset.manifest import FORMAT, check_version, known_game, version_for
@@ -43,18 +45,52 @@ def pack_block(table: Positions, game: Game, first: int) -> bytes:
     return b"".join(tar.member(f"{first:012d}.{name}", data) for name, data in parts.items())
 
 
-def unpack_block(data: bytes, types: ColumnTypes, positions: int, game: Game) -> Positions:
-    """Views into a block whose checksum has been verified. Raises one of `MALFORMED`."""
-    found = {name.partition(".")[2]: content for name, content in tar.members(data)}
+def unpack_blocks(
+    data: np.ndarray, bounds: np.ndarray, sizes: np.ndarray, types: ColumnTypes, game: Game
+) -> Positions:
+    """Join b blocks whose checksums have been verified into one table. Raises a `MALFORMED`.
+
+    Args:
+        data: uint8 (bytes,), in which block i is `data[bounds[i]:bounds[i + 1]]`.
+        sizes: int64 (b,): how many positions each block has.
+    """
+    stored = [name for name, held in types.items() if held.constant is None]
+    starts, lengths = tar.find_arrays(data, bounds, stored)
+    if lengths.min() < 0:
+        raise ValueError(f"it lacks {stored[lengths.min(axis=1).argmin()]}.npy")
+    joined = dict(zip(stored, _joined(data, starts, lengths), strict=True))
     columns = {}
-    for name, stored in types.items():
-        if stored.constant is not None:
-            columns[name] = np.array(stored.constant, stored.dtype)
+    for name, held in types.items():
+        if held.constant is None:
+            columns[name] = joined[name].view(held.dtype).reshape(-1, *held.shape)
         else:
-            values = tar.npy_values(found[f"{name}.npy"], stored.dtype)
-            ragged = column(name).lengths
-            columns[name] = values if ragged else values.reshape(positions, *stored.shape)
-    return _checked(Positions(columns), game)
+            columns[name] = np.array(held.constant, held.dtype)
+    table = Positions(columns)
+
+    # Right totals are not enough: one block's surplus would shift the rows of the next.
+    ends = np.cumsum(sizes)
+    if len(table) != ends[-1]:
+        raise ValueError(f"it has {len(table):,} positions, not {ends[-1]:,}")
+    for name, stored_ends in zip(stored, lengths.cumsum(axis=1), strict=True):
+        counted_by = column(name).lengths
+        entry_ends = table.offsets(counted_by).take(ends, mode="clip") if counted_by else ends
+        entry_bytes = columns[name].itemsize * math.prod(types[name].shape)
+        if (stored_ends != entry_ends * entry_bytes).any():
+            raise ValueError(f"{name} has too many or too few entries")
+    return _checked(table, game)
+
+
+@kernel
+def _joined(data: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
+    """For each row of int64 (columns, b) `starts` and `lengths`, those bytes end to end."""
+    columns = []
+    for number in range(len(starts)):
+        values, end = np.empty(lengths[number].sum(), np.uint8), 0
+        for block in range(starts.shape[1]):
+            copy_items(values, end, data, starts[number, block], lengths[number, block])
+            end += lengths[number, block]
+        columns.append(values)
+    return columns
 
 
 def from_record(meta: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> tuple[Game, Positions]:

@@ -5,19 +5,23 @@ from __future__ import annotations
 import contextlib
 import copy
 import hashlib
+import itertools
 import zlib
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
-from loader.dataset.blocks import MALFORMED, unpack_block
+from loader.dataset.blocks import MALFORMED, unpack_blocks
+from loader.dataset.checksums import crc32_of_each
 from loader.dataset.manifest import Build, Manifest, Shard, from_words, read_manifest
-from loader.dataset.schema import ColumnType, joined_types
+from loader.dataset.schema import ColumnType, ColumnTypes, joined_types
 from loader.dataset.table import Positions
+from loader.dataset.tar import SECTOR
 from loader.dataset.totals import SplitTotals, Totals
 from loader.errors import DataError, LoaderError, MissingError, OutOfRangeError, PrunedError
-from loader.storage import ReadablePath
+from loader.storage import DiskPath, ReadablePath
+from loader.storage.ranges import read_ranges
 
 _MEMBER_BYTES = 896  # that a member of a tar takes beyond its values, on average
 
@@ -153,12 +157,59 @@ class Split:
         return self.read_block(block).slice(row, row + 1)
 
     def file(self, shard: int) -> ReadablePath:
-        build, described = self.shards[shard]
-        return self._files.setdefault(shard, self.root / build.shard_path(described))
+        if shard not in self._files:
+            build, described = self.shards[shard]
+            self._files.setdefault(shard, self.root / build.shard_path(described))
+        return self._files[shard]
 
     def read_block(self, block: int) -> Positions:
+        return self.read_blocks(np.array([block]))
+
+    def read_blocks(self, blocks: np.ndarray) -> Positions:
+        """Read and verify the int64 (b,) blocks, and return all their positions as one table."""
+        shards = self._shard_blocks.searchsorted(blocks, "right") - 1
+        tables, start = [], 0
+        for types, alike in itertools.groupby(self.shards[n][0].columns for n in shards.tolist()):
+            stop = start + len(list(alike))
+            table = self._read_alike(blocks[start:stop], shards[start:stop], types)
+            tables.append(table if types == self.types else table.astype(self.types))
+            start = stop
+        return Positions.concat(tables)
+
+    def _read_alike(self, blocks: np.ndarray, shards: np.ndarray, types: ColumnTypes) -> Positions:
+        """`read_blocks` for blocks that all have the columns `types`."""
+        bounds = np.append(0, np.cumsum(self._offsets[blocks + 1] - self._offsets[blocks]))
+        data = self._read_from_disk(blocks, shards, bounds)
+        if data is None:
+            data = np.concatenate([self._verified(block) for block in blocks.tolist()])
+        try:
+            return unpack_blocks(data, bounds, self.block_sizes[blocks], types, self.game)
+        except MALFORMED as error:
+            if len(blocks) > 1:  # Read alone, the one that is at fault raises its own error.
+                for block in blocks.tolist():
+                    self.read_block(block)
+            shard = int(shards[0])
+            offset = self._offsets[blocks[0]] - self._offsets[self._shard_blocks[shard]]
+            self._damaged(shard, f"the block at byte {offset:,} is malformed: {error}")
+
+    def _read_from_disk(
+        self, blocks: np.ndarray, shards: np.ndarray, bounds: np.ndarray
+    ) -> np.ndarray | None:
+        """Do what `_verified` does for many blocks at once. None if any needs a closer look."""
+        if len(blocks) == 1 or not isinstance(self.root, DiskPath) or (bounds % SECTOR).any():
+            return None
+        files: list[Any] = [self.file(shard) for shard in shards.tolist()]
+        shard_starts = self._offsets[self._shard_blocks[shards]]
+        shard_ends = self._offsets[self._shard_blocks[shards + 1]]
+        data, sizes = read_ranges(files, self._offsets[blocks] - shard_starts, bounds)
+        if (sizes != shard_ends - shard_starts).any():
+            return None
+        return data if crc32_of_each(data, bounds) == self._checksums[blocks].tolist() else None
+
+    def _verified(self, block: int) -> np.ndarray:
+        """Read a block as uint8, or raise an error that says what is wrong with them."""
         shard = self.shard_of(block)
-        file, (build, _) = self.file(shard), self.shards[shard]
+        file = self.file(shard)
         shard_start, shard_end = self._offsets[self._shard_blocks[shard : shard + 2]].tolist()
         start, end = self._offsets[block : block + 2].tolist()
         offset, expected = start - shard_start, shard_end - shard_start
@@ -166,20 +217,20 @@ class Split:
         def read() -> bytes:
             data, size = file.read_range(offset, end - start)
             if size != expected:
-                _damaged(file, build, f"it has {size:,} bytes, not {expected:,}")
+                self._damaged(shard, f"it has {size:,} bytes, not {expected:,}")
             if zlib.crc32(data) != self._checksums[block]:
-                _damaged(file, build, f"the block at byte {offset:,} fails its checksum")
+                self._damaged(shard, f"the block at byte {offset:,} fails its checksum")
             return data
 
         try:
-            data = file.recheck(read)
+            return np.frombuffer(file.recheck(read), np.uint8)
         except MissingError as error:
             raise self.missing(file, shard) from error
-        try:
-            table = unpack_block(data, build.columns, int(self.block_sizes[block]), self.game)
-        except MALFORMED as error:
-            _damaged(file, build, f"the block at byte {offset:,} is malformed: {error}")
-        return table if build.columns == self.types else table.astype(self.types)
+
+    def _damaged(self, shard: int, reason: str) -> NoReturn:
+        raise DataError(
+            f"{self.file(shard)} is damaged: {reason}. {_remedy(self.shards[shard][0])}"
+        )
 
     def missing(self, file: ReadablePath, shard: int) -> LoaderError:
         """The error for a missing file of that shard's build."""
@@ -206,7 +257,3 @@ def _fingerprint(before: str, shards: list[tuple[Build, Shard]]) -> str:
     """It differs if any position does. Stored feed states depend on its value."""
     lines = [before, *(f"{build.shard_path(s)} {s.block_crc32}" for build, s in shards), ""]
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16]
-
-
-def _damaged(file: ReadablePath, build: Build, reason: str) -> NoReturn:
-    raise DataError(f"{file} is damaged: {reason}. {_remedy(build)}")

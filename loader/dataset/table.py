@@ -62,7 +62,7 @@ class Positions:
         return self._offsets[lengths]
 
     def with_columns(self, **columns: np.ndarray) -> Positions:
-        return Positions(self.columns | columns, self.scratch)
+        return self._with(self.columns | columns)
 
     def with_scratch(self, **scratch: np.ndarray) -> Positions:
         return Positions(self.columns, self.scratch | scratch)
@@ -79,7 +79,15 @@ class Positions:
             if wanted.constant is None and not values.ndim:
                 values = np.full((len(self), *wanted.shape), values)
             columns[name] = values.astype(wanted.dtype, copy=False)
-        return Positions(columns, self.scratch)
+        return self._with(columns)
+
+    def _with(self, columns: Arrays) -> Positions:
+        """The same positions with these columns, and with the cached offsets that still hold."""
+        table = Positions(columns, self.scratch)
+        for lengths, offsets in self._offsets.copy().items():
+            if columns.get(lengths) is self.columns[lengths]:
+                table._offsets[lengths] = offsets
+        return table
 
     def _filler(self, name: str) -> np.ndarray:
         """The values that these positions get in a column that they lack."""

@@ -1,12 +1,16 @@
 """The little of tar and .npy that shards use, with no time or owner to make bytes differ."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from loader.compiled import inlined, kernel
+
 SECTOR = 512
 END_OF_ARCHIVE = bytes(2 * SECTOR)
+_DOT = ord(".")
+_NPY_PREFIX = 10  # bytes, of which the last two give the length of the rest of a version 1 header
 
 # A header with no name, and its sum without the size, counting the checksum's field as spaces.
 _MODE_AND_OWNERS, _TIME = b"0000644\0" + b"0000000\0" * 2, b"00000000000\0"
@@ -47,6 +51,47 @@ def to_npy(array: np.ndarray) -> bytes:
     return stream.getvalue()
 
 
-def npy_values(data: memoryview, dtype: str) -> np.ndarray:
-    """A flat view of a version 1 .npy whose dtype is already known."""
-    return np.frombuffer(data, dtype, offset=10 + int.from_bytes(data[8:10], "little"))
+def find_arrays(data: np.ndarray, bounds: np.ndarray, names: Sequence[str]) -> np.ndarray:
+    """Find the values of the members KEY.NAME.npy in each of b archives, for each of n names.
+
+    Args:
+        data: uint8 (bytes,), in which archive i is `data[bounds[i]:bounds[i + 1]]`.
+
+    Returns:
+        int64 (2, n, b): where in `data` the values start, and how many bytes they have. That is
+        −1 if the member is missing or cut short.
+    """
+    endings = np.array([f"{name}.npy\0".encode() for name in names])
+    return _find_arrays(data, bounds, endings.view(np.uint8).reshape(len(names), -1))
+
+
+@kernel
+def _find_arrays(data: np.ndarray, bounds: np.ndarray, endings: np.ndarray) -> np.ndarray:
+    found = np.full((2, len(endings), len(bounds) - 1), -1, np.int64)
+    for archive in range(len(bounds) - 1):
+        header, stop = bounds[archive], bounds[archive + 1]
+        while header + SECTOR <= stop and data[header]:
+            content, size = header + SECTOR, 0
+            for digit in data[header + 124 : header + 135]:  # in octal
+                size = 8 * size + (digit & 7)
+            if content + size > stop:
+                break
+            for number in range(len(endings)):
+                if size >= _NPY_PREFIX and _is_named(data[header : header + 100], endings[number]):
+                    skipped = _NPY_PREFIX + data[content + 8] + 256 * data[content + 9]
+                    found[0, number, archive] = content + skipped
+                    found[1, number, archive] = max(size - skipped, -1)
+            header = content + size + -size % SECTOR
+    return found
+
+
+@inlined
+def _is_named(name: np.ndarray, ending: np.ndarray) -> bool:
+    """Whether `ending` is all that follows the first dot of `name`. Zeros pad both."""
+    dot = 0
+    while dot < len(name) and name[dot] != _DOT:
+        dot += 1
+    is_equal = True
+    for i in range(len(ending)):
+        is_equal &= ending[i] == (name[dot + 1 + i] if dot + 1 + i < len(name) else 0)
+    return is_equal

@@ -19,6 +19,12 @@ from loader.errors import UsageError, check_bool, check_choice
 from loader.games import Game
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.uint8, torch.bool)
+SPARE_ROWS = 64  # see `BackendEncoding.on_triton`
+
+
+def row_bytes(area: int) -> int:
+    """How many bytes hold a sample's history bits and its side to move, in whole 64-bit words."""
+    return 8 * (2 * area // 8 + 1)
 
 
 @dataclass(frozen=True)
@@ -107,9 +113,23 @@ class BackendEncoding(ABC):
         """Do what `on_device` does, from NumPy arrays. Override it to use a Numba kernel."""
         return self.on_device(torch.from_numpy(history), torch.from_numpy(to_play))
 
-    def on_triton(self, history: Tensor, to_play: Tensor) -> Tensor:
-        """Do what `on_device` does, for the Triton backend. Override it to use a Triton kernel."""
-        return self.on_device(history, to_play)
+    def batches_on_host(self, history: np.ndarray, to_play: np.ndarray, size: int) -> list[Tensor]:
+        """Return `on_host` of every `size` samples. No two of the results may share memory."""
+        starts = range(0, len(history), size)
+        return [self.on_host(history[at : at + size], to_play[at : at + size]) for at in starts]
+
+    def on_triton(self, rows: Tensor, to_play: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return `on_device` and `extras`, for the Triton backend. Override it to use a kernel.
+
+        Args:
+            rows: uint8 (B + SPARE_ROWS or more, `row_bytes`). Each of the first B has a sample's
+                history bits, and then a byte that is 1 if Black is to move. The others may be read,
+                and mean nothing.
+            to_play: int64 (B,). The samples may be those of several batches.
+        """
+        area = self.output.game.num_cells
+        history = rows[: len(to_play), : 2 * area].contiguous().view(-1, 2, area)
+        return self.on_device(history, to_play), self.extras(history, to_play)
 
     def extras(self, history: Tensor, to_play: Tensor) -> dict[str, Tensor]:
         """Return the tensors to add to `Batch.extras`. The arguments are those of `on_device`."""

@@ -75,6 +75,11 @@ class BreakthroughAttacks(BackendEncoding):
     def on_host(self, history: np.ndarray, to_play: np.ndarray) -> Tensor:
         return self._finished(torch.from_numpy(_attack_indices(history, to_play)))
 
+    def on_triton(self, rows: Tensor, to_play: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        from loader.encodings import breakthrough_triton
+
+        return breakthrough_triton.attacks(self, rows, len(to_play)), {}
+
     def inputs_at(self, board: list[int], view: int, cell: int) -> set[int]:
         """Return the input that one cell of a flat `board` switches on, if `view` is to move."""
         code = {WHITE: WHITE_PAWN, BLACK: BLACK_PAWN, 0: 0}[board[cell]]
@@ -129,7 +134,7 @@ def _attack_indices(history: np.ndarray, to_play: np.ndarray) -> np.ndarray:
 
 # For each `num_inputs`: the mover's highest rank that has inputs, and the opponent's lowest.
 _RANKS = {128: (7, 0), 112: (6, 1), 104: (5, 1)}
-_WIDTH = 2 * PAWNS
+WIDTH = 2 * PAWNS  # how many indices `breakthrough-perspective` gives
 _LOWEST_BITS = uint64(0x0101010101010101)
 # Multiplying by one of these collects the lowest bit of each of a word's eight bytes in its highest
 # byte. `_UPWARDS` keeps their order, and `_DOWNWARDS` reverses it.
@@ -178,22 +183,22 @@ class BreakthroughPerspective(BackendEncoding):
         self._inputs = np.where(shown, np.cumsum(shown) - 1, -1)  # each slot's input, or −1
 
     def shape(self, game: Game) -> tuple[int, ...]:
-        return (self.num_inputs if self.dense else _WIDTH,)
+        return (self.num_inputs if self.dense else WIDTH,)
 
     def set_up(self) -> None:
-        self._device_slots = self.output.constant(self._slots)
+        self.device_slots = self.output.constant(self._slots)
         self._numbers = self.output.constant(np.arange(self.num_inputs))
 
     def on_device(self, history: Tensor, to_play: Tensor) -> Tensor:
         pawns = history & 1
         seen = pawns.flip(2).where((to_play == BLACK).view(-1, 1, 1), pawns)
-        active = seen.flatten(1).index_select(1, self._device_slots)
+        active = seen.flatten(1).index_select(1, self.device_slots)
         if self.dense:
             return active.to(self.output.dtype)
         # The kth active input goes to column k. Inactive ones go to column 0, and any beyond the
         # 32nd to the last column. Those two columns are then cut off.
-        column = (active.cumsum(1) * active).clamp_(max=_WIDTH + 1)
-        indices = column.new_full((len(active), _WIDTH + 2), -1)
+        column = (active.cumsum(1) * active).clamp_(max=WIDTH + 1)
+        indices = column.new_full((len(active), WIDTH + 2), -1)
         return indices.scatter_(1, column, self._numbers.expand_as(column))[:, 1:-1].contiguous()
 
     def on_host(self, history: np.ndarray, to_play: np.ndarray) -> Tensor:
@@ -202,6 +207,12 @@ class BreakthroughPerspective(BackendEncoding):
         return torch.from_numpy(
             _pawn_indices(history.view(np.uint64), to_play, self._shown, self._inputs)
         )
+
+    def on_triton(self, rows: Tensor, to_play: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        from loader.encodings import breakthrough_triton
+
+        inputs, decided = breakthrough_triton.perspective(self, rows, len(to_play))
+        return inputs, {"decided": decided}
 
     def move_frames(self, game: Game) -> np.ndarray:
         moves = np.arange(game.num_moves)
@@ -240,7 +251,7 @@ def _pawn_indices(
     one file. Each side's pawns are packed into one word, and its set bits are listed. For Black,
     `_DOWNWARDS` reverses the ranks and `file ^ 7` the files, which turns the board.
     """
-    indices = np.full((len(files), _WIDTH), -1, np.int64)
+    indices = np.full((len(files), WIDTH), -1, np.int64)
     for i in range(len(files)):
         gather, turn = (_DOWNWARDS, 7) if to_play[i] == BLACK else (_UPWARDS, 0)
         found = 0
@@ -250,7 +261,7 @@ def _pawn_indices(
                 ranks = (files[i, side, file] & _LOWEST_BITS) * gather >> uint64(56)
                 pawns |= ranks << uint64(8 * (file ^ turn))
             pawns &= shown[side]
-            while pawns and found < _WIDTH:
+            while pawns and found < WIDTH:
                 indices[i, uint64(found)] = inputs[uint64(64 * side + lowest_bit(pawns))]
                 pawns &= pawns - uint64(1)
                 found += 1

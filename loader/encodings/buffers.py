@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections import deque
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from loader.compiled import CACHE_LINE
 
 _HUGE_PAGE = 2 << 20
 # A pool keeps this many unused buffers, or as many as fit in this many bytes if that is more.
-_SPARES, _SPARE_BYTES = 4, 64 << 20
+_SPARES, _SPARE_BYTES = 4, 256 << 20
 
 
 class Buffers:
@@ -24,16 +25,21 @@ class Buffers:
         # The buffers' size and the unused ones, in one tuple so that both change at once.
         self._pool: tuple[int, deque[np.ndarray]] = (0, deque())
 
-    def take(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    def take(
+        self, shape: tuple[int, ...], dtype: np.dtype, order: Sequence[int] | None = None
+    ) -> np.ndarray:
         """Return an array aligned to a cache line. The pool reuses its memory once it is freed.
 
-        Pass this very object to `torch.from_numpy`. The tensor's storage then keeps it alive for
-        as long as any tensor, view or autograd graph can see the memory.
+        `order` lists the axes as they lie in memory, from the outermost to the innermost.
+
+        Pass this very object to `torch.from_numpy`, and not a view of it. The tensor's storage
+        then keeps it alive for as long as any tensor, view or autograd graph can see the memory.
         """
         wanted = math.prod(shape) * dtype.itemsize
+        strides = _strides(shape, dtype, order) if order else None
         size, unused = self._pool
         if 2 * wanted < size:  # Whoever holds a small batch should not hold a large buffer.
-            return np.ndarray(shape, dtype, _allocate(wanted))
+            return np.ndarray(shape, dtype, _allocate(wanted), strides=strides)
         if wanted > size:
             size = wanted
             unused = deque(maxlen=max(_SPARES, _SPARE_BYTES // size))
@@ -42,10 +48,18 @@ class Buffers:
             memory = unused.pop()
         except IndexError:
             memory = _allocate(size)
-        array = np.ndarray(shape, dtype, memory)
+        array = np.ndarray(shape, dtype, memory, strides=strides)
         finalizer = weakref.finalize(array, unused.append, memory)
         finalizer.atexit = False
         return array
+
+
+def _strides(shape: tuple[int, ...], dtype: np.dtype, order: Sequence[int]) -> list[int]:
+    strides, step = [0] * len(shape), dtype.itemsize
+    for axis in reversed(order):
+        strides[axis] = step
+        step *= shape[axis]
+    return strides
 
 
 def _allocate(size: int) -> np.ndarray:

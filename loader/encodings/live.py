@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Hashable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,13 @@ from loader.dataset.schema import HISTORY_LENGTH
 from loader.dataset.table import Arrays, Positions
 from loader.encodings import AnyEncoding, find_encoding
 from loader.encodings.base import BackendEncoding, OutputSpec, checked_device, checked_output
+from loader.encodings.custom import Custom
 from loader.errors import UsageError, check_int
 from loader.games import BLACK, WHITE, Game, rules_of
 from loader.games.moves import Moves, as_list, checked_replay, move_numbers, named_game
+
+# For so few, one copy of the finished inputs is quicker than launching a device's kernels.
+_FEW_GAMES = 16
 
 
 def encode_moves(
@@ -62,6 +67,9 @@ def encode_moves(
         bits &= (1 << boards) - 1
     if output.device.type == "cpu":
         return bound.on_host(bits, to_play)
+    if len(bits) <= _FEW_GAMES and not isinstance(bound, Custom):  # A user's code runs on `device`.
+        on_cpu = bind(encoding, replace(output, device=torch.device("cpu")))
+        return on_cpu.on_host(bits, to_play).to(output.device)
     return bound.on_device(
         torch.from_numpy(bits).to(output.device), torch.from_numpy(to_play).to(output.device)
     )

@@ -14,7 +14,7 @@ from loader.errors import UsageError, check_int
 from loader.games import Game, Othello
 from loader.games.cells import cell_number
 
-_FIRST_DISCS, _MOVES = 4, 60
+FIRST_DISCS, MOVES = 4, 60
 
 
 class _Staged(BackendEncoding):
@@ -24,11 +24,11 @@ class _Staged(BackendEncoding):
     history_length = 1
 
     def __init__(self, *, stages: int = 10) -> None:
-        self.stages = check_int("stages", stages, 1, _MOVES)
+        self.stages = check_int("stages", stages, 1, MOVES)
 
     def extras(self, history: Tensor, to_play: Tensor) -> dict[str, Tensor]:
         discs = (history & 1).flatten(1).sum(1, dtype=history.dtype).long()
-        return {"stage": (discs - _FIRST_DISCS) * self.stages // _MOVES}
+        return {"stage": (discs - FIRST_DISCS) * self.stages // MOVES}
 
 
 # The cells of each pattern's first *instance*. The board's symmetries give its other instances.
@@ -153,6 +153,12 @@ class OthelloPatterns(_Staged):
         tables = pattern_tables()
         return torch.from_numpy(_indices(files, self._by_file, tables.starts, tables.entries))
 
+    def on_triton(self, rows: Tensor, to_play: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        from loader.encodings import othello_triton
+
+        indices, stage = othello_triton.patterns(rows, len(to_play), self._on_device, self.stages)
+        return indices, {"stage": stage}
+
 
 @kernel
 def _indices(
@@ -240,10 +246,11 @@ class OthelloFeatures(_Staged):
         counts[:, -1] &= 1
         return counts.to(self.output.dtype)
 
-    def on_triton(self, history: Tensor, to_play: Tensor) -> Tensor:
-        from loader.encodings.othello_triton import features
+    def on_triton(self, rows: Tensor, to_play: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        from loader.encodings import othello_triton
 
-        return features(history).to(self.output.dtype)
+        counts, stage = othello_triton.features(rows, len(to_play), self.stages)
+        return counts.to(self.output.dtype), {"stage": stage}
 
     def _forth(self, discs: Tensor) -> Tensor:
         """Move every disc one step forwards along each axis. `_back` moves them the other way."""

@@ -1,36 +1,95 @@
-"""`othello-features` as one Triton kernel.
+"""Othello's two encodings, as one Triton kernel each. `othello` defines them.
 
 Stable discs are found by repeating a step until nothing changes. Only a kernel can ask that on the
 device without making the host wait; torch operations have to go through all 64 rounds.
 
-A set of discs is a 64-bit word with a bit for each cell. Each program handles SAMPLES positions,
-and its tensors are (SAMPLES,).
+A set of discs is a 64-bit word with a bit for each cell. Each program handles SAMPLES positions.
+Past the end of the batch it makes the last sample again, and writes the same values.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-SAMPLES = 128
+from loader.encodings.base import row_bytes
+from loader.encodings.othello import FIRST_DISCS, MOVES
+
+_FEATURE_SAMPLES, _PATTERN_SAMPLES = 128, 16
+_ROW_WORDS = tl.constexpr(row_bytes(64) // 8)
+_FIRST_DISCS, _MOVES = tl.constexpr(FIRST_DISCS), tl.constexpr(MOVES)
 
 
-def features(history: Tensor) -> Tensor:
-    """Return the seven features as uint8 (B, 7), from uint8 (B, 2, 64) history bits."""
-    counts = history.new_empty(len(history), 7)
-    count_features[(triton.cdiv(len(history), SAMPLES),)](history, counts, len(history), SAMPLES)
-    return counts
+def features(rows: Tensor, size: int, stages: int) -> tuple[Tensor, Tensor]:
+    """Return uint8 (B, 7) features and int64 (B,) stages for `size` of `on_triton`'s `rows`."""
+    counts, stage = rows.new_empty(size, 7), rows.new_empty(size, dtype=torch.int64)
+    grid = (triton.cdiv(size, _FEATURE_SAMPLES),)
+    count_features[grid](rows, counts, stage, size, stages, _FEATURE_SAMPLES)
+    return counts, stage
 
 
-@triton.jit(do_not_specialize=["size"])
+def patterns(rows: Tensor, size: int, tables: list[Tensor], stages: int) -> tuple[Tensor, Tensor]:
+    """Return int64 (B, 46) indices and (B,) stages. `tables` are those of `PatternTables`."""
+    instances, longest = tables[0].shape
+    indices = rows.new_empty(size, instances, dtype=torch.int64)
+    stage = rows.new_empty(size, dtype=torch.int64)
+    find_patterns[(triton.cdiv(size, _PATTERN_SAMPLES),)](
+        rows, *tables, indices, stage, size, stages, instances, longest, _PATTERN_SAMPLES
+    )
+    return indices, stage
+
+
+@triton.jit(do_not_specialize=["size"], do_not_specialize_on_alignment=["rows"])
+def find_patterns(
+    rows: tl.tensor,
+    cells: tl.tensor,
+    weights: tl.tensor,
+    starts: tl.tensor,
+    entries: tl.tensor,
+    indices: tl.tensor,
+    stage: tl.tensor,
+    size: tl.int32,
+    STAGES: tl.constexpr,
+    INSTANCES: tl.constexpr,
+    LONGEST: tl.constexpr,
+    SAMPLES: tl.constexpr,
+) -> None:
+    number = tl.program_id(0) * SAMPLES + tl.arange(0, SAMPLES)[:, None]
+    sample = tl.minimum(number, size - 1).to(tl.int64)
+    files = rows.to(tl.pointer_type(tl.uint64)) + _ROW_WORDS * sample
+    mover, opponent = _board(files), _board(files + 8)
+    instance = tl.minimum(tl.arange(0, 64)[None, :], INSTANCES - 1)
+    configuration = tl.zeros((SAMPLES, 64), tl.int32)
+    for place in range(LONGEST):
+        cell = tl.load(cells + instance * LONGEST + place).to(tl.uint64)
+        digit = (mover >> cell & 1) + 2 * (opponent >> cell & 1)
+        configuration += digit.to(tl.int32) * tl.load(weights + instance * LONGEST + place)
+    index = tl.load(entries + tl.load(starts + instance) + configuration)
+    tl.store(indices + INSTANCES * sample + instance, index)
+    tl.store(stage + sample, _stage(mover | opponent, STAGES))
+
+
+@triton.jit(do_not_specialize=["size"], do_not_specialize_on_alignment=["rows"])
 def count_features(
-    history: tl.tensor, counts: tl.tensor, size: tl.int32, SAMPLES: tl.constexpr
+    rows: tl.tensor,
+    counts: tl.tensor,
+    stage: tl.tensor,
+    size: tl.int32,
+    STAGES: tl.constexpr,
+    SAMPLES: tl.constexpr,
 ) -> None:
     sample = tl.minimum(tl.program_id(0) * SAMPLES + tl.arange(0, SAMPLES), size - 1).to(tl.int64)
-    files = history.to(tl.pointer_type(tl.uint64)) + 16 * sample
+    files = rows.to(tl.pointer_type(tl.uint64)) + _ROW_WORDS * sample
     mover, opponent = _board(files), _board(files + 8)
     _count_side(counts + 7 * sample, mover, opponent)
     _count_side(counts + 7 * sample + 1, opponent, mover)
     tl.store(counts + 7 * sample + 6, _count_bits(mover | opponent) & 1)
+    tl.store(stage + sample, _stage(mover | opponent, STAGES))
+
+
+@triton.jit
+def _stage(discs: tl.tensor, STAGES: tl.constexpr) -> tl.tensor:
+    return (_count_bits(discs).to(tl.int32) - _FIRST_DISCS) * STAGES // _MOVES
 
 
 @triton.jit

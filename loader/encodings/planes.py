@@ -9,10 +9,20 @@ import math
 
 import numpy as np
 import torch
+from numba import carray
 from numpy import uint64
 from torch import Tensor
 
-from loader.compiled import copy_items, fence, inlined, kernel, lowest_bit, stream_bits, test_bytes
+from loader.compiled import (
+    copy_items,
+    fence,
+    inlined,
+    kernel,
+    lowest_bit,
+    pointer_to,
+    stream_bits,
+    test_bytes,
+)
 from loader.dataset.schema import HISTORY_LENGTH
 from loader.encodings.base import BackendEncoding
 from loader.encodings.buffers import Buffers
@@ -44,10 +54,15 @@ class Planes(BackendEncoding):
     def set_up(self) -> None:
         self._ages = self.output.constant(1 << np.arange(HISTORY_LENGTH, dtype=np.uint8)[:, None])
         self._buffers = Buffers()
+        self._bit_numbers: Tensor | None = None  # for the Triton kernel
         # A 1 in the output's dtype, viewed as an integer of the same width. Kernels write that
         # integer, so they need no code for bfloat16 or any other dtype.
         one_bytes = torch.ones(1, dtype=self.output.dtype, device="cpu").view(torch.uint8).numpy()
         self.one = one_bytes.view(f"i{len(one_bytes)}")[0]
+        name = str(self.output.dtype).removeprefix("torch.")
+        self._numpy_dtype = (
+            self.one.dtype if name == "bfloat16" else np.dtype(name)
+        )  # NumPy lacks it.
 
     def shape(self, game: Game) -> tuple[int, ...]:
         return PLANES, game.size, game.size
@@ -71,13 +86,22 @@ class Planes(BackendEncoding):
         planes[:, -1] = (to_play == BLACK).to(planes.dtype).view(batch, 1, 1)
         return planes
 
+    def on_triton(self, rows: Tensor, to_play: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the planes themselves. The backend calls `from_planes` for each batch."""
+        from loader.encodings import planes_triton
+
+        if self._bit_numbers is None:
+            self._bit_numbers = self.output.constant(planes_triton.bit_numbers(self))
+        return planes_triton.planes(self, self._bit_numbers, rows, len(to_play)), {}
+
     def on_host(self, history: np.ndarray, to_play: np.ndarray) -> Tensor:
         batch, channels_last = len(history), self.output.channels_last
         planes = self._buffer(batch)
+        words = planes.ravel("K").view(self.one.dtype).reshape(batch, PLANES * history.shape[2])
         threads = min(self._threads, batch // _SAMPLES_A_THREAD)
 
         def write(part: slice) -> None:
-            _write(history[part], to_play[part], self.one, planes[part].ravel(), channels_last)
+            _write(history[part], to_play[part], self.one, words[part].ravel(), channels_last)
 
         if threads <= 1:
             write(slice(None))
@@ -90,14 +114,26 @@ class Planes(BackendEncoding):
                 list(written)  # Waits for the other parts.
         return self._as_planes(planes)
 
-    def _buffer(self, batch: int) -> np.ndarray:
-        return self._buffers.take((batch, PLANES * self.output.game.num_cells), self.one.dtype)
+    def batches_on_host(self, history: np.ndarray, to_play: np.ndarray, size: int) -> list[Tensor]:
+        if self._threads > 1 or len(history) <= size:
+            return super().batches_on_host(history, to_play, size)
+        buffers = [self._buffer(size) for _ in range(len(history) // size)]
+        addresses = np.array([buffer.ctypes.data for buffer in buffers])
+        _write_batches(history, to_play, self.one, addresses, self.output.channels_last)
+        return [self.from_planes(self._as_planes(buffer)) for buffer in buffers]
 
-    def _as_planes(self, array: np.ndarray) -> Tensor:
-        flat, size = torch.from_numpy(array).view(self.output.dtype), self.output.game.size
-        if self.output.channels_last:
-            return flat.view(-1, size, size, PLANES).permute(0, 3, 1, 2)
-        return flat.view(-1, PLANES, size, size)
+    def _buffer(self, batch: int) -> np.ndarray:
+        """Take memory for planes, with the shape, order and dtype that their tensor will have.
+
+        Shaping the tensor afterwards would give up Python's lock at each step.
+        """
+        size = self.output.game.size
+        order = (0, 2, 3, 1) if self.output.channels_last else None
+        return self._buffers.take((batch, PLANES, size, size), self._numpy_dtype, order)
+
+    def _as_planes(self, buffer: np.ndarray) -> Tensor:
+        planes = torch.from_numpy(buffer)
+        return planes if planes.dtype == self.output.dtype else planes.view(self.output.dtype)
 
 
 @kernel
@@ -134,6 +170,22 @@ def _write(
     fence()
     for bit in range(used):  # The last sample's leftover bits do not fill a word.
         planes[written + bit] = one if bits[0] >> uint64(bit) & uint64(1) else 0
+
+
+@kernel
+def _write_batches(
+    history: np.ndarray,
+    to_play: np.ndarray,
+    one: np.integer,
+    addresses: np.ndarray,
+    channels_last: bool,
+) -> None:
+    """`_write` equal shares of the samples to the buffers at these int64 addresses."""
+    size = len(history) // len(addresses)
+    for number in range(len(addresses)):
+        rows = slice(number * size, (number + 1) * size)
+        planes = carray(pointer_to(addresses[number], one), size * PLANES * history.shape[2])
+        _write(history[rows], to_play[rows], one, planes, channels_last)
 
 
 @kernel

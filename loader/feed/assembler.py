@@ -141,7 +141,7 @@ class Assembler:
         """Put a `Batch` together from its inputs and its served `columns`.
 
         `history` is the uint8 (B, 2, N·N) history bits, from which the encoding may make extras of
-        its own. It is None after the Triton kernel has written planes, which have no such extras.
+        its own. It may be None for planes, which have no such extras.
         """
         extras = {name: columns[name] for name in self._extras}
         if history is not None:

@@ -1,32 +1,61 @@
 """Choosing samples from blocks, and gathering them on the host.
 
-A feed gathers the samples of many consecutive steps at once, as one *segment*, so that Python's
-cost for each block is spread over many samples. Kernels are given the memory addresses of the
-blocks' arrays, so that one call can copy from any number of blocks.
+A feed gathers the samples of many consecutive steps at once, as one *segment*. Blocks are described
+by arrays, with the memory addresses of their columns, so that one call of a kernel can copy from
+any number of them. No Python runs for a single block.
 """
 
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba import carray
 from numpy import uint64
 
-from loader.compiled import copy_from, kernel
+from loader.compiled import copy_from, copy_items, kernel, pointer_to
 from loader.dataset.schema import ColumnTypes, column
-from loader.dataset.table import Positions, as_words
+from loader.dataset.table import STRIDE, Positions, as_words
 from loader.feed.order import Runs
 from loader.hashing import keyed_hash, permute_all
 
+# Names a block, and says how it is shuffled in one pass through the data.
+BLOCK_KEY = np.dtype(
+    [
+        ("id", np.int64),  # differs between any two blocks, parts or passes of an iteration
+        ("part", np.int64),
+        ("number", np.int64),  # among the blocks of its part
+        ("first", np.int64),  # the index of its first position in its split
+        ("is_shuffled", np.bool_),  # whether its rows are permuted
+        ("row_key", np.uint64),  # of that permutation
+        ("symmetry_key", np.uint64),  # of the hash that chooses each position's symmetry
+    ],
+    align=True,
+)
 
-class Block(NamedTuple):
-    """A block as a backend's kernels see it during one pass through the data."""
 
-    words: list[int]  # 64 bits each: the addresses of its arrays, then numbers for the backend
-    memory: Any  # whatever keeps those addresses valid
+class Blocks(NamedTuple):
+    """b blocks in the memory of the host or of a device."""
+
+    addresses: np.ndarray  # int64 (b, slots): where each of a block's arrays starts
+    size: np.ndarray  # int64 (b,): its number of rows
+    memory: np.ndarray  # object (b,): whatever keeps its addresses valid
+
+    def take(self, numbers: np.ndarray) -> Blocks:
+        return Blocks(*(values[numbers] for values in self))
+
+    @staticmethod
+    def concat(several: Sequence[Blocks]) -> Blocks:
+        if len(several) == 1:
+            return several[0]
+        return Blocks(*(np.concatenate(values) for values in zip(*several, strict=True)))
 
 
 class Slots:
-    """Says where in `Block.words` the address of each of a block's arrays is.
+    """Says which of a block's arrays each column of `Blocks.addresses` points to.
 
     Attributes:
         columns: The slot of each column, except constant ones, which have no array.
@@ -44,88 +73,183 @@ class Slots:
     def __len__(self) -> int:
         return len(self.columns) + len(self.offsets)
 
+    def arrays(self, table: Positions) -> list[np.ndarray]:
+        """The table's array for each slot."""
+        columns = [table.columns[name] for name in self.columns]
+        return columns + [table.offsets(lengths) for lengths in self.offsets]
+
+    def blocks(
+        self, starts: Sequence[int], arrays: list[np.ndarray], sizes: np.ndarray, memory: Any
+    ) -> Blocks:
+        """Describe consecutive blocks of int64 `sizes` rows, which share one array for each slot.
+
+        Args:
+            starts: Each array's address, which may be that of a copy on a device.
+            memory: What keeps those addresses valid.
+        """
+        row_bytes = [array.itemsize * math.prod(array.shape[1:]) for array in arrays]
+        for name, slot in self.columns.items():
+            if column(name).lengths:  # Its offsets count from the start of the shared array.
+                row_bytes[slot] = 0
+        addresses = np.array(starts) + (np.cumsum(sizes) - sizes)[:, None] * np.array(row_bytes)
+        owners = np.empty(len(sizes), object)
+        owners.fill(memory)
+        return Blocks(addresses, sizes, owners)
+
 
 @dataclass(frozen=True)
 class Segment:
     """Which samples to take from which blocks, and how to choose their symmetries."""
 
-    blocks: list[Block]
-    runs: Runs  # with the blocks numbered as in that list
+    blocks: Blocks
+    keys: np.ndarray  # BLOCK_KEY (b,)
+    runs: Runs  # with the blocks numbered as in those two
     symmetries: int = 1  # how many to choose from: a power of two
 
     def __len__(self) -> int:
         return int(self.runs.length.sum())
 
     @staticmethod
-    def of_all_rows(blocks: list[Block], sizes: list[int]) -> "Segment":
+    def of_all_rows(blocks: Blocks, keys: np.ndarray) -> Segment:
         """Return the segment that takes every row of these blocks in order, with no symmetry."""
-        count = len(sizes)
-        runs = Runs(
-            np.arange(count), np.zeros(count, np.int64), np.array(sizes), np.ones(count, np.bool_)
-        )
-        return Segment(blocks, runs)
+        count = len(keys)
+        first, real = np.zeros(count, np.int64), np.ones(count, np.bool_)
+        return Segment(blocks, keys, Runs(np.arange(count), first, blocks.size, real))
 
 
-def host_block(
-    table: Positions, first: int, row_key: int | None, symmetry_key: int, slots: Slots
-) -> Block:
-    """Prepare a table for `gather`.
+def on_host(arrays: list[np.ndarray], sizes: np.ndarray, slots: Slots) -> Blocks:
+    """`Slots.blocks` for arrays that stay where they are."""
+    arrays = [np.ascontiguousarray(array) for array in arrays]
+    return slots.blocks([array.ctypes.data for array in arrays], arrays, sizes, arrays)
 
-    Its rows are shuffled now, while they are in the processor's cache, so that `gather` only has to
-    copy consecutive rows.
 
-    Args:
-        first: The index of the table's first position in its split.
-        row_key: The key of the permutation of its rows, or None to keep their order.
-        symmetry_key: The key of the hash that chooses each position's symmetry.
+def shuffled(blocks: Blocks, keys: np.ndarray, types: ColumnTypes, slots: Slots) -> Blocks:
+    """Prepare blocks on the host for `gather`, by copying each one's rows in their shuffled order.
 
-    Returns:
-        A block whose words are the addresses of the arrays in `slots`, the address of the
-        positions' int64 indices, and `symmetry_key`.
+    A block fits in the processor's cache, so this is quick, and `gather` then only has to copy
+    consecutive rows. The result has one more slot, for the int64 numbers that the rows had before.
+    Its address is 0 if the blocks are not shuffled.
     """
-    rows = np.arange(len(table))
-    if row_key is not None:
-        rows = permute_all(rows, len(rows), uint64(row_key))
-        table = table.take(rows)
-    arrays = [table[name] for name in slots.columns]
-    arrays += [table.offsets(lengths) for lengths in slots.offsets]
-    arrays.append(rows + first)
-    addresses = [array.ctypes.data for array in arrays]
-    return Block([*addresses, symmetry_key], arrays)
+    if not keys["is_shuffled"].all():
+        no_rows = np.zeros(len(keys), np.int64)
+        return blocks._replace(addresses=np.column_stack([blocks.addresses, no_rows]))
+    sizes, addresses = blocks.size, blocks.addresses.T.copy()
+    rows = _permuted_rows(sizes, keys["row_key"].copy())
+    arrays, offsets = {}, {}
+    for lengths, slot in slots.offsets.items():
+        offsets[lengths] = _shuffled_offsets(addresses[slot], sizes, rows)
+    for name, slot in slots.columns.items():
+        held = types[name]
+        if counted_by := column(name).lengths:
+            starts, ends = offsets[counted_by]
+            values = np.empty(ends[-1] + STRIDE, held.dtype)
+            old_offsets = addresses[slots.offsets[counted_by]]
+            _take_entries(addresses[slot], old_offsets, sizes, starts, ends, as_words(values))
+        else:
+            values = np.empty((len(rows), *held.shape), held.dtype)
+            _take_rows(addresses[slot], sizes, rows, as_words(values).ravel())
+        arrays[name] = values
+    return on_host([*arrays.values(), *(ends for _, ends in offsets.values()), rows], sizes, slots)
 
 
 def gather(segment: Segment, types: ColumnTypes, slots: Slots) -> Positions:
-    """Copy a segment's samples into one table, in order. Its blocks come from `host_block`.
+    """Copy a segment's samples into one table, in order. Its blocks come from `shuffled`.
 
     The table also has the scratch columns index (int64), mask (bool) and symmetry (uint8).
     """
     block, first, length, real = segment.runs
-    words = np.array([each.words for each in segment.blocks], np.uint64).T.copy()
-    addresses = words[:-1].view(np.int64)  # (arrays, blocks)
-    symmetry_keys = words[-1]  # (blocks,)
+    addresses = segment.blocks.addresses.T.copy()  # (slots + 1, blocks)
     entries = {
         lengths: _entries_of_runs(addresses[slot], block, first, length)
         for lengths, slot in slots.offsets.items()
     }
-
-    def copied(slot: int, dtype: str, shape: tuple[int, ...], lengths: str | None) -> np.ndarray:
-        starts, counts = entries[lengths] if lengths else (first, length)
-        values = np.empty((int(counts.sum()), *shape), dtype)
-        width = int(np.prod(shape))
-        _copy_runs(addresses[slot], block, starts, counts, width, as_words(values).ravel())
-        return values
-
     columns = {}
     for name, held in types.items():
         if held.constant is None:
-            columns[name] = copied(
-                slots.columns[name], held.dtype, held.shape, column(name).lengths
-            )
+            lengths = column(name).lengths
+            starts, counts = entries[lengths] if lengths else (first, length)
+            columns[name] = np.empty((int(counts.sum()), *held.shape), held.dtype)
+            values, width = as_words(columns[name]).ravel(), math.prod(held.shape)
+            _copy_runs(addresses[slots.columns[name]], block, starts, counts, width, values)
         else:
             columns[name] = np.array(held.constant, held.dtype)
-    index = copied(len(slots), "int64", (), None)  # `host_block` put it after the slots.
-    symmetry = _symmetries(index, segment.symmetries, symmetry_keys[block], length)
+    firsts, symmetry_keys = segment.keys["first"].copy(), segment.keys["symmetry_key"].copy()
+    index, symmetry = _indices_and_symmetries(
+        addresses[-1], firsts, symmetry_keys, segment.symmetries, block, first, length
+    )
     return Positions(columns, {"index": index, "mask": real.repeat(length), "symmetry": symmetry})
+
+
+@kernel
+def _permuted_rows(sizes: np.ndarray, row_keys: np.ndarray) -> np.ndarray:
+    """Return each block's permutation of its rows, end to end, as int64 (sum of sizes,)."""
+    rows, end = np.empty(sizes.sum(), np.int64), 0
+    for block, size in enumerate(sizes):
+        copy_items(rows, end, permute_all(np.arange(size), size, row_keys[block]), 0, size)
+        end += size
+    return rows
+
+
+@kernel
+def _take_rows(
+    addresses: np.ndarray, sizes: np.ndarray, rows: np.ndarray, values: np.ndarray
+) -> None:
+    """Fill flat `values` with the `rows` of one column of each block."""
+    width, end = len(values) // len(rows), 0
+    for block, size in enumerate(sizes):
+        if width == 1:
+            source = carray(pointer_to(addresses[block], values[0]), size)
+            for i in range(end, end + size):
+                values[uint64(i)] = source[uint64(rows[uint64(i)])]
+        else:
+            for i in range(end, end + size):
+                copy_from(values, i * width, addresses[block], rows[uint64(i)] * width, width)
+        end += size
+
+
+@kernel
+def _shuffled_offsets(
+    addresses: np.ndarray, sizes: np.ndarray, rows: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return where the n `rows` start in a ragged column, and their int64 (n + 1,) new offsets."""
+    starts, new = np.empty_like(rows), np.empty(len(rows) + 1, np.int64)
+    end = total = new[0] = 0
+    for block, size in enumerate(sizes):
+        old = carray(pointer_to(addresses[block], rows[0]), size + 1)
+        for i in range(end, end + size):
+            row = rows[uint64(i)]
+            starts[uint64(i)] = old[uint64(row)]
+            total += old[uint64(row + 1)] - old[uint64(row)]
+            new[uint64(i + 1)] = total
+        end += size
+    return starts, new
+
+
+@kernel
+def _take_entries(
+    addresses: np.ndarray,
+    old_offsets: np.ndarray,
+    sizes: np.ndarray,
+    starts: np.ndarray,
+    offsets: np.ndarray,
+    values: np.ndarray,
+) -> None:
+    """Copy each row's entries of a ragged column from its `starts` to its `offsets` in `values`.
+
+    `old_offsets` has the address of each block's offsets. `values` has STRIDE items to spare.
+    """
+    end = 0
+    for block, size in enumerate(sizes):
+        limit = carray(pointer_to(old_offsets[block], starts[0]), size + 1)[size]
+        for i in range(end, end + size):
+            start, at = starts[uint64(i)], offsets[uint64(i)]
+            length = offsets[uint64(i + 1)] - at
+            # A copy of fixed length is a single instruction. The next row overwrites the excess.
+            if length <= STRIDE and start + STRIDE <= limit:
+                copy_from(values, at, addresses[block], start, STRIDE)
+            else:
+                copy_from(values, at, addresses[block], start, length)
+        end += size
 
 
 @kernel
@@ -160,11 +284,29 @@ def _copy_runs(
 
 
 @kernel
-def _symmetries(index: np.ndarray, count: int, keys: np.ndarray, length: np.ndarray) -> np.ndarray:
-    """Choose one of `count` symmetries for each sample, by hashing its index with its run's key."""
-    result, end = np.empty(len(index), np.uint8), 0
-    for run in range(len(keys)):
-        for i in range(end, end + length[run]):
-            result[uint64(i)] = keyed_hash(index[uint64(i)], keys[run]) & uint64(count - 1)
-        end += length[run]
-    return result
+def _indices_and_symmetries(
+    old_rows: np.ndarray,
+    firsts: np.ndarray,
+    symmetry_keys: np.ndarray,
+    symmetries: int,
+    block: np.ndarray,
+    first: np.ndarray,
+    length: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return each sample's int64 index, and the uint8 symmetry that a hash of it chooses.
+
+    The first three arguments have a value for each block, and the last three for each run.
+    """
+    index = np.empty(length.sum(), np.int64)
+    symmetry, end = np.empty(len(index), np.uint8), 0
+    for run in range(len(block)):
+        address = old_rows[block[run]]
+        for step in range(length[run]):
+            row = first[run] + step
+            if address:
+                row = pointer_to(address, row)[row]
+            index[uint64(end)] = firsts[block[run]] + row
+            drawn = keyed_hash(index[uint64(end)], symmetry_keys[block[run]])
+            symmetry[uint64(end)] = drawn & uint64(symmetries - 1)
+            end += 1
+    return index, symmetry

@@ -60,9 +60,9 @@ class Order:
         at, first, length, real = _share(*pieces, self._lanes, self._starts)
         return Runs(self._blocks[at], first, length, real)
 
-    def row_key(self, block: int) -> int | None:
-        """The key of the permutation of this block's rows, or None if they are not shuffled."""
-        return int(hash_all(np.array([block]), self._row_key)[0]) if self._shuffle else None
+    def row_keys(self, blocks: np.ndarray) -> np.ndarray | None:
+        """uint64 (b,): the key that permutes each block's rows, or None if none is shuffled."""
+        return hash_all(blocks, self._row_key) if self._shuffle else None
 
 
 class Permutation:
@@ -88,7 +88,7 @@ class Permutation:
         block, row = _find_all(index + self._indices.start, self._firsts)
         return Runs(block, row, np.ones_like(row), np.ones(len(row), np.bool_))
 
-    def row_key(self, block: int) -> None:
+    def row_keys(self, blocks: np.ndarray) -> None:
         return None
 
 

@@ -1,20 +1,23 @@
-"""The threads of one iteration: some read blocks, one gathers segments, and some make batches."""
+"""The threads of one iteration: some read blocks, one gathers segments, and some make batches.
+
+Python's threads share one lock, so every step handles many blocks or many batches in each call.
+"""
 
 import contextlib
-import itertools
-import math
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from loader.batch import Batch
-from loader.feed.gather import Block, Segment
-from loader.feed.sampling import BlockKey, Plan, Sampling
-from loader.feed.sources import BlockSource
+from loader.feed.gather import Blocks, Segment
+from loader.feed.sampling import Plan, Sampling
+from loader.feed.sources import BlockSource, in_groups
 from loader.threads import OrderedMap
 
 _MOST_STEPS = 4096  # in a segment
-# Waking a thread costs as much as encoding 100 samples, so small batches are grouped.
-_TASK_SAMPLES = 1024
+
+Arrival = tuple[np.ndarray, Blocks]  # blocks that have been read, after their int64 ids
 
 
 def batches(
@@ -23,24 +26,25 @@ def batches(
     """The batches of one iteration. `sources` has one for each part, all with one backend."""
     backend, size = sources[0].backend, sampling.batch_size
 
-    def prepare(task: list[tuple[Any, int]]) -> list[Any]:
-        return [backend.prepare(made, start, start + size) for made, start in task]
+    def prepare(group: tuple[Any, int, int]) -> Any:
+        return backend.prepare(*group, size)
 
     with gathered(sources, sampling) as segments, contextlib.ExitStack() as stack:
-        tasks = _tasks(segments, size)
-        prepared: Iterator[list[Any]] = map(prepare, tasks)
+        groups = _groups(segments, size * backend.batches_in_group(size))
+        prepared: Iterator[Any] = map(prepare, groups)
         if threads := backend.threads(threads):
             ahead = max(threads + 1, backend.least_ahead)  # So none idles while the caller wakes.
-            prepared = OrderedMap(prepare, tasks, "batch", threads, ahead, upstream=segments)
+            prepared = OrderedMap(prepare, groups, "batch", threads, ahead, upstream=segments)
             stack.enter_context(prepared)
-        yield from map(backend.finish, itertools.chain.from_iterable(prepared))
+        for group in prepared:
+            yield from backend.finish(group)
 
 
-def _tasks(segments: Iterator[tuple[Any, int]], size: int) -> Iterator[list[tuple[Any, int]]]:
-    """Lists of batches for one thread to make. A batch is a segment, and its first sample there."""
-    starts = ((made, start) for made, length in segments for start in range(0, length, size))
-    while task := list(itertools.islice(starts, math.ceil(_TASK_SAMPLES / size))):
-        yield task
+def _groups(segments: Iterator[tuple[Any, int]], samples: int) -> Iterator[tuple[Any, int, int]]:
+    """What one thread makes at a time: a segment, and the start and stop of some batches in it."""
+    for made, length in segments:
+        for start in range(0, length, samples):
+            yield made, start, min(start + samples, length)
 
 
 @contextlib.contextmanager
@@ -49,41 +53,54 @@ def gathered(
 ) -> Iterator[OrderedMap[tuple[Any, int]]]:
     """What the backend's `gather` makes of each segment, with its number of samples."""
     backend = sources[0].backend
+    symmetries = len(backend.output.game.cell_maps) if sampling.augment else 1
 
-    def read(item: Plan | BlockKey) -> Plan | tuple[BlockKey, Block]:
+    def read(item: Plan | np.ndarray) -> Plan | Arrival:
         if isinstance(item, Plan):  # It only keeps its place in the queue.
             return item
-        return item, sources[item.part].block(item.number, item.row_key, item.symmetry_key)
-
-    def segments(arrivals: Iterator[Plan | tuple[BlockKey, Block]]) -> Iterator[Segment]:
-        symmetries = len(backend.output.game.cell_maps) if sampling.augment else 1
-        held: dict[BlockKey, Block] = {}
-        for item in arrivals:
-            if isinstance(item, Plan):
-                held = {key: held[key] for key in item.blocks}
-                yield Segment(list(held.values()), item.runs, symmetries)
-            else:
-                key, block = item
-                held[key] = block
+        return item["id"], sources[item["part"][0]].blocks(item)
 
     def gather(segment: Segment) -> tuple[Any, int]:
         return backend.gather(segment), len(segment)
 
     steps = min(max(backend.segment_samples // sampling.batch_size, 1), _MOST_STEPS)
-    wanted = _blocks_then_plan(sampling.plans(sources, steps))
+    wanted = _reads_then_plan(sampling.plans(sources, steps), sources)
     reads = max(source.reads_at_once for source in sources)
-    ahead = max(source.blocks_ahead for source in sources)
+    ahead = max(source.reads_ahead for source in sources)
     with (
         OrderedMap(read, wanted, "read", reads, ahead, io=True) as arrivals,
-        OrderedMap(gather, segments(arrivals), "gather", upstream=arrivals) as made,
+        OrderedMap(gather, _segments(arrivals, symmetries), "gather", upstream=arrivals) as made,
     ):
         yield made
 
 
-def _blocks_then_plan(plans: Iterator[Plan]) -> Iterator[Plan | BlockKey]:
-    """Each segment's plan, after those of its blocks that the one before did not have."""
-    before: set[BlockKey] = set()
+def _reads_then_plan(
+    plans: Iterator[Plan], sources: Sequence[BlockSource]
+) -> Iterator[Plan | np.ndarray]:
+    """Each segment's plan, after the keys of those of its blocks that the one before did not have.
+
+    The keys come in groups, each of which is from one part and is read with one call.
+    """
+    before: set[int] = set()
     for plan in plans:
-        yield from (key for key in plan.blocks if key not in before)
+        ids = plan.keys["id"].tolist()
+        new = plan.keys[[each not in before for each in ids]]
+        for part in sorted(set(new["part"].tolist())):
+            yield from in_groups(new[new["part"] == part], sources[part].blocks_a_read)
         yield plan
-        before = set(plan.blocks)
+        before = set(ids)
+
+
+def _segments(arrivals: Iterator[Plan | Arrival], symmetries: int) -> Iterator[Segment]:
+    """Give each plan its blocks, from those of the plan before and those read since."""
+    held: list[Arrival] = []
+    for item in arrivals:
+        if isinstance(item, Plan):
+            ids = np.concatenate([ids for ids, _ in held])
+            by_id = np.argsort(ids)
+            places = by_id[ids.searchsorted(item.keys["id"], sorter=by_id)]
+            blocks = Blocks.concat([blocks for _, blocks in held]).take(places)
+            held = [(item.keys["id"], blocks)]
+            yield Segment(blocks, item.keys, item.runs, symmetries)
+        else:
+            held.append(item)

@@ -13,26 +13,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from loader.compiled import kernel
+from loader.feed.gather import BLOCK_KEY
 from loader.feed.order import Order, Permutation, Pieces, Runs
 from loader.feed.sources import BlockSource
 
 Counts = tuple[int, ...]  # of samples, one for each part
 
 
-class BlockKey(NamedTuple):
-    """A block, with the keys that shuffle its rows and choose its symmetries in one pass."""
-
-    part: int
-    number: int
-    row_key: int | None
-    symmetry_key: int
-
-
 class Plan(NamedTuple):
     """The samples of a segment, before their blocks are read."""
 
-    blocks: list[BlockKey]
-    runs: Runs  # with the blocks numbered as in that list
+    keys: np.ndarray  # BLOCK_KEY (b,)
+    runs: Runs  # with the blocks numbered as in `keys`
 
 
 class _Ranges(NamedTuple):
@@ -130,7 +123,8 @@ class Sampling:
                 order = earlier_orders.get((part, later))
                 order = order or sources[part].order(self.seed, pass_number, self.shuffle)
                 orders[part, later] = order
-                plans.append(_plan(part, order, Pieces(*(column[numbers] for column in pieces))))
+                its_pieces = Pieces(*(column[numbers] for column in pieces))
+                plans.append(_plan(sources, part, later, order, its_pieces))
             yield _interleaved(plans, numbers_of_plans, pieces.take, ranges.real)
 
     def _segments(self, length: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -205,13 +199,41 @@ def _grouped_by_pass(ranges: _Ranges, parts: int) -> list[np.ndarray]:
     return np.split(numbers, np.flatnonzero(np.diff(keys[numbers])) + 1)
 
 
-def _plan(part: int, order: Order | Permutation, pieces: Pieces) -> Plan:
-    """The plan for some pieces of one pass."""
-    runs = order.runs(pieces)
-    used = np.bincount(runs.block) > 0
-    numbers = np.flatnonzero(used).tolist()
-    keys = [BlockKey(part, number, order.row_key(number), order.symmetry_key) for number in numbers]
-    return Plan(keys, runs._replace(block=(np.cumsum(used) - 1)[runs.block]))
+def _plan(
+    sources: Sequence[BlockSource],
+    part: int,
+    later_passes: int,
+    order: Order | Permutation,
+    pieces: Pieces,
+) -> Plan:
+    """The plan for some pieces of one pass through one part."""
+    runs, firsts = order.runs(pieces), sources[part].firsts
+    numbers, renumbered = _distinct(runs.block, len(firsts))
+    keys = np.zeros(len(numbers), BLOCK_KEY)
+    keys["id"] = (later_passes * len(firsts) + numbers) * len(sources) + part
+    keys["part"], keys["number"], keys["first"] = part, numbers, firsts[numbers]
+    keys["symmetry_key"] = order.symmetry_key
+    if (row_keys := order.row_keys(numbers)) is not None:
+        keys["is_shuffled"], keys["row_key"] = True, row_keys
+    return Plan(keys, runs._replace(block=renumbered))
+
+
+@kernel
+def _distinct(values: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct ones of int64 (n,) values below `limit`, and each value's place among them.
+
+    They are in the order in which they first come, so blocks that are needed together are read
+    together, and their memory is freed together.
+    """
+    place_of = np.full(limit, -1, np.int32)
+    distinct, places, count = np.empty(min(limit, len(values)), np.int64), np.empty_like(values), 0
+    for i in range(len(values)):
+        value = np.uint64(values[i])
+        if place_of[value] < 0:
+            place_of[value], distinct[count] = count, values[i]
+            count += 1
+        places[i] = place_of[value]
+    return distinct[:count], places
 
 
 def _interleaved(
@@ -225,11 +247,11 @@ def _interleaved(
     """
     if len(plans) == 1 and real.all():
         return plans[0]
-    keys: list[BlockKey] = []
-    blocks = []
+    keys = np.concatenate([plan.keys for plan in plans])
+    blocks, blocks_before = [], 0
     for plan in plans:
-        blocks.append(plan.runs.block + len(keys))
-        keys += plan.blocks
+        blocks.append(plan.runs.block + blocks_before)
+        blocks_before += len(plan.keys)
     block = np.concatenate(blocks)
     first = np.concatenate([plan.runs.first for plan in plans])
     length = np.concatenate([plan.runs.length for plan in plans])

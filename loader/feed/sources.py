@@ -2,10 +2,10 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -16,14 +16,19 @@ from loader.dataset.split import Split
 from loader.dataset.table import Positions
 from loader.errors import UsageError
 from loader.feed.backends.base import Backend
-from loader.feed.gather import Block
+from loader.feed.gather import Blocks
 from loader.feed.order import Order, Permutation
 from loader.games import Game
 from loader.progress import size_text
 from loader.storage import DiskPath
 from loader.threads import OrderedMap
 
+T = TypeVar("T")
+
 _DISK_READS, _REMOTE_READS = 4, 16  # at once
+_READ_BYTES = 4 << 20  # that one thread reads from a disk at a time
+_BLOCKS_AHEAD = 64  # Lanes of equal length tend to need their next blocks at the same time.
+_KEPT_BLOCKS_A_READ = 64
 _OFFSET_BYTES = 8  # for each position and ragged column, at the most
 _JOINED_POSITIONS = 1 << 14  # Small commits are joined in memory until they have so many.
 
@@ -54,36 +59,59 @@ class AddedColumns:
 
 
 class BlockSource:
-    """A split's blocks, in the form that one backend takes. Any thread may ask for them."""
+    """A split's blocks, in the form that one backend takes. Any thread may ask for them.
 
-    blocks_ahead = 64  # Lanes of equal length tend to need their next blocks at the same time.
+    Attributes:
+        firsts: int64 (blocks,): the index of each block's first position.
+        blocks_a_read: How many blocks `blocks` should be asked for at once.
+        reads_at_once: How many threads should be asking.
+        reads_ahead: How many of their results may wait to be used.
+    """
 
     def __init__(self, split: Split, backend: Backend, added: AddedColumns | None = None) -> None:
         self.split, self.backend, self.positions = split, backend, split.positions
-        self.reads_at_once = _DISK_READS if isinstance(split.root, DiskPath) else _REMOTE_READS
-        self._added, self._firsts = added or AddedColumns(split.game), split.block_firsts
-        self._kept: list[Any] = []
+        self._added, self.firsts = added or AddedColumns(split.game), split.block_firsts
+        self._kept: Blocks | None = None
+        self.blocks_a_read, self.reads_at_once = 1, _REMOTE_READS
+        if isinstance(split.root, DiskPath):
+            block_bytes = split.bytes / max(len(self.firsts), 1)
+            self.blocks_a_read = max(int(_READ_BYTES / max(block_bytes, 1)), 1)
+            self.reads_at_once = _disk_threads(self._added.legal)
+        self.reads_ahead = max(_BLOCKS_AHEAD // self.blocks_a_read, 2 * self.reads_at_once)
 
     def order(self, seed: int, pass_number: int, shuffle: bool) -> Order | Permutation:
         return Order(self.split.block_sizes, self.split.lanes, seed, pass_number, shuffle)
 
-    def block(self, number: int, row_key: int | None, symmetry_key: int) -> Block:
-        kept = self._kept[number] if self._kept else self.backend.keep(self._read(number))
-        return self.backend.block(kept, int(self._firsts[number]), row_key, symmetry_key)
+    def blocks(self, keys: np.ndarray) -> Blocks:
+        """The blocks with these BLOCK_KEY (b,) keys, ready for the backend's `gather`."""
+        numbers = keys["number"].copy()
+        kept = self._read_and_keep(numbers) if self._kept is None else self._kept.take(numbers)
+        return self.backend.for_pass(kept, keys)
 
     def make_resident(self) -> None:
         """Read all blocks, since a rank gets other ones in every epoch."""
         remedy = "Leave out resident=True to read the blocks as they are needed"
-        with self._reading(range(len(self._firsts)), remedy) as tables:
-            self._kept = list(map(self.backend.keep, tables))
+        with self._reading(range(len(self.firsts)), self._read_and_keep, remedy) as kept:
+            self._hold(list(kept))
 
-    def _read(self, number: int) -> Positions:
-        table = self._added.add(self.split.read_block(number))
+    def _hold(self, kept: list[Blocks]) -> None:
+        """Serve these blocks from now on. There is no wait to hide, and waiting plans are large."""
+        self._kept = Blocks.concat(kept)
+        self.reads_at_once, self.reads_ahead = 1, 2
+        self.blocks_a_read = _KEPT_BLOCKS_A_READ
+
+    def _read(self, numbers: np.ndarray) -> Positions:
+        table = self._added.add(self.split.read_blocks(numbers))
         return table.astype(self.backend.assembler.types)
 
+    def _read_and_keep(self, numbers: np.ndarray) -> Blocks:
+        return self.backend.keep(self._read(numbers), self.split.block_sizes[numbers])
+
     @contextlib.contextmanager
-    def _reading(self, numbers: range, remedy: str) -> Iterator[Iterator[Positions]]:
-        """Read these blocks in order to keep them, or refuse with `remedy` if they do not fit."""
+    def _reading(
+        self, numbers: range, read: Callable[[np.ndarray], T], remedy: str
+    ) -> Iterator[Iterator[T]]:
+        """`read` these blocks, several at a time, or refuse with `remedy` if they do not fit."""
         split, device = self.split, self.backend.block_device
         positions = int(split.block_sizes[numbers.start : numbers.stop].sum())
         offset_bytes = _OFFSET_BYTES * len(self.backend.slots.offsets)
@@ -97,21 +125,17 @@ class BlockSource:
 
         if needed > (free := free_memory(device)):
             raise refusal(f"{size_text(free)} is free")
-        # From a disk, threads would only take turns at the many tiny blocks of a self-play run.
-        has_tiny_blocks = isinstance(split.root, DiskPath) and not split.is_shuffled
-        reads = 1 if has_tiny_blocks else self.reads_at_once
+        groups = in_groups(np.arange(numbers.start, numbers.stop), self.blocks_a_read)
+        threads = min(self.reads_at_once, len(groups))
         try:
-            with OrderedMap(self._read, numbers, "read", reads, 4 * reads, io=True) as tables:
-                yield tables
+            with OrderedMap(read, groups, "read", threads, self.reads_ahead, io=True) as results:
+                yield results
         except (MemoryError, torch.OutOfMemoryError):
             raise refusal("the memory ran out") from None
-        self.reads_at_once = 1
 
 
 class WindowSource(BlockSource):
     """The newest positions of a split, held in memory so that they can be shuffled one by one."""
-
-    blocks_ahead = 2  # All are at hand, and plans that wait are large.
 
     def __init__(
         self,
@@ -124,49 +148,59 @@ class WindowSource(BlockSource):
         """Hold these last `indices` of it. What `earlier` holds is not read again."""
         super().__init__(split, backend, added)
         self.positions, self._indices = len(indices), indices
-        firsts: list[int] = []  # the index at which each of `_kept` starts
+        self._joined: list[Blocks] = []  # each a single block, made of consecutive stored ones
         self._end = int(split.block_firsts[split.block_of(self._indices.start)])  # of what is held
-        self._tail: Positions | None = None  # the last of `_kept`, if more may be joined to it
+        self._tail: Positions | None = None  # the last of `_joined`, if more may be joined to it
         if isinstance(earlier, WindowSource) and self._goes_on_from(earlier):
-            dropped = int(earlier._firsts.searchsorted(self._indices.start, "right")) - 1
-            firsts, self._kept = earlier._firsts[dropped:].tolist(), earlier._kept[dropped:]
+            dropped = int(earlier.firsts.searchsorted(self._indices.start, "right")) - 1
+            self._joined = earlier._joined[dropped:]
             self._end, self._tail = earlier._end, earlier._tail
         if self._end < indices.stop:
-            self._read_the_rest(firsts)
-        self._firsts = np.array(firsts)
-        self.reads_at_once = 1
+            self._read_the_rest()
+        self._hold(self._joined)
+        sizes = np.concatenate([block.size for block in self._joined])
+        self.firsts = self._end - sizes.sum() + np.cumsum(sizes) - sizes
 
     def order(self, seed: int, pass_number: int, shuffle: bool) -> Permutation:
-        return Permutation(self._indices, self._firsts, seed, pass_number, shuffle)
+        return Permutation(self._indices, self.firsts, seed, pass_number, shuffle)
 
     def _goes_on_from(self, earlier: "WindowSource") -> bool:
         """Whether `earlier` holds the start of this window, and nothing past its end."""
-        holds_start = earlier._firsts[0] <= self._indices.start < earlier._end
+        holds_start = earlier.firsts[0] <= self._indices.start < earlier._end
         return (
             earlier.backend is self.backend and holds_start and earlier._end <= self._indices.stop
         )
 
-    def _read_the_rest(self, firsts: list[int]) -> None:
-        """Add the blocks from `_end` on to `_kept` and `firsts`, with small ones joined."""
+    def _read_the_rest(self) -> None:
+        """Add the blocks from `_end` on to `_joined`."""
         split, waiting = self.split, []
-        start = self._end  # of the tables that wait to be joined
         if self._tail is not None:
             waiting.append(self._tail)
-            start = firsts.pop()
-            self._kept.pop()
+            self._joined.pop()
         numbers = range(split.block_of(self._end), len(split.block_sizes))
         remedy = "Give a smaller window, or shuffle it once with `board-loader convert DATASET NEW`"
-        with self._reading(numbers, remedy) as tables:
+        positions = sum(map(len, waiting))
+        with self._reading(numbers, self._read, remedy) as tables:
             for table in tables:
                 waiting.append(table)
+                positions += len(table)
                 self._end += len(table)
-                is_full = self._end - start >= _JOINED_POSITIONS
+                is_full = positions >= _JOINED_POSITIONS
                 if is_full or self._end == self._indices.stop:
                     joined = Positions.concat(waiting)
-                    firsts.append(start)
-                    self._kept.append(self.backend.keep(joined))
+                    self._joined.append(self.backend.keep(joined, np.array([positions])))
                     self._tail = None if is_full else joined
-                    start, waiting = self._end, []
+                    waiting, positions = [], 0
+
+
+def in_groups(items: np.ndarray, size: int) -> list[np.ndarray]:
+    """Cut an array into groups of `size` items, of which the last may have fewer."""
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def _disk_threads(finds_legal_moves: bool) -> int:
+    """How many threads read from a disk. Finding legal moves takes far longer than reading."""
+    return max(_DISK_READS, torch.get_num_threads()) if finds_legal_moves else _DISK_READS
 
 
 def free_memory(device: torch.device) -> int:

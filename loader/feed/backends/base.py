@@ -1,8 +1,9 @@
 """What a backend implements: turning the raw history of chosen samples into a batch's inputs."""
 
 import contextlib
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,7 +12,9 @@ import torch
 from loader.batch import Batch
 from loader.dataset.table import Positions
 from loader.feed.assembler import Assembler
-from loader.feed.gather import Block, Segment, Slots, gather, host_block
+from loader.feed.gather import BLOCK_KEY, Blocks, Segment, Slots, gather, on_host, shuffled
+
+_LEAST_GROUP_SAMPLES = 1024  # Waking a thread costs as much as encoding 100 samples.
 
 _NOTHING = contextlib.nullcontext()
 _MOST_THREADS = 4  # Memory is the limit by then, and each thread holds a batch.
@@ -27,11 +30,11 @@ class Backend(ABC):
 
     The data passes through five methods, each of which takes what the one before returned:
 
-    1. `keep`, once for each block that is read;
-    2. `block`, once for each block in each pass through the data;
-    3. `gather`, once for a segment, which is the samples of many consecutive batches;
-    4. `prepare`, once for each batch, usually on a background thread;
-    5. `finish`, once for each batch, on the caller's thread.
+    1. `keep`, for some blocks that have been read;
+    2. `for_pass`, for some blocks in each pass through the data;
+    3. `gather`, for a segment, which is the samples of many consecutive batches;
+    4. `prepare`, for a group of a few batches, usually on a background thread;
+    5. `finish`, for that group, on the caller's thread.
 
     By default the first three work on the host, and give `prepare` a table of samples that has been
     through `Assembler.finalise`.
@@ -43,7 +46,7 @@ class Backend(ABC):
 
     name: ClassVar[str]
     segment_samples: ClassVar[int] = 1 << 16  # how many a feed gathers at once
-    least_ahead: ClassVar[int] = 1  # how many batches a feed prepares ahead, if it has few threads
+    least_ahead: ClassVar[int] = 1  # how many groups a feed prepares ahead, if it has few threads
 
     def __init__(self, assembler: Assembler, history: int) -> None:
         self.assembler = assembler
@@ -57,20 +60,13 @@ class Backend(ABC):
         """Where `keep` puts blocks."""
         return torch.device("cpu")
 
-    def keep(self, table: Positions) -> Any:
-        """Put a block that has been read into the form in which this backend keeps it in memory."""
-        return table
+    def keep(self, table: Positions, sizes: np.ndarray) -> Blocks:
+        """Put a table where this backend wants it, as consecutive blocks of int64 `sizes` rows."""
+        return on_host(self.slots.arrays(table), sizes, self.slots)
 
-    def block(self, kept: Any, first: int, row_key: int | None, symmetry_key: int) -> Block:
-        """Set a kept block up for one pass through the data.
-
-        Args:
-            kept: What `keep` returned.
-            first: The index of the block's first position in its split.
-            row_key: The key of the permutation of its rows, or None to keep their order.
-            symmetry_key: The key of the hash that chooses each position's symmetry.
-        """
-        return host_block(kept, first, row_key, symmetry_key, self.slots)
+    def for_pass(self, kept: Blocks, keys: np.ndarray) -> Blocks:
+        """Set kept blocks up for the pass through the data that their BLOCK_KEY `keys` name."""
+        return shuffled(kept, keys, self.assembler.types, self.slots)
 
     def gather(self, segment: Segment) -> Any:
         """Collect a segment's samples, doing the work that all of its batches share."""
@@ -84,13 +80,17 @@ class Backend(ABC):
     def threads(self, allowed: int) -> int:
         """Return how many background threads should call `prepare`. With 0, the caller does."""
 
-    @abstractmethod
-    def prepare(self, gathered: Any, start: int, stop: int) -> Any:
-        """Do the work that can be done in advance for the batch of samples `start` to `stop`."""
+    def batches_in_group(self, size: int) -> int:
+        """Return how many batches of this size `prepare` should be given at once."""
+        return math.ceil(_LEAST_GROUP_SAMPLES / size)
 
     @abstractmethod
-    def finish(self, prepared: Any) -> Batch:
-        """Complete a prepared batch, on the caller's thread and CUDA stream."""
+    def prepare(self, gathered: Any, start: int, stop: int, size: int) -> Any:
+        """Do what can be done in advance for samples `start` to `stop`, in batches of `size`."""
+
+    @abstractmethod
+    def finish(self, prepared: Any) -> Iterable[Batch]:
+        """Complete the prepared batches, each on the caller's thread and current CUDA stream."""
 
     def verified(self, first_batch: Callable[["Backend"], Batch]) -> "Backend":
         """Return the backend to use: this one, or a fallback if this one fails a trial.
@@ -112,13 +112,15 @@ class TableBatcher:
 
         def batch(backend: Backend) -> Batch:
             types = backend.assembler.types
-            blocks = []
-            for first, table in tables:
-                kept = backend.keep(table.astype(types))
-                blocks.append(backend.block(kept, first, row_key=None, symmetry_key=0))
-            segment = Segment.of_all_rows(blocks, [len(table) for _, table in tables])
-            gathered = backend.gather(segment)
-            return backend.finish(backend.prepare(gathered, 0, len(segment)))
+            keys = np.zeros(len(tables), BLOCK_KEY)
+            keys["first"] = [first for first, _ in tables]
+            kept = [
+                backend.keep(table.astype(types), np.array([len(table)])) for _, table in tables
+            ]
+            segment = Segment.of_all_rows(backend.for_pass(Blocks.concat(kept), keys), keys)
+            size = len(segment)
+            (made,) = backend.finish(backend.prepare(backend.gather(segment), 0, size, size))
+            return made
 
         if not self._verified:
             self._backend = self._backend.verified(batch)

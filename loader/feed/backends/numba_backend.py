@@ -1,11 +1,19 @@
-"""The backend for the CPU: Numba kernels, which make whole batches on the feed's threads."""
+"""The backend for the CPU: Numba kernels, which make whole batches on the feed's threads.
+
+Every call of a kernel gives up Python's lock, and the thread must then wait to get it back. So each
+kernel is called once for a group of batches.
+"""
 
 import torch
 
 from loader.batch import Batch
 from loader.dataset.layouts import layout_of
 from loader.dataset.table import Positions
+from loader.encodings.planes import PLANES, Planes
 from loader.feed.backends.base import Backend
+
+_GROUP_BYTES = 32 << 20  # of planes
+_MOST_GROUP_SAMPLES = 8192
 
 
 class NumbaBackend(Backend):
@@ -14,15 +22,26 @@ class NumbaBackend(Backend):
     def threads(self, allowed: int) -> int:
         return allowed
 
-    def prepare(self, gathered: Positions, start: int, stop: int) -> Batch:
+    def batches_in_group(self, size: int) -> int:
+        # No encoding's inputs are much larger than the planes.
+        sample_bytes = PLANES * self.output.game.num_cells * self.output.dtype.itemsize
+        samples = min(_GROUP_BYTES // sample_bytes, _MOST_GROUP_SAMPLES)
+        return max(samples // size, super().batches_in_group(size))
+
+    def prepare(self, gathered: Positions, start: int, stop: int, size: int) -> list[Batch]:
         samples = gathered.slice(start, stop)
         history = layout_of(self.output.game).history_bits(samples, samples.scratch["symmetry"])
-        inputs = self.encoding.on_host(history, samples["to_play"])
+        all_inputs = self.encoding.batches_on_host(history, samples["to_play"], size)
         arrays = self.assembler.dense(samples)
-        columns = {name: torch.from_numpy(array) for name, array in arrays.items()}
-        index = torch.from_numpy(samples.scratch["index"])
-        mask = torch.from_numpy(samples.scratch["mask"])
-        return self.assembler.batch(inputs, columns, index, mask, torch.from_numpy(history))
+        batches = []
+        for number, inputs in enumerate(all_inputs):
+            rows = slice(number * size, (number + 1) * size)
+            columns = {name: torch.from_numpy(array[rows]) for name, array in arrays.items()}
+            index = torch.from_numpy(samples.scratch["index"][rows])
+            mask = torch.from_numpy(samples.scratch["mask"][rows])
+            bits = None if isinstance(self.encoding, Planes) else torch.from_numpy(history[rows])
+            batches.append(self.assembler.batch(inputs, columns, index, mask, bits))
+        return batches
 
-    def finish(self, prepared: Batch) -> Batch:
+    def finish(self, prepared: list[Batch]) -> list[Batch]:
         return prepared

@@ -4,6 +4,7 @@ The host gathers the samples. It packs each batch's stored history and labels in
 that a batch takes a single copy to the device.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -61,8 +62,13 @@ class TorchBackend(Backend):
     def threads(self, allowed: int) -> int:
         return 1
 
-    def prepare(self, gathered: Positions, start: int, stop: int) -> Transfer:
-        samples = gathered.slice(start, stop)
+    def prepare(self, gathered: Positions, start: int, stop: int, size: int) -> list[Transfer]:
+        return [self._send(gathered.slice(at, at + size)) for at in range(start, stop, size)]
+
+    def finish(self, prepared: list[Transfer]) -> Iterator[Batch]:
+        return map(self._batch, prepared)
+
+    def _send(self, samples: Positions) -> Transfer:
         cells, scratch = samples["cells"], samples.scratch
         others = {
             "index": scratch["index"],
@@ -88,7 +94,7 @@ class TorchBackend(Backend):
                 buffer = self._copies.send(buffer)
             return Transfer(buffer, column_sections, other_sections, self._copies.mark())
 
-    def finish(self, prepared: Transfer) -> Batch:
+    def _batch(self, prepared: Transfer) -> Batch:
         buffer = prepared.buffer.to(self.output.device)
         if prepared.arrived:
             stream = torch.cuda.current_stream(self.output.device)

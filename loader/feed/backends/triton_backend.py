@@ -1,6 +1,9 @@
-"""The backend for CUDA: blocks go to the device as they are stored, and one launch makes a batch.
+"""The backend for CUDA: blocks go to the device in their stored form, and kernels make the batches.
 
-This is the host's side. It imports Triton only to launch the kernel, which is in `triton_kernel`.
+This is the host's side. It imports Triton only to launch. One launch of the kernel in
+`triton_kernel` makes the labels and history bits of a whole group of batches. The encoding's kernel
+then makes the inputs, which are far larger, for a few batches at a time. A launch costs the host
+more than a small batch costs the device, so batches are views of what the launches made.
 
 For each segment, the host sends a *plan* that tells the kernel where every sample is. The plan is
 one int64 array with three parts:
@@ -14,33 +17,38 @@ one int64 array with three parts:
    the hash that chooses symmetries.
 """
 
+import dataclasses
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from loader.batch import Batch
+from loader.compiled import copy_items, kernel
 from loader.dataset.schema import column
 from loader.dataset.table import Positions
-from loader.encodings.planes import Planes
+from loader.encodings.base import SPARE_ROWS, row_bytes
+from loader.encodings.planes import PLANES, Planes
 from loader.errors import LoaderError, LoaderWarning, warn
 from loader.feed.assembler import Assembler, Tensors
 from loader.feed.backends.base import Backend, CopyStream
 from loader.feed.backends.torch_backend import TorchBackend
-from loader.feed.gather import Block, Segment
+from loader.feed.gather import Blocks, Segment
 
 # A batch's labels and extras are made as three matrices, one for each dtype that they may have.
 _GROUPS = (torch.int64, torch.float32, torch.bool)
 _INTEGERS, _FLOATS, _FLAGS = range(3)
 _GROUP_OF_KIND = {"i": _INTEGERS, "f": _FLOATS, "b": _FLAGS}  # by NumPy's `dtype.kind`
 _WORDS_A_RUN = 4
-_TILE = 1024  # samples × cells in a program, which is eight for each of its threads
-_ALIGNMENT = 16  # of each array in a block's buffer
+_SAMPLES_A_PROGRAM = 16
+_ALIGNMENT = 16  # bytes: of each array in a buffer of blocks, and of each batch's inputs
+# What one launch makes at most, unless a single batch is larger.
+_GROUP_BYTES = 32 << 20  # of history bits and labels, which then stay in a large card's cache
+_INPUT_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -80,13 +88,10 @@ class KernelSpec:
     to_play: Source
     fields: tuple[Field, ...]
     area: int  # the number of cells
+    row_bytes: int  # of a sample's history bits and side
     moves: int  # the number of different moves
     symmetries: int
     history: int  # how many boards to show
-    word: str | None  # the integer type as which planes are written, or None for history bits
-    one: int  # the bits of a 1 in the planes' dtype, as such an integer
-    channels_last: bool
-    cells: int  # the area, rounded up to a power of two
     samples: int  # how many samples one program of the kernel makes
 
 
@@ -100,17 +105,18 @@ class DeviceSegment:
     streams: set[torch.cuda.Stream] = field(default_factory=set)  # on which it has been used
 
 
+Group = tuple[DeviceSegment, int, int, int]  # with its start, its stop and the size of a batch
+
+
 class TritonBackend(Backend):
     name = "triton"
-    segment_samples = 1 << 18
+    segment_samples = 1 << 19
 
     def __init__(self, assembler: Assembler, history: int) -> None:
         super().__init__(assembler, history)
         self._copies = CopyStream(self.output.device)
-        # The inverse of each symmetry: for each cell of the output, the cell that it comes from.
-        cell_sources = np.argsort(self.output.game.cell_maps, axis=1).astype(np.int16)
-        self._cell_sources = self.output.constant(cell_sources)
-        self._move_maps = self.output.constant(assembler.move_maps)
+        self._cell_tables = self.output.constant(_with_inverse(self.output.game.cell_maps))
+        self._move_tables = self.output.constant(_with_inverse(assembler.move_maps))
 
         # The rows of each matrix. Row 0 of the integers is the index, and of the flags the mask.
         self._rows = [1, 0, 1]
@@ -142,8 +148,6 @@ class TritonBackend(Backend):
 
     def _kernel_spec(self) -> KernelSpec:
         game = self.output.game
-        cells = max(1 << (game.num_cells - 1).bit_length(), 32)
-        one = self.encoding.one if isinstance(self.encoding, Planes) else None
         return KernelSpec(
             slots=len(self.slots),
             offsets=self._offsets("count"),
@@ -153,14 +157,11 @@ class TritonBackend(Backend):
             to_play=self._source("to_play"),
             fields=tuple(self._fields.values()),
             area=game.num_cells,
+            row_bytes=row_bytes(game.num_cells),
             moves=game.num_moves,
             symmetries=len(game.cell_maps),
             history=self.history,
-            word=None if one is None else one.dtype.name,
-            one=int(one or 0),
-            channels_last=self.output.channels_last,
-            cells=cells,
-            samples=_TILE // cells,
+            samples=_SAMPLES_A_PROGRAM,
         )
 
     def _source(self, name: str) -> Source:
@@ -176,107 +177,147 @@ class TritonBackend(Backend):
     def block_device(self) -> torch.device:
         return self.output.device
 
-    def keep(self, table: Positions) -> tuple[Block, int]:
-        """Send the block's arrays to the device as one buffer. Return it and its number of rows."""
-        arrays = [table.columns[name].reshape(-1).view(np.uint8) for name in self.slots.columns]
-        offsets_size = 4 * (len(table) + 1)  # as int32
-        sizes = [len(array) for array in arrays] + [offsets_size for _ in self.slots.offsets]
+    def keep(self, table: Positions, sizes: np.ndarray) -> Blocks:
+        """Send the table's arrays to the device as one buffer, with its offsets as int32."""
+        arrays = self.slots.arrays(table)
+        dtypes = [array.dtype for array in arrays]
+        for slot in self.slots.offsets.values():
+            dtypes[slot] = np.dtype(np.int32)
         starts, end = [], 0
-        for size in sizes:
+        for array, dtype in zip(arrays, dtypes, strict=True):
             starts.append(end)
-            padding = -size % _ALIGNMENT
-            end += size + padding
+            end += math.ceil(array.size * dtype.itemsize / _ALIGNMENT) * _ALIGNMENT
         with self._copies.active():
             buffer = self._copies.buffer(end)
-            memory = buffer.numpy()
-            for array, start in zip(arrays, starts, strict=False):
-                memory[start : start + len(array)] = array
-            for lengths, slot in self.slots.offsets.items():
-                offsets = memory[starts[slot] : starts[slot] + offsets_size].view(np.int32)
-                offsets[:] = table.offsets(lengths)
+            memory, copies = buffer.numpy(), []
+            for array, dtype, start in zip(arrays, dtypes, starts, strict=True):
+                copies.append(np.ndarray(array.shape, dtype, memory, start))
+                copies[-1][...] = array
             buffer = self._copies.send(buffer)
         address = buffer.data_ptr()
-        return Block([address + start for start in starts], buffer), len(table)
+        return self.slots.blocks([address + start for start in starts], copies, sizes, buffer)
 
-    def block(
-        self, kept: tuple[Block, int], first: int, row_key: int | None, symmetry_key: int
-    ) -> Block:
-        """Add the words with which the kernel shuffles the rows. With 0 bits, it leaves them."""
-        block, size = kept
-        bits = 0 if row_key is None else max((size - 1).bit_length(), 6)  # as in `permute_all`
-        return Block([*block.words, first, size, bits, row_key or 0, symmetry_key], block.memory)
+    def for_pass(self, kept: Blocks, keys: np.ndarray) -> Blocks:
+        return kept  # The kernel shuffles the rows.
 
     def gather(self, segment: Segment) -> DeviceSegment:
         """Send the segment's plan to the device. The kernel does the actual gathering."""
-        block, first, length, real = segment.runs
-        blocks = np.array([each.words for each in segment.blocks], np.uint64)
-        ends = np.cumsum(length)
-        block_starts = 1 + _WORDS_A_RUN * len(ends) + blocks.shape[1] * block
-        sample_to_row = first - (ends - length)
-        runs = np.stack([ends, block_starts, sample_to_row, real], axis=1)
-        symmetry_mask = np.array([segment.symmetries - 1], np.uint64)
-        words = [part.view(np.int64).ravel() for part in (symmetry_mask, runs, blocks)]
+        blocks, keys, runs = segment.blocks, segment.keys, len(segment.runs.block)
+        bits = np.maximum(np.ceil(np.log2(blocks.size)).astype(np.int64), 6)  # as in `permute_all`
+        words = np.column_stack(
+            [
+                blocks.addresses,
+                keys["first"],
+                blocks.size,
+                np.where(keys["is_shuffled"], bits, 0),
+                keys["row_key"].view(np.int64),
+                keys["symmetry_key"].view(np.int64),
+            ]
+        )
         with self._copies.active():
-            buffer = self._copies.buffer(8 * sum(map(len, words)))
-            np.concatenate(words, out=buffer.numpy().view(np.int64))
+            buffer = self._copies.buffer(8 * (1 + _WORDS_A_RUN * runs + words.size))
+            _write_plan(buffer.numpy().view(np.int64), segment.symmetries, *segment.runs, words)
             plan = self._copies.send(buffer).view(torch.int64)
-            sent = DeviceSegment(plan, len(ends), self._copies.mark())
-        memory = [plan, *(block.memory for block in segment.blocks)]
-        finalizer = weakref.finalize(sent, _release, memory, sent.streams)
+            sent = DeviceSegment(plan, runs, self._copies.mark())
+        buffers = dict(zip(map(id, blocks.memory), blocks.memory, strict=True))
+        finalizer = weakref.finalize(sent, _release, [plan, *buffers.values()], sent.streams)
         finalizer.atexit = False
         return sent
 
     def threads(self, allowed: int) -> int:
         return 0
 
-    def prepare(self, gathered: DeviceSegment, start: int, stop: int) -> tuple[Any, ...]:
-        return gathered, start, stop - start
+    def batches_in_group(self, size: int) -> int:
+        labels = sum(rows * dtype.itemsize for rows, dtype in zip(self._rows, _GROUPS, strict=True))
+        return max(_GROUP_BYTES // (size * (labels + self._spec.row_bytes)), 1)
 
-    def finish(self, prepared: tuple[DeviceSegment, int, int]) -> Batch:
-        segment, start, size = prepared
+    def prepare(self, gathered: DeviceSegment, start: int, stop: int, size: int) -> Group:
+        return gathered, start, stop, size
+
+    def finish(self, prepared: Group) -> Iterator[Batch]:
+        segment, start, stop, size = prepared
+        while start < stop:
+            # What was made ahead serves only a caller on the same stream and in the same mode.
+            context = self._callers_context()
+            for batch in self._batches(segment, start, stop, size):
+                yield batch
+                start += size
+                if self._callers_context() != context:
+                    break
+
+    def _callers_context(self) -> tuple[int, bool]:
+        return self._current_stream(), torch.is_inference_mode_enabled()
+
+    def _current_stream(self) -> int:
+        if self.output.device.type != "cuda":
+            return 0
+        from loader.feed.backends import triton_kernel
+
+        return triton_kernel.current_stream(self.output.device.index)
+
+    def _batches(self, segment: DeviceSegment, start: int, stop: int, size: int) -> Iterator[Batch]:
+        """Make the samples `start` to `stop`, and the inputs of a few batches at a time."""
+        item_bytes = self.output.dtype.itemsize
+        together = 1
+        if size * item_bytes % _ALIGNMENT == 0:  # Convolutions are slower on unaligned inputs.
+            # No encoding's inputs are much larger than the planes.
+            batch_bytes = size * PLANES * self.output.game.num_cells * item_bytes
+            together = max(_INPUT_BYTES // batch_bytes, 1)
+        encoding = self.encoding
+        rows, labels = self._samples(segment, start, stop - start)
+        for number, part in enumerate(_split(labels, together * size)):
+            with self._copies.on_device():  # Triton launches on the current device.
+                inputs, extras = self.encode(rows[number * together * size :], part.to_play)
+            encoded = dataclasses.replace(part, inputs=inputs, extras=part.extras | extras)
+            for batch in _split(encoded, size):
+                if isinstance(encoding, Planes):
+                    batch.inputs = encoding.from_planes(batch.inputs)
+                yield batch
+
+    def _samples(self, segment: DeviceSegment, start: int, size: int) -> tuple[Tensor, Batch]:
+        """Return `rows` for the encoding, and a batch of the labels, whose inputs mean nothing."""
         device = self.output.device
         if segment.arrived:
             stream = torch.cuda.current_stream(device)
             if stream not in segment.streams:  # Each stream waits for the segment only once.
                 stream.wait_event(segment.arrived)
                 segment.streams.add(stream)
-        if isinstance(self.encoding, Planes):
-            inputs = self.encoding.empty(size)
-        else:
-            shape = (size, 2, self.output.game.num_cells)
-            inputs = torch.empty(shape, dtype=torch.uint8, device=device)
-        groups = [
-            torch.empty((rows, size), dtype=dtype, device=device)
-            for rows, dtype in zip(self._rows, _GROUPS, strict=True)
+        shape = (size + max(SPARE_ROWS, self._spec.samples), self._spec.row_bytes)
+        rows = torch.empty(shape, dtype=torch.uint8, device=device)
+        matrices = [
+            torch.empty((height, size), dtype=dtype, device=device)
+            for height, dtype in zip(self._rows, _GROUPS, strict=True)
         ]
-        self.launch(segment.plan, segment.runs, start, size, inputs, groups)
+        with self._copies.on_device():
+            self.launch(segment.plan, segment.runs, start, size, rows, matrices)
 
-        rows = [group.unbind() for group in groups]
         columns: Tensors = {}
         for name, served in self.assembler.served.items():
             at = self._fields[name]
-            if served.shape:  # The kernel fills its rows as one array, sample after sample.
-                values = groups[at.group][at.row : at.row + at.width]
-                columns[name] = values.view(size, *served.shape)
-            else:
-                columns[name] = rows[at.group][at.row]
-        index, mask = rows[_INTEGERS][0], rows[_FLAGS][0]
-        if isinstance(self.encoding, Planes):
-            inputs = self.encoding.from_planes(inputs)
-            return self.assembler.batch(inputs, columns, index, mask, None)
-        with self._copies.on_device():
-            encoded = self.encoding.on_triton(inputs, columns["to_play"])
-        return self.assembler.batch(encoded, columns, index, mask, inputs)
+            # The kernel fills a column's rows as one array, sample after sample.
+            values = matrices[at.group][at.row : at.row + at.width]
+            columns[name] = values.view(size, *served.shape)
+        index, mask = matrices[_INTEGERS][0], matrices[_FLAGS][0]
+        return rows, self.assembler.batch(rows[:size], columns, index, mask, None)
 
     def launch(
-        self, plan: Tensor, runs: int, start: int, size: int, inputs: Tensor, groups: list[Tensor]
+        self,
+        plan: Tensor,
+        runs: int,
+        start: int,
+        size: int,
+        rows: Tensor,
+        matrices: list[Tensor],
     ) -> None:
-        """Run the kernel for `size` samples from `start` on, to fill `inputs` and `groups`."""
+        """Run the kernel for `size` samples from `start` on, to fill `rows` and `matrices`."""
         from loader.feed.backends import triton_kernel
 
-        tables = self._cell_sources, self._move_maps
-        with self._copies.on_device():  # Triton launches on the current device.
-            triton_kernel.launch(self._spec, plan, *tables, inputs, *groups, runs, start, size)
+        tables = self._cell_tables, self._move_tables
+        triton_kernel.launch(self._spec, plan, *tables, rows, *matrices, runs, start, size)
+
+    def encode(self, rows: Tensor, to_play: Tensor) -> tuple[Tensor, Tensors]:
+        """Run the encoding's kernel. Return the inputs, and the extras that the encoding adds."""
+        return self.encoding.on_triton(rows, to_play)
 
     def verified(self, first_batch: Callable[[Backend], Batch]) -> Backend:
         """Compare the first batch with the torch backend's, and fall back to that if they differ.
@@ -309,6 +350,48 @@ class TritonBackend(Backend):
             "this. backend='torch' avoids the attempt and this warning."
         )
         return plain
+
+
+def _with_inverse(maps: np.ndarray) -> np.ndarray:
+    """Turn permutations (..., n) into int32 (..., 2, n): each one, and then its inverse."""
+    return np.stack([maps, np.argsort(maps, axis=-1)], axis=-2).astype(np.int32, order="C")
+
+
+@kernel
+def _write_plan(
+    plan: np.ndarray,
+    symmetries: int,
+    block: np.ndarray,
+    first: np.ndarray,
+    length: np.ndarray,
+    real: np.ndarray,
+    words: np.ndarray,
+) -> None:
+    """Lay `plan` out as the top of this file says, from `Runs` and the blocks' (b, n) `words`."""
+    plan[0] = symmetries - 1
+    blocks_start, end = 1 + _WORDS_A_RUN * len(block), 0
+    for run in range(len(block)):
+        at = 1 + _WORDS_A_RUN * run
+        plan[np.uint64(at)] = end + length[run]
+        plan[np.uint64(at + 1)] = blocks_start + words.shape[1] * block[run]
+        plan[np.uint64(at + 2)] = first[run] - end
+        plan[np.uint64(at + 3)] = real[run]
+        end += length[run]
+    copy_items(plan, blocks_start, words.ravel(), 0, words.size)
+
+
+def _split(whole: Batch, size: int) -> Iterator[Batch]:
+    """Cut a batch into views of `size` samples."""
+    if len(whole.move) <= size:
+        yield whole
+        return
+    # With `split`, autograd would take a change to one batch for a change to all the others.
+    tensors = {name: value for name, value in vars(whole).items() if name != "extras"}
+    fields = zip(*(tensor.unsafe_split(size) for tensor in tensors.values()), strict=True)
+    extras = {name: tensor.unsafe_split(size) for name, tensor in whole.extras.items()}
+    for number, values in enumerate(fields):
+        its_extras = {name: pieces[number] for name, pieces in extras.items()}
+        yield Batch(**dict(zip(tensors, values, strict=True)), extras=its_extras)
 
 
 def _release(memory: list[Tensor], streams: set[torch.cuda.Stream]) -> None:

@@ -1,10 +1,11 @@
-"""The fused kernel: it finds a batch's samples in their blocks, and writes inputs and labels.
+"""The kernel that finds samples in their blocks, and writes their history bits and labels.
 
-Each program of the kernel makes a few samples. A tensor with a value for each sample has the shape
-(samples, 1), and one with a value for each cell has (samples, cells).
+An encoding's own kernel then makes the inputs from those bits, which are a thirtieth of their size.
 
-Stones are not scattered into the planes. Instead, each output cell works out which cell the
-symmetry brings to it, and searches the sample's history for it, so every store is contiguous.
+Each program makes a few samples, in two steps. It first writes every byte that it is to write, with
+zeros for what is stored as entries. It then adds each entry in its place, so that the work grows
+with the number of entries and not with entries × cells. A tensor with a value for each sample has
+the shape (samples, 1). Anything wider is gone through in tensors of (samples, _CHUNK).
 
 The top of `triton_backend` gives the layout of `plan`. `_keyed_hash`, `_scramble` and `_feistel`
 must give the same values as their namesakes in `loader.hashing`, where they are explained.
@@ -16,27 +17,27 @@ import triton
 import triton.language as tl
 
 from loader.dataset import layouts
-from loader.encodings.planes import PLANES
 
 if TYPE_CHECKING:
     from loader.feed.backends.triton_backend import KernelSpec
 
-WARPS = 4
-
+_CHUNK = tl.constexpr(32)
 _GOLDEN = tl.constexpr(0x9E3779B97F4A7C15)
 _FIRST = tl.constexpr(0xBF58476D1CE4E5B9)
 _SECOND = tl.constexpr(0x94D049BB133111EB)
-_PLANES = tl.constexpr(PLANES)
 _CELL_MASK = tl.constexpr(layouts.CELL_MASK)
 _COLOUR_SHIFT = tl.constexpr(layouts.COLOUR_SHIFT)
 _AGE_SHIFT = tl.constexpr(layouts.AGE_SHIFT)
-_NO_CHANGE = tl.constexpr(8 << layouts.AGE_SHIFT)  # It is older than any board that is shown.
 
 
 def launch(spec: "KernelSpec", *arguments: Any) -> None:
-    """Launch `make_batch`. `arguments` are its parameters from `plan` to `size`."""
-    programs = triton.cdiv(arguments[-1], spec.samples)
-    make_batch[(programs,)](*arguments, spec, num_warps=WARPS)
+    """Launch `gather_samples`. `arguments` are its parameters from `plan` to `size`."""
+    gather_samples[(triton.cdiv(arguments[-1], spec.samples),)](*arguments, spec)
+
+
+def current_stream(device: int) -> int:
+    """Identify the caller's CUDA stream, in a fraction of `torch.cuda.current_stream`'s time."""
+    return int(triton.runtime.driver.active.get_current_stream(device))
 
 
 @triton.constexpr_function
@@ -56,11 +57,11 @@ def _field(spec: "KernelSpec", number: int) -> Any:
 
 # With nothing specialised, the binary that made the verified first batch makes all the others.
 @triton.jit(do_not_specialize=["runs", "start", "size"])
-def make_batch(
+def gather_samples(
     plan: tl.tensor,
-    cell_sources: tl.tensor,
-    move_maps: tl.tensor,
-    inputs: tl.tensor,
+    cell_tables: tl.tensor,
+    move_tables: tl.tensor,
+    rows: tl.tensor,
     integers: tl.tensor,
     floats: tl.tensor,
     flags: tl.tensor,
@@ -71,58 +72,71 @@ def make_batch(
 ) -> None:
     """Make `size` samples of a segment, from number `start` on.
 
-    `cell_sources` is (symmetries, area) and `move_maps` is (2, symmetries, moves). The kernel fills
-    `inputs` with planes or history bits, and three (rows, size) matrices with labels and extras.
+    `cell_tables` is (symmetries, 2, area) and `move_tables` is (2, symmetries, 2, moves), by side.
+    Each pair of tables says where an item goes, and where it comes from. The kernel fills `rows`,
+    as `BackendEncoding.on_triton` describes them, and three matrices with labels and extras.
     """
     # Triton passes a field of SPEC on to another function only if it is a constexpr of its own.
     AREA: tl.constexpr = SPEC.area
+    SAMPLES: tl.constexpr = SPEC.samples
+    ROW_BYTES: tl.constexpr = SPEC.row_bytes
     OFFSETS: tl.constexpr = SPEC.offsets
     ENTRIES: tl.constexpr = SPEC.entries
     DEPTH: tl.constexpr = SPEC.depth
     BOARD: tl.constexpr = SPEC.board
     TO_PLAY: tl.constexpr = SPEC.to_play
 
-    # Past the end of the batch, a program makes the last sample again, and writes the same values.
-    number = tl.program_id(0) * SPEC.samples + tl.arange(0, SPEC.samples)[:, None]
+    # Past the end, a program stores the last sample's values again, but adds no entry.
+    number = tl.program_id(0) * SAMPLES + tl.arange(0, SAMPLES)[:, None]
+    is_wanted = number < size
     number = tl.minimum(number, size - 1)
     block, row, real = _locate(plan, runs, start + number, SPEC.slots)
     # After a block's addresses, word 0 is its first position's index and word 4 the symmetry key.
     sample, index = number.to(tl.int64), tl.load(block + SPEC.slots) + row
     drawn = _keyed_hash(index, tl.load(block + SPEC.slots + 4))
     symmetry = (drawn.to(tl.int64) & tl.load(plan)).to(tl.int32)
-    black = _read(block, row, TO_PLAY) > 0
+    black_side = tl.where(_read(block, row, TO_PLAY) > 0, 0, 1)  # 0 if Black is the mover
+    cell_table = cell_tables + symmetry * (2 * AREA)
+    move_table = move_tables + (black_side * SPEC.symmetries + symmetry) * (2 * SPEC.moves)
+    depth = tl.minimum(_read(block, row, DEPTH).to(tl.int32), SPEC.history - 1)
+    known = (2 << depth) - 1  # a bit for each board that is shown
 
     tl.store(integers + sample, index)
     tl.store(flags + sample, real)
-    move_map = move_maps + (tl.where(black, 0, SPEC.symmetries) + symmetry) * SPEC.moves
+    matrices = (integers, floats, flags)
     for f in tl.static_range(_field_count(SPEC)):
-        if _field(SPEC, f).group == 0:
-            _write_field(integers, sample, size, block, row, move_map, _field(SPEC, f))
-        elif _field(SPEC, f).group == 1:
-            _write_field(floats, sample, size, block, row, move_map, _field(SPEC, f))
-        else:
-            _write_field(flags, sample, size, block, row, move_map, _field(SPEC, f))
-
-    # `bits` has a cell's history bits for the mover in its low byte, and the opponent's above.
-    cell = tl.arange(0, SPEC.cells)[None, :]
-    source = tl.load(cell_sources + symmetry * AREA + tl.minimum(cell, AREA - 1)).to(tl.int32)
-    first = _read(block, row, OFFSETS)
-    count = _read(block, row + 1, OFFSETS) - first
-    entries = _array(block, ENTRIES) + first
-    depth = tl.minimum(_read(block, row, DEPTH).to(tl.int32), SPEC.history - 1)
+        target = _target(matrices, sample, size, _field(SPEC, f))
+        _write_field(target, block, row, move_table, _field(SPEC, f))
     if BOARD is None:
-        bits = _bits_from_moves(entries, count, depth, source)
+        _clear(rows + tl.program_id(0).to(tl.int64) * (SAMPLES * ROW_BYTES), SAMPLES * ROW_BYTES)
     else:
         board = _array(block, BOARD) + row * BOARD.width
-        bits = _bits_from_changes(entries, count, depth, source, board, black, BOARD.width // 2)
+        _write_board(rows + sample * ROW_BYTES, board, black_side, known, cell_table, AREA)
 
-    if SPEC.word is None:  # Another encoding goes on from the history bits.
-        history = inputs + sample * (2 * AREA) + cell
-        tl.store(history, (bits & 0xFF).to(tl.uint8), cell < AREA)
-        tl.store(history + AREA, (bits >> 8).to(tl.uint8), cell < AREA)
-    else:
-        planes = inputs.to(tl.pointer_type(_dtype(SPEC.word))) + sample * (_PLANES * AREA)
-        _write_planes(planes, bits, black, cell, AREA, SPEC.one, SPEC.channels_last)
+    tl.debug_barrier()  # Other threads of this program wrote what the entries are added to.
+
+    tl.store(rows + sample * ROW_BYTES + 2 * AREA, (1 - black_side).to(tl.uint8))
+    for f in tl.static_range(_field_count(SPEC)):
+        if _field(SPEC, f).moves is not None:
+            target = _target(matrices, sample, size, _field(SPEC, f))
+            _add_entries(target, block, row, is_wanted, move_table, _field(SPEC, f))
+    first = _read(block, row, OFFSETS)
+    count = tl.where(is_wanted, _read(block, row + 1, OFFSETS) - first, 0)
+    entries, done, most = _array(block, ENTRIES) + first, 0, tl.max(count)
+    while done < most:
+        entry = done + tl.arange(0, _CHUNK)[None, :]
+        value = tl.load(entries + entry, entry < count, 0).to(tl.int32)
+        if BOARD is None:
+            # A stone of age t is on the boards 0 to t. The newest is the opponent's, side 1.
+            age = tl.maximum(count - 1 - entry, 0)
+            cell, side, boards = value, 1 - age % 2, (2 << tl.minimum(age, depth)) - 1
+        else:
+            # A change of age t flips its cell on board t and on all older ones.
+            cell, side = value & _CELL_MASK, (value >> _COLOUR_SHIFT & 1) ^ black_side
+            boards = 0xFF << (value >> _AGE_SHIFT) & known
+        byte = side * AREA + tl.load(cell_table + cell)
+        _flip_bits(rows + sample * ROW_BYTES, byte, boards, entry < count)
+        done += _CHUNK
 
 
 @triton.jit
@@ -187,115 +201,99 @@ def _read(block: tl.tensor, at: tl.tensor, SOURCE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _write_field(
-    group: tl.tensor,
-    sample: tl.tensor,
-    size: tl.tensor,
-    block: tl.tensor,
-    row: tl.tensor,
-    move_map: tl.tensor,
-    FIELD: tl.constexpr,
-) -> None:
-    """Write one label or extra to its rows of the matrix `group`, renumbering moves by symmetry.
+def _target(
+    matrices: tl.tuple, sample: tl.tensor, size: tl.tensor, FIELD: tl.constexpr
+) -> tl.tensor:
+    """Return a pointer to each sample's first value of a label or extra."""
+    GROUP: tl.constexpr = FIELD.group
+    return matrices[GROUP] + size.to(tl.int64) * FIELD.row + sample * FIELD.width
 
-    The three cases are a bit for each move (`legal`), plain values, and sparse entries (`policy`).
+
+@triton.jit
+def _write_field(
+    target: tl.tensor, block: tl.tensor, row: tl.tensor, move_table: tl.tensor, FIELD: tl.constexpr
+) -> None:
+    """Write one label or extra, with its moves renumbered by symmetry.
+
+    The three cases are sparse entries (`policy`), a bit for each move (`legal`) and plain values.
     """
     WIDTH: tl.constexpr = FIELD.width
     SOURCE: tl.constexpr = FIELD.source
+    CHUNK: tl.constexpr = min(triton.next_power_of_2(WIDTH), _CHUNK)
+    for first in range(0, WIDTH, CHUNK):
+        item = tl.minimum(first + tl.arange(0, CHUNK)[None, :], WIDTH - 1)
+        if FIELD.moves is not None:
+            values = tl.zeros(item.shape, tl.int32)
+        elif FIELD.move_bits:
+            move = tl.load(move_table + WIDTH + item)
+            byte = _read(block, row * SOURCE.width + move // 8, SOURCE)
+            values = byte.to(tl.int32) >> move % 8 & 1
+        else:
+            values = _read(block, row * WIDTH + item, SOURCE)
+            if FIELD.holds_moves:
+                values = tl.load(move_table + values.to(tl.int32))
+        tl.store(target + item, values.to(target.dtype.element_ty))
+
+
+@triton.jit
+def _add_entries(
+    target: tl.tensor,
+    block: tl.tensor,
+    row: tl.tensor,
+    is_wanted: tl.tensor,
+    move_table: tl.tensor,
+    FIELD: tl.constexpr,
+) -> None:
+    """Add each entry of a sparse column to its move. A policy's sums are exact in any order."""
+    SOURCE: tl.constexpr = FIELD.source
     MOVES: tl.constexpr = FIELD.moves
     OFFSETS: tl.constexpr = FIELD.offsets
-    item = tl.minimum(tl.arange(0, triton.next_power_of_2(WIDTH))[None, :], WIDTH - 1)
-    start = group + size.to(tl.int64) * FIELD.row + sample * WIDTH
-    target = start + item
-    if FIELD.move_bits:
-        values = _read(block, row * SOURCE.width + item // 8, SOURCE).to(tl.int32) >> item % 8 & 1
-        target = start + tl.load(move_map + item)
-    elif MOVES is None:
-        values = _read(block, row * WIDTH + item, SOURCE)
-        if FIELD.holds_moves:
-            values = tl.load(move_map + values.to(tl.int32))
-    else:
-        first, stop = _read(block, row, OFFSETS), _read(block, row + 1, OFFSETS)
-        values = tl.zeros(target.shape, tl.float32 if FIELD.group == 1 else tl.int64)
-        entry, most = 0, tl.max(stop - first)
-        while entry < most:
-            has = first + entry < stop
-            move = tl.load(_array(block, MOVES) + first + entry, has, 0).to(tl.int32)
-            value = tl.load(_array(block, SOURCE) + first + entry, has, 0).to(values.dtype)
-            values += tl.where(tl.load(move_map + move) == item, value, 0)
-            entry += 1
+    first = _read(block, row, OFFSETS)
+    count = tl.where(is_wanted, _read(block, row + 1, OFFSETS) - first, 0)
+    moves, values = _array(block, MOVES) + first, _array(block, SOURCE) + first
+    done, most = 0, tl.max(count)
+    while done < most:
+        entry = done + tl.arange(0, _CHUNK)[None, :]
+        move = tl.load(move_table + tl.load(moves + entry, entry < count, 0).to(tl.int32))
+        value = tl.load(values + entry, entry < count, 0).to(target.dtype.element_ty)
         if FIELD.scale != 1:
-            values *= FIELD.scale
-    tl.store(target, values.to(group.dtype.element_ty))
+            value *= FIELD.scale
+        tl.atomic_add(target + move, value, entry < count, sem="relaxed")
+        done += _CHUNK
 
 
 @triton.jit
-def _bits_from_moves(
-    stones: tl.tensor, count: tl.tensor, depth: tl.tensor, source: tl.tensor
-) -> tl.tensor:
-    """Return the history bits of each cell `source`, from a list of stones with the oldest first.
-
-    A stone of age t is on the boards 0 to t, as far as `depth` says that those are known.
-    """
-    bits, age, most = tl.zeros_like(source), 0, tl.max(count)
-    while age < most:
-        stone = tl.load(stones + count - 1 - age, age < count, 0).to(tl.int32)
-        boards = (2 << tl.minimum(depth, age)) - 1
-        # The newest stone is the opponent's, so even ages go to the high byte.
-        bits = tl.where((source == stone) & (age < count), boards << (~age & 1) * 8, bits)
-        age += 1
-    return bits
+def _clear(start: tl.tensor, BYTES: tl.constexpr) -> None:
+    """Write zeros to so many bytes, which are whole and aligned 32-bit words."""
+    words = start.to(tl.pointer_type(tl.int32))
+    for first in range(0, BYTES // 4, 2048):
+        word = first + tl.arange(0, 2048)
+        tl.store(words + word, 0, word < BYTES // 4)
 
 
 @triton.jit
-def _bits_from_changes(
-    changes: tl.tensor,
-    count: tl.tensor,
-    depth: tl.tensor,
-    source: tl.tensor,
+def _write_board(
+    history: tl.tensor,
     board: tl.tensor,
-    black: tl.tensor,
-    SIDE_BYTES: tl.constexpr,
-) -> tl.tensor:
-    """Return the history bits of each cell `source`, from the present board and earlier changes.
-
-    Every known board starts as a copy of the present one. A change of age t then flips its cell on
-    board t and on all older ones.
-    """
-    known, black_shift = (2 << depth) - 1, tl.where(black, 0, 8)
-    blacks = tl.load(board + source // 8).to(tl.int32) >> source % 8 & 1
-    whites = tl.load(board + SIDE_BYTES + source // 8).to(tl.int32) >> source % 8 & 1
-    bits = blacks * known << black_shift | whites * known << (black_shift ^ 8)
-    entry, most = 0, tl.max(tl.where(depth > 0, count, 0))
-    while entry < most:
-        change = tl.load(changes + entry, entry < count, _NO_CHANGE).to(tl.int32)
-        older = 0xFF << (change >> _AGE_SHIFT) & known
-        shift = black_shift ^ (change >> _COLOUR_SHIFT & 1) * 8
-        bits ^= tl.where(source == change & _CELL_MASK, older << shift, 0)
-        entry += 1
-    return bits
+    black_side: tl.tensor,
+    known: tl.tensor,
+    cell_table: tl.tensor,
+    AREA: tl.constexpr,
+) -> None:
+    """Write history bits in which every known board is a copy of the stored, present one."""
+    SIDE_BYTES: tl.constexpr = (AREA + 7) // 8
+    for first in range(0, AREA, _CHUNK):
+        cell = tl.minimum(first + tl.arange(0, _CHUNK)[None, :], AREA - 1)
+        source = tl.load(cell_table + AREA + cell)
+        for colour in tl.static_range(2):
+            stone = (
+                tl.load(board + colour * SIDE_BYTES + source // 8).to(tl.int32) >> source % 8 & 1
+            )
+            tl.store(history + (black_side ^ colour) * AREA + cell, (stone * known).to(tl.uint8))
 
 
 @triton.jit
-def _write_planes(
-    planes: tl.tensor,
-    bits: tl.tensor,
-    black: tl.tensor,
-    cell: tl.tensor,
-    AREA: tl.constexpr,
-    ONE: tl.constexpr,
-    CHANNELS_LAST: tl.constexpr,
-) -> None:
-    """Store the 17 planes. Plane p is bit p // 2 of the mover's byte or, for odd p, the other's."""
-    WORD: tl.constexpr = planes.dtype.element_ty
-    if CHANNELS_LAST:
-        first, plane = planes + cell * _PLANES, tl.arange(0, _PLANES - 1)[None, None, :]
-        stones = bits[:, :, None] >> (plane // 2 + plane % 2 * 8) & 1
-        tl.store(first[:, :, None] + plane, (stones * ONE).to(WORD), cell[:, :, None] < AREA)
-        colour = first + (_PLANES - 1)
-    else:
-        for number in tl.static_range(_PLANES - 1):
-            stones = bits >> (number // 2 + number % 2 * 8) & 1
-            tl.store(planes + cell + number * AREA, (stones * ONE).to(WORD), cell < AREA)
-        colour = planes + cell + (_PLANES - 1) * AREA
-    tl.store(colour, tl.where(black, ONE, 0).to(WORD), cell < AREA)
+def _flip_bits(memory: tl.tensor, byte: tl.tensor, bits: tl.tensor, mask: tl.tensor) -> None:
+    """XOR `bits` into those bytes. Atomic operations take no less than a 32-bit word."""
+    word = memory.to(tl.pointer_type(tl.int32)) + (byte >> 2)
+    tl.atomic_xor(word, bits << 8 * (byte & 3), mask, sem="relaxed")

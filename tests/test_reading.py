@@ -1,0 +1,78 @@
+"""Reading many blocks in one call, against zlib, tarfile and NumPy."""
+
+import io
+import zlib
+
+import numpy as np
+import pytest
+
+import loader
+from loader.dataset import build, tar
+from loader.dataset.checksums import crc32_of_each
+from loader.dataset.snapshot import Snapshot
+from loader.dataset.table import Positions
+from loader.storage import DiskPath, locate
+from loader.storage.ranges import read_ranges
+from tests.helpers import first_block, records, write_dataset
+
+
+def test_checksums_equal_zlibs():
+    random = np.random.default_rng(0)
+    # Around the 300 words that are left, and around the 2,048 of a stretch.
+    words = [1, 2, 144, 299, 300, 301, 445, 600, 601, 2347, 2348, 2349, 4396, 30_000]
+    bounds = 8 * np.cumsum([0, *words, *random.integers(1, 9000, 50)])
+    for data in (random.integers(0, 256, bounds[-1], np.uint8), np.zeros(bounds[-1], np.uint8)):
+        expected = [zlib.crc32(block) for block in np.split(data, bounds[1:-1])]
+        assert crc32_of_each(data, bounds) == expected
+
+
+def test_ranges_of_files_that_are_there_or_not(tmp_path):
+    (tmp_path / "é").write_bytes(b"0123456789")
+    (tmp_path / "longer name").write_bytes(b"abc")
+    names = ["é", "longer name", "absent", "é", "longer name", "."]
+    files = [DiskPath(str(tmp_path / name)) for name in names]
+    data, sizes = read_ranges(files, np.array([7, 1, 0, 0, 2, 0]), 2 * np.arange(7))
+    assert sizes.tolist() == [10, 3, -1, 10, -1, -1]
+    assert (data[:4].tobytes(), data[6:8].tobytes()) == (b"78bc", b"01")
+
+
+@pytest.mark.parametrize("game", ["gomoku", "go"])
+def test_several_blocks_equal_their_members(played, game, tmp_path, monkeypatch):
+    described, table = first_block(played[game].dataset)
+    write_dataset(tmp_path, described, table.slice(0, 45), block=10)
+    stored, wanted = records(tmp_path), [4, 0, 2, 0]
+    split = Snapshot.open(locate(tmp_path)).split("train")
+    monkeypatch.delattr(DiskPath, "read_range")  # Whole blocks never need the slow way.
+    read = split.read_blocks(np.array(wanted))
+    names = [name for name, values in read.columns.items() if values.ndim]
+    assert {"cells", "count", "move"} <= set(names)
+    for name in names:
+        arrays = [np.load(io.BytesIO(stored[block][f"{name}.npy"])) for block in wanted]
+        np.testing.assert_array_equal(read[name], np.concatenate(arrays), strict=True)
+
+
+@pytest.mark.parametrize("name", ["move", "cells", "count"])
+def test_one_blocks_surplus_never_makes_up_for_anothers_lack(dataset, tmp_path, monkeypatch, name):
+    """Both blocks have right checksums, and together the right number of values."""
+    game, table = first_block(dataset)
+    pack = build.pack_block
+
+    def faulty(block, game, first):
+        values = block[name][:-1] if first else np.append(block[name], block[name][-1:])
+        return pack(Positions(block.columns | {name: values}), game, first)
+
+    monkeypatch.setattr(build, "pack_block", faulty)
+    write_dataset(tmp_path, game, table.slice(0, 20), block=10)
+    with pytest.raises(loader.DataError, match="the block at byte 0 is malformed"):
+        list(loader.Feed(tmp_path, 20, shuffle=False))
+
+
+def test_members_that_are_missing_cut_or_named_alike():
+    values = tar.to_npy(np.arange(3, dtype=np.uint16))
+    whole = b"".join(tar.member(f"7.{name}.npy", values) for name in ("policy_count", "a.policy"))
+    archives = [whole, whole[: -tar.SECTOR], tar.member("policy_count.npy", values)]
+    data = np.frombuffer(bytearray(b"".join(archives)), np.uint8)
+    bounds = np.cumsum([0, *map(len, archives)])
+    starts, lengths = tar.find_arrays(data, bounds, ["policy", "policy_count", "a.policy"])
+    assert lengths.tolist() == [[-1, -1, -1], [6, 6, -1], [6, -1, -1]]
+    assert data[starts[1, 1] :][:6].view(np.uint16).tolist() == [0, 1, 2]
