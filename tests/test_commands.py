@@ -42,7 +42,7 @@ def test_bench(dataset):
     read, gather, encode = (1 / rates[name] for name in ("read", "gather", "Numba encoder"))
     stages = {"read and verify": read, "shuffle and gather": gather - read, "encode": encode}
     assert stages[report["limited_by"]] == max(stages.values())
-    assert 0 < report["operations"] <= 4
+    assert 0 < report["operations"] < 1
 
 
 def test_the_bare_read_covers_the_bytes_that_a_feed_checks(dataset):

@@ -133,9 +133,9 @@ def test_live_games_equal_the_feed(played, name, encoding, tmp_path):
         live = loader.encode_moves(lists, name, SIZES[name], encoding=encoding, **options)
         torch.testing.assert_close(live, fed.inputs, rtol=0, atol=0)
     assert torch.equal(loader.legal_moves(lists, name, SIZES[name], encoding=encoding), fed.legal)
-    assert loader.encode_moves(
-        lists[:2], name, SIZES[name], encoding=encoding, device="meta"
-    ).is_meta
+    for some in (lists[:2], lists[:2] * 20):  # A few games are encoded on the CPU, and more there.
+        there = loader.encode_moves(some, name, SIZES[name], encoding=encoding, device="meta")
+        assert there.is_meta and there.shape == (len(some), *live.shape[1:])
 
 
 def test_live_games_equal_the_oracles_boards(played):

@@ -179,7 +179,9 @@ def test_a_batch_takes_at_most_three_kernels(few, launches, name, large_tiles):
     assert 2 <= len(launched) <= 3, launched
 
 
-@pytest.mark.parametrize(("size", "inputs_launches"), [(8, 3), pytest.param(9, 5, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("size", "inputs_launches"), [(8, 3), pytest.param(9, 5, marks=pytest.mark.slow)]
+)
 def test_one_launch_makes_several_batches(few, launches, monkeypatch, size, inputs_launches):
     """Inputs are made for two batches at a time, unless that would leave the second unaligned."""
     monkeypatch.setattr(triton_backend, "_INPUT_BYTES", 2 * 9 * 17 * 64 * 4)

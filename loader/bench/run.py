@@ -24,7 +24,8 @@ from loader.errors import DataError, LoaderWarning
 from loader.storage import DiskPath
 
 _OTHER_BATCHES = (256, 4096, 16384)
-_GPU_BATCH, _LIVE_BATCH = 16384, 256
+_GPU_BATCH, _SMALL_BATCH, _LIVE_BATCH = 16384, 256, 256
+_COUNTED_BATCHES = 1024
 _BUSY_SIZE = 4096  # of the matrix whose products keep a device busy
 _ENOUGH_POSITIONS = 100_000
 _STEP_SECONDS = 0.01
@@ -150,6 +151,9 @@ def _stages(workloads: Workloads, entries: dict[str, Entry], ratios: Ratios) -> 
     entries |= {
         "read": Entry(workloads.read, _block_size(workloads), 1),
         "host side of a GPU feed": Entry(partial(workloads.host_side, _GPU_BATCH), _GPU_BATCH, 1),
+        f"host side, batch {_SMALL_BATCH}": Entry(
+            partial(workloads.host_side, _SMALL_BATCH), _SMALL_BATCH, 1
+        ),
         "gather": Entry(partial(workloads.raw, 1024), 1024, 1),
         "Numba encoder": Entry(partial(workloads.numba_encoder, 1024), 1024, 1),
         "torch encoder": Entry(partial(workloads.torch_encoder, 1024), 1024, 1),
@@ -201,8 +205,8 @@ def _against_webdataset(
     ratios["feed / stock WebDataset"] = (feed_name, "stock WebDataset")
 
 
-def _operations(workloads: Workloads) -> int:
-    """Count the torch operations, views aside, that a CUDA batch runs on the trainer's thread."""
+def _operations(workloads: Workloads) -> float:
+    """Count the torch operations, views aside, that a small CUDA batch costs the caller."""
     counted: list[Any] = []
 
     class Count(TorchDispatchMode):
@@ -213,11 +217,12 @@ def _operations(workloads: Workloads) -> int:
                 counted.append(function)
             return function(*args, **(kwargs or {}))
 
-    with contextlib.closing(workloads.host_side(1)) as batches:
+    with contextlib.closing(workloads.host_side(_SMALL_BATCH)) as batches:
         next(batches)
         with Count():
-            next(batches)
-    return len(counted)
+            for _ in range(_COUNTED_BATCHES):
+                next(batches)
+    return len(counted) / _COUNTED_BATCHES
 
 
 def _on_accelerator(
@@ -244,11 +249,14 @@ def _on_accelerator(
         "resident feed": partial(workloads.feed, size, device=device, resident=True),
         "feed by torch": partial(workloads.feed, size, device=device, backend="torch"),
         "encoder": partial(workloads.torch_encoder, size, device),
+        "channels_last feed": partial(
+            workloads.feed, size, device=device, resident=True, channels_last=True
+        ),
         "fill": partial(workloads.refill, size, device),
     }
     for name, make in on_device.items():
         entries[f"{device} {name}"] = Entry(make, size, threads, wait)
-    for name in ("feed", "resident feed", "feed by torch", "encoder"):
+    for name in ("feed", "resident feed", "channels_last feed", "feed by torch", "encoder"):
         ratios[f"{device} {name} / fill, batch {size}"] = (f"{device} {name}", f"{device} fill")
     for each in (1024, size):  # The plain way: copy ready boards, and encode them with torch.
         feed, plain = f"{device} feed, batch {each}", f"{device} ready boards, batch {each}"

@@ -27,7 +27,7 @@ from loader.feed.backends import BACKENDS
 from loader.feed.backends.base import Backend
 from loader.feed.backends.triton_backend import TritonBackend
 from loader.feed.sampling import Sampling
-from loader.feed.sources import BlockSource
+from loader.feed.sources import BlockSource, in_groups
 from loader.storage import locate
 
 Batches = Generator[Any, None, None]
@@ -36,12 +36,17 @@ Batches = Generator[Any, None, None]
 class _WithoutTheLaunch(TritonBackend):
     """All that the host does for a feed on CUDA, except to pin, to send and to launch."""
 
+    # CUDA's allocator hands the same memory out again. The CPU's would ask the system each time.
+    _inputs: Tensor | None = None
+
     def launch(self, *_: Any) -> None:
         pass
 
     def encode(self, rows: Tensor, to_play: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         assert isinstance(self.encoding, Planes)
-        return self.encoding.empty(len(to_play)), {}
+        if self._inputs is None or len(self._inputs) < len(to_play):
+            self._inputs = self.encoding.empty(len(to_play))
+        return self._inputs[: len(to_play)], {}
 
     def verified(self, first_batch: Any) -> Backend:
         return self
@@ -87,9 +92,11 @@ class Workloads:
         return again(lambda: tensor.fill_(1))
 
     def read(self) -> Batches:
-        """Blocks, read and verified one after another."""
-        while True:
-            yield from self.split.blocks()
+        """Blocks, read and verified as many at a time as a feed does. An item is a block."""
+        source = BlockSource(self.split, self.backend("numba"))
+        groups = in_groups(np.arange(len(source.firsts)), source.blocks_a_read)
+        for numbers in itertools.cycle(groups):
+            yield from itertools.repeat(self.split.read_blocks(numbers), len(numbers))
 
     def bare_read(self) -> Batches:
         """The least that any feed must do for a block on a disk: one `preadv` and its CRC-32."""

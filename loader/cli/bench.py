@@ -56,7 +56,7 @@ def _as_text(report: dict[str, Any]) -> str:
         *(f"  {name:<48}{ratio:>12,.2f}" for name, ratio in report["ratios"].items()),
         f"\nBytes a position: {report['stored_bytes']:.1f} stored, "
         f"{report['device_bytes']:.1f} sent to a device",
-        f"Torch operations a batch on CUDA, besides one launch: {report['operations']}",
+        f"Torch operations a small batch on CUDA, besides launches: {report['operations']:.2f}",
         f"A training step of 10 ms waits for data {report['waiting_share']:.1%} of the time",
         f"First batch: {report['first_batch_seconds']:.2f} s after the imports",
         f"Nanoseconds a position on one core: {stages}",

@@ -104,10 +104,7 @@ class ChangesLayout(Layout):
         area, board, cells = self.game.num_cells, table["board"], table["cells"]
         if board.shape[1:] != (2 * -(-area // 8),) or cells.dtype != np.uint16:
             return False
-        return bool(
-            _changes_are_valid(cells, area)
-            and _boards_are_valid(board.reshape(len(board), 2, -1), area)
-        )
+        return bool(_changes_are_valid(cells, area) and _boards_are_valid(board.ravel(), area))
 
     def stones(self, table: Positions) -> np.ndarray:
         return np.bitwise_count(table["board"]).sum(axis=1)
@@ -292,19 +289,21 @@ def _changes(
 
 @kernel
 def _changes_are_valid(cells: np.ndarray, area: int) -> bool:
-    wrong = False
+    # Kept to 16 bits, these three extremes are found in vectors.
+    last_cell, least, most = np.uint16(0), np.uint16(0xFFFF), np.uint16(0)
     for i in range(len(cells)):
-        age = cells[i] >> AGE_SHIFT
-        wrong |= (cells[i] & CELL_MASK >= area) | (age == 0) | (age >= HISTORY_LENGTH)
-    return not wrong
+        last_cell = max(last_cell, np.uint16(cells[i] & CELL_MASK))
+        least, most = min(least, cells[i]), max(most, cells[i])
+    return bool(last_cell < area and least >> AGE_SHIFT > 0 and most >> AGE_SHIFT < HISTORY_LENGTH)
 
 
 @kernel
-def _boards_are_valid(board: np.ndarray, area: int) -> bool:
-    """`board` is uint8 (n, 2, bytes). No stone is past the last cell, or on one of the other's."""
-    wrong = np.uint8(0)
-    for i in range(len(board)):
-        wrong |= np.uint8((board[i, 0, -1] | board[i, 1, -1]) >> (area - 1) % 8 + 1)
-        for byte in range(board.shape[2]):
-            wrong |= board[i, 0, byte] & board[i, 1, byte]
-    return not wrong
+def _boards_are_valid(boards: np.ndarray, area: int) -> bool:
+    """No stone of the flat column `board` is past the last cell, or on one of the other side's."""
+    width = (area + 7) // 8
+    both, last = np.uint8(0), np.uint8(0)
+    for start in range(0, len(boards), 2 * width):
+        last |= boards[uint64(start + width - 1)] | boards[uint64(start + 2 * width - 1)]
+        for i in range(start, start + width):
+            both = np.uint8(both | boards[uint64(i)] & boards[uint64(i + width)])
+    return not (both or last >> (area - 1) % 8 + 1)
