@@ -8,11 +8,13 @@ import subprocess
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import psutil
 import pytest
 
 import loader
+from jobs.training import launch
 from loader.feed import ranks
 from tests.helpers import ROOT, ROWS, cli, job, python, wait_until
 from tests.servers import free_port
@@ -46,6 +48,7 @@ def test_training_under_srun_or_mpirun_joins_a_group_or_refuses(dataset, tmp_pat
     assert (code, "MASTER_ADDR" in said) == (2, True)
     if "SLURM" in names[0]:
         master = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        master["WORLD_SIZE"] = "2"  # Many batch scripts export it, with no RANK.
         with ThreadPoolExecutor(2) as pool:
             first, second = pool.map(lambda number: rank(number, **master), range(2))
         assert (first.returncode, second.returncode) == (0, 0), first.stderr + second.stderr
@@ -53,8 +56,19 @@ def test_training_under_srun_or_mpirun_joins_a_group_or_refuses(dataset, tmp_pat
         assert json.loads((tmp_path / "metrics.json").read_text())["positions"] == ROWS
 
 
-def test_a_lone_feed_says_once_that_its_rank_is_from_slurm(dataset, monkeypatch):
+def test_a_ray_job_is_not_misled_by_the_batch_script_that_started_ray(monkeypatch):
+    for name, value in {"WORLD_SIZE": "2", "SLURM_PROCID": "0"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(launch.cluster, "inside_job", lambda: True)
+    with mock.patch.object(launch, "_on_ray_train") as on_ray_train:
+        launch.launch(print, ROOT, None, "cpu")
+    on_ray_train.assert_called_once()
+
+
+@pytest.mark.parametrize("world_size", ["", "4"])
+def test_a_lone_feed_says_once_that_its_rank_is_from_slurm(dataset, monkeypatch, world_size):
     ranks._warn_once.cache_clear()
+    monkeypatch.setenv("WORLD_SIZE", world_size)
     monkeypatch.setenv("SLURM_PROCID", "1")
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
     with warnings.catch_warnings(record=True) as caught:

@@ -191,6 +191,9 @@ def test_a_rank_reads_little_more_than_its_share(dataset, monkeypatch):
     assert 0 < len(read) <= 2 * len(loader.Dataset(dataset)._split.block_sizes) / 8
 
 
+IN_A_JOB = {"SLURM_JOB_ID": "77"}
+
+
 @pytest.mark.parametrize(
     ("environment", "expected"),
     [
@@ -199,6 +202,14 @@ def test_a_rank_reads_little_more_than_its_share(dataset, monkeypatch):
         ({"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "3"}, (1, 3)),
         ({"SLURM_PROCID": "5", "SLURM_STEP_NUM_TASKS": "8"}, (5, 8)),
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}, (0, 1)),
+        ({"WORLD_SIZE": "8", "SLURM_PROCID": "5", "SLURM_STEP_NUM_TASKS": "8"} | IN_A_JOB, (5, 8)),
+        ({"WORLD_SIZE": "8", "SLURM_PROCID": "5"}, (5, 8)),  # A container was given only these.
+        ({"WORLD_SIZE": "2", "PMI_RANK": "1", "PMI_SIZE": "2", "SLURM_PROCID": "0"}, (1, 2)),
+        ({"WORLD_SIZE": "1", "SLURM_PROCID": "5", "SLURM_STEP_NUM_TASKS": "8"}, (0, 1)),
+        (
+            {"RANK": "3", "WORLD_SIZE": "4", "SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "2"},
+            (3, 4),
+        ),
     ],
 )
 def test_the_rank_comes_from_the_launcher_unless_told(dataset, monkeypatch, environment, expected):
@@ -209,7 +220,17 @@ def test_the_rank_comes_from_the_launcher_unless_told(dataset, monkeypatch, envi
     assert (told.rank, told.world_size) == (0, 1)
 
 
-def test_half_an_environment_is_an_error(dataset, monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "4")
-    with pytest.raises(loader.UsageError, match="WORLD_SIZE"):
+@pytest.mark.parametrize(
+    ("environment", "cause"),
+    [
+        ({}, "RANK=''"),
+        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "4"} | IN_A_JOB, "with srun"),
+        ({"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2"}, "SLURM_STEP_NUM_TASKS='2'"),
+        ({"SLURM_PROCID": "4"}, "SLURM_PROCID='4'"),
+    ],
+)
+def test_half_an_environment_is_an_error(dataset, monkeypatch, environment, cause):
+    for name, value in (environment | {"WORLD_SIZE": "4"}).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(loader.UsageError, match=f"WORLD_SIZE.*{cause}"):
         len(loader.Feed(dataset, 4))

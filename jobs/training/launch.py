@@ -11,7 +11,7 @@ import torch.distributed as dist
 import loader
 from loader.conversion import cluster
 from loader.errors import warn
-from loader.feed.ranks import detected_rank
+from loader.feed.ranks import detected_rank, has_torch_rank
 
 Train = Callable[[torch.device], None]
 
@@ -20,7 +20,8 @@ _LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "
 
 def launch(train: Train, out: Path, workers: int | None, device_type: str | None) -> None:
     """Call `train` on every rank, with its device, and with any process group ready."""
-    if cluster.inside_job() and "WORLD_SIZE" not in os.environ:
+    # WORLD_SIZE alone may be left over from the batch script that started the Ray cluster.
+    if cluster.inside_job() and not has_torch_rank():
         _on_ray_train(train, out, workers, device_type)
         return
     if workers:

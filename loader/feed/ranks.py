@@ -13,8 +13,8 @@ from torch.utils.data import get_worker_info
 
 from loader.errors import UsageError, check_int, warn
 
+# The variables for the rank and the size. RANK and WORLD_SIZE come before all of them.
 _LAUNCHERS = (
-    ("RANK", "WORLD_SIZE"),  # torchrun, Ray Train and most others
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("PMI_RANK", "PMI_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),  # Only srun sets this: a batch script is one process.
@@ -83,7 +83,7 @@ class Ranks:
 
     def warn_of_a_missing_group(self) -> None:
         """A program that knows nothing of ranks may well be started by `srun -n 4`."""
-        if self._given or self._in_spawned_worker() or group_size() or os.environ.get("WORLD_SIZE"):
+        if self._given or self._in_spawned_worker() or group_size() or has_torch_rank():
             return
         rank, world_size = detected_rank()
         if world_size > 1:
@@ -107,18 +107,53 @@ def detected_rank() -> tuple[int, int]:
     """The rank and world size, from the process group or else from a launcher's variables."""
     if group_size():
         return dist.get_rank(), dist.get_world_size()
+    world_size = os.environ.get("WORLD_SIZE")
+    if has_torch_rank():
+        return _rank_in("RANK", "WORLD_SIZE")
+    if world_size == "1":
+        return 0, 1
+    if world_size:
+        return _rank_in(_variable_for_rank(world_size), "WORLD_SIZE")
     for rank_name, size_name in _LAUNCHERS:
-        rank, size = os.environ.get(rank_name, ""), os.environ.get(size_name, "")
-        if size == "1" and not rank:
-            break
-        if size:
-            if rank.isdecimal() and size.isdecimal() and int(rank) < int(size):
-                return int(rank), int(size)
-            raise UsageError(
-                f"The environment has {size_name}={size!r} and {rank_name}={rank!r}, which name "
-                "no rank. Initialise torch.distributed first, or pass rank and world_size."
-            )
+        if size := os.environ.get(size_name):
+            is_alone = size == "1" and not os.environ.get(rank_name)
+            return (0, 1) if is_alone else _rank_in(rank_name, size_name)
     return 0, 1
+
+
+def has_torch_rank() -> bool:
+    """Whether the environment has the variables that torchrun, Ray Train and most others set."""
+    return bool(os.environ.get("RANK") and os.environ.get("WORLD_SIZE"))
+
+
+def _variable_for_rank(world_size: str) -> str:
+    """Where the rank is, if a batch script has exported WORLD_SIZE and left RANK to a launcher."""
+    for rank_name, size_name in _LAUNCHERS:
+        if not os.environ.get(rank_name):
+            continue
+        size = os.environ.get(size_name)
+        if size and size != world_size:
+            raise UsageError(
+                f"The environment has WORLD_SIZE={world_size!r} and no RANK, but {size_name}="
+                f"{size!r}. Start one task for each rank, or pass rank and world_size."
+            )
+        if not size and os.environ.get("SLURM_JOB_ID") and rank_name == "SLURM_PROCID":
+            raise UsageError(
+                f"The environment has WORLD_SIZE={world_size!r}, but SLURM started this process "
+                "alone. Start the ranks with srun or torchrun, or unset WORLD_SIZE."
+            )
+        return rank_name
+    return "RANK"
+
+
+def _rank_in(rank_name: str, size_name: str) -> tuple[int, int]:
+    rank, size = os.environ.get(rank_name, ""), os.environ.get(size_name, "")
+    if rank.isdecimal() and size.isdecimal() and int(rank) < int(size):
+        return int(rank), int(size)
+    raise UsageError(
+        f"The environment has {size_name}={size!r} and {rank_name}={rank!r}, which name "
+        "no rank. Initialise torch.distributed first, or pass rank and world_size."
+    )
 
 
 def group_size() -> int:
