@@ -115,6 +115,14 @@ class MissingError(StorageError):
     """A file is not there."""
 
 
+class HiddenError(MissingError):
+    """A file is taken to be missing, on a store that answers alike for one that is forbidden."""
+
+
+class DeniedError(StorageError):
+    """A store does not allow a request."""
+
+
 class NoDatasetError(MissingError, UsageError):
     """A path leads to no dataset. It is a `UsageError` too, since the path is usually mistyped."""
 

@@ -15,7 +15,7 @@ atexit.register(shutil.rmtree, _home, ignore_errors=True)
 (_home / "ray_bootstrap_config.yaml").write_text("{}")
 for _name in list(os.environ):
     if _name.lower().endswith("_proxy") or _name.startswith(
-        ("AWS_", "GOOGLE_", "BOARD_LOADER_", "RAY_ADDRESS")
+        ("AWS_", "GOOGLE_", "STORAGE_EMULATOR_", "SLURM_", "BOARD_LOADER_", "RAY_ADDRESS")
     ):
         del os.environ[_name]
 # Compiled kernels would otherwise go into that scratch HOME, and be lost after every run.

@@ -136,6 +136,11 @@ def indices(batches):
     return [batch.index[batch.mask].tolist() for batch in batches]
 
 
+def served(batches):
+    """The real samples of all steps, sorted."""
+    return sorted(index for step in indices(batches) for index in step)
+
+
 def assert_same(batches, others):
     batches, others = list(batches), list(others)
     assert len(batches) == len(others) > 0

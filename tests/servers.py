@@ -1,6 +1,7 @@
 """Servers and launchers on loopback that tests start and end themselves."""
 
 import contextlib
+import http.client
 import http.server
 import itertools
 import os
@@ -10,11 +11,12 @@ import ssl
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 from tests import warm
 from tests.helpers import ROOT, is_sources, wait_until
@@ -132,7 +134,7 @@ def file_server(root, fault=lambda path: None, ranges=True, certificate=None):
                 else:
                     self.answer(416, b"", trouble, f"bytes */{len(data)}")
 
-        do_HEAD = do_GET
+        do_HEAD = do_PUT = do_POST = do_DELETE = do_GET  # The last three are for `fault`.
 
         def answer(self, status, body, trouble=None, content_range=None, **headers):
             self.send_response(status)
@@ -142,8 +144,12 @@ def file_server(root, fault=lambda path: None, ranges=True, certificate=None):
             if content_range:
                 self.send_header("Content-Range", content_range)
             self.end_headers()
-            if self.command == "GET":
+            if self.command != "HEAD":
                 self.wfile.write(body[: len(body) // 2] if trouble == "cut" else body)
+
+        def handle(self):
+            with contextlib.suppress(ConnectionError):  # A client may hang up before the body.
+                super().handle()
 
     class Server(http.server.ThreadingHTTPServer):
         request_queue_size = 128
@@ -160,6 +166,103 @@ def file_server(root, fault=lambda path: None, ranges=True, certificate=None):
         ended.set()
         server.shutdown()
         server.server_close()
+
+
+@contextlib.contextmanager
+def hub_server(root, redirects=lambda path: True):
+    """Like Hugging Face: it redirects to a store, and signs for the Range that it was asked.
+
+    Yields its `url`, the Authorization of each request `at_hub` and `at_store`, the store's
+    `refusals`, and `valid`, the signatures that have not expired. Set `single_use` to make each
+    expire when it is used.
+    """
+    hub = SimpleNamespace(at_hub=[], at_store=[], refusals=[], valid={}, single_use=False)
+    signatures = itertools.count()
+
+    def redirect(request):
+        hub.at_hub.append(request.headers["Authorization"])
+        if not redirects(request.path):
+            return "serve"
+        signature = str(next(signatures))
+        hub.valid[signature] = request.headers["Range"] or "any"
+        location = f"http://127.0.0.1:{store}{request.path}?{signature}"
+        return request.answer(302, b"Found.", Location=location)
+
+    def serve(request):
+        hub.at_store.append(request.headers["Authorization"])
+        look_up = hub.valid.pop if hub.single_use else hub.valid.get
+        signed_for = look_up(request.path.partition("?")[2], "expired")
+        if signed_for in ("any", request.headers["Range"]):
+            return "serve"
+        hub.refusals.append(request.path)
+        return request.answer(403, b"Auth failed: invalid range")
+
+    with file_server(root, lambda _: serve) as store, file_server(root, lambda _: redirect) as port:
+        hub.url = f"http://127.0.0.1:{port}"
+        yield hub
+
+
+def s3_error(request, status, code):
+    request.answer(status, f"<Error><Code>{code}</Code></Error>".encode())
+
+
+@contextlib.contextmanager
+def s3_with_policy(upstream):
+    """S3's access control, in front of the `s3_server` at that address. Yields the policy.
+
+    `keys` are the access keys that exist, with None for unsigned requests. `may_use(key)` and
+    `may_list(prefix)` say what those may do. A missing key is a 404 only if it may be listed.
+    """
+    policy = SimpleNamespace(keys={"test"}, may_use=lambda _: True, may_list=lambda _: True)
+
+    def guard(request):
+        body = request.rfile.read(int(request.headers.get("Content-Length", 0)))
+        url = urlsplit(request.path)
+        key, prefix = unquote(url.path).split("/", 2)[2], dict(parse_qsl(url.query)).get("prefix")
+        signer = re.search("Credential=([^/]+)", request.headers.get("Authorization", ""))
+        if (signer and signer[1]) not in policy.keys:
+            return s3_error(request, 403, "InvalidAccessKeyId" if signer else "AccessDenied")
+        if not (policy.may_use(key) if key else policy.may_list(prefix or "")):
+            return s3_error(request, 403, "AccessDenied")
+        headers = {"Authorization": "public"} | dict(request.headers)  # or moto checks its ACLs
+        with contextlib.closing(http.client.HTTPConnection(urlsplit(upstream).netloc)) as store:
+            store.request(request.command, request.path, body, headers)
+            answer = store.getresponse()
+            data = answer.read()
+        if answer.status == 404 and not policy.may_list(key):
+            return s3_error(request, 403, "AccessDenied")
+        request.send_response_only(answer.status)
+        for name, value in answer.getheaders():
+            request.send_header(name, value)
+        request.end_headers()
+        request.wfile.write(data)
+        return None
+
+    with file_server(Path(), lambda _: guard) as port:
+        policy.endpoint = f"http://127.0.0.1:{port}"
+        policy.url = lambda path: f"s3://{quote(path)}?endpoint_override={policy.endpoint}"
+        yield policy
+
+
+class NotFoundCache:
+    """Like gcsfuse or a CDN: what was not found is not looked for again for `seconds`."""
+
+    def __init__(self, seconds):
+        self.seconds, self.until, self.wrong_answers = seconds, {}, 0
+        self.hidden = set()  # as if asked for just before they were written, however slow a test is
+
+    def finds(self, path):
+        now, exists = time.monotonic(), os.path.exists(path)
+        if now >= self.until.get(path, 0):
+            if exists and path not in self.hidden:
+                return True
+            self.hidden.discard(path)
+            self.until[path] = now + self.seconds
+        self.wrong_answers += exists
+        return False
+
+    def wait_out(self):
+        self.until.clear()
 
 
 def torchrun(script, *arguments, agents=2, each=2, fresh=False):

@@ -15,7 +15,7 @@ from loader.conversion import datasets
 from loader.dataset import commits, committing, pruning
 from loader.feed import parts, sources
 from loader.storage import DiskPath
-from tests.helpers import ROOT, ROWS, assert_same, convert, indices, small_shards
+from tests.helpers import ROOT, ROWS, assert_same, convert, served, small_shards
 from tests.runs import (
     add_numbered,
     die_at_step,
@@ -38,10 +38,6 @@ def short_summaries(monkeypatch):
 def run(tmp_path):
     """Ten commits of three positions each."""
     return write_games(tmp_path / "run", range(1, 11))
-
-
-def served(feed):
-    return sorted(itertools.chain(*indices(feed)))
 
 
 def check_a_prune(path):

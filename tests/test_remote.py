@@ -1,6 +1,5 @@
 """Object stores and web servers, well and unwell."""
 
-import itertools
 import os
 import shutil
 import signal
@@ -18,7 +17,7 @@ from torch.utils.data import DataLoader
 import loader
 from loader.storage import TIMEOUT, locate, retries
 from tests.helpers import assert_same, cli, convert, files, slow, small_shards
-from tests.servers import file_server, free_port, gcs_server
+from tests.servers import file_server, free_port, gcs_server, hub_server
 
 URLS = {
     "http": "http://127.0.0.1:{port}/{path}",
@@ -254,34 +253,36 @@ def test_https_goes_through_its_proxy(tmp_path, monkeypatch):
 
 
 def test_a_hub_redirects_once_a_shard_and_alone_sees_the_token(dataset):
-    at_hub, at_store, signature = [], [], itertools.count()
-    valid_from = [0]
-
-    def redirect(request):
-        at_hub.append(request.headers["Authorization"])
-        location = f"http://127.0.0.1:{store}{request.path}?{next(signature)}"
-        request.answer(302, b"", Location=location)
-
-    def serve(request):
-        at_store.append(request.headers["Authorization"])
-        return (
-            "serve"
-            if int(request.path.partition("?")[2]) >= valid_from[0]
-            else request.answer(403, b"")
-        )
-
-    with (
-        file_server(dataset, lambda _: serve) as store,
-        file_server(dataset, lambda _: redirect) as hub,
-    ):
-        remote = feed(f"http://127.0.0.1:{hub}", token="secret")
+    with hub_server(dataset) as hub:
+        remote = feed(hub.url, token="secret")
         assert_same(remote, feed(dataset))
-        assert len(at_hub) <= 7 < 100 < len(at_store)
-        valid_from[0] = next(signature)  # The signatures expire.
+        assert not hub.refusals
+        assert len(hub.at_hub) <= 7 < 100 < len(hub.at_store)
+        hub.valid.clear()  # The signatures expire.
         with pytest.warns(loader.LoaderWarning, match="repeated"):
             assert_same(remote, feed(dataset))
-    assert (set(at_hub), set(at_store)) == ({"Bearer secret"}, {None})
+        assert len(hub.at_hub) <= 13
+    assert (set(hub.at_hub), set(hub.at_store)) == ({"Bearer secret"}, {None})
     assert "secret" not in f"{remote!r} {remote.state_dict()}"
+
+
+def test_a_hub_behind_a_short_name_that_serves_some_files_itself(dataset):
+    def to_the_hub(request):
+        request.answer(307, b"", Location=hub.url + request.path)
+
+    with (
+        hub_server(dataset, redirects=lambda path: path.endswith(("1.tar", "2.tar"))) as hub,
+        file_server(dataset, lambda _: to_the_hub) as port,
+    ):
+        assert_same(feed(f"http://127.0.0.1:{port}"), feed(dataset))
+    assert hub.at_store and not hub.refusals
+
+
+def test_a_hub_whose_every_signature_is_for_one_request(dataset):
+    with hub_server(dataset) as hub:
+        hub.single_use = True
+        assert_same(feed(hub.url), feed(dataset))
+    assert len(hub.refusals) <= 2 * (len(hub.at_store) - len(hub.refusals))
 
 
 @pytest.mark.slow

@@ -11,25 +11,34 @@ has been made, which shows if any is lost. Copies of the commits and the manifes
 import contextlib
 import json
 import re
-import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from loader.dataset.manifest import (
     BAD_JSON,
     BUILD_FOLDER,
+    MANIFEST,
     MANIFEST_COPY_ENDING,
     Build,
     Json,
     Manifest,
     check_version,
     checksum,
+    manifest_in,
     repair_advice,
     stated_version,
 )
 from loader.dataset.totals import Totals
-from loader.errors import DataError, LostFileError, MissingError, StorageError
-from loader.storage import ReadablePath, WritablePath
+from loader.errors import (
+    DataError,
+    HiddenError,
+    LoaderError,
+    LostFileError,
+    MissingError,
+    StorageError,
+    warn,
+)
+from loader.storage import ReadablePath, WritablePath, absence
 
 T = TypeVar("T")
 
@@ -38,8 +47,6 @@ COMMIT_COPY = "commit.json"  # in a build's folder
 PROBE = "probe"
 LOG_FILE = r"(\d{10})(?:\.json|\.totals\.json|-(\d{10})\.jsonl)"
 POINTER_ENDING = ".newest"
-
-_PATIENCE = 10.0  # seconds for which a cache may go on saying that a new file is absent
 
 
 class Log:
@@ -64,6 +71,14 @@ class Log:
     def commit(self, number: int) -> Build | None:
         """The build in that commit's own file, or None if there is no such file."""
         return self._read(self.commit_file(number), lambda data: _builds(data, number - 1, 1)[0])
+
+    def appears(self, number: int) -> bool:
+        """Whether there is such a commit, once any cache has had time to show it."""
+        file = self.commit_file(number)
+        with contextlib.suppress(MissingError):
+            file.when_visible(file.read)
+            return True
+        return False
 
     def summary(self, after: int) -> list[Build] | None:
         """The builds of the hundred commits after that one, or None if they have no summary."""
@@ -91,7 +106,7 @@ class Log:
                 for later in range(number + 1, start + SUMMARY_COMMITS + 1):
                     build = self.commit(later)
                     if not build and (later <= known or self.commit(later + 1)):
-                        build = self._wait_for(later)
+                        build = self._made_commit(later)
                     if not build:
                         return
                     yield build
@@ -100,9 +115,15 @@ class Log:
     def pointed_to(self) -> int | None:
         """The commit that the pointer names. Later ones may exist. None if there is no pointer."""
         try:
-            return self._read(self.pointer, lambda data: int(_unsigned(data)["commit"]))
-        except DataError:
-            return None  # The next commit writes it afresh.
+            return self._parsed(self.pointer, lambda data: int(_unsigned(data)["commit"]))
+        except HiddenError as error:  # Commits that are forbidden would look like the log's end.
+            warn(
+                f"{error} Without it, what is read of {self._root} may lack commits. Allow "
+                "reading all of the dataset's files, or listing them."
+            )
+        except (MissingError, DataError):
+            pass  # The next commit writes it afresh.
+        return None
 
     def newest_known(self) -> int:
         """A commit that has certainly been made: by the pointer or, with none, by a listing."""
@@ -123,32 +144,42 @@ class Log:
                 return 1
         return 0
 
-    def lost(self, number: int) -> LostFileError:
+    def lost(self, number: int, cause: MissingError | None = None) -> LostFileError:
         return LostFileError(
-            f"{self.commit_file(number)} is missing, though that commit was made. "
+            f"{self.commit_file(number)} {absence(cause)}, though that commit was made. "
             f"{repair_advice(self._root)}"
         )
 
-    def _wait_for(self, number: int) -> Build:
-        """Read a commit that was made, but was absent a moment ago."""
-        deadline = time.monotonic() + _PATIENCE
-        while not (build := self.commit(number)):
-            if time.monotonic() > deadline or self._is_unlisted(number):
-                raise self.lost(number)
-            time.sleep(0.2)
-        return build
+    def _made_commit(self, number: int) -> Build:
+        """Read a commit that is known to have been made, though a cache may not show it yet."""
+        file = self.commit_file(number)
 
-    def _is_unlisted(self, number: int) -> bool:
-        """Whether a listing confirms that the commit's file is absent."""
-        if not isinstance(self.folder, WritablePath):
-            return False
-        with contextlib.suppress(StorageError):
-            return not any(self.folder.names(f"{number:010d}.json"))
+        def read() -> Build:
+            try:
+                return self._parsed(file, lambda data: _builds(data, number - 1, 1)[0])
+            except MissingError as error:
+                if self._was_pruned(number):  # No wait would bring it back.
+                    raise self.lost(number) from error
+                raise
+
+        try:
+            return file.when_visible(read)
+        except MissingError as error:
+            raise self.lost(number, error) from error
+
+    def _was_pruned(self, number: int) -> bool:
+        with contextlib.suppress(LoaderError):  # `repair` reads a log that has no manifest.
+            return number <= manifest_in(self._root / MANIFEST).pruned_commit
         return False
 
     def _read(self, file: ReadablePath, parse: Callable[[bytes], T]) -> T | None:
         """None if there is no such file."""
+        try:
+            return self._parsed(file, parse)
+        except MissingError:
+            return None
 
+    def _parsed(self, file: ReadablePath, parse: Callable[[bytes], T]) -> T:
         def read() -> T:
             try:
                 return parse(file.read())
@@ -159,10 +190,7 @@ class Log:
             except DataError as error:  # It is from a newer release.
                 raise DataError(f"{file}: {error}") from None
 
-        try:
-            return file.recheck(read)
-        except MissingError:
-            return None
+        return file.recheck(read)
 
 
 def checkpoints_between(after: int, last: int) -> range:

@@ -217,17 +217,26 @@ class Manifest:
             ) from error
 
 
-def read_manifest(root: ReadablePath) -> Manifest:
-    """The dataset's manifest. One that is lost, or from before games were added, is an error."""
+def read_manifest(root: ReadablePath, was_there: bool = False) -> Manifest:
+    """The dataset's manifest. One that is lost, or from before games were added, is an error.
+
+    Args:
+        was_there: It is known to have been written, so only a cache or a loss can make it missing.
+    """
+    file = root / MANIFEST
+    read = functools.partial(manifest_in, file)
     for _ in range(2):  # The first writer may be making a manifest and a log just now.
         try:
-            manifest = manifest_in(root / MANIFEST)
+            manifest = file.when_visible(read) if was_there else read()
         except MissingError:
             if not log_names(root):
                 raise NoDatasetError(
-                    f"{root / MANIFEST} does not exist, so {root} is not a dataset. "
+                    f"{file} does not exist, so {root} is not a dataset. "
                     "Check the path, or make one with `board-loader convert SOURCE DEST`."
                 ) from None
+            if was_there:
+                break
+            was_there = True  # The log shows that.
         else:
             if manifest.log or not any(map(manifest.is_same_dataset, manifest_copies(root))):
                 return manifest

@@ -1,6 +1,7 @@
 """Publishing a build: what in a dataset's folder may be replaced or deleted, and when."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterator
 
@@ -32,6 +33,7 @@ from loader.dataset.origins import (
 )
 from loader.errors import (
     DataError,
+    DeniedError,
     LoaderError,
     LostFileError,
     MissingError,
@@ -217,11 +219,11 @@ class Destination:
 
 
 def incomplete_shard(folder: ReadablePath, build: Build) -> ReadablePath | None:
-    """The first of the build's shards that is missing or has the wrong size, if any."""
+    """The first of a written build's shards that is missing or has the wrong size, if any."""
     for shard in build.shards:
         file, size = folder / build.shard_path(shard), None
         with contextlib.suppress(MissingError):
-            size = file.read_range(0, 1)[1]
+            size = file.when_visible(functools.partial(file.read_range, 0, 1))[1]
         if size != shard.bytes:
             return file
     return None
@@ -240,6 +242,11 @@ def holds_dataset(folder: ReadablePath) -> bool:
         return bool(_OUR_MANIFEST.search((folder / MANIFEST).read_range(0, 100)[0]))
     except MissingError:
         return False
+    except DeniedError:  # That may mean "missing", which it must if `folder` is really a file.
+        with contextlib.suppress(StorageError):
+            if isinstance(folder, WritablePath) and folder.size() is not None:
+                return False
+        raise
 
 
 def is_ours(name: str) -> bool:

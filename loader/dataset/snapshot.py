@@ -57,6 +57,8 @@ class Snapshot:
         later = self._read_on(commit, thorough) if self.manifest.log else self
         if commit is not None and later.commit != commit:
             later._refuse_if_pruned(commit)
+            if later.manifest.log and later.log.appears(later.commit + 1):  # A cache had hidden it.
+                return later._read_on(commit, thorough, known=later.commit + 1).at(commit)
             raise UsageError(
                 f"{self.root} has no commit {commit:,}: its newest is {later.commit:,}."
             )
@@ -112,7 +114,7 @@ class Snapshot:
 
     def reopened(self) -> Snapshot:
         """With the manifest as it is now, which may have gained a log or been pruned."""
-        manifest = read_manifest(self.root)
+        manifest = read_manifest(self.root, was_there=True)
         if not manifest.is_same_dataset(self.manifest) or (self.manifest.log and not manifest.log):
             raise DataError(f"{self.root} was replaced by another dataset. Open it again.")
         if manifest.renumberings != self.manifest.renumberings:
@@ -122,12 +124,12 @@ class Snapshot:
         reopened = replace(self, manifest=manifest)
         return reopened.skipping(manifest.pruned.totals) if manifest.pruned else reopened
 
-    def _read_on(self, commit: int | None, thorough: bool) -> Snapshot:
-        """Read the commits up to that one, or as many as there are."""
+    def _read_on(self, commit: int | None, thorough: bool, known: int = 0) -> Snapshot:
+        """Read the commits up to that one, or as many as there are. Those up to `known` exist."""
         snapshot = self
         while True:
             log = snapshot.log
-            known = log.newest_known() if thorough else log.pointed_to() or 0
+            known = max(known, log.newest_known() if thorough else log.pointed_to() or 0)
             count = None if commit is None else max(commit - snapshot.commit, 0)
             added, lost = [], None
             try:

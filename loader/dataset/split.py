@@ -20,7 +20,7 @@ from loader.dataset.table import Positions
 from loader.dataset.tar import SECTOR
 from loader.dataset.totals import SplitTotals, Totals
 from loader.errors import DataError, LoaderError, MissingError, OutOfRangeError, PrunedError
-from loader.storage import DiskPath, ReadablePath
+from loader.storage import DiskPath, ReadablePath, absence
 from loader.storage.ranges import read_ranges
 
 _MEMBER_BYTES = 896  # that a member of a tar takes beyond its values, on average
@@ -39,6 +39,7 @@ class Split:
         self.root, self.name, self.game, self.lanes = root, name, manifest.game, manifest.lanes
         self.commit = skipped.commit if skipped else 0
         self._can_be_pruned = bool(manifest.log)
+        self._has_lost_a_shard = False
         self.shards: list[tuple[Build, Shard]] = []
         self.types: dict[str, ColumnType] = {}  # of every block as it is read
         self.is_shuffled = True  # whether all of its builds are
@@ -222,17 +223,26 @@ class Split:
                 self._damaged(shard, f"the block at byte {offset:,} fails its checksum")
             return data
 
+        def read_unless_pruned() -> bytes:
+            try:
+                return file.recheck(read)
+            except MissingError as error:
+                raise self.missing(file, shard, error) from error
+
         try:
-            return np.frombuffer(file.recheck(read), np.uint8)
-        except MissingError as error:
-            raise self.missing(file, shard) from error
+            if self._has_lost_a_shard:  # Or `verify` would wait for each one that is lost.
+                return np.frombuffer(read_unless_pruned(), np.uint8)
+            return np.frombuffer(file.when_visible(read_unless_pruned), np.uint8)
+        except MissingError:
+            self._has_lost_a_shard = True
+            raise
 
     def _damaged(self, shard: int, reason: str) -> NoReturn:
         raise DataError(
             f"{self.file(shard)} is damaged: {reason}. {_remedy(self.shards[shard][0])}"
         )
 
-    def missing(self, file: ReadablePath, shard: int) -> LoaderError:
+    def missing(self, file: ReadablePath, shard: int, cause: MissingError) -> LoaderError:
         """The error for a missing file of that shard's build."""
         first = self._starts[self._shard_blocks[shard]]
         with contextlib.suppress(LoaderError):
@@ -243,7 +253,7 @@ class Split:
                 )
         remedy = _remedy(self.shards[shard][0])
         return MissingError(
-            f"{file} is missing. {remedy} If the dataset was just replaced, open it again."
+            f"{file} {absence(cause)}. {remedy} If the dataset was just replaced, open it again."
         )
 
 

@@ -5,7 +5,13 @@ import re
 from urllib.parse import unquote, urlsplit
 
 from loader.errors import UsageError
-from loader.storage.base import NoConditionalWrites, ReadablePath, WritablePath, require_writable
+from loader.storage.base import (
+    NoConditionalWrites,
+    ReadablePath,
+    WritablePath,
+    absence,
+    require_writable,
+)
 from loader.storage.disk import DiskPath
 from loader.storage.options import TIMEOUT, StoreOptions
 
@@ -17,6 +23,7 @@ __all__ = [
     "ReadablePath",
     "StoreOptions",
     "WritablePath",
+    "absence",
     "locate",
     "require_writable",
 ]

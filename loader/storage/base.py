@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from typing import BinaryIO, NamedTuple, Self, TypeVar
 
-from loader.errors import MissingError, StorageError, UsageError
+from loader.errors import HiddenError, MissingError, StorageError, UsageError, warn
+from loader.storage.retries import QUIET_SECONDS
+from loader.threads import stop_event
 
 T = TypeVar("T")
 
 PARTIAL = ".board-loader-partial"  # the ending of a file that is still being written
+# How long a cache may go on saying that a new file is absent. By default, gcsfuse does so for five
+# seconds and CloudFront for ten.
+CACHE_SECONDS = 30.0
 
 
 class NoConditionalWrites(StorageError):
@@ -51,6 +58,34 @@ class ReadablePath(ABC):
         A remote store then tries again a few times, since the damage may have happened in transit.
         """
         return read()
+
+    def when_visible(self, read: Callable[[], T]) -> T:
+        """Call `read`, which reads this file, when the file is known to have been written.
+
+        If it raises a `MissingError`, it is called again for as long as a cache may be the cause.
+        """
+        first_miss, has_warned = None, False
+        while True:
+            try:
+                return read()
+            except MissingError:
+                now = time.monotonic()
+                first_miss = first_miss or now
+                waited = now - first_miss
+                if waited >= CACHE_SECONDS or self._is_surely_absent():
+                    raise
+            if waited >= QUIET_SECONDS and not has_warned:
+                has_warned = True
+                warn(
+                    f"{self} is not found. In case a cache is the cause, it is looked for again "
+                    f"for up to {CACHE_SECONDS:g} s."
+                )
+            if stop_event().wait(min(0.05 + waited / 2, 2, CACHE_SECONDS - waited)):
+                raise CancelledError
+
+    def _is_surely_absent(self) -> bool:
+        """Whether a listing that cannot be stale shows that there is no such file."""
+        return False
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self}>"
@@ -133,6 +168,11 @@ class WritablePath(ReadablePath):
     def identity(self) -> str:
         """Return a text that is equal for any two paths that lead to the same file."""
         return str(self)
+
+
+def absence(error: MissingError | None) -> str:
+    """What can truly be said of the file for which this error was raised."""
+    return "is missing or may not be read" if isinstance(error, HiddenError) else "is missing"
 
 
 def require_writable(location: ReadablePath, role: str) -> WritablePath:

@@ -4,14 +4,16 @@ import contextlib
 import functools
 import os
 import secrets
+import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, ClassVar, NamedTuple, Self, TypeVar
 from urllib.parse import parse_qsl
 
-from loader.errors import MissingError, StorageError, UsageError
+from loader.errors import DeniedError, HiddenError, MissingError, StorageError, UsageError
 from loader.storage.base import PARTIAL, Listed, NoConditionalWrites, WritablePath
 from loader.storage.client import Answer, Client, Part, part_of, process_lock, range_header
+from loader.storage.credentials import Login, environment, login_for
 from loader.storage.options import StoreOptions
 from loader.storage.retries import TransientError
 from loader.storage.versions import changed, open_version
@@ -23,8 +25,6 @@ WRITER = "board-loader-writer"
 
 _URL_OPTIONS = ("endpoint_override", "scheme", "region", "anonymous")
 _PROBE_WRITES = 4  # Two would do, but another process may clear the scratch file in between.
-
-_credentials: dict[tuple[Any, ...], Any] = {}
 
 
 class Bucket(Client):
@@ -43,10 +43,11 @@ class Bucket(Client):
         self.region = given.get("region")
         self.anonymous = given.get("anonymous", "").lower() in ("1", "true")
         self.conditional_writes: bool | None = None  # None until the store has been probed
+        self.opened_at = time.time()
 
-    def endpoint(self, *variables: str) -> str | None:
-        """The store's address, if the URL or one of these environment variables gives it."""
-        address = self._endpoint or first_variable(*variables)
+    def endpoint(self, default: str | None = None) -> str | None:
+        """The store's address, if the URL or the default gives it."""
+        address = self._endpoint or default
         if not address:
             return None
         if "://" not in address:
@@ -68,6 +69,11 @@ class Refusal(Exception):
     @property
     def concerns_credentials(self) -> bool:
         return self.status in (401, 403) or "Token" in self.code
+
+    @property
+    def is_denial(self) -> bool:
+        """Whether it only says that this is not allowed, and finds no fault in the credentials."""
+        return self.status in (401, 403) and self.code in ("", "AccessDenied")
 
 
 class Stat(NamedTuple):
@@ -123,13 +129,24 @@ class BucketPath(WritablePath):
         return open_version(self, size, lambda at, length: self._read_part(at, length, size))
 
     def size(self) -> int | None:
-        if self._key:
-            with contextlib.suppress(MissingError):
-                return self._call(self._stat).size
-        has_files = any(self._keys(limit=1))
-        if self._key and not has_files:  # A bucket's root is a folder even when it is empty.
-            raise MissingError(f"{self}: no such file.")
-        return None
+        if not self._key:
+            any(self._keys(limit=1))  # A bucket's root is a folder even when it is empty.
+            return None
+        try:
+            return self._call(lambda: self._unless_hidden(self._stat)).size
+        except (MissingError, DeniedError) as error:
+            no_file = error
+        # A policy for "team/*" denies the key "team", but lets its folder be listed.
+        try:
+            if any(self._keys(limit=1)):
+                return None
+        except DeniedError:
+            if isinstance(no_file, HiddenError | DeniedError):
+                raise no_file from None
+            raise
+        if isinstance(no_file, DeniedError) and self._call(self._is_listed):
+            raise no_file
+        raise MissingError(f"{self}: no such file.")
 
     def walk(self, wanted: Callable[[str], bool] = bool) -> Iterator[Listed]:
         with contextlib.suppress(MissingError):
@@ -229,28 +246,59 @@ class BucketPath(WritablePath):
     def _delete(self, key: str) -> None: ...
 
     @abstractmethod
-    def _find_credentials(self) -> Any:
+    def _find_credentials(self, patiently: bool) -> Any:
         """Return the credentials, or None. Requests then go unsigned, as a public bucket allows."""
 
+    def _is_anonymous(self) -> bool:
+        return self._bucket.anonymous
+
     def _credentials(self) -> Any:
-        """Return the cached credentials. Each process has its own, since they may hold a lock."""
-        if self._bucket.anonymous:
+        return None if self._is_anonymous() else self._login().credentials(self._find_credentials)
+
+    def _login(self) -> Login:
+        return login_for(self.scheme, environment(self._VARIABLES))
+
+    def _is_surely_absent(self) -> bool:
+        return self._call(self._is_listed) is False
+
+    def _is_listed(self) -> bool | None:
+        """Whether a listing shows this object, or None if no listing is allowed. One attempt."""
+        try:
+            page = self._list(self._key, 1, None)  # Of all keys that start so, it would come first.
+            while page.next and not page.sizes:
+                page = self._list(self._key, 1, page.next)
+        except Refusal:
             return None
-        with process_lock(self.scheme):
-            key = self._credentials_key()
-            if key not in _credentials:
-                _credentials[key] = self._find_credentials()
-            return _credentials[key]
+        return self._key in page.sizes
 
-    def _forget_credentials(self) -> None:
-        with process_lock(self.scheme):
-            _credentials.pop(self._credentials_key(), None)
+    def _can_read_the_witness(self) -> bool:
+        """Whether another object, which is known to exist, can be read now. One attempt."""
+        witness = self._bucket.witness
+        if witness and witness != self.path:
+            with contextlib.suppress(Refusal):
+                self.at(witness)._get(range_header(0, 1))
+                return True
+        return False
 
-    def _credentials_key(self) -> tuple[Any, ...]:
-        """The key of the cache, which changes with the process and with the environment."""
-        names = [name for name in os.environ if name.startswith(self._VARIABLES)]
-        variables = tuple((name, os.environ[name]) for name in names)
-        return os.getpid(), self.scheme, variables
+    def _unless_hidden(self, request: Callable[[], T]) -> T:
+        """Make a request that reads this object, and see through a denial of a missing one.
+
+        A store tells only those who may list that an object is missing, and denies it to others.
+        """
+        try:
+            result = request()
+        except Refusal as refusal:
+            if refusal.is_denial:
+                is_listed = self._is_listed()
+                if is_listed is False:
+                    raise MissingError(f"{self}: no such file.") from refusal
+                if is_listed is None and self._can_read_the_witness():
+                    raise HiddenError(
+                        f"{self}: no such file, or it may not be read ({refusal})."
+                    ) from refusal
+            raise
+        self._bucket.witness = self._bucket.witness or self.path
+        return result
 
     def _read_part(self, offset: int, length: int | None, expected_size: int | None = None) -> Part:
         """Read a range, with retries. A `length` of None reads to the end of the file."""
@@ -264,7 +312,7 @@ class BucketPath(WritablePath):
                 raise TransientError("the answer was cut short", reached=True)
             return part
 
-        return self._call(attempt)
+        return self._call(lambda: self._unless_hidden(attempt))
 
     def _keys(self, limit: int = 1000, starting: str = "") -> Iterator[tuple[str, int]]:
         """Yield every key below this folder with its size, asking for `limit` keys at a time."""
@@ -318,9 +366,13 @@ class BucketPath(WritablePath):
             try:
                 return request()
             except Refusal as refusal:
-                if self._bucket.anonymous or not refusal.concerns_credentials:
+                if self._is_anonymous() or not refusal.concerns_credentials:
                     raise
-            self._forget_credentials()  # Their file may have been renewed since it was read.
+                refused = time.monotonic()
+                # A public bucket may deny a listing, and that is not worth a wait for credentials.
+                if not (writing or self._credentials()) and self._can_read_the_witness():
+                    raise
+            self._login().renew(self._find_credentials, refused)
             return request()
 
         def translated() -> T:
@@ -330,7 +382,10 @@ class BucketPath(WritablePath):
                 if refusal.status == 404 and not writing:
                     raise MissingError(f"{self}: no such file.") from refusal
                 remedy = self._remedy(refusal)
-                raise StorageError(f"{self}: the store refused ({refusal}). {remedy}") from refusal
+                if refusal.is_denial and not writing:
+                    remedy += " Unless you may list the bucket, a missing file is refused so too."
+                kind = DeniedError if refusal.is_denial else StorageError
+                raise kind(f"{self}: the store refused ({refusal}). {remedy}") from refusal
 
         return self._bucket.retries.run(self, translated)
 

@@ -30,6 +30,7 @@ _WEB_PAGE = re.compile(
     rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?<(!doctype html|html|head|body)", re.I
 )
 _CONTENT_RANGE = re.compile(r"bytes (?P<start>\d+|\*)[^/]*/(?P<size>\d+)")
+_SHORT_BODY = 1 << 14  # bytes
 
 
 class Part(NamedTuple):
@@ -46,6 +47,10 @@ class Client:
     def __init__(self, options: StoreOptions) -> None:
         self.timeout = float(options.timeout)
         self.retries = Retries(options.retry_for)
+        # The path of the first file that was read. Some stores answer 403 for a missing file. If
+        # this one can still be read, then such an answer is not the fault of the credentials.
+        self.witness: str | None = None
+        self.redirecting_hosts: set[str] = set()
         self._proxies: dict[tuple[str, str], str | None] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -59,12 +64,16 @@ class Client:
         headers: Mapping[str, str],
         body: bytes | None = None,
         decode: bool = False,
+        headers_only: bool = False,
+        ca_bundle: str | None = None,
     ) -> Answer:
         """Send one request, without retrying it or following a redirect.
 
         Args:
             where: The path that error messages name. The URL itself may hold a secret.
             decode: Undo the answer's Content-Encoding.
+            headers_only: Do not fetch the file. The answer then has no data.
+            ca_bundle: A file of the authorities to trust, in place of the system's.
         """
         parts = urlsplit(url)
         origin = (parts.scheme, parts.netloc)
@@ -73,8 +82,9 @@ class Client:
         proxy = self._proxies[origin]
         if body is not None:
             headers = {**headers, "Content-Length": str(len(body))}
+        ca_bundle = ca_bundle if parts.scheme == "https" else None
         try:
-            return _connections(os.getpid(), proxy).urlopen(
+            answer = _connections(os.getpid(), proxy, ca_bundle).urlopen(
                 method,
                 url,
                 headers=headers,
@@ -84,17 +94,35 @@ class Client:
                 retries=False,
                 redirect=False,
                 decode_content=decode,
+                preload_content=not headers_only,
             )
+            return _without_body(answer) if headers_only else answer
         except urllib3.exceptions.LocationValueError:  # Its text may quote a secret.
             raise UsageError(f"{where}: the server's address is not valid.") from None
         except urllib3.exceptions.HTTPError as error:
             if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in error.args):
-                raise StorageError(
-                    f"{where}: the server's certificate is not trusted ({error}). "
-                    "If it is from an authority of your own, name that in SSL_CERT_FILE."
-                ) from error
+                raise untrusted(where, error, ca_bundle) from error
             through = f", through the proxy {urlsplit(proxy).hostname}" if proxy else ""
             raise TransientError(f"{error}{through}") from error
+
+
+def untrusted(where: object, error: Exception, ca_bundle: str | None = None) -> StorageError:
+    """Return the error for a certificate that fails its check."""
+    remedy = f"add that to {ca_bundle}" if ca_bundle else "name that in SSL_CERT_FILE"
+    return StorageError(
+        f"{where}: the server's certificate is not trusted ({error}). "
+        f"If it is from an authority of your own, {remedy}."
+    )
+
+
+def _without_body(answer: Answer) -> Answer:
+    """Read a short body, so that the connection can be used again. Hang up on any other."""
+    if answer.length_remaining is not None and answer.length_remaining <= _SHORT_BODY:
+        answer.drain_conn()
+    else:
+        answer.close()
+    answer.release_conn()
+    return urllib3.HTTPResponse(headers=answer.headers, status=answer.status)
 
 
 def raise_if_transient(answer: Answer, code: str = "") -> None:
@@ -109,7 +137,7 @@ def raise_if_transient(answer: Answer, code: str = "") -> None:
         reason = f"HTTP {answer.status} {code}".strip()
         raise TransientError(reason, reached=True, retry_after=retry_after)
     # A gateway or a login page answers 200. A stored web page comes as a range, with 206.
-    if answer.status == 200 and _WEB_PAGE.match(answer.data):
+    if answer.status == 200 and _WEB_PAGE.match(answer.data or b""):
         raise TransientError("the answer is a web page, not the file")
 
 
@@ -182,9 +210,18 @@ def _proxy_for(scheme: str, host: str) -> str | None:
 
 
 @functools.cache
-def _connections(_process: int, proxy: str | None) -> urllib3.PoolManager:
+def _connections(_process: int, proxy: str | None, ca_bundle: str | None) -> urllib3.PoolManager:
     """One pool for each process, since a forked child must not share its parent's sockets."""
     settings: dict[str, Any] = {"maxsize": 32, "blocksize": 1 << 16}
+    if ca_bundle:
+        try:
+            ssl.create_default_context(cafile=ca_bundle)  # Later, it would pass for an outage.
+        except OSError as error:
+            raise UsageError(
+                f"{ca_bundle} cannot be read as certificates ({error}). "
+                "Correct AWS_CA_BUNDLE, or the ca_bundle of your AWS profile."
+            ) from error
+        settings["ca_certs"] = ca_bundle
     manager = urllib3.PoolManager(**settings)
     if proxy:
         login = basic_login(proxy)

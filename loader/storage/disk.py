@@ -9,11 +9,16 @@ import stat
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, Self
 
+import psutil
+
 from loader.errors import MissingError, StorageError
 from loader.storage.base import PARTIAL, Listed, NoConditionalWrites, WritablePath
 from loader.storage.versions import changed, open_version
 
-_NO_HARD_LINKS = (errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EMLINK)
+_UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
+_NO_HARD_LINKS = (*_UNSUPPORTED, errno.EPERM, errno.EMLINK)
+# The types of file system that may cache what another machine has since changed.
+_CACHING = ("fuse", "nfs", "cifs", "smb")
 
 
 class DiskPath(WritablePath):
@@ -127,7 +132,7 @@ class DiskPath(WritablePath):
         with self._partial() as partial:
             with _synced(partial) as file:
                 yield file
-            os.replace(partial, self.path)
+            self._rename_from(partial)
 
     def create(self, data: bytes) -> bool:
         with self._partial() as partial:
@@ -152,7 +157,7 @@ class DiskPath(WritablePath):
         with self.at(target.path)._faults("write"):
             os.makedirs(folder, exist_ok=True)
             try:
-                os.replace(self.path, target.path)
+                self.at(target.path)._rename_from(self.path)
             except FileNotFoundError as error:
                 raise MissingError(f"{self}: no such file.") from error
         _sync_folder(folder)
@@ -168,6 +173,27 @@ class DiskPath(WritablePath):
     def identity(self) -> str:
         return os.path.realpath(self.path)
 
+    def _is_surely_absent(self) -> bool:
+        if _file_system_of(self.path).startswith(_CACHING):
+            return False
+        folder, name = os.path.split(self.path)
+        with contextlib.suppress(StorageError):
+            # A broken link is listed, but no wait would mend it.
+            return os.path.islink(self.path) or name not in self.at(folder).names(name)
+        return False
+
+    def _rename_from(self, path: str) -> None:
+        try:
+            os.replace(path, self.path)
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+            raise StorageError(
+                f"{self}: this disk cannot rename files ({error.strerror}), so nothing can be "
+                "written to it safely. If it is a mounted bucket, as with Mountpoint for Amazon "
+                "S3, give the bucket's s3:// or gs:// URL instead."
+            ) from error
+
     def _partial_path(self) -> str:
         return f"{self.path}.{secrets.token_hex(4)}{PARTIAL}"
 
@@ -182,8 +208,11 @@ class DiskPath(WritablePath):
                 _sync_folder(os.path.dirname(folder))
             try:
                 yield partial
-            finally:
-                self.at(partial).delete()
+            except BaseException:
+                with contextlib.suppress(StorageError):  # It would hide the first fault.
+                    self.at(partial).delete()
+                raise
+            self.at(partial).delete()
         _sync_folder(folder)
 
     @contextlib.contextmanager
@@ -203,6 +232,16 @@ class DiskPath(WritablePath):
             f"{where}: cannot {action} it ({error.strerror or error}). "
             "Check the disk, its free space and its permissions."
         )
+
+
+def _file_system_of(path: str) -> str:
+    """The type of the file system on which the path lies, such as "ext4" or "fuse.gcsfuse"."""
+    try:
+        types = {m.mountpoint.rstrip("/") + "/": m.fstype for m in psutil.disk_partitions(all=True)}
+    except OSError:
+        return ""
+    above = filter(os.path.realpath(path).startswith, types)
+    return types.get(max(above, key=len, default=""), "")
 
 
 def _read_at(file: BinaryIO, offset: int, length: int) -> bytes:

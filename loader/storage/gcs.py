@@ -6,26 +6,29 @@ import functools
 import hashlib
 import json
 import secrets
+import ssl
 from collections.abc import Iterator
 from typing import Any, Self
 from urllib.parse import quote, urlencode
 
 import google.auth
 import google.auth.transport.requests
+import requests
 from google.auth import exceptions
 
 from loader.errors import StorageError
 from loader.storage.bucket import WRITER, BucketPath, Page, Refusal, Stat, first_variable, parsing
-from loader.storage.client import Answer, process_lock, raise_if_transient
+from loader.storage.client import Answer, process_lock, raise_if_transient, untrusted
 from loader.storage.retries import TransientError
 
 _SCOPE = "https://www.googleapis.com/auth/devstorage.read_write"
 _EMULATOR = "CLOUD_STORAGE_EMULATOR_ENDPOINT"
+_EMULATOR_HOST = "STORAGE_EMULATOR_HOST"  # the one that Google's Python client reads
 
 
 class GCSPath(BucketPath):
     scheme = "gs"
-    _VARIABLES = ("GOOGLE_", "CLOUDSDK_", "GCE_", _EMULATOR)
+    _VARIABLES = ("GOOGLE_", "CLOUDSDK_", "GCE_")
 
     def _get(self, headers: dict[str, str]) -> Answer:
         # Without this, an object stored with a Content-Encoding comes unpacked, and not by range.
@@ -84,12 +87,16 @@ class GCSPath(BucketPath):
     def _delete(self, key: str) -> None:
         self._request("DELETE", f"storage/v1/{self._object(key)}")
 
-    def _find_credentials(self) -> Any:
-        if first_variable(_EMULATOR):
+    def _is_anonymous(self) -> bool:
+        uses_host = first_variable(_EMULATOR_HOST) and not self._bucket.endpoint()
+        return self._bucket.anonymous or bool(first_variable(_EMULATOR) or uses_host)
+
+    def _find_credentials(self, patiently: bool) -> Any:
+        if patiently:  # google-auth has waited and tried again already.
             return None
         with self._credential_faults():
             try:
-                return google.auth.default([_SCOPE])[0]
+                return google.auth.default([_SCOPE], _token_transport())[0]
             except exceptions.DefaultCredentialsError:
                 if first_variable("GOOGLE_APPLICATION_CREDENTIALS"):
                     raise
@@ -107,11 +114,11 @@ class GCSPath(BucketPath):
         headers: dict[str, str] | None = None,
         body: bytes | None = None,
     ) -> Answer:
-        endpoint = self._bucket.endpoint(_EMULATOR) or "https://storage.googleapis.com"
+        endpoint = self._bucket.endpoint(_emulator()) or "https://storage.googleapis.com"
         url = f"{endpoint}/{path}"
         if query:
             url += f"?{urlencode(query, quote_via=quote)}"
-        answer = self._bucket.send(self, method, url, self._login() | (headers or {}), body)
+        answer = self._bucket.send(self, method, url, self._authorization() | (headers or {}), body)
         raise_if_transient(answer)
         if answer.status < 300 or answer.status == 416:
             return answer
@@ -120,13 +127,13 @@ class GCSPath(BucketPath):
             text = str(json.loads(answer.data)["error"]["message"])
         raise Refusal(answer.status, "", text)
 
-    def _login(self) -> dict[str, str]:
+    def _authorization(self) -> dict[str, str]:
         """Return the headers that authorise a request, renewing the credentials if needed."""
         headers: dict[str, str] = {}
         if credentials := self._credentials():
             with process_lock(self.scheme), self._credential_faults():
                 if not credentials.valid:
-                    request = google.auth.transport.requests.Request()
+                    request = _token_transport()
                     credentials.refresh(functools.partial(request, timeout=self._bucket.timeout))
                 credentials.apply(headers)
         return headers
@@ -136,6 +143,8 @@ class GCSPath(BucketPath):
         try:
             yield
         except exceptions.GoogleAuthError as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                raise untrusted(self, error) from error
             causes = (error, error.__cause__)
             if error.retryable or any(isinstance(c, exceptions.TransportError) for c in causes):
                 raise TransientError(f"no credentials: {error}") from error
@@ -143,3 +152,31 @@ class GCSPath(BucketPath):
                 f"{self}: cannot get Google credentials ({error}). They may have expired: renew "
                 "them, or check GOOGLE_APPLICATION_CREDENTIALS."
             ) from error
+
+
+def _emulator() -> str | None:
+    """The address of an emulator, if the environment names one."""
+    host = first_variable(_EMULATOR_HOST)
+    if host and "://" not in host:
+        host = f"http://{host}"
+    return first_variable(_EMULATOR) or host
+
+
+def _token_transport() -> google.auth.transport.requests.Request:
+    """What google-auth sends its own requests through. By itself, it ignores SSL_CERT_FILE."""
+    session = requests.Session()
+    if first_variable("SSL_CERT_FILE", "SSL_CERT_DIR"):
+        session.mount("https://", _SystemTrust())
+    return google.auth.transport.requests.Request(session)
+
+
+class _SystemTrust(requests.adapters.HTTPAdapter):
+    """Trusts the authorities that OpenSSL does, as well as those that come with `requests`."""
+
+    def init_poolmanager(self, *arguments: Any, **settings: Any) -> None:
+        super().init_poolmanager(*arguments, **settings, ssl_context=ssl.create_default_context())
+
+    def proxy_manager_for(self, proxy: str, **settings: Any) -> Any:
+        return super().proxy_manager_for(
+            proxy, **settings, ssl_context=ssl.create_default_context()
+        )

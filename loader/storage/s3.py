@@ -1,6 +1,7 @@
 """s3://: the requests of Amazon S3's REST API, signed by botocore."""
 
 import contextlib
+import functools
 import re
 import time
 from collections.abc import Iterator
@@ -14,12 +15,15 @@ from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 
 from loader.errors import StorageError
+from loader.storage.aws_profile import Profile, read_profile
 from loader.storage.bucket import WRITER, BucketPath, Page, Refusal, Stat, first_variable, parsing
-from loader.storage.client import Answer, raise_if_transient
+from loader.storage.client import Answer, raise_if_transient, untrusted
+from loader.storage.credentials import Environment, environment
 from loader.storage.retries import TransientError
 
 LARGEST_PUT = 1 << 30  # A larger file goes in parts of this size. S3 takes 5 GiB at most.
 _SIGNATURE_SECONDS = 60  # S3 accepts a signature for 15 minutes.
+_INSTANCE_SECONDS = 5  # for an answer from an instance's metadata service. botocore waits for one.
 _BUSY = ("SlowDown", "RequestTimeout", "InternalError", "OperationAborted", "IncompleteBody")
 _WRONG_REGION = ("AuthorizationHeaderMalformed", "IllegalLocationConstraintException")
 _UNREACHABLE = (
@@ -30,11 +34,12 @@ _UNREACHABLE = (
 )
 
 
-class _SignedGet(NamedTuple):
-    """A signed GET request, kept so that it can be sent again for another range."""
+class _Signed(NamedTuple):
+    """A signed request. A GET is kept, so that it can be sent again for another range."""
 
     url: str
     headers: dict[str, str]
+    ca_bundle: str | None
     signed_at: float  # by `time.time`
 
 
@@ -45,14 +50,14 @@ class WrongRegion(Refusal):
 class S3Path(BucketPath):
     scheme = "s3"
     _VARIABLES = ("AWS_",)
-    _signed_get: _SignedGet | None = None
+    _signed_get: _Signed | None = None
 
     def _get(self, headers: dict[str, str]) -> Answer:
         # A signature need not cover the range, so one serves many blocks of a shard.
         kept = self._signed_get
         if kept and 0 <= time.time() - kept.signed_at < _SIGNATURE_SECONDS:
             with contextlib.suppress(Refusal):
-                return self._send("GET", kept.url, kept.headers | headers)
+                return self._send("GET", kept, headers)
         return self._request("GET", self._key, unsigned=headers)
 
     def _stat(self) -> Stat:
@@ -119,13 +124,28 @@ class S3Path(BucketPath):
     def _delete(self, key: str) -> None:
         self._request("DELETE", key)
 
-    def _find_credentials(self) -> Any:
+    def _find_credentials(self, patiently: bool) -> Any:
         with self._credential_faults():
-            return botocore.session.Session().get_credentials()
+            session = botocore.session.Session()
+            if patiently:
+                seconds = session.get_config_variable("metadata_service_timeout")
+                seconds = max(seconds, _INSTANCE_SECONDS)
+                session.set_config_variable("metadata_service_timeout", seconds)
+            return session.get_credentials()
 
-    def _forget_credentials(self) -> None:
-        self._signed_get = None
-        super()._forget_credentials()
+    def _profile(self) -> Profile:
+        try:
+            return _cached_profile(environment(self._VARIABLES), self._bucket.opened_at)
+        except botocore.exceptions.BotoCoreError as error:
+            if self._bucket.anonymous:  # A public bucket needs no profile.
+                return Profile(
+                    first_variable("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"),
+                    first_variable("AWS_REGION", "AWS_DEFAULT_REGION"),
+                )
+            raise StorageError(
+                f"{self}: cannot read the AWS profile ({error}). "
+                "Check AWS_PROFILE, and the files in ~/.aws."
+            ) from error
 
     def _remedy(self, refusal: Refusal) -> str:
         if isinstance(refusal, WrongRegion):
@@ -156,10 +176,11 @@ class S3Path(BucketPath):
             target += f"?{urlencode(query, quote_via=quote)}"
 
         def send(region: str) -> Answer:
-            url, signed = self._sign(method, target, headers or {}, body, region)
+            signed = self._sign(method, target, headers or {}, body, region)
+            answer = self._send(method, signed, unsigned or {}, body)
             if unsigned:
-                self._signed_get = _SignedGet(url, signed, time.time())
-            return self._send(method, url, signed | (unsigned or {}), body)
+                self._signed_get = signed
+            return answer
 
         region = self._region()
         try:
@@ -170,35 +191,29 @@ class S3Path(BucketPath):
         return send(self._region())
 
     def _region(self) -> str:
-        given = self._bucket.region or first_variable("AWS_REGION", "AWS_DEFAULT_REGION")
-        return given or "us-east-1"
+        return self._bucket.region or self._profile().region or "us-east-1"
 
     def _sign(
         self, method: str, target: str, headers: dict[str, str], body: bytes | None, region: str
-    ) -> tuple[str, dict[str, str]]:
-        """Return the request's URL and its headers, which are signed if there are credentials."""
-        aws = f"s3.{region}.amazonaws.com"
-        if region.startswith("cn-"):
-            aws += ".cn"
-        if endpoint := self._bucket.endpoint("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"):
-            url = f"{endpoint}/{quote(self._name)}/{target}"
-        elif re.fullmatch("[a-z0-9-]+", self._name):
-            url = f"https://{self._name}.{aws}/{target}"
-        else:  # Amazon's certificate does not cover a name with dots.
-            url = f"https://{aws}/{quote(self._name)}/{target}"
-        credentials = self._credentials()
-        if not credentials:
-            return url, headers
-        request = AWSRequest(method, url, headers, body)
-        with self._credential_faults():
-            frozen = credentials.get_frozen_credentials()  # This renews those that expire soon.
-        S3SigV4Auth(frozen, "s3", region).add_auth(request)
-        return url, dict(request.headers)
+    ) -> _Signed:
+        """Return the request, with headers that are signed if there are credentials."""
+        profile = self._profile()
+        endpoint = self._bucket.endpoint(profile.endpoint)
+        url = f"{profile.bucket_url(self._name, region, endpoint)}/{target}"
+        if credentials := self._credentials():
+            request = AWSRequest(method, url, headers, body)
+            with self._credential_faults():
+                frozen = credentials.get_frozen_credentials()  # This renews those that expire soon.
+            S3SigV4Auth(frozen, "s3", region).add_auth(request)
+            headers = dict(request.headers)
+        return _Signed(url, headers, profile.ca_bundle, time.time())
 
     def _send(
-        self, method: str, url: str, headers: dict[str, str], body: bytes | None = None
+        self, method: str, signed: _Signed, unsigned: dict[str, str], body: bytes | None = None
     ) -> Answer:
-        answer = self._bucket.send(self, method, url, headers, body)
+        answer = self._bucket.send(
+            self, method, signed.url, signed.headers | unsigned, body, ca_bundle=signed.ca_bundle
+        )
         if answer.status < 300 or answer.status == 416:
             raise_if_transient(answer)
             return answer
@@ -222,6 +237,8 @@ class S3Path(BucketPath):
         try:
             yield
         except _UNREACHABLE as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):  # botocore ignores SSL_CERT_FILE.
+                raise untrusted(self, error, "the file that AWS_CA_BUNDLE names") from error
             raise TransientError(f"no credentials: {error}") from error
         except (
             botocore.exceptions.BotoCoreError,
@@ -232,6 +249,12 @@ class S3Path(BucketPath):
             raise StorageError(
                 f"{self}: cannot get AWS credentials ({error}). Renew them, then try again."
             ) from error
+
+
+@functools.lru_cache(maxsize=64)
+def _cached_profile(_variables: Environment, _opened_at: float) -> Profile:
+    """Read once for each URL that is opened, and by each machine that the URL is sent to."""
+    return read_profile()
 
 
 def _document(answer: Answer, name: str) -> ElementTree.Element:

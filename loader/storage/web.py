@@ -1,11 +1,12 @@
 """Read-only datasets behind http:// and https://, such as those on a hub."""
 
+import contextlib
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self, TypeVar
 from urllib.parse import SplitResult, urljoin, urlsplit
 
-from loader.errors import MissingError, StorageError
+from loader.errors import DeniedError, HiddenError, MissingError, StorageError
 from loader.storage.base import ReadablePath
 from loader.storage.client import (
     Answer,
@@ -55,7 +56,7 @@ class WebPath(ReadablePath):
         return type(self)(self._url._replace(path=path), self._client, self._token)
 
     def read(self) -> bytes:
-        return self._client.retries.run(self, lambda: self._follow({})[0].data)
+        return self._client.retries.run(self, lambda: self._fetch({})[0].data)
 
     def read_range(self, offset: int, length: int) -> tuple[bytes, int]:
         def attempt() -> tuple[bytes, int]:
@@ -71,22 +72,24 @@ class WebPath(ReadablePath):
     def _get_range(self, headers: dict[str, str]) -> Answer:
         """Request a range from the known target, or follow the redirects if there is none."""
         target = self._target
-        if target:
-            answer = self._get_from(target, headers)
-            if answer:
-                return answer
+        if target and (answer := self._get_from(target, headers)):
+            return answer
         # One thread looks the target up for all, unless it takes too long.
         lock = process_lock(str(self))
         held = lock.acquire(timeout=min(self._client.timeout, 1))
         try:
-            if self._target is None or self._target is target:
-                answer, url = self._follow(headers)
-                self._target = _Target(url, time.monotonic())
-                return answer
+            newer = self._target
+            if newer is None or newer is target:
+                return self._look_up(headers)
         finally:
             if held:
                 lock.release()
-        return self._get_range(headers)  # Another thread has found a new target meanwhile.
+        return self._get_from(newer, headers) or self._look_up(headers)
+
+    def _look_up(self, headers: dict[str, str]) -> Answer:
+        answer, url = self._fetch(headers)
+        self._target = _Target(url, time.monotonic())
+        return answer
 
     def _get_from(self, target: _Target, headers: dict[str, str]) -> Answer | None:
         """Return the target's answer, or None if it refuses, as when its signature has expired."""
@@ -98,29 +101,66 @@ class WebPath(ReadablePath):
             raise
         return answer if answer.status in _GOOD else None
 
+    def _fetch(self, headers: dict[str, str]) -> tuple[Answer, str]:
+        """As `_follow`, but a refusal is an error."""
+        answer, url = self._follow(headers)
+        if answer.status == 403 and self._serves_the_witness(urlsplit(url).netloc):
+            raise HiddenError(f"{self}: no such file, or it may not be read (HTTP 403).")
+        if answer.status not in _GOOD:
+            raise self._refusal(answer.status, url)
+        self._client.witness = self._client.witness or self.path
+        return answer, url
+
+    def _serves_the_witness(self, host: str) -> bool:
+        """Whether that host, which has just refused this file, still serves one that exists."""
+        witness = self._client.witness
+        if witness and witness != self.path:
+            with contextlib.suppress(StorageError):
+                answer, url = self.at(witness)._follow(range_header(0, 1))
+                return answer.status in _GOOD and urlsplit(url).netloc == host
+        return False
+
     def _follow(self, headers: dict[str, str]) -> tuple[Answer, str]:
         """The answer at the end of any redirects, and its URL."""
         url = f"{self}?{self._url.query}" if self._url.query else str(self)
         for _ in range(_MOST_REDIRECTS + 1):
-            answer = self._get(url, headers)
-            if answer.status in _GOOD:
-                return answer, url
+            answer = self._get_or_redirect(url, headers)
             location = answer.get_redirect_location()
             if not location:
-                raise self._refusal(answer.status, url)
+                return answer, url
             try:
                 url = urljoin(url, location)
             except ValueError:
                 raise StorageError(f"{self}: the server redirects to no valid address.") from None
         raise StorageError(f"{self}: the server's redirects do not end. Check the address.")
 
-    def _get(self, url: str, headers: dict[str, str]) -> Answer:
+    def _get_or_redirect(self, url: str, headers: dict[str, str]) -> Answer:
+        """As `_get`, but a redirect is one that holds for every range of the file.
+
+        Hugging Face signs its redirect for the range that was asked, and for no other. So a host
+        that is known to redirect is first asked for no range. HEAD would not do for that, since
+        other hosts sign for the method.
+        """
+        host, known = urlsplit(url).netloc, self._client.redirecting_hosts
+        if "Range" in headers and host in known:
+            answer = self._get(url, {}, headers_only=True)
+            return self._get(url, headers) if answer.status in _GOOD else answer
+        answer = self._get(url, headers)
+        if answer.get_redirect_location():
+            known.add(host)
+            if "Range" in headers:
+                return self._get_or_redirect(url, headers)
+        return answer
+
+    def _get(self, url: str, headers: dict[str, str], headers_only: bool = False) -> Answer:
         login = basic_login(self._url.geturl()) if self._url.username else None
         if not login and self._token:
             login = f"Bearer {self._token.strip()}"
         if login and self._is_own_host(url):
             headers = headers | {"Authorization": login}
-        answer = self._client.send(self, "GET", url, headers, decode=True)
+        answer = self._client.send(
+            self, "GET", url, headers, decode=True, headers_only=headers_only
+        )
         raise_if_transient(answer)
         return answer
 
@@ -146,4 +186,7 @@ class WebPath(ReadablePath):
             remedy = "Check that your token or password has not expired, and allows this."
         else:
             remedy = f"If the dataset is private, give a token with token= or {TOKEN_VARIABLE}."
-        return StorageError(f"{self}: the server answered {status}. {remedy}")
+        if status == 403:
+            remedy += " Some servers answer so for a missing file, so check the address too."
+        kind = DeniedError if status in (401, 403) else StorageError
+        return kind(f"{self}: the server answered {status}. {remedy}")
