@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import loader
 from jobs.training.arguments import count, positive
-from jobs.training.evaluate import evaluate, label_counts
+from jobs.training.evaluate import describe, evaluate, label_counts
 from jobs.training.launch import launch
 from jobs.training.meter import Meter
 from jobs.training.policy import CHECKPOINT, Policy, cut_history, load_checkpoint, save_checkpoint
@@ -93,13 +93,7 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
     if feed.rank == 0:
         (options.out / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")
         for split in feed.splits:
-            result = metrics["val"] if split == "val" else metrics
-            print(
-                f"{split}: top-1 {result['top1']:.1%}, top-5 {result['top5']:.1%} of "
-                f"{result['positions']:,} positions; top-1 from the present board alone "
-                f"{result['current_board_only']['top1']:.1%}, "
-                f"baseline {result['baseline']['top1']:.1%}"
-            )
+            print(describe(split, metrics["val"] if split == "val" else metrics))
 
 
 def resume(out: Path, network: dict[str, Any], parts: dict[str, Any], rank: int) -> None:

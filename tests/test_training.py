@@ -12,6 +12,7 @@ import torch
 import loader
 from jobs import fit_othello, selfplay
 from jobs.training import keeping, matches, opponent, search
+from jobs.training.evaluate import describe
 from jobs.training.policy import Policy, cut_history
 from tests import reference, warm
 from tests.helpers import TINY_SELFPLAY, convert, job, wait_until, whole
@@ -288,3 +289,12 @@ def test_the_search_finds_a_win_and_a_defence():
     roots = search.search(search.Network(), [row, [*row, 12]], 5, 600, None)
     assert [int(root.visits.argmax()) for root in roots] == [4, 4]
     assert search.result([3, 20, 4, 22, 5, 24, 6, 12, 7], 5) is None  # It would wrap round.
+
+
+def test_every_accuracy_comes_with_its_count():
+    shares = {"top1": 0.8, "top5": 1.0}
+    result = shares | {"current_board_only": {"top1": 0.6}, "baseline": {"top1": 0.2}}
+    line = describe("val", result | {"positions": 5})
+    assert all(f"{20 * hits}.0% ({hits} of 5)" in line for hits in (4, 5, 3, 1))
+    assert "too few" in line
+    assert "too few" not in describe("val", result | {"positions": 5000})

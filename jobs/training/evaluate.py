@@ -9,6 +9,8 @@ from torch import Tensor
 import loader
 from jobs.training.policy import Policy, cut_history, only_empty_cells
 
+_FEW = 100  # With fewer positions, chance alone can move an accuracy by ten points.
+
 
 def summed_over_ranks(counts: Tensor) -> Tensor:
     if dist.is_initialized():
@@ -44,6 +46,23 @@ def evaluate(model: Policy, feed: loader.Feed, baseline: Tensor) -> dict[str, An
     rows = summed_over_ranks(counts).tolist()
     by_stones = {str(stones): _shares(row) for stones, row in enumerate(rows) if row[0]}
     return _shares(counts.sum(0).tolist()) | {"by_stones": by_stones}
+
+
+def describe(split: str, result: dict[str, Any]) -> str:
+    """A result of `evaluate` as one line, with the counts behind each accuracy."""
+    positions = result["positions"]
+
+    def accuracy(share: float) -> str:
+        return f"{share:.1%} ({round(share * positions):,} of {positions:,})"
+
+    line = (
+        f"{split}: top-1 {accuracy(result['top1'])}, top-5 {accuracy(result['top5'])}; "
+        f"top-1 from the present board alone {accuracy(result['current_board_only']['top1'])}, "
+        f"baseline {accuracy(result['baseline']['top1'])}"
+    )
+    if positions < _FEW:
+        line += ". That is too few positions to judge by."
+    return line
 
 
 def _shares(row: list[int]) -> dict[str, Any]:
