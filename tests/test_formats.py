@@ -44,7 +44,8 @@ def test_version_1_datasets():
 
 
 @pytest.mark.parametrize("source", ["gomoku.txt", "go.sgf"])
-def test_a_plain_conversion_gives_the_first_releases_bytes(source, tmp_path):
+def test_a_plain_conversion_gives_the_first_releases_bytes(source, tmp_path, monkeypatch):
+    monkeypatch.setattr("loader.readers.sgf._scores", lambda *_: {})  # It did not read Go's score.
     convert(V1 / source, tmp_path)
     assert files(tmp_path) == files(V1 / source.split(".")[0])
 

@@ -38,6 +38,7 @@ ODD = ROOT / "tests/fixtures/odd-inputs"
         ("no-semicolon.sgf", {}, "go", 4, None),
         ("no-last-paren.sgf", {}, "go", 200, "lacks its last parenthesis"),
         ("othello-csv.csv", {}, "othello", 120, None),
+        ("ggf.ggf", {}, "othello", 3, None),
     ],
 )
 def test_what_is_read(tmp_path, name, options, game, positions, said):
@@ -57,7 +58,6 @@ def test_what_is_read(tmp_path, name, options, game, positions, said):
         ("othello-fen.pgn", {}, "starts from a position of its own"),
         ("tar-cut.tar.gz", {}, "no end marker"),
         ("piskvork-rec.rec", {}, "format that is not read.*Gomocup.*SGF"),
-        ("ggf.ggf", {}, "format that is not read.*WTHOR"),
     ],
 )
 def test_what_is_refused(tmp_path, name, options, reason):
@@ -244,6 +244,9 @@ SAMPLES = {
     "a.txt": "moves\nf5d6c3 +4\n",
     "b.txt": "h8_i9_j8\n",
     "a.csv": "id,moves\n1,h8i9j8\n",
+    "b.csv": "position,move,result\nh8i9j8,a1,2\nh8i9j8a1,a2,0\n",
+    "a.ggf": "(;GM[Othello]TY[8]RE[+2.0]B[f5//1]W[d6];)",
+    "c.pgn": '[GameType "61,15"]\n1. h8 h9 2. i8 black 1-0\n',
     "a.rows": "title\nh8_h7:a1\n",
     "a.board2action.txt": "title\n" + "1073741823," * 14 + "1073741823:a1\n",
     "a.chunk": ("0" * 91 + "\n") * 16 + "0\n" + "0 " * 361 + "1\n1\n",

@@ -305,6 +305,10 @@ SAMPLES = {
     "a.wtb": wthor((40, [56, 64, 33, 34])),
     "a.txt": b"f5d6c3d3c4\n",
     "b.txt": b"h8_h7_i7\n",
+    "a.csv": b"h8h7i7,a1,0\nh8h7i7a1,a2,2\n",
+    "b.csv": b"f5d6c3,d3,1\nf5d6c3d3,c4,1\n",
+    "a.ggf": b"(;GM[Othello]RE[+2.0]B[f5//1]W[d6];)",
+    "b.pgn": b'[GameType "61,15"]\n1. h8 h9 2. i8 black 3. a1 1-0\n',
 }
 
 

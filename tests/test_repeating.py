@@ -199,10 +199,10 @@ def test_the_revision_is_raised_whenever_a_reader_changes(tmp_path):
     for name, source in sources.items():
         convert(source, tmp_path / name, max_bad=1)
         ids[name] = next((tmp_path / name).rglob("*.tar")).parent.name
-    assert readers.REVISION == 1
+    assert readers.REVISION == 2
     assert ids == {
         "gomoku": "4450187552228250",
-        "go": "668b334a8b3dd69f",
+        "go": "d46824af720eb73c",
         "othello": "4f34373f2aed03d5",
-        "sgfs": "49965a8e5e3a3091",
+        "sgfs": "29b65920a8960bef",
     }

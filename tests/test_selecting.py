@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import shutil
 import zipfile
 from collections import Counter
@@ -75,7 +76,7 @@ def test_positions_come_as_asked_and_each_block_is_read_once(dataset, monkeypatc
         assert_same([data[index]], [everything[index]])
     assert_same([pickle.loads(pickle.dumps(data))[1]], [everything[1]])
     assert len(data) == ROWS
-    with pytest.raises(IndexError, match="6,000 positions"):
+    with pytest.raises(IndexError, match="positions 0 to 5999"):
         data[ROWS]
     with pytest.raises(loader.UsageError, match="whole numbers"):
         data[1.5]
@@ -278,3 +279,44 @@ def test_mistakes_are_named_by_their_cause(played, tmp_path):
     loader.Writer(tmp_path / "empty", "go").close()
     with pytest.raises(IndexError, match="has no positions"):
         loader.Dataset(tmp_path / "empty")[:]
+
+
+@pytest.mark.parametrize("rank", ["5dxyz", "5d 3k", "0d", "10d", "99k", "p5k", "5d?"])
+def test_where_refuses_what_is_no_rank(tmp_path, rank):
+    with pytest.raises(loader.UsageError, match="a rank such as '5k'"):
+        convert(tmp_path, tmp_path / "out", where=f"rank >= '{rank}'")
+
+
+@pytest.mark.parametrize(
+    ("where", "warned"),
+    [
+        ("komi < 1", "5 positions.*has_komi"),
+        ("outcome in (0, 1)", "2 positions.*has_outcome"),
+        ("0 <= score", "9 positions.*has_score"),
+        ("has_komi and komi < 7", None),
+        ("komi > 1", None),
+        ("rank >= '3 Dan' or rank == '9段' or rank < '30k'", None),
+    ],
+)
+def test_where_warns_when_it_keeps_a_value_that_is_unknown(go, tmp_path, where, warned):
+    for number, source in enumerate((tmp_path / "a.sgf", go)):
+        warnings = convert(source, tmp_path / str(number), where=where).warnings
+        assert [bool(re.search(warned, text)) for text in warnings] == [True] * bool(warned)
+
+
+def test_where_warns_of_a_column_that_only_some_sources_have(go, tmp_path):
+    with loader.Writer(tmp_path / "run", "go", 9) as writer:
+        writer.add_game([0, 1], value=[-0.5, 0.5])
+    (warning,) = convert([go, tmp_path / "run"], tmp_path / "out", where="value < 0.1").warnings
+    assert re.search("9 positions.*has_value", warning)
+
+
+def test_a_holdout_far_from_what_was_asked_warns(tmp_path):
+    """Fifty games of one move, and one of two hundred, which tips whichever side it is on."""
+    cells = [loader.cell_name(cell) for cell in range(225)]
+    (tmp_path / "a.txt").write_text("\n".join(["_".join(cells[:200]), *cells[:50]]))
+    (warning,) = convert(tmp_path / "a.txt", tmp_path / "a", holdout=0.4).warnings
+    val = len(loader.Dataset(tmp_path / "a", "val"))
+    assert re.search(f"{val} of 250 positions.*--holdout-by position", warning)
+    by_position = convert(tmp_path / "a.txt", tmp_path / "b", holdout=0.4, holdout_by="position")
+    assert not by_position.warnings

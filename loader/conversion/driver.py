@@ -19,6 +19,7 @@ from loader.conversion.repeats import find_earlier_build
 from loader.conversion.runner import LocalRunner, Runner
 from loader.conversion.shuffle import write_shards
 from loader.conversion.sources import Sources, find_sources, identity_of
+from loader.conversion.splits import check_splits
 from loader.conversion.summary import Summary, summary_of_build
 from loader.dataset.append import Appender
 from loader.dataset.build import WrittenShard, describe_build, new_manifest, write_unless_there
@@ -147,7 +148,7 @@ def convert(
         if not append:
             destination.prepare(build_id)
         kept = deduplicate(runner, corpus, options, progress)
-        _check_splits(kept, options, found.games)
+        of_splits = check_splits(*kept.split_sizes, options, found.games)
         appender = None
         if append:
             appender = Appender(folder, corpus.game, corpus.positions, build_id, corpus.origins)
@@ -170,7 +171,8 @@ def convert(
         else:
             changed = destination.publish(new_manifest(corpus.game, build, corpus.positions))
 
-    for message in (*found.warnings, *_warnings_of_growth(folder, options, append, changed)):
+    of_growth = _warnings_of_growth(folder, options, append, changed)
+    for message in (*found.warnings, *of_splits, *of_growth):
         warnings.warn(printable(message), LoaderWarning, stacklevel=2)
     notes = list(found.notes)
     if earlier:
@@ -271,23 +273,6 @@ def _first_unseen(needed: list[tuple[WritablePath, str]]) -> str | None:
         except StorageError as error:
             return f"{description} ({error})"
     return None
-
-
-def _check_splits(kept: Deduplication, options: BuildOptions, games: int) -> None:
-    train, val = kept.split_sizes
-    if not (options.holdout or train):
-        raise UsageError("Only held-out positions are kept, so the train split would be empty.")
-    if options.holdout and not (train and val):
-        empty, change = ("val", "Raise") if train else ("train", "Lower")
-        remedy = f"{change} --holdout."
-        if options.holdout_by == "game":
-            use = f"{change} --holdout, or use" if games > 1 else "Use"
-            counted = "1 game" if games == 1 else f"{games:,} games"
-            remedy = (
-                f"The source has {counted} (a file of rows counts as one). "
-                f"{use} --holdout-by position."
-            )
-        raise UsageError(f"--holdout {options.holdout} leaves the {empty} split empty. {remedy}")
 
 
 def _warnings_of_growth(

@@ -5,7 +5,14 @@ from collections import Counter
 import numpy as np
 
 from loader.conversion.options import BuildOptions
-from loader.conversion.where import Names, rank_number, rating_number
+from loader.conversion.where import (
+    OF_POSITIONS,
+    OF_THE_MOVER,
+    Names,
+    Where,
+    rank_number,
+    rating_number,
+)
 from loader.dataset.layouts import layout_of
 from loader.dataset.origins import UNKNOWN_PLY, Origins
 from loader.dataset.schema import FLAG, ColumnType, ColumnTypes, Role, column
@@ -14,6 +21,7 @@ from loader.games import BLACK, Game
 from loader.hashing import derive_key, hash_all
 
 BY_WHERE, BY_FRACTION = "left_out_by_where", "left_out_by_fraction"
+_KEPT_WITHOUT = "kept without "  # and a column's name
 
 
 def kept_rows(
@@ -30,7 +38,8 @@ def kept_rows(
     Args:
         source_rows: int (n,): the positions' places in `origins`.
         keys: uint64 (n,): a number that only a position's content decides, for --fraction.
-        left_out: What each filter leaves out is added to this.
+        left_out: What each filter leaves out is added to this, with the counts for
+            `warnings_of_where`.
     """
 
     def values(name: str) -> np.ndarray | Names:
@@ -61,11 +70,33 @@ def kept_rows(
     if options.where:
         keep = options.where.holds(values)
         left_out[BY_WHERE] += len(keep) - int(keep.sum())
+        for name in _unguarded(options.where):
+            left_out[_KEPT_WITHOUT + name] += int((keep & (values(FLAG + name) == 0)).sum())
     if options.fraction < 1:
         drawn = hash_all(keys, derive_key("fraction")) < np.uint64(int(options.fraction * 2**64))
         left_out[BY_FRACTION] += int((keep & ~drawn).sum())
         keep = keep & drawn
     return keep
+
+
+def _unguarded(where: Where) -> list[str]:
+    """The compared columns that hold 0 where they are unknown, and whose flag is not tested."""
+    columns = where.compared - ({*OF_POSITIONS, *OF_THE_MOVER} - {"outcome"})
+    return [
+        name
+        for name in sorted(columns)
+        if not (name.startswith(FLAG) or FLAG + name in where.names or column(name).filler)
+    ]
+
+
+def warnings_of_where(where: Where | None, counted: Counter[str]) -> list[str]:
+    """One for each column whose unknown values passed as 0. `counted` is from `kept_rows`."""
+    return [
+        f"--where keeps {count:,} positions whose {name} is unknown, and counts as 0. To leave "
+        f'them out, write "{FLAG}{name} and ...".'
+        for name in (_unguarded(where) if where else [])
+        if (count := counted[_KEPT_WITHOUT + name])
+    ]
 
 
 def extras_for_where(types: ColumnTypes) -> set[str]:

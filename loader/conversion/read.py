@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from loader.conversion.datasets import open_datasets
-from loader.conversion.filters import BY_FRACTION, BY_WHERE, extras_for_where
+from loader.conversion.filters import BY_FRACTION, BY_WHERE, extras_for_where, warnings_of_where
 from loader.conversion.numbering import Corpus, number_positions
 from loader.conversion.options import BuildOptions
 from loader.conversion.read_task import EXAMPLES, ReadStats, read_items
@@ -13,6 +13,7 @@ from loader.conversion.sources import Sources, as_notes, no_data, split_into_tas
 from loader.errors import DataError, UsageError
 from loader.games import Game, rules_of
 from loader.readers import LOOKED_FOR
+from loader.readers.events import notes_of_missing
 from loader.readers.records import AS_GOMOKU, ReadOptions
 from loader.readers.sgf import LIKE_GOMOKU
 
@@ -62,7 +63,7 @@ def read_sources(
     games = in_files + datasets.games
     counts = sum((task.counts for task in stats), sources.passed_over + datasets.left_out)
     doubts = _doubts(counts.pop(LIKE_GOMOKU.what, 0), games)
-    notes = as_notes(counts)
+    notes = as_notes(counts) + notes_of_missing({each for task in stats for each in task.sought})
     if len(games) > 1:
         found = "; ".join(f"{count:,} of {game}" for game, count in games.most_common())
         raise UsageError(
@@ -92,7 +93,8 @@ def read_sources(
     total = sum(task.diagnostics for task in stats)
     diagnostics = _examples([task.first_diagnostics for task in stats], total, "warnings")
     corpus = number_positions(chunks, datasets.origins, options)
-    left_out = _left_out(corpus, options, sum((task.left_out for task in stats), Counter[str]()))
+    filtered = sum((task.left_out for task in stats), Counter[str]())
+    left_out = _left_out(corpus, options, filtered)
     if copies := in_files.total() - corpus.distinct_games:
         notes.append(f"games or files that are exact copies of another: {copies:,}")
     return ReadResult(
@@ -103,7 +105,7 @@ def read_sources(
         rejected=rejected,
         left_out=left_out,
         reject_batches=reject_batches,
-        warnings=doubts + bad_rows + diagnostics,
+        warnings=doubts + bad_rows + diagnostics + warnings_of_where(options.where, filtered),
     )
 
 

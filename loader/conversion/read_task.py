@@ -24,7 +24,7 @@ from loader.errors import DataError
 from loader.games import Game
 from loader.hashing import derive_key
 from loader.readers import File
-from loader.readers.events import Count, Event, ParsedGames, Reject
+from loader.readers.events import Count, Event, ParsedGames, Reject, Sought
 from loader.readers.records import ReadOptions
 from loader.storage import WritablePath
 
@@ -68,6 +68,7 @@ class ReadStats:
     games: Counter[Game] = field(default_factory=Counter)
     counts: Counter[str] = field(default_factory=Counter)
     left_out: Counter[str] = field(default_factory=Counter)
+    sought: set[Sought] = field(default_factory=set)
     rejected: int = 0
     diagnostics: int = 0
     first_rejects: list[str] = field(default_factory=list)
@@ -99,6 +100,8 @@ def read_items(
                 parsed, waiting = {}, 0
         elif isinstance(event, Count):
             stats.counts[event.what] += event.amount
+        elif isinstance(event, Sought):
+            stats.sought.add(event)
         elif isinstance(event, Reject):
             message = f"{event.file}, line {event.line}: {event.reason}."
             if strict:

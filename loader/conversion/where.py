@@ -33,6 +33,11 @@ _WORDS = {
     "rule": {rule.name.lower(): int(rule) for rule in Rule},
 }
 _RANK = re.compile(r"(p?)(\d{1,2}|[初一二三四五六七八九])\s?([kdp级級급段단])")
+# A record's rank may go on, as "5d?" does. In a condition, anything more is a mistake.
+_EXACT_RANK = re.compile(
+    r"(?:[1-9]|[12]\d|30|[一二三四五六七八九])\s?(?:k|kyu|[级級급])"
+    r"|p?[1-9初一二三四五六七八九]\s?(?:d|dan|p|pro|[段단])"
+)
 _NUMERALS = {"初": 1} | {numeral: n for n, numeral in enumerate("一二三四五六七八九", 1)}
 
 
@@ -79,6 +84,12 @@ class Where:
     @functools.cached_property
     def names(self) -> set[str]:
         return {node.id for node in ast.walk(ast.parse(self.text)) if isinstance(node, ast.Name)}
+
+    @functools.cached_property
+    def compared(self) -> set[str]:
+        """The names that stand in a comparison, as `komi` does in "komi < 1"."""
+        comparisons = (n for n in ast.walk(ast.parse(self.text)) if isinstance(n, ast.Compare))
+        return {n.id for each in comparisons for n in ast.walk(each) if isinstance(n, ast.Name)}
 
     def check_names(self, extras: Iterable[str]) -> None:
         known = [*OF_POSITIONS, *OF_THE_MOVER, *sorted(extras)]
@@ -170,7 +181,7 @@ def _operand(node: ast.expr, other: ast.expr, values: Values) -> Any:
         _refuse(node, "is not a name, a number or a text")
     if name == "player":
         return value
-    if name == "rank" and not math.isnan(rank_number(value)):
+    if name == "rank" and _EXACT_RANK.fullmatch(value.strip().lower()):
         return rank_number(value)
     words = _WORDS.get(name, {})
     if value.lower() not in words:

@@ -7,14 +7,27 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from loader.errors import DataError
-from loader.readers import divided, katago, leela_zero, move_lines, pgn, psq, sgf, text, wthor
+from loader.readers import (
+    divided,
+    ggf,
+    katago,
+    leela_zero,
+    move_lines,
+    pgn,
+    playok,
+    position_tables,
+    psq,
+    sgf,
+    text,
+    wthor,
+)
 from loader.readers.events import Count, Diagnostic, Event, Reject
 from loader.readers.format import Format, Head
 from loader.readers.records import ReadOptions, Record, play
 
 # Raise this whenever a file that could be converted before comes to give other positions. A repeat
 # of an older conversion is then told from a change of input; see `loader.conversion.repeats`.
-REVISION = 1
+REVISION = 2
 
 # Where a file's ending does not decide, the first format that recognises its content reads it.
 FORMATS: tuple[Format, ...] = (
@@ -22,9 +35,13 @@ FORMATS: tuple[Format, ...] = (
     katago.FORMAT,
     leela_zero.FORMAT,
     psq.FORMAT,
+    ggf.FORMAT,
     sgf.FORMAT,
+    playok.FORMAT,
     pgn.BREAKTHROUGH,
     pgn.OTHELLO,
+    position_tables.GOMOKU,
+    position_tables.OTHELLO,
     move_lines.GOMOKU,
     move_lines.OTHELLO,
     divided.FORMAT,
@@ -83,7 +100,7 @@ def parse(file: File, wanted: ReadOptions) -> Iterator[Record | Event]:
     head = Head(data, wanted, file.named)
     found = found or next((each for each in FORMATS if each.recognise(head)), None)
     if found:
-        return found.read(text.Rewound(data, stream), file.name, wanted)
+        return _with_format(found.read(text.Rewound(data, stream), file.name, wanted), found)
     hint = " (if it is Gomoku, give --read-as gomoku)" if move_lines.may_be_gomoku(head) else ""
     if file.named:
         raise DataError(
@@ -91,6 +108,13 @@ def parse(file: File, wanted: ReadOptions) -> Iterator[Record | Event]:
             f"{'; '.join(each.name for each in FORMATS)}."
         )
     return iter([passed_over(name, hint)])
+
+
+def _with_format(items: Iterator[Record | Event], found: Format) -> Iterator[Record | Event]:
+    for item in items:
+        if isinstance(item, Record):
+            item.format = found.name
+        yield item
 
 
 def _not_data(file: File, head: bytes, by_ending: Format | None) -> Event | None:

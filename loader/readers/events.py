@@ -1,11 +1,13 @@
 """What a reader yields: positions by game, bad rows, and warnings."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from loader.dataset.digests import game_digests
 from loader.dataset.origins import Origins, Span
+from loader.dataset.schema import FLAG
 from loader.dataset.table import Positions
 from loader.games import Game
 
@@ -61,7 +63,37 @@ class Count:
     amount: int = 1
 
 
-Event = ParsedGames | Reject | Diagnostic | Count
+@dataclass(frozen=True, slots=True)
+class Sought:
+    """Whether some rows had an optional part of their format.
+
+    If none of a conversion's rows has it, the summary says so: a program may have changed how it
+    writes that part, and the reader would not otherwise notice.
+    """
+
+    format: str  # its name
+    column: str
+    found: bool
+
+
+def sought(format_name: str, columns: Iterable[str], table: Positions) -> Iterator[Sought]:
+    """A column is found where its flag is set or, if it has no flag, where it is not 0."""
+    for name in columns:
+        marks = table.columns.get(FLAG + name, table.columns.get(name))
+        yield Sought(format_name, name, marks is not None and bool(marks.any()))
+
+
+def notes_of_missing(searches: set[Sought]) -> list[str]:
+    """The summary's notes for the parts that were sought and never found."""
+    found = {(each.format, each.column) for each in searches if each.found}
+    missing = {(each.format, each.column) for each in searches} - found
+    return [
+        f"no position from {format_name} has {'an' if name[0] in 'aeiou' else 'a'} {name}"
+        for format_name, name in sorted(missing)
+    ]
+
+
+Event = ParsedGames | Reject | Diagnostic | Count | Sought
 HEADING = Count("title or header lines passed over")
 
 

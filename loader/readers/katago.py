@@ -20,7 +20,7 @@ from loader.games import BLACK, WHITE, Game, Gomoku
 from loader.games.cells import MAX_SIZE
 from loader.hashing import derive_key, hash_all
 from loader.readers import text
-from loader.readers.events import Count, Event, ParsedGames, Reject
+from loader.readers.events import Count, Event, ParsedGames, Reject, sought
 from loader.readers.format import Format
 from loader.readers.records import ReadOptions, left_out
 
@@ -28,11 +28,17 @@ MAX_BYTES = 256 << 20  # of a file, and of the arrays that are read from it. Rea
 
 _MEMBERS = ("binaryInputNCHWPacked", "policyTargetsNCMove", "globalTargetsNC")
 # Columns of globalTargetsNC, which this file calls `facts`.
-_WIN, _LOSS, _SEARCH_WIN, _SEARCH_LOSS, _WEIGHT, _WAS_PLAYED = 0, 1, 16, 17, 25, 27
+_WIN, _LOSS, _SEARCH_WIN, _SEARCH_LOSS, _WEIGHT = 0, 1, 16, 17, 25
+_WAS_PLAYED = [27, 33]  # Older forks set both, and KataGomo's Gom2024 only the second.
 _GAME_ID = slice(41, 47)
+_SCORE_AND_KOMI = [3, 47]  # Gomoku leaves them 0.
+_TURN, _TURNS_BEFORE = 51, 56  # since the game's first board, and before that board
+_FACTS = _TURNS_BEFORE + 1
 _ROWS_AT_ONCE = 8192
 _NOT_SQUARE = 0  # in place of a board's size
 _NO_COLOUR = "Go's rows do not say which colour is to move, so the 17 planes cannot be made of them"
+_PASSES = "rows of Gomoku left out, since they follow a pass or a pass is their best move"
+_PASS_VISITS = "rows of Gomoku whose visits to the pass were dropped"
 
 
 def not_wanted(wanted: ReadOptions) -> Count | None:
@@ -67,19 +73,24 @@ def read(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Event]
         return
     starts = range(0, len(packed), _ROWS_AT_ONCE)
     measured = [_measure(planes(slice(start, start + _ROWS_AT_ONCE))) for start in starts]
-    sizes, lead, clash = np.concatenate(measured, axis=1)
+    sizes, stone_counts, lead, clash = np.concatenate(measured, axis=1)
     if clash.any():
         raise DataError(
             f"{name} is damaged: {clash.sum():,} of its {len(clash):,} rows have stones of both "
             "colours on one cell, or off the board. Remove it from the source."
         )
+    # After a pass, the stones no longer say which colour is to move. Go's captures look the same.
+    after_pass = _after_a_pass(stone_counts, facts)
     out_of_turn = (lead != 0) & (lead != -1)
-    if out_of_turn.any():
+    has_score = facts[:, _SCORE_AND_KOMI].any()
+    like_go = out_of_turn | after_pass if has_score else out_of_turn & ~after_pass
+    if like_go.any():
         raise DataError(
-            f"{name} is not Gomoku: in row {out_of_turn.argmax() + 1} the numbers of stones do "
+            f"{name} is not Gomoku: in row {like_go.argmax() + 1} the numbers of stones do "
             f"not fit moves in turn. {_NO_COLOUR}: convert the games' .sgfs instead."
         )
 
+    passes = after_pass | (visits[:, -1] > visits[:, :-1].max(1).clip(0))
     for size in np.unique(sizes).tolist():
         rows = np.flatnonzero(sizes == size)
         if size == _NOT_SQUARE:
@@ -93,7 +104,9 @@ def read(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Event]
         if not wanted.admits(game):
             yield Count(left_out(game, wanted, "rows").what, len(rows))
             continue
-        for part in _whole_games(rows, facts):
+        if passes[rows].any():
+            yield Count(_PASSES, int(passes[rows].sum()))
+        for part in _whole_games(rows[~passes[rows]], facts):
             framed = visits[part, :-1].reshape(-1, frame, frame).swapaxes(1, 2)
             stones = planes(part)[:, 1:, :size, :size].reshape(len(part), 2, -1)
             counts = framed[:, :size, :size].reshape(len(part), -1)
@@ -101,7 +114,7 @@ def read(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Event]
 
 
 def _arrays(data: bytes, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """uint8 (R, 3, bytes) planes, (R, frame² + 1) visits and (R, 47 or more) facts."""
+    """uint8 (R, 3, bytes) planes, (R, frame² + 1) visits and (R, 57 or more) facts."""
     too_large = DataError(f"{name} is larger than the limit of {MAX_BYTES >> 20} MB. Split it.")
     if len(data) > MAX_BYTES:
         raise too_large
@@ -122,6 +135,8 @@ def _arrays(data: bytes, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]
         )
         if not _have_right_shapes(packed, visits, facts):
             raise ValueError("its arrays do not have the shapes of KataGo's")
+        if facts.shape[1] < _FACTS:  # The oldest files do not number their turns.
+            facts = np.pad(facts, ((0, 0), (0, _FACTS - facts.shape[1])))
         return packed[:, :3], visits[:, 0], facts
     except (
         zipfile.BadZipFile,
@@ -152,10 +167,10 @@ def _have_right_shapes(packed: np.ndarray, visits: np.ndarray, facts: np.ndarray
 
 
 def _measure(planes: np.ndarray) -> np.ndarray:
-    """int64 (3, n), from bool (n, 3, frame, frame).
+    """int64 (4, n), from bool (n, 3, frame, frame).
 
-    The rows are the board's size, the mover's lead in stones, and whether any stone is off the
-    board or on a cell with one of the other colour.
+    The rows are the board's size, the number of stones, the mover's lead in stones, and whether
+    any stone is off the board or on a cell with one of the other colour.
     """
     board, mover, opponent = planes.swapaxes(0, 1)
     size = board[:, 0].sum(1)
@@ -163,8 +178,24 @@ def _measure(planes: np.ndarray) -> np.ndarray:
     square = np.maximum.outer(line, line) < size[:, None, None]
     is_square = (board == square).all((1, 2))
     clash = ((mover & opponent) | ((mover | opponent) & ~board)).any((1, 2))
-    lead = mover.sum((1, 2)) - opponent.sum((1, 2))
-    return np.stack([np.where(is_square, size, _NOT_SQUARE), lead, clash])
+    own, other = mover.sum((1, 2)), opponent.sum((1, 2))
+    return np.stack([np.where(is_square, size, _NOT_SQUARE), own + other, own - other, clash])
+
+
+def _after_a_pass(stones: np.ndarray, facts: np.ndarray) -> np.ndarray:
+    """bool (R,): the rows whose games have had more turns than the int64 (R,) stones account for.
+
+    A game may begin with stones that no turn placed, so each row is also held against the earliest
+    row of its game.
+    """
+    turns = facts[:, _TURN]
+    by_turn = turns.argsort(kind="stable")
+    _, firsts, game = np.unique(_game_keys(facts)[by_turn], return_index=True, return_inverse=True)
+    earliest = np.empty(len(turns), np.int64)
+    earliest[by_turn] = by_turn[firsts[game]]
+    turns_since = turns - turns[earliest]
+    since_earliest = (turns_since > 0) & (turns_since > stones - stones[earliest])
+    return since_earliest | (turns + facts[:, _TURNS_BEFORE] > stones)
 
 
 def _game_keys(facts: np.ndarray) -> np.ndarray:
@@ -177,6 +208,8 @@ def _game_keys(facts: np.ndarray) -> np.ndarray:
 
 def _whole_games(rows: np.ndarray, facts: np.ndarray) -> list[np.ndarray]:
     """The rows in parts that suit memory, cut only where a game ends."""
+    if not len(rows):
+        return []
     keys = _game_keys(facts[rows])
     starts = np.flatnonzero(keys[1:] != keys[:-1]) + 1
     is_first_in_its_part = np.diff(starts // _ROWS_AT_ONCE, prepend=0) > 0
@@ -216,17 +249,17 @@ def _positions(
         stones: bool (n, 2, N·N): the mover's and the opponent's.
         counts: (n, N·N): the visits to each of the board's cells.
         visits: (n, frame² + 1): all visits, even those off the board, with a pass last.
-        facts: (n, 47 or more).
+        facts: (n, 57 or more).
     """
     value = facts[:, _SEARCH_WIN] - facts[:, _SEARCH_LOSS]
     result = facts[:, _WIN] - facts[:, _LOSS]
     weight = facts[:, _WEIGHT]
     empty_cells_visited = (np.where(stones.any(1), 0, counts) > 0).sum(1)
-    all_visited = np.count_nonzero(visits, axis=1)
+    all_visited = np.count_nonzero(visits[:, :-1], axis=1)
     is_finite = np.isfinite(counts).all(1) & np.isfinite(result + weight)
     is_in_range = (abs(value) <= 1.001) & (weight >= 0)
     faults = {
-        "it has no visits, or some for a pass": ~counts.any(1) | (visits[:, -1] != 0),
+        "it has no visits": ~counts.any(1),
         "it has visits that no empty cell can have": empty_cells_visited != all_visited,
         "a value in it is NaN or out of range": ~(is_finite & is_in_range),
     }
@@ -236,11 +269,13 @@ def _positions(
         good &= ~wrong
     if not good.any():
         return
+    if dropped := np.count_nonzero(visits[good, -1]):
+        yield Count(_PASS_VISITS, int(dropped))
     rows, stones, counts, facts = rows[good], stones[good], counts[good], facts[good]
     value, result, weight = value[good], result[good], weight[good]
 
     count, cells = _stones_in_turn(stones, index_dtype(game.num_cells))
-    was_played = facts[:, _WAS_PLAYED] != 0
+    was_played = facts[:, _WAS_PLAYED].any(1)
     columns = {
         "count": count.astype(index_dtype(count.max())),
         "cells": cells,
@@ -265,6 +300,7 @@ def _positions(
     parsed = ParsedGames.whole_games(game, table, np.diff(starts, append=len(rows)), spans)
     parsed.digests[:, 0] = keys[starts]  # A game that spans two files is held out whole.
     yield parsed
+    yield from sought(FORMAT.name, ["outcome"], table)
 
 
 FORMAT = Format("KataGo's rows of Gomoku (.npz)", read, lambda head: False, endings=(".npz",))

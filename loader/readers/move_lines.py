@@ -25,7 +25,7 @@ _MOVE_NUMBER = re.compile(r"(?<![a-z\d])\d++\.")
 _HOLDS_MOVES = re.compile(r"^[a-z]\d++$|[a-z]\d++[\s_]*+[a-z]\d", re.ASCII)
 _FINAL_SCORE = re.compile(r"(?<![\s,;\"])[\s,;\"]++[-+]?\d++([-:]\d++)?$")
 _BOARD = re.compile(r"[-.*xobw012]{60}|(?:[a-z\d]{1,20}+/){7}")
-_MAX_HEADINGS = 5
+MAX_HEADINGS = 5
 
 
 @functools.cache
@@ -40,6 +40,7 @@ def read_gomoku(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator
         if isinstance(record, Record) and wanted.admits(game):
             yield Count(f"lines of moves, which name no board, read as {game}")
             record.extras |= game.unknown_extras
+            record.optional = ()
         yield record
 
 
@@ -54,7 +55,7 @@ def _read(
     stream: text.Stream, name: str, game: Game, wanted: ReadOptions
 ) -> Iterator[Record | Event]:
     cells, rules = cell_numbers(game.size), rules_of(game)
-    headings_left = _MAX_HEADINGS
+    headings_left = MAX_HEADINGS
     for number, original in text.lines(stream, name):
         line = original.lower()
         if headings_left and not _has_moves(line):
@@ -62,7 +63,7 @@ def _read(
             yield HEADING
             continue
         headings_left = 0
-        if wanted.admits(game) and any(map(_BOARD.match, _fields(line))):
+        if wanted.admits(game) and any(map(_BOARD.match, fields_of(line))):
             yield Reject(name, number, line, OTHER_START)
             continue
         listed = _MOVE_NUMBER.sub(" ", _column_of_moves(line))
@@ -81,6 +82,13 @@ def _read(
         yield Record(name, game, actions, source, line=number)
 
 
+def moves_in(field: str) -> list[str] | None:
+    """The moves in a field in lower case, or None if it holds no cell or holds anything else."""
+    if not (_ONLY_MOVES.fullmatch(field) and _count_cell_names(field)):
+        return None
+    return _TOKEN.findall(_MOVE_NUMBER.sub(" ", field))
+
+
 def _has_moves(line: str) -> bool:
     """False for a title or a header."""
     return bool(_HOLDS_MOVES.search(line)) or _count_cell_names(line) > 3
@@ -90,14 +98,14 @@ def _count_cell_names(line: str) -> int:
     return len(re.findall(r"[a-z]\d", line))
 
 
-def _fields(line: str) -> list[str]:
+def fields_of(line: str) -> list[str]:
     # A spreadsheet's outer quotes are gone by now, so the others cannot be trusted to pair up.
     return [field.strip(' "') for field in re.split("[,;\t]", line)]
 
 
 def _column_of_moves(line: str) -> str:
     """The field of a table's row that holds the game, or the whole line if it is no such row."""
-    fields = [field for field in _fields(line) if field]
+    fields = [field for field in fields_of(line) if field]
     games = [field for field in fields if _TWO_MOVES.match(field)]
     if not games or all(map(_ONLY_MOVES.fullmatch, fields)):  # Commas may just separate moves.
         return line
@@ -110,7 +118,7 @@ def _source(line: int, moves: list[str], action: int) -> tuple[int, str]:
 
 def _begins(head: Head, start: re.Pattern[str]) -> bool:
     """Whether a line, or a field of one, begins with `start`. Divided rows never count."""
-    fields = [field for line in head.lines for field in (line, *_fields(line))]
+    fields = [field for line in head.lines for field in (line, *fields_of(line))]
     return any(map(start.match, fields)) and not divided.has_rows(head)
 
 

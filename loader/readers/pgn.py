@@ -52,7 +52,7 @@ class _Game(NamedTuple):
 
 def read_othello(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Record | Event]:
     cells, game = cell_numbers(8), Othello.describe(8)
-    for found in _games(stream, name):
+    for found in games_in(stream, name):
         moves = [(line, move) for line, move in found.moves if move not in OTHELLO_PASSES]
         actions = [cells.get(move, NOT_A_MOVE) for _, move in moves]
         score = _disc_difference(found.result, game)
@@ -72,7 +72,7 @@ def read_breakthrough(
     stream: text.Stream, name: str, wanted: ReadOptions
 ) -> Iterator[Record | Event]:
     pawn_moves, game = _pawn_moves(), Breakthrough.describe(8)
-    for found in _games(stream, name):
+    for found in games_in(stream, name):
         actions = [pawn_moves.get(move, NOT_A_MOVE) for _, move in found.moves]
         score = {"1-0": WHITE, "0-1": BLACK}.get(found.result, math.nan)
         yield _record(name, game, actions, score, found, wanted)
@@ -86,10 +86,10 @@ def _record(
     if not all(map(_USUAL_START.fullmatch, starts)) and wanted.admits(game):
         return Reject(name, found.line, starts[0], OTHER_START)
     source = found.moves.__getitem__
-    return Record(name, game, actions, source, score, line=found.line, players=_players(tags))
+    return Record(name, game, actions, source, score, line=found.line, players=players_of(tags))
 
 
-def _players(tags: dict[str, str]) -> Players:
+def players_of(tags: dict[str, str]) -> Players:
     stated = [
         tags.get("black", ""),
         tags.get("white", ""),
@@ -110,7 +110,7 @@ def _pawn_moves() -> dict[str, int]:
     }
 
 
-def _games(stream: text.Stream, name: str) -> Iterator[_Game]:
+def games_in(stream: text.Stream, name: str) -> Iterator[_Game]:
     """Each game with its main line. Comments and variations are left out."""
     tags: dict[str, str] = {}
     moves: Moves = []

@@ -10,9 +10,9 @@ import numpy as np
 from loader.dataset.origins import Players
 from loader.games import BLACK, WHITE, Gomoku
 from loader.games.cells import MAX_SIZE
-from loader.games.gomoku import Rule, rule_named
+from loader.games.gomoku import Rule, first_five, rule_named
 from loader.readers import text
-from loader.readers.events import Event, Reject
+from loader.readers.events import Diagnostic, Event, Reject
 from loader.readers.format import Format, Head
 from loader.readers.records import NOT_A_MOVE, ReadOptions, Record
 
@@ -23,7 +23,10 @@ _MOVE = re.compile(rf"(-?\d{{1,9}}){_COMMA}(-?\d{{1,9}})(?:{_COMMA}(-?[\d.,]++))
 _CUT_MOVE = re.compile(r"\d+[,;\t][\d,;\t]*")
 _LEAGUE = re.compile(rf"\d{_COMMA}([a-z].*)", re.IGNORECASE)
 # The result ends the file's name, round_A_B_result. The trailer's digit is not the winner.
-_RESULT = re.compile(r"(?:^|/)\d+_\d+_\d+_([012])\.psq(\.gz)?$", re.IGNORECASE)
+# A number with a leading zero, or of four digits, is part of a date instead.
+_RESULT = re.compile(
+    r"(?:^|/)(?:(?:0|[1-9]\d{0,2})_){3}([012])\.psq(\.(gz|bz2|xz))?$", re.IGNORECASE
+)
 _SCORES = {"0": 0, "1": BLACK, "2": WHITE}
 _MOST_LINES = 10_000
 
@@ -50,20 +53,45 @@ def read(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Record
     actions = [x * size + y if 0 <= x < size and 0 <= y < size else NOT_A_MOVE for x, y in points]
     if ends_in_bad_move:
         actions.append(NOT_A_MOVE)
+    rule = _rule(trailer)
     result = _RESULT.search(name)
-    line_per_move = _are_consecutive(body[: len(moves)])
+    score = _SCORES[result[1]] if result else math.nan
+    if winner := _winner_on_board(actions, size, rule):
+        if result and score != winner:
+            message = "this five wins the game, so the other result in the file's name is not used"
+            yield Diagnostic(name, body[len(moves) - 1][0], message)
+        score = winner
     yield Record(
         name,
         Gomoku.describe(size),
         actions,
         source=body.__getitem__,
-        score=_SCORES[result[1]] if result else math.nan,
-        extras={"rule": np.uint8(_rule(trailer))},
+        score=score,
+        extras={"rule": np.uint8(rule)},
         by_move={"opening": np.arange(len(moves)) < _imposed_moves(moves)},
-        line=body[0][0] if line_per_move else header_line,
-        line_per_move=line_per_move,
+        lines=[number for number, _ in body[: len(moves)]],
         players=_players(trailer),
+        optional=("outcome", "rule"),
     )
+
+
+def _winner_on_board(actions: list[int], size: int, rule: Rule) -> int | None:
+    """The side whose last move made the game's first five, if that wins for certain."""
+    if not actions or NOT_A_MOVE in actions or len(set(actions)) < len(actions):
+        return None
+    if first_five(np.array(actions), size) != len(actions) - 1:
+        return None
+    own = {divmod(cell, size) for cell in actions[::-2]}
+    x, y = divmod(actions[-1], size)
+
+    def run(across: int, up: int) -> int:
+        """How many of the mover's stones follow the last one in this direction."""
+        return next(n for n in range(size) if (x + (n + 1) * across, y + (n + 1) * up) not in own)
+
+    lines = [1 + run(a, u) + run(-a, -u) for a, u in ((1, 0), (0, 1), (1, 1), (1, -1))]
+    if 5 not in lines and rule != Rule.FREESTYLE:  # The other rules differ on six or more.
+        return None
+    return BLACK if len(actions) % 2 else WHITE
 
 
 def _moves(body: list[Line]) -> tuple[list[re.Match[str]], bool]:
@@ -78,11 +106,6 @@ def _moves(body: list[Line]) -> tuple[list[re.Match[str]], bool]:
             return moves, more_moves_follow or bool(_CUT_MOVE.fullmatch(line))
         moves.append(move)
     return moves, False
-
-
-def _are_consecutive(lines: list[Line]) -> bool:
-    """Whether there are any, and no blank line was between them."""
-    return bool(lines) and lines[-1][0] - lines[0][0] == len(lines) - 1
 
 
 def _imposed_moves(moves: list[re.Match[str]]) -> int:

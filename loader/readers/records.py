@@ -1,17 +1,17 @@
 """Game records, whatever their format: checked against the rules, and turned into positions."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from loader.dataset.origins import Players, Span
+from loader.dataset.origins import Players, Span, runs_of
 from loader.dataset.replays import positions_of
 from loader.dataset.table import Arrays
 from loader.games import Game, rules_of
 from loader.games.rules import ILLEGAL_REASONS, Illegal, Replay
-from loader.readers.events import Count, Event, ParsedGames, Reject
+from loader.readers.events import Count, Event, ParsedGames, Reject, sought
 
 NOT_A_MOVE = -1  # the action for text that names no move
 AS_GOMOKU = "if they are Gomoku, give --read-as gomoku"
@@ -50,11 +50,14 @@ class Record:
     source: Callable[[int], tuple[int, str]]  # from an action's index to its line and text
     score: float = math.nan  # for Black; only its sign counts, unless the game has a score column
     extras: dict[str, np.generic] = field(default_factory=dict)  # one value for the whole game
-    by_move: Arrays = field(default_factory=dict)  # extras with a value for each move
+    by_move: Arrays = field(default_factory=dict)  # extras with a value for each sample
     line: int = 0  # on which it begins
-    line_per_move: bool = False  # Its moves are on consecutive lines, from `line` on.
+    lines: Sequence[int] = ()  # of each sample, in a format that gives each a line of its own
     players: Players = field(default_factory=Players)
     may_be_gomoku: bool = False  # though it is read as another game
+    history_only: int = 0  # So many of its first moves are no samples.
+    optional: tuple[str, ...] = ("outcome",)  # columns that its format may or may not state
+    format: str = ""  # the name of that format, which `readers.parse` fills in
 
 
 def left_out(game: Game, wanted: ReadOptions, unit: str = "games") -> Count:
@@ -81,16 +84,31 @@ def play(items: Iterable[Record | Event], wanted: ReadOptions) -> Iterator[Event
             replay = rules_of(record.game).replay(np.asarray(record.actions, np.int64))
             if replay.illegal:
                 yield _illegal_move(record, replay)
+            if record.history_only:
+                replay.to_play[np.flatnonzero(replay.to_play)[: record.history_only]] = 0
             if replay.to_play.any():
-                kind = (record.game, *record.extras, *record.by_move)
+                kind = (
+                    record.game,
+                    record.format,
+                    record.optional,
+                    *record.extras,
+                    *record.by_move,
+                )
                 waiting.setdefault(kind, []).append((record, replay))
                 turns += len(replay.moves)
                 if math.isnan(record.score) and math.isnan(replay.score):
                     yield Count("games with no known result")
             if turns >= _TURNS_AT_ONCE:
-                yield from map(_positions, waiting.values())
+                yield from _tables(waiting.values())
                 waiting, turns = {}, 0
-    yield from map(_positions, waiting.values())
+    yield from _tables(waiting.values())
+
+
+def _tables(kinds: Iterable[list[tuple[Record, Replay]]]) -> Iterator[Event]:
+    for games in kinds:
+        parsed, (record, _) = _positions(games), games[0]
+        yield parsed
+        yield from sought(record.format, record.optional, parsed.positions)
 
 
 def _illegal_move(record: Record, replay: Replay) -> Reject:
@@ -114,8 +132,17 @@ def _positions(games: list[tuple[Record, Replay]]) -> ParsedGames:
         columns[name] = np.array([record.extras[name] for record in records])[record_of_row]
     for name in records[0].by_move:
         columns[name] = np.concatenate([record.by_move[name][:size] for record, size in sized])
-    spans = [
-        Span(size, record.file, record.line, int(record.line_per_move), 0, record.players)
-        for record, size in sized
-    ]
+    spans = [span for record, size in sized for span in _spans(record, size)]
     return ParsedGames.whole_games(game, table.keep_scratch().with_columns(**columns), sizes, spans)
+
+
+def _spans(record: Record, size: int) -> Iterator[Span]:
+    """Where the record's first `size` samples came from."""
+    ply, lines = record.history_only, record.lines
+    if not lines:
+        yield Span(size, record.file, record.line, 0, ply, record.players)
+        return
+    is_unbroken = lines[size - 1] - lines[0] == size - 1  # by any blank line
+    for line, count in [(lines[0], size)] if is_unbroken else runs_of(np.array(lines[:size])):
+        yield Span(count, record.file, line, 1, ply, record.players)
+        ply += count

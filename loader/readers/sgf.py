@@ -4,7 +4,6 @@ import functools
 import itertools
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,8 +12,8 @@ from loader.games import Game, Go, Gomoku, Rules, go
 from loader.games.cells import MAX_SIZE
 from loader.games.gomoku import first_five
 from loader.games.rules import MAX_MOVES
-from loader.readers import text
-from loader.readers.events import Count, Diagnostic, Event, Reject
+from loader.readers import ggf, text
+from loader.readers.events import Count, Event, Reject
 from loader.readers.format import Format, Head
 from loader.readers.records import AS_GOMOKU, NOT_A_MOVE, PASSED, ReadOptions, Record, left_out
 from loader.readers.sgf_facts import Facts
@@ -22,41 +21,32 @@ from loader.readers.sgf_syntax import Property, Tree, trees
 
 LIKE_GOMOKU = Count("Go games that look like Gomoku")
 
-_GO_NUMBER, _GOMOKU_NUMBER = "1", "4"  # as the property GM has them
+_GO_NUMBER, _OTHELLO_NUMBER, _GOMOKU_NUMBER = "1", "2", "4"  # as the property GM has them
 _GAMES: dict[str, type[Rules]] = {_GO_NUMBER: Go, _GOMOKU_NUMBER: Gomoku}
 _NUMBERS = {rules.name: number for number, rules in _GAMES.items()}
 _SET_UP = {b"AE": go.CLEAR, b"AB": go.ADD_BLACK, b"AW": go.ADD_WHITE}
 _MOVES = {b"B": go.BLACK_MOVE, b"W": go.WHITE_MOVE}
-# White's chances of a win, a loss and no result, the score, and the visits.
-_KATAGO_COMMENT = re.compile(rb"([01]\.\d++) ([01]\.\d++) [01]\.\d++ -?\d++\.\d++ v=\d")
-
-
-class _Problem(NamedTuple):
-    """Where and why the rest of a game cannot be read."""
-
-    line: int
-    text: str
-    reason: str
+# White's chances of a win, a loss and no result, in Go the score, and the visits.
+_KATAGO_COMMENT = re.compile(rb"([01]\.\d++) ([01]\.\d++) [01]\.\d++ (?:-?\d++\.\d++ )?v=\d")
+_IMPOSED = b"opening move"  # c-gomoku-cli's comment
+_MINIZERO_GAME = re.compile(r"[a-z]\w*_\d+x\d+")  # as GM
+_OTHER_WAYS_TO_WIN = re.compile("vcnrule(?!NOVC)|firstpasswin1")  # in KataGomo's RU
+_OTHER_WINS = Count("Gomoku games whose results follow KataGomo's vcnrule or firstpasswin")
 
 
 def read(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Record | Event]:
-    head = stream.read(256)
-    found_any = False
-    for tree in trees(text.Rewound(head, stream), name):
-        found_any = True
+    for tree in trees(stream, name):
         if isinstance(tree, Reject):
             yield tree
         else:
             yield from _read_game(tree, name, wanted)
-    if head.strip() and not found_any:
-        yield Reject(name, 1, head.decode(errors="replace"), "the file holds no SGF game")
 
 
 def _read_game(tree: Tree, name: str, wanted: ReadOptions) -> Iterator[Record | Event]:
     facts = Facts(tree)
     number = _game_number(facts, wanted)
-    if number not in _GAMES:
-        yield Count(f"SGF games passed over, being marked as neither Go nor Gomoku ({AS_GOMOKU})")
+    if number not in _GAMES or _MINIZERO_GAME.fullmatch(facts["GM"]):
+        yield _passed_over(facts["GM"])
         return
     rules = _GAMES[number]
     size = re.fullmatch(r"(\d{1,2})(:\1)?", facts["SZ"] or str(rules.usual_size), re.ASCII)
@@ -79,14 +69,12 @@ def _read_game(tree: Tree, name: str, wanted: ReadOptions) -> Iterator[Record | 
         )
 
     actions, properties = _actions(tree, game.size, name)
-    source = functools.partial(_source, tree, properties)
+    source = functools.partial(tree.quote, properties)
     record = Record(name, game, actions, source, facts.score, line=tree.line, players=facts.players)
     record.by_move = _search_values(tree)
-    problem = _syntax_problem(tree)
-    if problem and tree.unclosed:
-        message = "the game lacks its last parenthesis, so it may be cut short"
-        yield Diagnostic(name, problem.line, message)
-        problem = None
+    if record.by_move or ".sgfs" in name[-9:].lower() or b"startTurnIdx" in tree.source:
+        record.optional += ("value",)
+    problem = tree.problem(name)
 
     in_turn = _moves_in_turn(actions, game)
     if number == _GO_NUMBER:
@@ -96,6 +84,8 @@ def _read_game(tree: Tree, name: str, wanted: ReadOptions) -> Iterator[Record | 
             return
         komi = facts.komi
         record.extras = {"komi": np.float32(komi or 0), "has_komi": np.bool_(komi is not None)}
+        record.by_move |= _scores(facts.margin, properties, game)
+        record.optional += ("komi", "score")
         # In Gomoku all moves are in turn, and no cell is played twice.
         record.may_be_gomoku = not wanted.read_as and len(set(in_turn)) == len(actions) > 0
         if record.may_be_gomoku and _looks_like_gomoku(in_turn, game, facts):
@@ -108,13 +98,16 @@ def _read_game(tree: Tree, name: str, wanted: ReadOptions) -> Iterator[Record | 
         stop = _first_out_of_turn(actions)
         if stop is not None:
             reason = "Gomoku is read only as moves in turn, from Black on, with no set-up stones"
-            problem = _Problem(*source(stop), reason)
+            problem = Reject(name, *source(stop), f"{reason}; the game is kept up to there")
         # Gomoku's actions are bare cells.
         record.actions = [a % go.ACTION_STEP if a >= 0 else NOT_A_MOVE for a in actions[:stop]]
         record.extras = {"rule": np.uint8(facts.rule)}
+        record.by_move |= _imposed_moves(tree)
+        record.optional += ("rule",)
+        if _OTHER_WAYS_TO_WIN.search(facts["RU"]):
+            yield _OTHER_WINS
     if problem:
-        reason = f"{problem.reason}; the game is kept up to there"
-        yield Reject(name, problem.line, problem.text, reason)
+        yield problem
     yield record
 
 
@@ -125,12 +118,15 @@ def _game_number(facts: Facts, wanted: ReadOptions) -> str:
     return facts["GM"] or _NUMBERS.get(wanted.game or "", _GO_NUMBER)
 
 
-def _syntax_problem(tree: Tree) -> _Problem | None:
-    if tree.fault is None:
-        return None
-    rest = tree.source[tree.fault :].lstrip()
-    line = tree.line_at(len(tree.source) - len(rest))
-    return _Problem(line, rest[:40].decode(errors="replace"), "the SGF is malformed or cut short")
+def _passed_over(marked: str) -> Count:
+    """The count for a game whose GM is `marked`."""
+    if _MINIZERO_GAME.fullmatch(marked):
+        return Count("games passed over, being in MiniZero's own form of SGF, which is not read")
+    if marked == _OTHELLO_NUMBER:
+        return Count("games of Othello in SGF passed over (GGF, PGN and transcripts are read)")
+    if marked.lower() in ggf.NAMES:
+        return Count("games of Othello passed over, being GGF (name the files *.ggf to read them)")
+    return Count(f"SGF games passed over, being marked as neither Go nor Gomoku ({AS_GOMOKU})")
 
 
 def _move_at(turn: int, cell: int) -> int:
@@ -218,6 +214,29 @@ def _points(size: int) -> dict[bytes, int]:
     return points
 
 
+def _scores(margin: float, properties: list[Property], game: Game) -> Arrays:
+    """The columns `score` and `has_score`, from Black's lead or NaN."""
+    is_known = abs(margin) <= 2 * game.num_cells  # Some programs write 999 for a forfeit.
+    for_black = margin if is_known else 0
+    # Adding 0 turns −0 into 0.
+    by_key = {b"B": for_black + 0.0, b"W": -for_black + 0.0}
+    scores = np.array([by_key[key] for key, _, _ in properties if key in by_key], np.float32)
+    return {"score": scores, "has_score": np.full(len(scores), is_known)}
+
+
+def _imposed_moves(tree: Tree) -> Arrays:
+    """The column `opening`, if the game begins with moves that are marked as imposed."""
+    if _IMPOSED not in tree.source:
+        return {}
+    marked = [
+        any((key, value) == (b"C", _IMPOSED) for key, value, _ in node)
+        for node in tree.nodes
+        for key, value, _ in node
+        if _is_move(key, value)
+    ]
+    return {"opening": np.logical_and.accumulate(marked)} if marked and marked[0] else {}
+
+
 def _search_values(tree: Tree) -> Arrays:
     """The columns `value` and `has_value`, if KataGo noted its search's value with the moves."""
     if b" v=" not in tree.source:
@@ -242,15 +261,8 @@ def _value_for_white(node: list[Property]) -> float:
     return np.nan
 
 
-def _source(tree: Tree, properties: list[Property], action: int) -> tuple[int, str]:
-    key, value, offset = properties[action]
-    return tree.line_at(offset), f"{key.decode()}[{value.decode(errors='replace')}]"
-
-
 def _is_sgf(head: Head) -> bool:
-    start = "".join(head.lines)
-    # Othello's GGF looks much the same, but names its game in words.
-    return bool(re.match(r"\(\s*+(;|[A-Z]{2}\[)", start)) and not re.search(r"GM\[[A-Za-z]", start)
+    return bool(re.match(r"\(\s*+(;|[A-Z]{2}\[)", "".join(head.lines)))
 
 
 FORMAT = Format("SGF (.sgf, .sgfs)", read, _is_sgf, endings=(".sgf", ".sgfs"), file_per_game=True)

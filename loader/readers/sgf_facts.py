@@ -1,4 +1,4 @@
-"""What an SGF game says about itself: players, result, komi and rule."""
+"""What an SGF game says about itself: players, result, margin, komi and rule."""
 
 import math
 import re
@@ -10,6 +10,8 @@ from loader.games.gomoku import Rule, rule_named
 from loader.readers.sgf_syntax import Tree
 
 _NAMES = (b"GM", b"SZ", b"KM", b"RE", b"RU", b"HA", b"CA", b"PB", b"PW", b"BR", b"WR")
+_NAMES_OF_GGF = (b"TY", b"BO", b"RB", b"RW")
+_KEPT = frozenset(_NAMES + _NAMES_OF_GGF)
 _LONGEST = 200  # bytes of a value that are looked at
 
 _FOX = (b"foxwq", b"YuanYu")  # as `AP`
@@ -18,6 +20,17 @@ _IN_STONES = {2.75: 5.5, 3.25: 6.5, 3.75: 7.5}
 _IN_HUNDREDTHS = {275: 5.5, 325: 6.5, 350: 7.0, 375: 7.5, 550: 5.5, 650: 6.5, 750: 7.5}
 _MOST_KOMI = 50  # Any other whole number from here on is in some server's unknown unit.
 _NUMBERED_RULES = {"0": Rule.FREESTYLE, "1": Rule.STANDARD, "4": Rule.RENJU}  # by c-gomoku-cli
+_KATAGOMO_RULE = re.compile("basicrule([A-Z0-9]+)")
+_KOMI_IN_STONES = (2.75, 3.25, 3.75, 275, 325, 350, 375)
+
+_MARGIN = re.compile(r"[a-z]++\s*+\+\s*+(\d{1,4}(?:[.,]\d++)?)", re.ASCII | re.IGNORECASE)
+# A number, a fraction or both, and then a unit. A half may come before the unit or after it.
+_MARGIN_IN_WORDS = re.compile(
+    r"\D*?(?P<whole>\d{1,3}(?:\.\d++)?(?![\d/]))?[又\s]*+(?P<part>[13]/4|1/2|[半반])?"
+    r"(?P<unit>[子目点點집])(?P<half>[半반])?[胜勝ち승负負け败敗패\s]*+"
+)
+_PARTS = {None: 0, "1/4": 0.25, "1/2": 0.5, "3/4": 0.75, "半": 0.5, "반": 0.5}
+_NUMERAL = re.compile("[一二两三四五六七八九十百]")
 
 _DRAW = re.compile("和棋|和局|平局|持碁|ジゴ|引き?分け?|무승부|^和$|^빅$")
 # A colour, then only words for a margin or a cause, since names have colours in them too.
@@ -37,7 +50,7 @@ class Facts:
             key.decode(): value
             for node in reversed(tree.nodes)
             for key, value, _ in node
-            if key in _NAMES
+            if key in _KEPT
         }
 
     def __getitem__(self, name: str) -> str:
@@ -65,11 +78,13 @@ class Facts:
 
     @property
     def rule(self) -> Rule:
+        if within_word := _KATAGOMO_RULE.match(self["RU"]):
+            return rule_named(within_word[1])
         return _NUMBERED_RULES.get(self["RU"]) or rule_named(self["RU"])
 
     @property
     def score(self) -> float:
-        """For Black, or NaN."""
+        """For Black: 1, 0, −1 or NaN."""
         result = self["RE"].upper()
         if re.match(r"(B|W|BLACK|WHITE)\s*+(\+|$)", result):
             return BLACK if result[0] == "B" else WHITE
@@ -87,13 +102,51 @@ class Facts:
         return winners.pop() if len(winners) == 1 else math.nan
 
     @property
-    def komi(self) -> float | None:
-        """In points, or None if it is not stated or its unit is unknown."""
+    def margin(self) -> float:
+        """Black's lead in points at the end of a game of Go, or NaN if the game was not counted."""
+        winner = self.score
+        if winner not in (BLACK, WHITE):
+            return winner
+        points = self._plain_margin() if self["RE"].isascii() else self._margin_in_words()
+        return winner * points if points > 0 else math.nan  # Fox writes W+0.0 for no count.
+
+    def _plain_margin(self) -> float:
+        if not (found := _MARGIN.fullmatch(self["RE"])):
+            return math.nan
+        margin = float(found[1].replace(",", "."))
+        if margin % 0.5 == 0.25 and not (self.komi or 0) % 0.5:  # Only stones come in quarters.
+            return 2 * margin
+        is_chinese_fox = self._is_from_fox and self["RU"].lower() == "chinese"
+        may_be_stones = is_chinese_fox or self._stated_komi in _KOMI_IN_STONES
+        return math.nan if may_be_stones else margin
+
+    def _margin_in_words(self) -> float:
+        # The space keeps 1¼ from becoming 11/4.
+        result = re.sub("(?=[¼½¾])", " ", self.text("RE"))
+        result = unicodedata.normalize("NFKC", result).replace("\u2044", "/")
+        found = _MARGIN_IN_WORDS.fullmatch(result)
+        if not found or _NUMERAL.search(result):
+            return math.nan
+        margin = float(found["whole"] or 0) + _PARTS[found["part"]] + _PARTS[found["half"]]
+        return 2 * margin if found["unit"] == "子" else margin
+
+    @property
+    def _is_from_fox(self) -> bool:
+        root = self._tree.nodes[0]
+        return any(key == b"AP" and value.startswith(_FOX) for key, value, _ in root)
+
+    @property
+    def _stated_komi(self) -> float | None:
         if not re.fullmatch(r"[-+]?\d{1,4}([.,]\d*)?", self["KM"], re.ASCII):
             return None
-        komi = float(self["KM"].replace(",", "."))
-        root = self._tree.nodes[0]
-        from_fox = any(key == b"AP" and value.startswith(_FOX) for key, value, _ in root)
+        return float(self["KM"].replace(",", "."))
+
+    @property
+    def komi(self) -> float | None:
+        """In points, or None if it is not stated or its unit is unknown."""
+        if (komi := self._stated_komi) is None:
+            return None
+        from_fox = self._is_from_fox
         if komi == 0 and from_fox and not self.handicap:
             return None  # Fox writes 0 for even games too, some of which end in half a point.
         if known := (_IN_STONES | _IN_HUNDREDTHS).get(komi):

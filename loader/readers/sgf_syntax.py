@@ -1,6 +1,6 @@
 """SGF's syntax: a stream of games → the properties along each main line, with their lines.
 
-It works on bytes, since the properties that we use are ASCII.
+It works on bytes, since the properties that we use are ASCII. GGF has the same syntax.
 """
 
 import itertools
@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 from loader.errors import DataError
 from loader.readers import text
-from loader.readers.events import Reject
+from loader.readers.events import Diagnostic, Reject
 
 MAX_GAME = 64 << 20  # bytes, with all variations and comments
 MAX_TOKENS = 1_000_000  # nodes, values and parentheses in a game
+MAX_OTHER_TEXT = 1 << 20  # bytes of a value that is not UTF-8, which a pattern takes byte by byte
 
 _UTF8 = (
     rb"(?:[^\\\]\x80-\xff]++|\\[\0-\x7f]?+|[\xc2-\xdf][\x80-\xbf]"
@@ -26,6 +27,9 @@ _TOKEN = re.compile(rb"\s*+(?:([();])|([A-Za-z]*+)\s*+\[(?:(%b)\])?+)" % _UTF8)
 _UNFINISHED = re.compile(rb"\s*+[A-Za-z]*+\s*+(\[|\Z)")
 _JUNK = re.compile(rb"\s*+(?:[A-Za-z]++|.)", re.DOTALL)
 _ROOT_ONLY = (b"GM", b"FF", b"SZ")
+# The end of a value that was cut short, and so ran on to the next game's first closing bracket.
+_NEXT_GAME = re.compile(rb"\(\s*+(?:;\s*+([A-Za-z]++)|GM|FF|SZ|CA|AP)\s*+\[[^\[\]]*+\]")
+_POINTS = (b"B", b"W", b"AB", b"AW", b"AE")  # properties that never hold text
 
 _ONE_BYTE = re.compile(rb"(?:[^\\\]]++|\\.)*+\]", re.DOTALL)
 _TWO_BYTES = [
@@ -38,7 +42,6 @@ _GOES_ON = re.compile(
     rb"\s*+\[|[\s;(]*+(?:[A-Z][A-Za-z]*+\s*+\[|\)[^\[\]]*?(?:\(\s*+;|\Z)|[A-Za-z]*+\s*+\Z)"
 )
 _NEAR, _FAR = 1 << 8, 1 << 12  # A wrong reading may never end, so look close by first.
-_LONGEST_READING = 1 << 20  # of two-byte text, which a pattern takes slowly, byte by byte
 
 Property = tuple[bytes, bytes, int]  # its name, its value, and the value's offset in the game
 
@@ -55,6 +58,23 @@ class Tree(NamedTuple):
     def line_at(self, offset: int) -> int:
         return self.line + self.source.count(b"\n", 0, offset)
 
+    def quote(self, properties: list[Property], index: int) -> tuple[int, str]:
+        """The line and the text of one of these properties."""
+        key, value, offset = properties[index]
+        return self.line_at(offset), f"{key.decode()}[{value.decode(errors='replace')}]"
+
+    def problem(self, name: str) -> Reject | Diagnostic | None:
+        """What is to be reported about the syntax of this game, which is in the file `name`."""
+        if self.fault is None:
+            return None
+        rest = self.source[self.fault :].lstrip()
+        line = self.line_at(len(self.source) - len(rest))
+        if self.unclosed:
+            message = "the game lacks its last parenthesis, so it may be cut short"
+            return Diagnostic(name, line, message)
+        reason = "the record is malformed or cut short; the game is kept up to there"
+        return Reject(name, line, rest[:40].decode(errors="replace"), reason)
+
 
 class _Parsed(NamedTuple):
     nodes: list[list[Property]]
@@ -63,10 +83,21 @@ class _Parsed(NamedTuple):
     ran_out: bool = False  # of data
     unclosed: bool = False
     too_large: bool = False
+    has_long_text: bool = False
 
 
 def trees(stream: text.Stream, name: str) -> Iterator[Tree | Reject]:
     """Each game in turn. Text between games is passed over, unless it holds moves."""
+    head = stream.read(256)
+    found_any = False
+    for tree in _trees(text.Rewound(head, stream), name):
+        found_any = True
+        yield tree
+    if head.strip() and not found_any:
+        yield Reject(name, 1, head.decode(errors="replace"), "the file holds no SGF or GGF game")
+
+
+def _trees(stream: text.Stream, name: str) -> Iterator[Tree | Reject]:
     chunks = text.utf8(stream)
     data = b""  # what has been read, and not yet dropped
     at = 0  # in `data`, how far it has been parsed
@@ -89,6 +120,11 @@ def trees(stream: text.Stream, name: str) -> Iterator[Tree | Reject]:
                 f"{name}, line {line}: the game is larger than the limit of {MAX_GAME >> 20} MB or "
                 f"{MAX_TOKENS:,} nodes and values. Check that the file is SGF, or remove the "
                 "game's variations."
+            )
+        if parsed and parsed.has_long_text:
+            raise DataError(
+                f"{name}, line {line}: the game has a value that is not UTF-8, and is longer than "
+                f"the limit of {MAX_OTHER_TEXT >> 20} MB. Shorten it, or save the file as UTF-8."
             )
         if not parsed or parsed.ran_out:  # The game may go on in what has not been read.
             # Multiplying what is held keeps the repeated parsing of a large game linear.
@@ -121,6 +157,8 @@ def _parse(data: bytes, begin: int) -> _Parsed:
         end = match.end() if match else None
         if match and match.lastindex == 2:  # A property, whose value is not UTF-8.
             end = _value_end(data, match.end())
+            if end and end - match.end() > MAX_OTHER_TEXT:  # Then that end may be the wrong one.
+                return _Parsed(nodes, fault, end, has_long_text=True)
         if not (match and end):
             junk = None if _UNFINISHED.match(data, at) else _JUNK.match(data, at)
             unclosed = fault is None and not junk and not data[at:].strip()
@@ -132,7 +170,11 @@ def _parse(data: bytes, begin: int) -> _Parsed:
             at = junk.end()  # On to the game's end, so that its variations do not pass for games.
             continue
         mark, label, value = match.groups()
-        if label in _ROOT_ONLY and depth > 1 and branch_nodes == 1:
+        if not mark and (value is None or b"[" in value):
+            next_game = _game_within(data, match.end(2), end, label)
+            if next_game is not None:
+                return _Parsed(nodes, at - begin if fault is None else fault, next_game)
+        if label in _ROOT_ONLY and depth > 1 and branch_nodes <= 1:
             # That was no variation but the next game: this one lacks its closing parenthesis.
             where = branch - begin if fault is None else fault
             return _Parsed(nodes[:before_branch], where, branch, unclosed=fault is None)
@@ -163,6 +205,18 @@ def _parse(data: bytes, begin: int) -> _Parsed:
     return _Parsed(nodes, fault, at, too_large=True)
 
 
+def _game_within(data: bytes, start: int, end: int, label: bytes) -> int | None:
+    """The offset of a game that begins inside the value from `start` to `end`, if one does.
+
+    A comment may quote SGF, but then escapes its brackets. Where it fails to, it quotes moves.
+    """
+    found = _NEXT_GAME.search(data, start, end)
+    if not found or found[0].endswith(b"\\]"):
+        return None
+    quotes_a_move = found[1] in (b"B", b"W") and label not in _POINTS
+    return None if quotes_a_move else found.start()
+
+
 def _value_end(data: bytes, start: int) -> int | None:
     """The offset just after the closing bracket of a value that is not UTF-8, if it has one.
 
@@ -172,7 +226,7 @@ def _value_end(data: bytes, start: int) -> int | None:
     """
     for reach in (_NEAR, _FAR, len(data)):
         plain = _ONE_BYTE.match(data, start, start + reach)
-        stop = start + min(reach, _LONGEST_READING)
+        stop = start + min(reach, MAX_OTHER_TEXT)
         others = [form.match(data, start, stop) for form in _TWO_BYTES]
         ends = [m.end() for m in (plain, *others) if m and _GOES_ON.match(data, m.end())]
         # A reading that would swallow a move is less likely than a fault, which gets reported.

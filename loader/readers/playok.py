@@ -1,0 +1,66 @@
+"""PlayOK's Gomoku: PGN, in which the words `white`, `black` and `--` are choices of colour.
+
+Its tags and its result go by seat. The first seat is called Black, though the swap opening may
+give it the white stones.
+"""
+
+import math
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from loader.dataset.origins import Players
+from loader.games import BLACK, WHITE, Gomoku
+from loader.games.cells import MAX_SIZE
+from loader.games.gomoku import Rule
+from loader.readers import pgn, text
+from loader.readers.events import Count, Event
+from loader.readers.format import Format, Head
+from loader.readers.move_lines import cell_numbers
+from loader.readers.records import NOT_A_MOVE, ReadOptions, Record
+
+_TAG = re.compile(r'\[GameType\s++"++61\b', re.IGNORECASE)
+_GAME_TYPE = re.compile(r"61(?:,\s*+(\d\d?)\b.*)?", re.ASCII)  # Gomoku, and the board's size
+_COLOURS = ("black", "white")
+_CHOICES = (3, 6)  # the places among the words at which a colour may be chosen
+_SWAPS = {(3, "black"), (6, "white")}
+_FOR_FIRST_SEAT = {"1-0": BLACK, "0-1": WHITE, "1/2-1/2": 0}
+
+
+def read(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Record | Event]:
+    for found in pgn.games_in(stream, name):
+        kind = _GAME_TYPE.fullmatch(found.tags.get("gametype", "61"))
+        size = int(kind[1] or Gomoku.usual_size) if kind else 0
+        if not 5 <= size <= MAX_SIZE:
+            yield Count("PlayOK games passed over, since their GameType is not Gomoku's")
+            continue
+        moves = [(line, word) for line, word in found.moves if word not in (*_COLOURS, "--")]
+        choices = {(at, word) for at, (_, word) in enumerate(found.moves) if word in _COLOURS}
+        score = _FOR_FIRST_SEAT.get(found.result, math.nan)
+        seats = pgn.players_of(found.tags)
+        if len(choices) > 1 or any(at not in _CHOICES for at, _ in choices):
+            score, players = math.nan, Players()  # In this opening, the seats' colours are unknown.
+        elif choices & _SWAPS:
+            score = -score
+            players = Players(seats.white, seats.black, seats.white_rank, seats.black_rank)
+        else:
+            players = seats
+        cells = cell_numbers(size)
+        yield Record(
+            name,
+            Gomoku.describe(size),
+            [cells.get(move, NOT_A_MOVE) for _, move in moves],
+            source=moves.__getitem__,
+            score=score,
+            extras={"rule": np.uint8(Rule.UNKNOWN)},
+            line=found.line,
+            players=players,
+        )
+
+
+def _is_playok(head: Head) -> bool:
+    return bool(_TAG.search(head.text))
+
+
+FORMAT = Format("PlayOK's Gomoku", read, _is_playok, shared_endings=(".pgn", ".txt"))
