@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import tempfile
 from unittest import mock
 
 import psutil
+import pyarrow as pa
 import pytest
 import ray
 from ray.cluster_utils import Cluster
@@ -225,6 +227,27 @@ exit(loader.cli.main(["convert", "{corpus}", "shards"]))"""
         loader.convert(big, tmp_path / "out")
         assert lost
         assert files(tmp_path / "out") == files(tmp_path / "plain")
+
+    def test_one_compressed_file_is_shared_and_read_again_after_a_loss(
+        self, cluster, tmp_path, monkeypatch
+    ):
+        doomed, real, lost = cluster.grow(), driver.deduplicate, []
+
+        def kill_then_go_on(runner, corpus, *more):
+            places = ray.experimental.get_object_locations([part.handle for part in corpus.parts])
+            lost.extend(p["node_ids"] == [doomed.node_id] for p in places.values())
+            cluster.remove_node(doomed, allow_graceful=False)
+            return real(runner, corpus, *more)
+
+        # Long games make each section's table large enough to be kept on a node.
+        cells, chance = [loader.cell_name(cell) for cell in range(225)], random.Random(0)
+        games = "".join("_".join(chance.sample(cells, 100)) + "\n" for _ in range(4000))
+        (file := tmp_path / "a.txt.zst").write_bytes(pa.compress(games.encode(), "zstd"))
+        convert(file, tmp_path / "plain")
+        monkeypatch.setattr(driver, "deduplicate", kill_then_go_on)
+        loader.convert(file, tmp_path / "out")
+        assert any(lost) and not all(lost)
+        assert files(tmp_path / "out", sources=True) == files(tmp_path / "plain", sources=True)
 
 
 def test_torchrun_with_an_all_reduce_on_every_step(dataset, tmp_path):

@@ -14,6 +14,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
+from loader.conversion import zstd
 from loader.conversion.selection import ARCHIVE_ENDINGS, TAR_ENDINGS, select
 from loader.errors import DataError, StorageError
 from loader.readers.text import PIECE, Stream, check_expansion, refuse_failed_download
@@ -23,6 +24,7 @@ _UNPACKERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys((".gz", ".tgz"), lambda packed: gzip.GzipFile(fileobj=packed, mode="rb")),
     **dict.fromkeys((".bz2", ".tbz2"), bz2.BZ2File),
     **dict.fromkeys((".xz", ".txz"), lzma.LZMAFile),
+    **dict.fromkeys((".zst", ".tzst"), zstd.ZstdFile),
 }
 COMPRESSED_ENDINGS = tuple(_UNPACKERS)
 _ZIP_HEADER = struct.Struct("<4s22xHH")
@@ -53,6 +55,11 @@ def translate_errors(name: object) -> Iterator[None]:
     """Turn the many errors of unpacking and reading into ours, naming the file."""
     try:
         yield
+    except zstd.LargeWindowError as error:
+        raise DataError(
+            f"{name} was compressed with a window larger than the limit of {zstd.MAX_WINDOW >> 20} "
+            "MiB. Compress it again: zstd -dc --long=31 OLD.zst | zstd -o NEW.zst"
+        ) from error
     except (*_DAMAGE, OSError) as error:
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
             raise StorageError(f"{name}: cannot read it ({error.strerror}).") from error

@@ -5,7 +5,7 @@ import io
 import itertools
 import operator
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 
 from loader.conversion import archives
 from loader.conversion.sources import Item
@@ -20,7 +20,7 @@ _DOWNLOADS = 16
 
 def texts(
     sources: Sequence[WritablePath], items: Sequence[Item], counts: Counter[str]
-) -> Iterator[File]:
+) -> Generator[File, None, None]:
     """Each data file among the items. Its stream works only until the next file is asked for."""
     by_file = itertools.groupby(items, operator.attrgetter("source", "path"))
     files = [(sources[source].at(path), list(group)) for (source, path), group in by_file]

@@ -1,5 +1,6 @@
 """The first stage, as the driver sees it: have every file read, and judge what came of it."""
 
+import itertools
 from collections import Counter
 from dataclasses import dataclass
 
@@ -8,7 +9,8 @@ from loader.conversion.filters import BY_FRACTION, BY_WHERE, extras_for_where, w
 from loader.conversion.numbering import Corpus, number_positions
 from loader.conversion.options import BuildOptions
 from loader.conversion.read_task import EXAMPLES, ReadStats, read_items
-from loader.conversion.runner import Call, Handle, Runner, run_all
+from loader.conversion.runner import Call, Handle, Runner, TaskResult, run_all
+from loader.conversion.shares import by_section, read_share, share_large_files
 from loader.conversion.sources import Sources, as_notes, no_data, split_into_tasks
 from loader.errors import DataError, UsageError
 from loader.games import Game, rules_of
@@ -45,11 +47,7 @@ def read_sources(
     shown: bool,
 ) -> ReadResult:
     datasets = open_datasets(sources.datasets, wanted, options)
-    calls = datasets.calls + [
-        Call(read_items, (sources.folders, items, wanted, options, max_bad == 0), weight=weight)
-        for items, weight in split_into_tasks(sources.items, runner.workers)
-    ]
-    results = run_all(runner, calls, "reading", shown)
+    results = _run_readers(runner, datasets.calls, sources, wanted, options, max_bad == 0, shown)
     stats: list[ReadStats] = [result.returned for result in results]
     chunks, reject_batches = [], []
     for result in results:
@@ -107,6 +105,36 @@ def read_sources(
         reject_batches=reject_batches,
         warnings=doubts + bad_rows + diagnostics + warnings_of_where(options.where, filtered),
     )
+
+
+def _run_readers(
+    runner: Runner,
+    of_datasets: list[Call],
+    sources: Sources,
+    wanted: ReadOptions,
+    options: BuildOptions,
+    strict: bool,
+    shown: bool,
+) -> list[TaskResult]:
+    """Read everything. Each result has returned a `ReadStats`."""
+    folders, how = sources.folders, (wanted, options, strict)
+    shared, others = share_large_files(sources.items, runner.workers)
+    # The shares are the longest tasks, so they start first.
+    calls = [
+        Call(read_share, (folders, file, share, *how), weight=file.item.weight / file.shares)
+        for file in shared
+        for share in range(file.shares)
+    ]
+    calls += of_datasets
+    calls += [
+        Call(read_items, (folders, items, *how), weight=weight)
+        for items, weight in split_into_tasks(others, runner.workers)
+    ]
+    results = iter(run_all(runner, calls, "reading", shown))
+    sections = []
+    for file in shared:
+        sections += by_section(folders, file.item, list(itertools.islice(results, file.shares)))
+    return [*sections, *results]
 
 
 def _doubts(like_gomoku: int, games: Counter[Game]) -> list[str]:

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -82,12 +82,23 @@ def read_items(
     options: BuildOptions,
     strict: bool,
 ) -> Task:
-    """Yields tables and batches of rejects, and returns `ReadStats`. `strict` allows no reject."""
+    """The task that reads whole files. See `read_files`."""
     stats = ReadStats()
+    return read_files(texts(sources, items, stats.counts), stats, wanted, options, strict)
+
+
+def read_files(
+    files: Iterable[File],
+    stats: ReadStats,
+    wanted: ReadOptions,
+    options: BuildOptions,
+    strict: bool,
+) -> Task:
+    """Yields tables and batches of rejects, and returns `stats`. `strict` allows no reject."""
     parsed: dict[Game, list[ParsedGames]] = {}
     rejects: list[Reject] = []
     waiting = 0
-    for event in _events(texts(sources, items, stats.counts), wanted, stats):
+    for event in _events(files, wanted, stats):
         if isinstance(event, ParsedGames):
             parsed.setdefault(event.game, []).append(event)
             if event.first == 0:  # The later parts of a large game are not counted again.
@@ -123,7 +134,7 @@ def read_items(
     return stats
 
 
-def _events(files: Iterator[File], wanted: ReadOptions, stats: ReadStats) -> Iterator[Event]:
+def _events(files: Iterable[File], wanted: ReadOptions, stats: ReadStats) -> Iterator[Event]:
     """Read the files in order. Small ones are gathered and read together, which is quicker."""
     small: list[File] = []
     size = 0

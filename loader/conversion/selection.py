@@ -11,10 +11,13 @@ from loader.readers import divided
 
 T = TypeVar("T")
 
-TAR_ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
+TAR_ENDINGS = (
+    *(f".tar{packed}" for packed in ("", *readers.PACKED_ENDINGS)),
+    *(".tgz", ".tbz2", ".txz", ".tzst"),
+)
 ARCHIVE_ENDINGS = (".zip", *TAR_ENDINGS)
 
-_UNOPENED_ENDINGS = (".zst", ".7z", ".rar")  # Each gets a warning.
+_UNOPENED_ENDINGS = (".7z", ".rar")  # Each gets a warning.
 _LOOSE_ENDINGS = (".txt", ".csv", ".tsv")
 _HIDDEN = re.compile(r"(?:^|/)(?:\.[^./]|__MACOSX/)")
 _NESTED = "archives inside archives passed over (unpack the outer one to read them)"

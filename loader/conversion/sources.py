@@ -177,8 +177,8 @@ def _is_gzip_copy(item: Item, sizes: dict[str, int], sources: Sequence[WritableP
 
 
 def _is_other_copy(item: Item, sizes: dict[str, int]) -> bool:
-    """Whether it is X.bz2 or X.xz beside X. These state no size that could be compared."""
-    return item.path.endswith((".bz2", ".xz")) and item.path.rpartition(".")[0] in sizes
+    """Whether it is X.bz2, X.xz or X.zst beside X. These need not state their content's size."""
+    return item.path.endswith((".bz2", ".xz", ".zst")) and item.path.rpartition(".")[0] in sizes
 
 
 def _unzipped(

@@ -24,6 +24,7 @@ from loader.readers import (
 from loader.readers.events import Count, Diagnostic, Event, Reject
 from loader.readers.format import Format, Head
 from loader.readers.records import ReadOptions, Record, play
+from loader.readers.sections import cut
 
 # Raise this whenever a file that could be converted before comes to give other positions. A repeat
 # of an older conversion is then told from a change of input; see `loader.conversion.repeats`.
@@ -48,10 +49,11 @@ FORMATS: tuple[Format, ...] = (
 )
 ENDINGS = tuple(sorted({end for each in FORMATS for end in each.endings + each.shared_endings}))
 LOOKED_FOR = ", ".join(f"*{ending}" for ending in ENDINGS)
-PACKED_ENDINGS = (".gz", ".bz2", ".xz")  # of a single compressed file
+PACKED_ENDINGS = (".gz", ".bz2", ".xz", ".zst")  # of a single compressed file
 
-_ARCHIVE = re.compile(  # zip, gzip, bzip2, xz, 7z, rar, zstd, tar
-    rb"PK\x03\x04|\x1f\x8b\x08|BZh\d1AY|\xfd7zXZ|7z\xbc\xaf|Rar!\x1a|\(\xb5/\xfd|.{257}ustar[ \0]",
+_ARCHIVE = re.compile(  # zip, gzip, bzip2, xz, 7z, rar, zstd, pzstd, tar
+    rb"PK\x03\x04|\x1f\x8b\x08|BZh\d1AY|\xfd7zXZ|7z\xbc\xaf|Rar!\x1a|\(\xb5/\xfd|P\*M\x18"
+    rb"|.{257}ustar[ \0]",
     re.DOTALL,
 )
 _HEAD_BYTES = 1 << 13
@@ -61,6 +63,7 @@ class File(NamedTuple):
     content: bytes | text.Stream  # bytes if it is small
     name: str
     named: bool  # by the user, rather than found in a folder or an archive
+    format: Format | None = None  # of a section, whose own first bytes might not show it
 
 
 def plain_name(name: str) -> str:
@@ -89,25 +92,57 @@ def read(files: Sequence[File], wanted: ReadOptions) -> Iterator[Event]:
 def parse(file: File, wanted: ReadOptions) -> Iterator[Record | Event]:
     """Recognise the file's format, and hand it to that reader."""
     stream = io.BytesIO(file.content) if isinstance(file.content, bytes) else file.content
+    if file.format:
+        return _with_format(file.format.read(stream, file.name, wanted), file.format)
     data = stream.read(_HEAD_BYTES)
+    found = _recognise(file, data, wanted)
+    if isinstance(found, Format):
+        return _with_format(found.read(text.Rewound(data, stream), file.name, wanted), found)
+    return iter([found])
+
+
+def may_have_sections(name: str) -> bool:
+    """False if a file's name shows that `split` would leave it whole."""
+    found = _by_ending(plain_name(name))
+    return not found or bool(found.boundary)
+
+
+def split(file: File, wanted: ReadOptions, size: int) -> Iterator[File]:
+    """The file in sections of about `size` bytes, or whole if its format has no `boundary`."""
+    stream = io.BytesIO(file.content) if isinstance(file.content, bytes) else file.content
+    data = stream.read(_HEAD_BYTES)
+    found, whole = _recognise(file, data, wanted), text.Rewound(data, stream)
+    if isinstance(found, Format) and found.boundary:
+        for section in cut(whole, found.boundary, size):
+            yield file._replace(content=section, format=found)
+    else:
+        yield file._replace(content=whole)
+
+
+def _by_ending(name: str) -> Format | None:
+    return next((each for each in FORMATS if name.endswith(each.endings)), None)
+
+
+def _recognise(file: File, data: bytes, wanted: ReadOptions) -> Format | Event:
+    """The format of a file that begins with `data`, or else why the file is passed over."""
     name = plain_name(file.name)
-    found = next((each for each in FORMATS if name.endswith(each.endings)), None)
+    found = _by_ending(name)
     if found is katago.FORMAT and not file.named and (count := katago.not_wanted(wanted)):
-        return iter([count])
+        return count
     if fault := _not_data(file, data, found):
-        return iter([fault])
+        return fault
 
     head = Head(data, wanted, file.named)
     found = found or next((each for each in FORMATS if each.recognise(head)), None)
     if found:
-        return _with_format(found.read(text.Rewound(data, stream), file.name, wanted), found)
+        return found
     hint = " (if it is Gomoku, give --read-as gomoku)" if move_lines.may_be_gomoku(head) else ""
     if file.named:
         raise DataError(
             f"{file.name} is in a format that is not read{hint}. These are: "
             f"{'; '.join(each.name for each in FORMATS)}."
         )
-    return iter([passed_over(name, hint)])
+    return passed_over(name, hint)
 
 
 def _with_format(items: Iterator[Record | Event], found: Format) -> Iterator[Record | Event]:
@@ -120,7 +155,7 @@ def _with_format(items: Iterator[Record | Event], found: Format) -> Iterator[Rec
 def _not_data(file: File, head: bytes, by_ending: Format | None) -> Event | None:
     """Report a misnamed archive or a failed download. It is an error if data was expected."""
     if not by_ending and _ARCHIVE.match(head):
-        what = "an archive, but not named .zip, .tar, .gz, .bz2 or .xz; unpack or rename it"
+        what = "an archive, but not named .zip, .tar, .gz, .bz2, .xz or .zst; unpack or rename it"
     else:
         what = text.failed_download(head) or ""
     if not what:

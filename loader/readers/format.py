@@ -1,6 +1,7 @@
 """What an input format states about itself. `loader.readers.FORMATS` lists them all."""
 
 import io
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -48,6 +49,10 @@ class Format:
         shared_endings: A file with one of these may be, so it is worth opening.
         file_per_game: Collections have thousands of such files, so a failed download among them is
             one bad row, and does not stop the conversion.
+        boundary: If given, several tasks can share a large file. It is searched for in the UTF-8
+            bytes, and a match ends just after a "\\n". Reading the text before and after that place
+            as two files must give exactly what the whole gives. The reader must number lines from
+            `text.first_line`, as `text.lines` does.
     """
 
     name: str
@@ -56,3 +61,4 @@ class Format:
     endings: tuple[str, ...] = ()
     shared_endings: tuple[str, ...] = ()
     file_per_game: bool = False
+    boundary: re.Pattern[bytes] | None = None

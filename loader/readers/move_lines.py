@@ -26,6 +26,8 @@ _HOLDS_MOVES = re.compile(r"^[a-z]\d++$|[a-z]\d++[\s_]*+[a-z]\d", re.ASCII)
 _FINAL_SCORE = re.compile(r"(?<![\s,;\"])[\s,;\"]++[-+]?\d++([-:]\d++)?$")
 _BOARD = re.compile(r"[-.*xobw012]{60}|(?:[a-z\d]{1,20}+/){7}")
 MAX_HEADINGS = 5
+# Before a line that has moves, since any other would pass for a title at the start of a section.
+_BOUNDARY = re.compile(rb"\n(?=[^\r\n]*?[a-z]\d++[ _]*+[a-z]\d)", re.IGNORECASE)
 
 
 @functools.cache
@@ -148,5 +150,9 @@ def _is_othello(head: Head) -> bool:
 
 
 _ENDINGS = (".txt", ".csv", ".tsv")
-GOMOKU = Format("lines of Gomoku moves", read_gomoku, _is_gomoku, shared_endings=_ENDINGS)
-OTHELLO = Format("Othello transcripts", read_othello, _is_othello, shared_endings=_ENDINGS)
+GOMOKU = Format(
+    "lines of Gomoku moves", read_gomoku, _is_gomoku, shared_endings=_ENDINGS, boundary=_BOUNDARY
+)
+OTHELLO = Format(
+    "Othello transcripts", read_othello, _is_othello, shared_endings=_ENDINGS, boundary=_BOUNDARY
+)

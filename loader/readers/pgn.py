@@ -22,6 +22,9 @@ _OTHELLO_START = re.compile(
 )
 _BREAKTHROUGH_START = re.compile(r"\b1\.\s*[a-h]2-[a-h]3\b|brkthr", re.IGNORECASE)
 
+# Before an Event tag that follows moves. It starts a game afresh, even if a comment is still open.
+BOUNDARY = re.compile(rb'[^\]\s]\s*+(?<=\n)(?=\[Event "[^\]\r\n]*+\])')
+
 _CHESS = re.compile(r"\b(?:[KQRN][a-h]?x?[a-h][1-8]|O-O)\b")
 
 _MOVE_NUMBER = re.compile(r"\b\d+\.+")
@@ -186,10 +189,12 @@ BREAKTHROUGH = Format(
     read_breakthrough,
     functools.partial(_is_pgn_of, Breakthrough.name, _BREAKTHROUGH_START),
     shared_endings=(".pgn", ".txt"),
+    boundary=BOUNDARY,
 )
 OTHELLO = Format(
     "Othello in PGN",
     read_othello,
     functools.partial(_is_pgn_of, Othello.name, _OTHELLO_START),
     shared_endings=(".pgn", ".txt"),
+    boundary=BOUNDARY,
 )

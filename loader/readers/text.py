@@ -39,6 +39,25 @@ class Rewound:
         return data
 
 
+class Section:
+    """A part of a file, as a stream of UTF-8 that starts at the line `first_line`."""
+
+    def __init__(self, chunks: Iterator[bytes], first_line: int) -> None:
+        self.first_line = first_line
+        self._chunks, self._rest = chunks, b""
+
+    def read(self, size: int, /) -> bytes:
+        while len(self._rest) < size and (chunk := next(self._chunks, None)) is not None:
+            self._rest += chunk
+        data, self._rest = self._rest[:size], self._rest[size:]
+        return data
+
+
+def first_line(stream: Stream) -> int:
+    """The number that the stream's first line has in its file."""
+    return stream.first_line if isinstance(stream, Section) else 1
+
+
 class LongLineError(Exception):
     """A line is too long. The caller, who knows the line's number, raises `long_line`."""
 
@@ -83,7 +102,7 @@ def pieces(stream: Stream, name: str) -> Iterator[bytes]:
     """Yield whole lines. Only the file's last line can lack its newline, and comes alone."""
     rest = b""
     for number, data in enumerate(utf8(stream)):
-        if number == 0:
+        if number == 0 and first_line(stream) == 1:
             data = data.removeprefix(codecs.BOM_UTF8)
             refuse_failed_download(data, name)
         data = rest + data
@@ -103,7 +122,7 @@ def pieces(stream: Stream, name: str) -> Iterator[bytes]:
 
 def lines(stream: Stream, name: str) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, with their numbers, and without a spreadsheet's padding."""
-    number = 0
+    number = first_line(stream) - 1
     try:
         for piece in pieces(stream, name):
             for line in piece.removesuffix(b"\n").decode(errors="replace").split("\n"):
@@ -120,7 +139,8 @@ def utf8(stream: Stream) -> Iterator[bytes]:
     """The stream in chunks, turned into UTF-8 if it is UTF-16 or UTF-32."""
     data = stream.read(PIECE)
     # No text starts with four zeros, but a file that a crash has damaged may.
-    encoding = json.detect_encoding(data) if any(data[:4]) else "utf-8"
+    may_be_wide = any(data[:4]) and first_line(stream) == 1
+    encoding = json.detect_encoding(data) if may_be_wide else "utf-8"
     is_wide = not encoding.startswith("utf-8")
     decoder = codecs.getincrementaldecoder(encoding)("replace") if is_wide else None
     while True:
