@@ -104,10 +104,11 @@ def main() -> None:
     lists = list(zip(boards(sample, game)[:64, 0].tolist(), to_play.tolist(), strict=False))
     for name in names:
         encoding = ENCODINGS[name]().bound(OutputSpec(game, torch.device("cpu")))
+        maps = encoding.orientations().cells
         plain = getattr(plain_encodings, name.replace("-", "_"))
 
-        def fast(encoding: Any = encoding) -> Any:
-            return encoding.on_host(history_bits(sample, game), to_play)
+        def fast(encoding: Any = encoding, maps: Any = maps) -> Any:
+            return encoding.on_host(history_bits(sample, game, maps), to_play, {})
 
         def slow(plain: Any = plain) -> Any:
             return [plain(*position) for position in lists]

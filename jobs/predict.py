@@ -17,8 +17,8 @@ import torch
 import loader
 from jobs.training.policy import Policy, load_checkpoint
 from loader.cli import report_errors
-from loader.cli.diagram import SIDES, diagram
-from loader.games import BLACK, WHITE, Gomoku
+from loader.cli.diagram import diagram
+from loader.games import BLACK, WHITE, Gomoku, rules_of
 from loader.readers import text
 from loader.readers.divided.rows import plain_board
 
@@ -47,8 +47,9 @@ def chances(model: Policy, positions: list[tuple[np.ndarray, int]]) -> torch.Ten
 def answer_board(model: Policy, board: str, size: int) -> None:
     history, to_play = position(board, size)
     best = chances(model, [(history, to_play)])[0].topk(min(5, int((history[0] == 0).sum())))
-    print(diagram(history, Gomoku.describe(size), {int(best.indices[0]): "*"}))
-    print(f"\n{SIDES[to_play]} to play")
+    game = Gomoku.describe(size)
+    print(diagram(history, game, {int(best.indices[0]): "*"}))
+    print(f"\n{rules_of(game).side_name(to_play)} to play")
     for chance, move in zip(best.values.tolist(), best.indices.tolist(), strict=True):
         print(f"  {loader.cell_name(move, size):<4}{chance:6.1%}")
 

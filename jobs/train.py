@@ -32,10 +32,13 @@ DEFAULT_SAMPLES = 130_000  # Without --epochs, as many epochs as it takes to see
 def train(options: argparse.Namespace, device: torch.device) -> None:
     make_feed = partial(loader.Feed, options.dataset, batch_size=options.batch_size, device=device)
     feed = make_feed(augment=options.augment, seed=options.seed, channels_last=True)
-    if feed.num_moves not in (feed.board_size**2, feed.board_size**2 + 1):
+    cells = math.prod(feed.board_shape)
+    if feed.num_moves not in (cells, cells + 1):
         raise loader.UsageError(f"This network picks a cell, which is no move in {feed.game}.")
+    if feed.input_shape[0] != 17:
+        raise loader.UsageError(f"This network knows one kind of piece, and {feed.game} has more.")
     network = {"blocks": options.blocks, "channels": options.channels}
-    network["passes"] = feed.num_moves > feed.board_size**2
+    network["passes"] = feed.num_moves > cells
     torch.manual_seed(options.seed)
     model = Policy(**network).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     optimizer = torch.optim.AdamW(model.parameters(), options.lr)

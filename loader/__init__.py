@@ -15,6 +15,7 @@ __all__ = [
     "Dataset",
     "Encoding",
     "Feed",
+    "GameSpec",
     "LoaderError",
     "LoaderWarning",
     "OthelloFeatures",

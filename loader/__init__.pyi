@@ -23,6 +23,7 @@ from .feed.feed import Feed as Feed
 from .feed.lookup import Dataset as Dataset
 from .games.cells import cell_name as cell_name
 from .games.cells import cell_number as cell_number
+from .games.spec import GameSpec as GameSpec
 from .notation import board_str2steps as board_str2steps
 from .notation import history_from_board as history_from_board
 from .notation import history_from_moves as history_from_moves

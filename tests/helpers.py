@@ -71,7 +71,7 @@ def records(path):
         with tarfile.open(shard) as archive:
             for member in archive:
                 key, _, name = member.name.partition(".")
-                found.setdefault(key, {})[name] = archive.extractfile(member).read()
+                found.setdefault(key, {"__key__": key})[name] = archive.extractfile(member).read()
     return list(found.values())
 
 

@@ -218,7 +218,7 @@ def parameters(function):
 def test_the_reference_has_every_public_name(name):
     public = getattr(loader, name)
     assert public.__doc__  # `inspect.getdoc` would settle for a base class's.
-    if name in ("Feed", "Batch", "Dataset", "Writer"):
+    if name in ("Feed", "Batch", "Dataset", "Writer", "GameSpec"):
         members = {member: value for member, value in vars(public).items() if member[0] != "_"}
         methods = filter(inspect.isfunction, members.values())
         assert set(members).union(parameters(public), *map(parameters, methods)) <= listed(name)
@@ -238,7 +238,7 @@ def test_the_reference_has_every_command_and_flag(capsys):
             main([*command, "--help"])
         return capsys.readouterr().out
 
-    rows = (ROOT / "docs/reference.md").read_text().splitlines()
+    rows = (ROOT / "docs/reference.md").read_text().split("## Other commands")[1].splitlines()
     commands = re.findall(r"^    (\w+) ", usage(), re.MULTILINE)
     texts = {command: usage(command).split("\n\n")[0] for command in commands}
     assert set(re.findall(r"--[\w-]+", texts.pop("convert"))) <= listed("convert")

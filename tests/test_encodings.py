@@ -30,8 +30,10 @@ def both_ways(encoding, game, boards, to_play):
     bound = find_encoding(encoding, game).bound(OutputSpec(game, torch.device("cpu")))
     flat, sides = np.reshape(boards, (-1, 1, 64)), np.array(to_play)
     bits = (flat == np.stack([sides, -sides], 1)[:, :, None]).astype(np.uint8)
-    result = bound.on_host(bits, sides)
-    assert torch.equal(result, bound.on_device(torch.from_numpy(bits), torch.from_numpy(sides)))
+    cells = bound.orientations().cells[(sides < 0).astype(int), :1]
+    bits = np.take_along_axis(bits, cells.argsort(), 2)  # Backends turn the board for an encoding.
+    result = bound.on_host(bits, sides, {})
+    assert torch.equal(result, bound.on_device(torch.from_numpy(bits), torch.from_numpy(sides), {}))
     return result.tolist()
 
 

@@ -77,7 +77,7 @@ def test_a_version_1_checkpoint(tmp_path):
         "train", V1 / "gomoku", "--out", tmp_path, "--blocks=1", "--channels=2", "--epochs=2"
     )
     assert "epoch 2/2" in done.stdout, done.stderr
-    torch.save(saved | {"feed": saved["feed"] | {"version": 3}}, tmp_path / "checkpoint.pt")
+    torch.save(saved | {"feed": saved["feed"] | {"version": 4}}, tmp_path / "checkpoint.pt")
     done = job("train", V1 / "gomoku", "--out", tmp_path, "--blocks=1", "--channels=2")
     assert "Upgrade" in done.stderr
     torch.save(saved | {"version": 2}, tmp_path / "checkpoint.pt")

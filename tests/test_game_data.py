@@ -16,6 +16,7 @@ NAMES_OF_CLASSES = {rules.__name__: name for name, rules in GAMES.items()}
 MAY_TEST_FOR = {f"loader/games/{name}.py": {name} for name in GAMES} | {
     "loader/readers/katago.py": {"gomoku"},
     "loader/readers/move_lines.py": {"gomoku", "othello"},
+    "loader/readers/position_tables.py": {"gomoku"},
     "jobs/predict.py": {"gomoku"},
 }
 
@@ -41,11 +42,6 @@ def test_a_games_symmetries(name, count):
     for maps, size in ((game.cell_maps, 64), (game.move_maps, game.num_moves)):
         assert len({tuple(each) for each in maps}) == count
         assert (np.sort(maps) == np.arange(size)).all()
-
-
-def test_a_number_of_symmetries_that_cannot_be_drawn_evenly():
-    with pytest.raises(loader.UsageError, match="1, 2, 4 or 8"):
-        connect_four(cell_maps=np.zeros((3, 42), np.int16), move_maps=np.zeros((3, 7), np.int16))
 
 
 def test_a_game_can_be_described_without_its_rules():

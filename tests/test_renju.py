@@ -6,10 +6,12 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import torch
 
+import loader
 from loader import cell_number
 from loader.games import BLACK, WHITE, renju
-from tests.helpers import python
+from tests.helpers import python, whole
 
 check_forbid = pytest.importorskip("renju.check_forbid")
 
@@ -162,3 +164,27 @@ def gomocup_boards(folder):
 def test_real_gomocup_games(real_data):
     points = forbidden(gomocup_boards(real_data / "records/gomoku")).sum(axis=(1, 2))
     assert (len(points), points.sum(), np.count_nonzero(points)) == (64_679, 8_777, 7_372)
+
+
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+def test_a_feed_and_a_live_game_mask_the_forbidden_points(tmp_path, backend):
+    moves = ["h8", "a1", "i8", "a3", "j9", "a5", "j10", "a7", "b2", "c1"]  # j8 makes two threes.
+    with loader.Writer(tmp_path, "gomoku") as writer:
+        writer.add_game(moves)
+    plain, masked = (whole(tmp_path, legal=rule, backend=backend).legal for rule in (True, "renju"))
+    assert (plain != masked).nonzero().tolist() == [[8, cell_number("j8")]]
+    lists = [moves[:turn] for turn in range(len(moves))]
+    assert torch.equal(loader.legal_moves(lists, rule="renju"), masked)
+    assert torch.equal(loader.Dataset(tmp_path, legal="renju")[:].legal, masked)
+    turned = whole(tmp_path, legal="renju", augment=True, encoding="boards", pad_to=16, seed=1)
+    board = turned.inputs[8:9, 0, :15, :15].numpy()
+    wanted = (board == 0) & ~forbidden(board)
+    assert np.array_equal(turned.legal.view(-1, 16, 16)[8:9, :15, :15], wanted)
+
+
+def test_a_rule_that_the_game_does_not_have(tmp_path):
+    loader.Writer(tmp_path, "go").close()
+    with pytest.raises(loader.UsageError, match=r"no rule of go 19×19.*'renju' for gomoku"):
+        loader.Feed(tmp_path, 1, legal="renju")
+    with pytest.raises(loader.UsageError, match="rule is 'Renjo'"):
+        loader.legal_moves([[]], rule="Renjo")

@@ -93,7 +93,7 @@ def test_states_that_do_not_fit_are_refused(make, corpus, tmp_path):
     for feed, bad, message in [
         (loader.Feed(tmp_path, 4), state, "another dataset"),
         (make(seed=1), state, "seed=0"),
-        (make(), state | {"version": 3}, "Upgrade"),
+        (make(), state | {"version": 4}, "Upgrade"),
         (make(), state | {"place": ROWS + 1}, "place"),
         (make(), {"epoch": 1}, "not a feed's state"),
     ]:

@@ -1,5 +1,6 @@
 """A policy's accuracy, counting each position once at any world size."""
 
+import math
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ def label_counts(feed: loader.Feed, device: torch.device) -> Tensor:
 def evaluate(model: Policy, feed: loader.Feed, baseline: Tensor) -> dict[str, Any]:
     # A row for each number of stones. It counts the positions, and then the top-1 and top-5 hits
     # of the model, of the model without history, and of the baseline.
-    counts = baseline.new_zeros(feed.board_size**2 + 1, 7)
+    counts = baseline.new_zeros(math.prod(feed.board_shape) + 1, 7)
     for batch in feed:
         planes, columns = batch.inputs, [batch.mask]
         for scores in (

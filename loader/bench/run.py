@@ -130,6 +130,8 @@ def _variants(
         "legal moves": partial(workloads.feed, 1024, legal=True),
         "mixture of two": partial(workloads.mixture, 1024),
     }
+    if not (workloads.game.has_rules or "has_legal" in workloads.split.types):
+        del variants["legal moves"]
     for name, make in variants.items():
         entries[name] = Entry(make, 1024, threads)
         ratios[f"{name} / feed"] = (name, _named("feed", 1024, threads))

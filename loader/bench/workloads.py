@@ -5,6 +5,7 @@ import itertools
 import os
 import zlib
 from collections.abc import Callable, Generator, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,11 @@ from loader.dataset.layouts import boards
 from loader.dataset.manifest import from_words
 from loader.dataset.schema import HISTORY_LENGTH
 from loader.dataset.snapshot import Snapshot
-from loader.encodings.base import OutputSpec
+from loader.encodings.base import OutputSpec, Tensors
+from loader.encodings.encode import stack_planes
 from loader.encodings.planes import Planes
 from loader.feed import pipeline
+from loader.feed.added_columns import AddedColumns
 from loader.feed.assembler import Assembler
 from loader.feed.backends import BACKENDS
 from loader.feed.backends.base import Backend
@@ -42,7 +45,7 @@ class _WithoutTheLaunch(TritonBackend):
     def launch(self, *_: Any) -> None:
         pass
 
-    def encode(self, rows: Tensor, to_play: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    def encode(self, rows: Tensor, to_play: Tensor, needed: Tensors) -> tuple[Tensor, Tensors]:
         assert isinstance(self.encoding, Planes)
         if self._inputs is None or len(self._inputs) < len(to_play):
             self._inputs = self.encoding.empty(len(to_play))
@@ -114,7 +117,8 @@ class Workloads:
 
     def backend(self, name: str, device: str = "cpu") -> Backend:
         encoding = Planes().bound(OutputSpec(self.game, torch.device(device)).resolved())
-        return BACKENDS[name](Assembler(encoding, self.split.types), HISTORY_LENGTH)
+        types = AddedColumns(self.game).types(self.split.types)
+        return BACKENDS[name](Assembler(encoding, types), HISTORY_LENGTH)
 
     def raw(self, batch_size: int) -> Batches:
         """Samples that are shuffled and gathered on the host, but not encoded."""
@@ -159,6 +163,9 @@ class Workloads:
         if torch.device(device).type == "cuda":
             history = history.pin_memory()
         sides = torch.tensor(samples["to_play"], device=device)
+        if self.game.piece_kinds > 1 or not self.game.board_size:  # We have no `GameSpec` to give.
+            sent, kinds = partial(history.to, device, non_blocking=True), self.game.piece_kinds
+            return again(lambda: stack_planes(sent(), sides, kinds).float())
         return again(lambda: loader.encode_batch(history.to(device, non_blocking=True), sides))
 
     def live_games(self, batch_size: int) -> Batches:

@@ -13,9 +13,11 @@ if TYPE_CHECKING:
     from loader.dataset.inspection import Survey
     from loader.dataset.snapshot import Snapshot
     from loader.dataset.table import Positions
+    from loader.games import Rules
 
 _MOST_SOURCES = 10  # how many sources `info` lists
 _MOST_POLICY_MOVES = 8  # how many of the policy's moves `show` lists
+_MOST_VALUES = 8  # Of a larger extra, `show` gives only the shape.
 
 
 def register(command: Command) -> None:
@@ -28,7 +30,7 @@ def register(command: Command) -> None:
     add("dataset", metavar="DATASET")
     add("index", type=int, metavar="INDEX", help="as in batch.index")
     add("--split", default="train", help="default: train")
-    add("--png", metavar="FILE", help="draw it beside its 17 planes")
+    add("--png", metavar="FILE", help="draw it beside its planes")
 
     add = command("verify", "Check every byte of a dataset.", verify).add_argument
     add("dataset", metavar="DATASET")
@@ -69,7 +71,9 @@ def _sample_note(snapshot: "Snapshot", survey: "Survey") -> str:
 def _info_json(snapshot: "Snapshot", survey: "Survey") -> dict[str, Any]:
     return {
         "game": snapshot.game.name,
-        "board_size": snapshot.game.size,
+        "board_size": snapshot.game.board_size,
+        "board_shape": snapshot.game.shape,
+        "extras": _extras(snapshot),
         "positions": snapshot.split_sizes,
         **snapshot.counts,
         "bytes": snapshot.bytes,
@@ -80,6 +84,22 @@ def _info_json(snapshot: "Snapshot", survey: "Survey") -> dict[str, Any]:
         "by_rule": dict(survey.rules.most_common()),
         "by_source": dict(survey.sources.most_common()),
         "stones": survey.stone_range() | {"sampled": survey.positions},
+    }
+
+
+def _extras(snapshot: "Snapshot") -> dict[str, dict[str, Any]]:
+    """Return the stored dtype and shape of each extra, and what it turns with, by its name."""
+    from loader.dataset.schema import Role, column, joined_types, served_name
+
+    types = joined_types(split.types for split in snapshot.splits() if split.types)
+    return {
+        served_name(name): {
+            "dtype": held.dtype,
+            "shape": held.shape,
+            "turns_with": column(name).turns.value.rstrip("-") or None,
+        }
+        for name, held in types.items()
+        if column(name).role is Role.EXTRA
     }
 
 
@@ -104,6 +124,11 @@ def _info_rows(snapshot: "Snapshot", survey: "Survey") -> dict[str, str]:
             f"the first {snapshot.manifest.pruned_positions('train'):,} positions of train, up to "
             f"commit {snapshot.manifest.pruned_commit:,}"
         )
+    if not snapshot.game.has_rules:
+        rows["game"] = snapshot.game.description
+    if extras := _extras(snapshot):
+        named = (f"{name} {each['shape'] or ''}".strip() for name, each in extras.items())
+        rows["extras"] = ", ".join(named)
     if survey.outcomes:
         rows["outcome"] = f"{shares(survey.outcomes)}, for the side to move"
     if survey.rules:
@@ -124,11 +149,12 @@ def _print_sources(survey: "Survey") -> None:
 
 def show(dataset: str, index: int, split: str, png: str | None) -> None:
     """Print one position as a diagram, with its label, policy, outcome and source."""
-    from loader.cli.diagram import SIDES, diagram, policy_marks
+    from loader.cli.diagram import diagram, legend, policy_marks
     from loader.cli.pictures import position_picture
     from loader.dataset.layouts import boards, known_boards
     from loader.dataset.origins import Tracer
     from loader.dataset.policy import dense_policy
+    from loader.dataset.schema import column, served_name
     from loader.games import rules_of
     from loader.games.gomoku import Rule
 
@@ -139,40 +165,49 @@ def show(dataset: str, index: int, split: str, png: str | None) -> None:
     move = int(position["move"][0])
     rules = rules_of(game)
     label, cells = rules.move_name(move, to_play), rules.move_cells(move, to_play)
-    title = f"{split} {index}: {SIDES[to_play]} to play, label {label}"
+    title = f"{split} {index}: {rules.side_name(to_play)} to play, label {label}"
     policy = dense_policy(position, game.num_moves)[0] if "policy" in position.columns else None
     percentages = {} if policy is None else policy_marks(policy, game, to_play)
     if png:
         _save(png, position_picture(history, to_play, cells, game, title, percentages))
 
     print(f"{title}\n{diagram(history, game, dict.fromkeys(cells, '*'))}")
-    print("X is Black, O White, * the label. Recent moves are numbered, the latest highest.")
+    print(f"{legend(game)}, * the label. Recent moves are numbered, the latest highest.")
     if policy is not None:
-        print(f"The policy, in per cent:\n{diagram(history[:1], game, percentages)}")
+        if percentages:
+            print(f"The policy, in per cent:\n{diagram(history[:1], game, percentages)}")
         most_likely = (-policy).argsort(kind="stable")[:_MOST_POLICY_MOVES]
         best = [int(each) for each in most_likely if policy[each]]
         print(", ".join(f"{rules.move_name(each, to_play)} {policy[each]:.1%}" for each in best))
 
-    facts = {"outcome": _outcome_text(position), "batch.move": move, "known boards": len(history)}
-    facts |= {name: position[name][0] for name in position.extras if name != "policy"}
-    if "rule" in facts:
+    facts = {
+        "outcome": _outcome_text(position, rules),
+        "batch.move": move,
+        "known boards": len(history),
+    }
+    if game.white_view and to_play < 0:
+        facts["batch.move"] = f"{game.view(to_play)[1][move]} (a batch shows this side's view)"
+    for name in position.extras:
+        if not column(name).lengths:
+            values = position[name][0]
+            shown = values.tolist() if values.ndim else values
+            facts[served_name(name)] = shown if values.size <= _MOST_VALUES else f"{values.shape}"
+    if "rule" in facts and "rule" in game.unknown_extras:
         facts["rule"] = Rule(position["rule"][0]).name.lower()
     print(printable(", ".join(f"{name}: {value!s}" for name, value in facts.items())))
     source = Tracer(opened).source(index, position)
     print(printable(f"source: {source or 'none is recorded in this dataset'}"))
 
 
-def _outcome_text(position: "Positions") -> str:
+def _outcome_text(position: "Positions", rules: "Rules") -> str:
     """Describe the outcome of a table's one position, such as "Black wins"."""
-    from loader.cli.diagram import SIDES
-
     if not position["has_outcome"][0]:
         return "unknown"
     outcome = float(position["outcome"][0])
     if outcome == 0:
         return "a draw"
     to_play = int(position["to_play"][0])
-    winner = SIDES[to_play if outcome > 0 else -to_play]
+    winner = rules.side_name(to_play if outcome > 0 else -to_play)
     if abs(outcome) == 1:
         return f"{winner} wins"
     return f"{winner} wins ({outcome:.2f} for the side to move)"

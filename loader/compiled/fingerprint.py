@@ -20,6 +20,7 @@ import numba
 import numpy as np
 from numba.core.dispatcher import Dispatcher
 from numba.core.extending import _Intrinsic
+from numba.core.types import ExternalFunction
 
 _FORMAT = 1  # Raise this when `cache.py` changes what its files hold.
 # What comes from these is known by its name, since their versions count.
@@ -78,6 +79,8 @@ class _Uses:
             return f"kernel {self.describe(value.py_func)} {options} {value.locals}"
         if isinstance(value, _Intrinsic):
             return f"intrinsic {self.describe(value._defn)}"
+        if isinstance(value, ExternalFunction):
+            return f"C function {value.symbol} {value.sig}"
         if isinstance(value, ModuleType) and _is_library(value.__name__):
             return f"module {value.__name__}"
         if isinstance(value, _PLAIN):

@@ -19,7 +19,8 @@ from loader.conversion.numbering import NUMBERS, Corpus
 from loader.conversion.options import BuildOptions
 from loader.conversion.runner import Call, Runner, Task, run_all
 from loader.dataset.layouts import history_bits
-from loader.dataset.schema import TARGETS
+from loader.dataset.renumbering import entry_places, renumbered
+from loader.dataset.schema import column
 from loader.dataset.table import Positions
 from loader.games import Game
 from loader.hashing import derive_key, hash_all, keyed_hash
@@ -67,38 +68,54 @@ def _with_hashes(game: Game, options: BuildOptions, table: Positions) -> Positio
     """Add the scratch columns by which positions are compared.
 
     `high` and `low` are the halves of the board's hash. `symmetry` leads to its canonical image,
-    and `label` is the move there. `targets` is a hash of a search's results, if the table has any.
+    and `label` is the move there. `targets` is a hash of what else must be equal, if anything.
     """
-    stones = hash_all(np.arange(4 * game.num_cells), derive_key("stones")).reshape(2, 2, -1)
-    hashes = np.ascontiguousarray(stones[..., game.cell_maps.T])  # (half, colour, cell, symmetry)
-    found = []
+    stones = hash_all(np.arange(4 * game.layer_cells), derive_key("stones")).reshape(2, 2, -1)
+    maps = game.orientations(with_views=False)
+    hashes = np.ascontiguousarray(stones[..., maps.cells[0].T])  # (half, colour, cell, symmetry)
+    compared = _compared_columns(table, game)
+    found, targets = [], []
     for start in range(0, len(table), _AT_ONCE):
         part = table.slice(start, start + _AT_ONCE)
         bits = history_bits(part, game)
         found.append(_canonical(bits, part["to_play"], part["move"], hashes, game.move_maps))
+        if compared:
+            canonical = renumbered(part, maps, found[-1][2], game.shape, game.num_moves)
+            targets.append(_hash_columns(canonical, compared))
     high, low, symmetry, label = map(np.concatenate, zip(*found, strict=True))
     table = table.with_scratch(high=high, low=low, symmetry=symmetry, label=label)
-    if table.columns.keys() & {*TARGETS} or table["outcome"].dtype.kind == "f":
-        table = table.with_scratch(targets=_hash_targets(table, game))
+    if compared:
+        table = table.with_scratch(targets=np.concatenate(targets))
     if options.holdout_by == "position":
         held_out = hash_all(low, derive_key("holdout")) < uint64(options.holdout_threshold)
         table = table.with_scratch(split=held_out.view(np.uint8))
     return table
 
 
-def _hash_targets(table: Positions, game: Game) -> np.ndarray:
-    """uint64 (n,): a hash of the outcome and the search's results, in the canonical image."""
+def _compared_columns(table: Positions, game: Game) -> list[str]:
+    """Those that must be equal in duplicates: targets, a user's extras, and stored legal moves."""
+    names = [name for name in table.extras if name not in game.facts]
+    names += [name for name in ("legal_bits", "legal_moves") if name in table.columns]
+    return ["outcome", *sorted(names)] if names or table["outcome"].dtype.kind == "f" else []
+
+
+def _hash_columns(table: Positions, names: list[str]) -> np.ndarray:
+    """uint64 (n,): a hash of these columns. The order of a ragged one's entries is ignored."""
     hashes = np.zeros(len(table), np.uint64)
-    if "policy" in table.columns:
-        symmetries = table.scratch["symmetry"].repeat(table["policy_count"])
-        moves = game.move_maps[symmetries, table["policy_moves"]].astype(np.int64)
-        entries = hash_all(moves << 16 | table["policy"], derive_key("policy"))
-        sums = np.append(uint64(0), np.cumsum(entries))
-        hashes = np.diff(sums[table.offsets("policy_count")])
-    for name in ("outcome", *TARGETS):
-        if name in table.columns and name != "policy":
-            values = table[name].astype(np.float64) + 0  # Adding 0 turns −0 into 0.
-            hashes = hash_all(hashes + values.view(np.uint64), derive_key(name))
+    for name in names:
+        values, described = table[name], column(name)
+        if values.dtype.kind == "f":
+            values = (values.astype(np.float64) + 0).view(np.int64)  # Adding 0 turns −0 into 0.
+        entries = hash_all(values.astype(np.int64).ravel(), derive_key(name))
+        if described.lengths:
+            moves = described.indexed_by or name
+            places = entry_places(table, moves)[1].astype(np.int64) << 16 | table[moves]
+            ends = table.offsets(described.lengths)
+        else:
+            width = len(entries) // len(table)
+            places, ends = np.tile(np.arange(width), len(table)), width * np.arange(len(table) + 1)
+        entries = hash_all(entries + places.view(np.uint64), derive_key("places"))
+        hashes += np.diff(np.append(uint64(0), np.cumsum(entries))[ends])
     return hashes
 
 
@@ -175,11 +192,11 @@ def _distinct(table: Positions, options: BuildOptions) -> Positions:
 def _groups(table: Positions, *small_columns: np.ndarray) -> tuple[np.ndarray, int]:
     """Group the rows that have the same canonical board, and equal values in these columns.
 
-    The values must be below 1,024. Returns each row's group as int64 (n,), and how many there are.
+    Returns each row's group as int64 (n,), and how many there are.
     """
     tag = np.zeros(len(table), np.int64)
-    for column in small_columns:
-        tag = tag << 10 | column
+    for values in small_columns:  # A label has 15 bits, and each of the others at most 4.
+        tag = tag * (int(values.max(initial=0)) + 1) + values
     group, groups = _number_keys(table.scratch["high"], table.scratch["low"], tag)
     return group, groups
 
@@ -217,7 +234,7 @@ def _canonical(
     hashes: np.ndarray,
     move_maps: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """For uint8 (n, 2, N·N) history bits: `high`, `low`, `symmetry` and `label`, each (n,).
+    """For uint8 (n, 2, K·H·W) history bits: `high`, `low`, `symmetry` and `label`, each (n,).
 
     An image's hash is the XOR of its stones' `hashes`, uint64 (half, colour, cell, symmetry).
     """

@@ -15,7 +15,17 @@ from loader.conversion.where import (
 )
 from loader.dataset.layouts import layout_of
 from loader.dataset.origins import UNKNOWN_PLY, Origins
-from loader.dataset.schema import FLAG, ColumnType, ColumnTypes, Role, column
+from loader.dataset.schema import (
+    FLAG,
+    ColumnType,
+    ColumnTypes,
+    Role,
+    column,
+    flag_of,
+    is_flag,
+    served_name,
+    stored_name,
+)
 from loader.dataset.table import Positions
 from loader.games import BLACK, Game
 from loader.hashing import derive_key, hash_all
@@ -54,12 +64,14 @@ def kept_rows(
             return of_the_mover("black_rank", "white_rank").map(rank_number)
         if name == "rating":
             return of_the_mover("black_rank", "white_rank").map(rating_number)
-        if column(name).lengths or column(name).role is Role.INTERNAL:
+        stored = stored_name(name)
+        described, held = column(stored), table.columns.get(stored)
+        if described.lengths or described.role is Role.INTERNAL or getattr(held, "ndim", 0) > 1:
             return np.zeros(len(table))  # The driver refuses it, once it knows all the names.
-        if name in table.columns:
-            return table[name]
+        if stored in table.columns:
+            return table[stored]
         # Other tables may have this column. Here it gets the value that joining them would give.
-        return table.astype({name: ColumnType("f4")})[name]
+        return table.astype({stored: ColumnType("f4")})[stored]
 
     def of_the_mover(for_black: str, for_white: str) -> Names:
         spans = origins.find(source_rows)
@@ -102,5 +114,6 @@ def warnings_of_where(where: Where | None, counted: Counter[str]) -> list[str]:
 def extras_for_where(types: ColumnTypes) -> set[str]:
     """The extras that --where may name: those with one number a position, and `has_` flags."""
     extras = {name for name in types if column(name).role is Role.EXTRA}
-    flags = {FLAG + name for name in extras if name in ("policy", "value", "weight", "opening")}
-    return flags | {name for name in extras if not (types[name].shape or column(name).lengths)}
+    flags = {flag_of(name) for name in extras if not (is_flag(name) or column(name).flag)}
+    single = {name for name in extras if not (types[name].shape or column(name).lengths)}
+    return set(map(served_name, flags | single))

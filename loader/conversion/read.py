@@ -63,7 +63,7 @@ def read_sources(
     doubts = _doubts(counts.pop(LIKE_GOMOKU.what, 0), games)
     notes = as_notes(counts) + notes_of_missing({each for task in stats for each in task.sought})
     if len(games) > 1:
-        found = "; ".join(f"{count:,} of {game}" for game, count in games.most_common())
+        found = "; ".join(f"{count:,} of {game.description}" for game, count in games.most_common())
         raise UsageError(
             f"A dataset has one game and one board size, but the games found are: {found}. "
             "Choose with --game and --size.",

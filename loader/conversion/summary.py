@@ -19,7 +19,7 @@ class Summary:
     Args:
         destination: The dataset's folder or URL.
         game: The game's name.
-        board_size: N, for a board of N×N.
+        board_size: N, for a board of N×N. None for any other.
         files: How many files were read, counting each member of an archive.
         rows_read: How many positions and bad rows were in the sources.
         positions: How many positions were stored, by split.
@@ -36,6 +36,7 @@ class Summary:
         changed: False if the dataset held this conversion already.
         left_out: How many positions `where` and `fraction` left out.
         commit: With `append`, the dataset's newest commit afterwards. Otherwise None.
+        board_shape: The board's (H, W).
 
     Returns:
         A frozen record with those fields. `convert` makes it, so you need not.
@@ -48,7 +49,7 @@ class Summary:
 
     destination: str
     game: str
-    board_size: int
+    board_size: int | None
     files: int
     rows_read: int
     positions: dict[str, int]
@@ -65,6 +66,7 @@ class Summary:
     changed: bool
     left_out: int = 0
     commit: int | None = None
+    board_shape: tuple[int, int] | None = None
 
     def __str__(self) -> str:
         rows = {"files": f"{self.files:,}"} if self.files else {}
@@ -82,7 +84,8 @@ class Summary:
             verb = "Wrote"
         else:
             verb = "Already up to date:"
-        title = f"{verb} {self.destination} ({self.game} {self.board_size}×{self.board_size})"
+        height, width = self.board_shape or (self.board_size, self.board_size)
+        title = f"{verb} {self.destination} ({self.game} {height}×{width})"
         return "\n".join([table(title, rows), *(f"  Note: {note}" for note in self.notes)])
 
 
@@ -103,7 +106,8 @@ def summary_of_build(
     return Summary(
         destination=str(folder),
         game=game.name,
-        board_size=game.size,
+        board_size=game.board_size,
+        board_shape=game.shape,
         files=files,
         rows_read=counts["rows_read"],
         positions={

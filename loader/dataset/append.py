@@ -7,6 +7,7 @@ from loader.dataset.committing import add_commit, open_for_commits
 from loader.dataset.manifest import Build
 from loader.dataset.origins import Origins, read_origins
 from loader.dataset.publish import check_written, holds_dataset
+from loader.dataset.shapes import Shapes
 from loader.dataset.snapshot import Snapshot
 from loader.errors import StorageError, UsageError
 from loader.games import Game
@@ -51,8 +52,9 @@ class Appender:
             return False
         check_written(self._folder, build)
         try:
+            Shapes(self._dataset).settle(build.columns)
             self._dataset, added = add_commit(self._dataset, build, self._refuse_repeats)
-        except UsageError:  # An append that overlaps this one was quicker.
+        except UsageError:  # A shape differs, or an append that overlaps this one was quicker.
             with contextlib.suppress(StorageError):
                 delete_build(self._folder, build)
             raise

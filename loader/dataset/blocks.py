@@ -12,13 +12,22 @@ import numpy as np
 
 from loader.compiled import copy_items, kernel
 from loader.dataset import tar
+from loader.dataset.game_json import game_to_json
 from loader.dataset.layouts import layout_of
-from loader.dataset.manifest import FORMAT, check_version, known_game, version_for
-from loader.dataset.schema import ColumnTypes, check_types, column
+from loader.dataset.manifest import (
+    FORMAT,
+    check_version,
+    known_game,
+    needs_of,
+    stated_version,
+    version_for,
+)
+from loader.dataset.schema import ColumnTypes, Turns, check_types, column
 from loader.dataset.table import Arrays, Positions
 from loader.games import Game
 
 META = "meta.json"
+CONTENTS = "contents.json"  # in place of that, in a record of one exported position
 MALFORMED = (ValueError, KeyError, TypeError, AttributeError, OverflowError)
 
 
@@ -29,9 +38,8 @@ def pack_block(table: Positions, game: Game, first: int) -> bytes:
     # The record repeats what the manifest says, for pipelines that see only records.
     meta: dict[str, Any] = {
         "format": FORMAT,
-        "version": version_for(table.columns),
-        "game": game.name,
-        "board_size": game.size,
+        **stated_version(version_for(table.columns), needs_of(game, table.columns)),
+        **game_to_json(game),
         "first": first,
         "stored": {name: values.dtype.name for name, values in stored.items()},
         "constants": {
@@ -96,7 +104,7 @@ def _joined(data: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> list[n
 def from_record(meta: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> tuple[Game, Positions]:
     """A block as another reader decoded it. Raises one of `MALFORMED`."""
     check_version(meta, "A record")
-    game = known_game(meta["game"], meta["board_size"], "A record")
+    game = known_game(meta, "A record")
     stored = {name: np.ascontiguousarray(arrays[name], t) for name, t in meta["stored"].items()}
     if _content_checksum(meta, stored) != meta["crc32"]:
         raise ValueError("its checksum does not match")
@@ -147,6 +155,13 @@ def _checked(table: Positions, game: Game) -> Positions:
             raise ValueError(f"{name} holds a move that is off the board")
         if described.move_bits and values.shape[1:] != (-(-game.num_moves // 8),):
             raise ValueError(f"{name} does not have a bit for each move")
+        last_axes = {Turns.CELLS: game.shape, Turns.MOVES: (game.num_moves,)}.get(described.turns)
+        if last_axes and values.shape[1:][-len(last_axes) :] != last_axes:
+            raise ValueError(f"{name} does not have the shape of the game's cells or moves")
+        if described.steps:
+            steps = math.prod(table[described.sides].shape[1:])
+            if table[described.steps].max(initial=0) >= steps:
+                raise ValueError(f"{described.steps} holds a step that there is not")
         if values.dtype == np.uint64 and values.max(initial=0) >= 2**63:
             raise ValueError(f"{name} holds a number that int64 cannot")
         if values.ndim and values.dtype == np.bool_ and values.view(np.uint8).max(initial=0) > 1:

@@ -45,6 +45,7 @@ T = TypeVar("T")
 SUMMARY_COMMITS = 100
 COMMIT_COPY = "commit.json"  # in a build's folder
 PROBE = "probe"
+SHAPE_PREFIX = "column-"  # see `loader.dataset.shapes`
 LOG_FILE = r"(\d{10})(?:\.json|\.totals\.json|-(\d{10})\.jsonl)"
 POINTER_ENDING = ".newest"
 

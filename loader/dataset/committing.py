@@ -43,7 +43,10 @@ def _manifest_with_log(folder: WritablePath, game: Game, lanes: int) -> Manifest
     for _ in range(_UPGRADE_TRIES):
         manifest = read_manifest(folder)
         if manifest.game != game:
-            raise UsageError(f"{folder} holds {manifest.game}, so {game} cannot be added to it.")
+            raise UsageError(
+                f"{folder} holds {manifest.game.description}, so {game.description} cannot be "
+                "added to it."
+            )
         if manifest.log:
             return manifest
         probe = folder / f"{log}/{commits.PROBE}"

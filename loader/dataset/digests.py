@@ -32,7 +32,7 @@ def game_digests(game: Game, table: Positions, sizes: np.ndarray, first: int = 0
         if described.identity is Identity.NONE:
             continue
         if described.lengths:
-            key = _key(game.name, game.size) if name == "cells" else _key(name)
+            key = _key(game.name, game.shape[1]) if name == "cells" else _key(name)
             hashes = _hash_ragged(as_words(values), table[described.lengths], key)
         else:
             rows = np.ascontiguousarray(values).reshape(len(values) if values.ndim else 1, -1)

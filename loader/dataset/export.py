@@ -3,6 +3,7 @@
 import contextlib
 import io
 import itertools
+import json
 import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -13,9 +14,19 @@ import pyarrow.parquet as pq
 
 from loader import progress
 from loader.dataset import tar
+from loader.dataset.blocks import CONTENTS
 from loader.dataset.layouts import boards, known_boards
+from loader.dataset.legal import legal_mask
 from loader.dataset.policy import dense_policy
-from loader.dataset.schema import HISTORY_LENGTH, POLICY_TOTAL, TARGETS, joined_types, served_dtype
+from loader.dataset.renumbering import renumbered
+from loader.dataset.schema import (
+    HISTORY_LENGTH,
+    TARGETS,
+    column,
+    joined_types,
+    served_dtype,
+    served_name,
+)
 from loader.dataset.snapshot import Snapshot
 from loader.dataset.table import Positions
 from loader.errors import LoaderError, MissingError, UsageError
@@ -86,15 +97,22 @@ def _joined(blocks: Iterator[tuple[int, Positions]]) -> Iterator[tuple[int, Posi
 def position_records(table: Positions, game: Game, first: int) -> bytes:
     """A tar of history.npy (the known boards only), to_play.cls and move.cls for each position.
 
-    Self-play also has its targets, and with them its outcome.
+    Any extras come too, and with them the outcome. All is as a batch has it, so a side's view is
+    applied. Gomoku's `rule` is left out, since it would make a record half as large again.
     """
-    targets = {name: table[name] for name in TARGETS if name in table.columns}
-    if targets:
-        targets |= {name: table[name] for name in ("outcome", "has_outcome")}
-    if "policy" in targets:
-        targets["policy"] = dense_policy(table, game.num_moves)
-    targets = {name: v.astype(served_dtype(name, v.dtype.name)) for name, v in targets.items()}
-    history = boards(table, game)
+    maps = game.orientations()
+    history = boards(table, game, maps.cells)
+    if game.white_view:
+        table = renumbered(table, maps, np.zeros(len(table), np.uint8), game.shape, game.num_moves)
+    names = [name for name in table.extras if name != "has_legal"]
+    names = [name for name in names if not (name == "rule" and name in game.unknown_extras)]
+    others = sorted(set(names) - set(TARGETS))
+    contents = json.dumps({"piece_kinds": game.piece_kinds, "extras": others}).encode()
+    has_contents = others or game.piece_kinds > 1 or not game.board_size
+    targets = {}
+    for name in [*names, "outcome", "has_outcome"] if names or not game.has_rules else []:
+        values = dense_policy(table, game.num_moves, name) if column(name).lengths else table[name]
+        targets[name] = values.astype(served_dtype(name, values.dtype.name))
     known = known_boards(table)
     headers = {}  # of a .npy file with so many boards
     for count in range(1, HISTORY_LENGTH + 1):
@@ -109,6 +127,8 @@ def position_records(table: Positions, game: Game, first: int) -> bytes:
             tar.member(f"{key}.move.cls", b"%d" % move),
             *(tar.member(f"{key}.{name}.npy", tar.to_npy(v[row])) for name, v in targets.items()),
         ]
+        if has_contents:
+            members.append(tar.member(f"{key}.{CONTENTS}", contents))
     return b"".join([*members, tar.END_OF_ARCHIVE])
 
 
@@ -141,10 +161,11 @@ def _arrow_table(game: Game, split: str, first: int, block: Positions) -> pa.Tab
             "index": first + np.arange(rows),
             "to_play": block["to_play"],
             "move": block["move"].astype(np.int16),
-            "move_name": names.take(block["move"] + game.num_moves * (block["to_play"] == WHITE)),
+            "move_name": names.take(
+                block["move"].astype(np.int64) + game.num_moves * (block["to_play"] == WHITE)
+            ),
             "outcome": pa.array(block["outcome"], mask=~block["has_outcome"]),
-            **{name: block[name] for name in block.extras if name != "policy"},
-            **(_policy_lists(block) if "policy" in block.columns else {}),
+            **_extras(block, game),
             "stones": np.count_nonzero(history[:, 0], axis=(1, 2)).astype(np.int16),
             "board": pa.ListArray.from_arrays(starts, history[:, 0].ravel()),
             "known_boards": known,
@@ -153,12 +174,32 @@ def _arrow_table(game: Game, split: str, first: int, block: Positions) -> pa.Tab
     )
 
 
-def _policy_lists(block: Positions) -> dict[str, pa.Array]:
-    starts = pa.array(block.offsets("policy_count").astype(np.int32))
-    return {
-        "policy_moves": pa.ListArray.from_arrays(starts, block["policy_moves"].astype(np.int16)),
-        "policy": pa.ListArray.from_arrays(starts, block["policy"] / np.float32(POLICY_TOTAL)),
-    }
+def _extras(block: Positions, game: Game) -> dict[str, pa.Array]:
+    """A policy is lists of entries. Any other array is nested lists of fixed sizes."""
+    dense, sparse = {}, {}
+    for name in block.extras:
+        described = column(name)
+        if described.lengths and described.indexed_by:
+            starts, moves = _list_starts(block, described.lengths), described.indexed_by
+            for each in filter(None, (column(moves).steps, moves)):
+                sparse[each] = pa.ListArray.from_arrays(starts, block[each].astype(np.int16))
+            values = block[name] * np.float32(described.scale)
+            sparse[name] = pa.ListArray.from_arrays(starts, values)
+        else:
+            values = block[name]
+            array = pa.array(values.ravel())
+            for length in reversed(values.shape[1:]):
+                array = pa.FixedSizeListArray.from_arrays(array, length)
+            dense[served_name(name)] = array
+    if "has_legal" in block.columns:
+        rows, legal = legal_mask(block, game).nonzero()
+        starts = pa.array(rows.searchsorted(np.arange(len(block) + 1)).astype(np.int32))
+        sparse["legal_moves"] = pa.ListArray.from_arrays(starts, legal.astype(np.int16))
+    return dense | sparse
+
+
+def _list_starts(block: Positions, lengths: str) -> pa.Array:
+    return pa.array(block.offsets(lengths).astype(np.int32))
 
 
 def _require_empty(out: WritablePath) -> None:

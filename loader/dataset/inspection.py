@@ -85,7 +85,7 @@ def _count_positions(survey: Survey, table: Positions, snapshot: Snapshot) -> No
         loss=int((outcomes < 0).sum()),
         unknown=len(table) - len(outcomes),
     )
-    if "rule" in table.columns:
+    if "rule" in table.columns and "rule" in game.unknown_extras:
         by_rule = zip(Rule, np.bincount(table["rule"]).tolist(), strict=False)
         survey.rules += Counter({rule.name.lower(): count for rule, count in by_rule})
 

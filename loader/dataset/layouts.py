@@ -1,23 +1,28 @@
 """The two ways in which raw history is stored, and the *history bits* that both expand to.
 
-A position's history bits are uint8 (2, N·N): a byte for each side (0 the player to move, 1 the
-opponent) and cell, whose bit t says that the side had a stone there t moves ago. Unknown boards
-have zero bits. Every encoding starts from these, so none depends on how a game is stored.
+A position's history bits are uint8 (2, K·H·W): a byte for each side (0 the player to move, 1 the
+opponent), kind of piece and cell. Its bit t says that the side had such a piece there t moves ago.
+Unknown boards have zero bits. Every encoding starts from these, so none depends on how a game is
+stored. Each kind is a layer of further cells, so the kernels here know nothing of kinds.
 """
 
+import functools
 import math
 from abc import ABC, abstractmethod
+from typing import Any
 
 import numpy as np
 from numpy import uint64
 
-from loader.compiled import copy_items, kernel, lowest_bit
-from loader.dataset.schema import HISTORY_LENGTH
-from loader.dataset.table import Positions, index_dtype
-from loader.games import BLACK, WHITE, Game, rules_of
+from loader.compiled import copy_items, inlined, kernel, lowest_bit
+from loader.dataset.schema import HISTORY_LENGTH, ColumnType
+from loader.dataset.table import Arrays, Positions, index_dtype
+from loader.games import BLACK, Game
 
-COLOUR_SHIFT, AGE_SHIFT = 10, 11
-CELL_MASK = (1 << COLOUR_SHIFT) - 1
+
+def cell_bits(game: Game) -> int:
+    """How many bits of an entry of `ChangesLayout` hold its cell."""
+    return 10 if game.layer_cells <= 1 << 10 else 16
 
 
 class Layout(ABC):
@@ -25,6 +30,15 @@ class Layout(ABC):
 
     def __init__(self, game: Game) -> None:
         self.game = game
+        self.unturned = game.orientations(with_views=False).cells[:, :1].copy()
+
+    @abstractmethod
+    def history_types(self) -> dict[str, ColumnType]:
+        """The types of those columns that depend on the size of the board."""
+
+    @abstractmethod
+    def moved(self, table: Positions, places: np.ndarray, frame: Game) -> Arrays:
+        """Those columns for another board, on which the cells have the int16 (K·H·W,) `places`."""
 
     @abstractmethod
     def store(
@@ -45,8 +59,8 @@ class Layout(ABC):
         """bool (n,): whether all eight boards are known, or all since the game began."""
 
     @abstractmethod
-    def history_bits(self, table: Positions, symmetry: np.ndarray) -> np.ndarray:
-        """uint8 (n, 2, N·N), each position seen through its uint8 (n,) symmetry."""
+    def history_bits(self, table: Positions, symmetry: np.ndarray, maps: np.ndarray) -> np.ndarray:
+        """uint8 (n, 2, K·H·W), by each one's uint8 (n,) symmetry of `Orientations.cells`."""
 
     def stone_bits(self, table: Positions, count: int) -> np.ndarray:
         """uint64 (n, count, 2, words): the newest boards, as `Rules.legal` takes them."""
@@ -58,6 +72,12 @@ class MovesLayout(Layout):
 
     The newest is the opponent's. Only the last `depth` are known to be in the order of play.
     """
+
+    def history_types(self) -> dict[str, ColumnType]:
+        return {"cells": ColumnType(np.dtype(index_dtype(self.game.num_cells)).name)}
+
+    def moved(self, table: Positions, places: np.ndarray, frame: Game) -> Arrays:
+        return {"cells": places.astype(index_dtype(frame.num_cells)).take(table["cells"])}
 
     def store(
         self, boards: np.ndarray, moves: np.ndarray, at: np.ndarray, turn: np.ndarray
@@ -78,9 +98,9 @@ class MovesLayout(Layout):
     def has_full_history(self, table: Positions) -> np.ndarray:
         return table["depth"] >= np.minimum(table["count"], HISTORY_LENGTH - 1)
 
-    def history_bits(self, table: Positions, symmetry: np.ndarray) -> np.ndarray:
-        columns = (table[name] for name in ("cells", "count", "depth"))
-        return _bits_from_moves(*columns, symmetry, self.game.cell_maps)
+    def history_bits(self, table: Positions, symmetry: np.ndarray, maps: np.ndarray) -> np.ndarray:
+        columns = (table[name] for name in ("cells", "count", "depth", "to_play"))
+        return _bits_from_moves(*columns, symmetry, maps)
 
 
 class ChangesLayout(Layout):
@@ -88,23 +108,43 @@ class ChangesLayout(Layout):
 
     `board` is Black's bits, then White's, each in whole bytes with the lowest bit first. An entry
     of `cells` is cell | colour << 10 | age << 11, with colour 0 for Black. It says that the board
-    `age` moves ago differs from the next newer one in that colour's stone on that cell.
+    `age` moves ago differs from the next newer one in that colour's stone on that cell. Entries
+    are uint16. With more than 1,024 cells in all layers they are uint32, and shift by 16 and 17.
     """
+
+    def __init__(self, game: Game) -> None:
+        super().__init__(game)
+        self._shift = cell_bits(game)
+        self._entry = np.dtype(np.uint16 if self._shift == 10 else np.uint32)
+        self._side_bytes = math.ceil(game.layer_cells / 8)
+
+    def history_types(self) -> dict[str, ColumnType]:
+        board = ColumnType("uint8", (2 * self._side_bytes,))
+        return {"cells": ColumnType(self._entry.name), "board": board}
+
+    def moved(self, table: Positions, places: np.ndarray, frame: Game) -> Arrays:
+        types = layout_of(frame).history_types()
+        cells = np.empty(len(table["cells"]), types["cells"].dtype)
+        board = np.zeros((len(table), *types["board"].shape), np.uint8)
+        _move_changes(cells, table["cells"], cell_bits(frame), self._shift, places)
+        _move_boards(board.reshape(2 * len(table), -1), table["board"].ravel(), places)
+        return {"cells": cells, "board": board}
 
     def store(
         self, boards: np.ndarray, moves: np.ndarray, at: np.ndarray, turn: np.ndarray
     ) -> Positions:
-        sides = [np.packbits(boards == side, axis=1, bitorder="little") for side in (BLACK, WHITE)]
-        packed = np.hstack(sides)
+        packed = _packed(boards, self.game.piece_kinds)
         depth = np.minimum(turn, HISTORY_LENGTH - 1).astype(np.uint8)
-        count, cells = _changes(packed, at, depth)
+        count, cells = _changes(packed, at, depth, self._shift, self._entry)
         return Positions({"count": count, "cells": cells, "depth": depth, "board": packed[at]})
 
     def is_valid(self, table: Positions) -> bool:
-        area, board, cells = self.game.num_cells, table["board"], table["cells"]
-        if board.shape[1:] != (2 * -(-area // 8),) or cells.dtype != np.uint16:
+        area, board, cells = self.game.layer_cells, table["board"], table["cells"]
+        if board.shape[1:] != (2 * self._side_bytes,) or cells.dtype != self._entry:
             return False
-        return bool(_changes_are_valid(cells, area) and _boards_are_valid(board.ravel(), area))
+        return bool(
+            _changes_are_valid(cells, area, self._shift) and _boards_are_valid(board.ravel(), area)
+        )
 
     def stones(self, table: Positions) -> np.ndarray:
         return np.bitwise_count(table["board"]).sum(axis=1)
@@ -112,40 +152,37 @@ class ChangesLayout(Layout):
     def has_full_history(self, table: Positions) -> np.ndarray:
         return np.ones(len(table), np.bool_)  # These positions come from whole records.
 
-    def history_bits(self, table: Positions, symmetry: np.ndarray) -> np.ndarray:
+    def history_bits(self, table: Positions, symmetry: np.ndarray, maps: np.ndarray) -> np.ndarray:
         columns = (table[name] for name in ("cells", "board", "count", "depth", "to_play"))
-        return _bits_from_changes(*columns, symmetry, self.game.cell_maps)
+        return _bits_from_changes(*columns, symmetry, maps, self._shift)
 
     def stone_bits(self, table: Positions, count: int) -> np.ndarray:
         columns = (table[name] for name in ("cells", "board", "count", "depth", "to_play"))
-        return _stones_from_changes(*columns, count)
+        return _stones_from_changes(*columns, count, self._shift)
 
 
+@functools.lru_cache(maxsize=64)
 def layout_of(game: Game) -> Layout:
     return MovesLayout(game) if game.layout == "moves" else ChangesLayout(game)
 
 
-def history_bits(table: Positions, game: Game) -> np.ndarray:
-    """uint8 (n, 2, N·N), with no symmetry applied."""
-    return layout_of(game).history_bits(table, np.zeros(len(table), np.uint8))
+def history_bits(table: Positions, game: Game, maps: np.ndarray | None = None) -> np.ndarray:
+    """uint8 (n, 2, K·H·W): as the boards are stored, or by the first of `Orientations.cells`."""
+    layout = layout_of(game)
+    maps = layout.unturned if maps is None else maps
+    return layout.history_bits(table, np.zeros(len(table), np.uint8), maps)
 
 
-def boards(table: Positions, game: Game) -> np.ndarray:
-    """int8 (n, 8, N, N), newest first: 1 Black, −1 White, 0 empty or unknown."""
+def boards(table: Positions, game: Game, maps: np.ndarray | None = None) -> np.ndarray:
+    """int8 (n, 8, H, W), newest first: k for Black's kind k, −k for White's, and 0 for none."""
     ages = np.arange(HISTORY_LENGTH, dtype=np.uint8).reshape(-1, 1, 1)
-    bits = (history_bits(table, game)[:, None] >> ages & 1).view(np.int8)
-    signed = (bits[:, :, 0] - bits[:, :, 1]) * table["to_play"].astype(np.int8)[:, None, None]
-    return signed.reshape(-1, HISTORY_LENGTH, game.size, game.size)
-
-
-def legal_bits(table: Positions, game: Game) -> np.ndarray:
-    """The column `legal`: uint8 (n, bytes), with a bit for each move."""
-    if game.empty_cells_are_legal and game.layout == "moves":
-        return _empty_cells(table["cells"], table["count"], game.num_cells)
-    rules = rules_of(game)
-    stones = layout_of(game).stone_bits(table, rules.boards_for_legal)
-    words = rules.legal(stones, table["to_play"].astype(np.int8, copy=False))
-    return np.ascontiguousarray(words.view(np.uint8)[:, : math.ceil(game.num_moves / 8)])
+    layers = history_bits(table, game, maps).reshape(len(table), 1, 2, game.piece_kinds, -1)
+    signed = np.zeros((len(table), HISTORY_LENGTH, game.num_cells), np.int8)
+    for kind in range(game.piece_kinds):
+        bits = (layers[:, :, :, kind] >> ages & 1).view(np.int8)
+        signed += (bits[:, :, 0] - bits[:, :, 1]) * np.int8(kind + 1)
+    signed *= table["to_play"].astype(np.int8)[:, None, None]
+    return signed.reshape(-1, HISTORY_LENGTH, *game.shape)
 
 
 def stone_bits_of(history: np.ndarray, count: int) -> np.ndarray:
@@ -168,32 +205,28 @@ def _bits_from_moves(
     cells: np.ndarray,
     count: np.ndarray,
     depth: np.ndarray,
+    to_play: np.ndarray,
     symmetry: np.ndarray,
-    cell_maps: np.ndarray,
+    maps: np.ndarray,
 ) -> np.ndarray:
-    result = np.zeros((len(count), 2, cell_maps.shape[1]), np.uint8)
+    result = np.zeros((len(count), 2, maps.shape[2]), np.uint8)
     end = 0
     for i in range(len(count)):
         end += count[i]
         known = (2 << min(depth[i], HISTORY_LENGTH - 1)) - 1
-        seen = 0
+        seen, mover = 0, np.uint8(to_play[i] != BLACK)
         for age in range(np.int64(count[i])):
             seen = (2 * seen + 1) & known
-            cell = cell_maps[symmetry[i], cells[uint64(end - 1 - age)]]
+            cell = maps[mover, symmetry[i], cells[uint64(end - 1 - age)]]
             result[i, uint64(1 - (age & 1)), uint64(cell)] = seen
     return result
 
 
-@kernel
-def _empty_cells(cells: np.ndarray, count: np.ndarray, area: int) -> np.ndarray:
-    bits, end = np.full((len(count), (area + 7) // 8), 0xFF, np.uint8), 0
-    for i in range(len(count)):
-        bits[i, -1] >>= -area % 8
-        for entry in range(end, end + count[i]):
-            cell = cells[uint64(entry)]
-            bits[i, uint64(cell >> 3)] &= ~(1 << (cell & 7))
-        end += count[i]
-    return bits
+@inlined
+def _change(entry: int, shift: int) -> tuple[Any, Any, Any]:
+    """The cell, the colour and the age in an entry of `ChangesLayout`."""
+    bits = np.int64(entry)
+    return bits & (1 << shift) - 1, bits >> shift & 1, bits >> shift + 1
 
 
 @kernel
@@ -204,13 +237,14 @@ def _bits_from_changes(
     depth: np.ndarray,
     to_play: np.ndarray,
     symmetry: np.ndarray,
-    cell_maps: np.ndarray,
+    maps: np.ndarray,
+    shift: int,
 ) -> np.ndarray:
-    result = np.zeros((len(count), 2, cell_maps.shape[1]), np.uint8)
+    result = np.zeros((len(count), 2, maps.shape[2]), np.uint8)
     width, end = board.shape[1] // 2, 0
     for i in range(len(count)):
         known = (2 << min(depth[i], HISTORY_LENGTH - 1)) - 1
-        black_side, s = 0 if to_play[i] == BLACK else 1, symmetry[i]
+        black_side, s = np.uint8(to_play[i] != BLACK), symmetry[i]
         for colour in range(2):
             for start in range(0, width, 8):
                 word = uint64(0)
@@ -218,13 +252,13 @@ def _bits_from_changes(
                     eight_cells = uint64(board[i, uint64(colour * width + start + byte)])
                     word |= eight_cells << uint64(8 * byte)
                 while word:
-                    cell = cell_maps[s, uint64(8 * start + lowest_bit(word))]
+                    cell = maps[black_side, s, uint64(8 * start + lowest_bit(word))]
                     result[i, uint64(colour ^ black_side), uint64(cell)] = known
                     word &= word - uint64(1)
         for entry in range(end, end + count[i] if known > 1 else end):
-            change = np.int64(cells[uint64(entry)])
-            side, cell = (change >> COLOUR_SHIFT & 1) ^ black_side, cell_maps[s, change & CELL_MASK]
-            result[i, uint64(side), uint64(cell)] ^= (0xFF << (change >> AGE_SHIFT)) & known
+            changed, colour, age = _change(cells[uint64(entry)], shift)
+            cell = maps[black_side, s, uint64(changed)]
+            result[i, uint64(colour ^ black_side), uint64(cell)] ^= (0xFF << age) & known
         end += count[i]
     return result
 
@@ -237,6 +271,7 @@ def _stones_from_changes(
     depth: np.ndarray,
     to_play: np.ndarray,
     ages: int,
+    shift: int,
 ) -> np.ndarray:
     width, stored = board.shape[1] // 2, board.ravel()
     words = (width + 7) // 8
@@ -250,22 +285,57 @@ def _stones_from_changes(
                 at = ((i * ages + age) * 2 + (colour ^ black_side)) * words * 8
                 copy_items(flat, at, stored, (2 * i + colour) * width, width)
         for entry in range(end, end + count[i] if known > 1 else end):
-            change = np.int64(cells[uint64(entry)])
-            side, cell = (change >> COLOUR_SHIFT & 1) ^ black_side, change & CELL_MASK
-            for age in range(change >> AGE_SHIFT, known):
-                at = ((i * ages + age) * 2 + side) * words * 8
+            cell, colour, changed_at = _change(cells[uint64(entry)], shift)
+            for age in range(changed_at, known):
+                at = ((i * ages + age) * 2 + (colour ^ black_side)) * words * 8
                 flat[uint64(at + (cell >> 3))] ^= 1 << (cell & 7)
         end += count[i]
     return flat.view(np.uint64).reshape(len(count), ages, 2, words)
 
 
 @kernel
+def _packed(boards: np.ndarray, kinds: int) -> np.ndarray:
+    """The column `board` for int8 (m, H·W) boards."""
+    area = boards.shape[1]
+    width = (kinds * area + 7) // 8
+    packed = np.zeros((len(boards), 2 * width), np.uint8)
+    for turn in range(len(boards)):
+        for cell in range(area):
+            piece = np.int64(boards[turn, cell])
+            bit = uint64(8 * width * (piece < 0) + max(abs(piece) - 1, 0) * area + cell)
+            packed[turn, bit >> uint64(3)] |= np.uint8(piece != 0) << (bit & uint64(7))
+    return packed
+
+
+@kernel
+def _move_changes(
+    moved: np.ndarray, cells: np.ndarray, new_shift: int, shift: int, places: np.ndarray
+) -> None:
+    for i in range(len(cells)):
+        cell, colour, age = _change(cells[i], shift)
+        moved[i] = places[uint64(cell)] | (colour | age << 1) << new_shift
+
+
+@kernel
+def _move_boards(moved: np.ndarray, boards: np.ndarray, places: np.ndarray) -> None:
+    """Set the bits of uint8 (2n, bytes) `moved`, from the flat column `boards`."""
+    width = len(boards) // len(moved)
+    for row in range(len(moved)):
+        for byte in range(width):
+            bits = uint64(boards[uint64(row * width + byte)])
+            while bits:
+                place = places[uint64(8 * byte + lowest_bit(bits))]
+                moved[row, uint64(place >> 3)] |= 1 << (place & 7)
+                bits &= bits - uint64(1)
+
+
+@kernel
 def _changes(
-    packed: np.ndarray, at: np.ndarray, depth: np.ndarray
+    packed: np.ndarray, at: np.ndarray, depth: np.ndarray, shift: int, dtype: np.dtype
 ) -> tuple[np.ndarray, np.ndarray]:
     # First what each turn changed, once; a position then copies that of its last turns.
     width = packed.shape[1] // 2
-    steps, ends = np.empty(8 * packed.size, np.uint16), np.zeros(len(packed) + 1, np.int64)
+    steps, ends = np.empty(8 * packed.size, dtype), np.zeros(len(packed) + 1, np.int64)
     used = 0
     for turn in range(1, len(packed)):
         for colour in range(2):
@@ -273,28 +343,29 @@ def _changes(
                 column = colour * width + byte
                 differing = np.int64(packed[turn, column] ^ packed[turn - 1, column])
                 while differing:
-                    steps[used] = (8 * byte + lowest_bit(differing)) | colour << COLOUR_SHIFT
+                    steps[used] = (8 * byte + lowest_bit(differing)) | colour << shift
                     used += 1
                     differing &= differing - 1
         ends[turn + 1] = used
     count = (ends[at + 1] - ends[at + 1 - depth]).astype(np.uint16)
-    cells, used = np.empty(np.int64(count.sum()), np.uint16), 0
+    cells, used = np.empty(np.int64(count.sum()), dtype), 0
     for i in range(len(at)):
         for age in range(1, np.int64(depth[i]) + 1):
             for step in range(ends[at[i] + 1 - age], ends[at[i] + 2 - age]):
-                cells[used] = steps[step] | age << AGE_SHIFT
+                cells[used] = steps[step] | age << shift + 1
                 used += 1
     return count, cells
 
 
 @kernel
-def _changes_are_valid(cells: np.ndarray, area: int) -> bool:
-    # Kept to 16 bits, these three extremes are found in vectors.
-    last_cell, least, most = np.uint16(0), np.uint16(0xFFFF), np.uint16(0)
+def _changes_are_valid(cells: np.ndarray, area: int, shift: int) -> bool:
+    # Kept to 32 bits, these three extremes are found in vectors.
+    last_cell, least, most = np.uint32(0), np.uint32(0xFFFFFFFF), np.uint32(0)
     for i in range(len(cells)):
-        last_cell = max(last_cell, np.uint16(cells[i] & CELL_MASK))
-        least, most = min(least, cells[i]), max(most, cells[i])
-    return bool(last_cell < area and least >> AGE_SHIFT > 0 and most >> AGE_SHIFT < HISTORY_LENGTH)
+        entry = np.uint32(cells[i])
+        last_cell = max(last_cell, np.uint32(entry & (1 << shift) - 1))
+        least, most = min(least, entry), max(most, entry)
+    return bool(last_cell < area and least >> shift + 1 > 0 and most >> shift + 1 < HISTORY_LENGTH)
 
 
 @kernel

@@ -19,16 +19,17 @@ from typing import Any
 
 import numpy as np
 
+from loader.dataset import game_json
 from loader.dataset.schema import COLUMNS, ColumnType, check_types, column
 from loader.dataset.totals import Pruned
 from loader.errors import DataError, LostFileError, MissingError, NoDatasetError, StorageError
-from loader.games import GAMES, Game
+from loader.games import Game
 from loader.storage import ReadablePath, WritablePath
 
 FORMAT = "board-loader"
 VERSION = 3  # the newest that is read; a file has the oldest version that can hold it
 # A file of version 3 lists which of these it needs, so that more can be added within that version.
-FEATURES = ("pruning", "first source rows")
+FEATURES = ("pruning", "first source rows", "described game", "turning columns")
 MANIFEST = "manifest.json"
 REJECTS = "rejects.parquet"
 BUILD_FOLDER = "[0-9a-f]{16}"
@@ -39,8 +40,7 @@ _MANIFEST_KEYS = (
     "format",
     "version",
     "needs",
-    "game",
-    "board_size",
+    *game_json.KEYS,
     "layout",
     "lanes",
     "builds",
@@ -105,7 +105,8 @@ class Build:
     @property
     def needs(self) -> list[str]:
         """The `FEATURES` without which it would be misread."""
-        return ["first source rows"] if any(s.first_source_row for s in self.shards) else []
+        has_firsts = any(shard.first_source_row for shard in self.shards)
+        return (["first source rows"] if has_firsts else []) + needs_of(None, self.columns)
 
     def positions(self, split: str) -> int:
         return sum(shard.positions for shard in self.splits.get(split, ()))
@@ -186,12 +187,12 @@ class Manifest:
         return build_id in self.pruned.appended or any(b.id == build_id for b in self.builds)
 
     def to_bytes(self) -> bytes:
-        version = 2 if self.log else version_for(name for b in self.builds for name in b.columns)
+        columns = {name for build in self.builds for name in build.columns}
+        needs = (["pruning"] if self.pruned else []) + needs_of(self.game, columns)
         content = {
             "format": FORMAT,
-            **stated_version(version, ["pruning"] if self.pruned else []),
-            "game": self.game.name,
-            "board_size": self.game.size,
+            **stated_version(2 if self.log else version_for(columns), needs),
+            **game_json.game_to_json(self.game),
             "layout": self.game.layout,
             "lanes": self.lanes,
             "builds": [build.to_json() for build in self.builds],
@@ -300,6 +301,14 @@ def version_for(columns: Iterable[str]) -> int:
     return 2 if any(column(name).lengths for name in columns if name != "cells") else 1
 
 
+def needs_of(game: Game | None, columns: Iterable[str]) -> list[str]:
+    """The `FEATURES` without which this game or these columns would be misread."""
+    needs = ["described game"] if game and not game.has_rules else []
+    if not all(column(name).is_in_version_2 for name in columns):
+        needs.append("turning columns")
+    return needs
+
+
 def stated_version(version: int, needs: list[str]) -> Json:
     """The keys of a file that has this version, unless it needs some of `FEATURES`."""
     return {"version": VERSION, "needs": needs} if needs else {"version": version}
@@ -320,13 +329,11 @@ def _too_new(where: object, what: str) -> DataError:
     )
 
 
-def known_game(name: str, size: int, where: object) -> Game:
+def known_game(content: Json, where: object) -> Game:
     """The game of a manifest or a block, unless only a newer release knows it."""
-    if name not in GAMES:
-        raise _too_new(where, f"the game {name!r}")
-    if size not in GAMES[name].sizes:
-        raise ValueError(f"the board size is {size}")
-    return GAMES[name].describe(size)
+    if not (game := game_json.game_from_json(content)):
+        raise _too_new(where, f"the game {content['game']!r}")
+    return game
 
 
 def checksum(content: Json) -> str:
@@ -340,7 +347,7 @@ def _parse(content: Json, where: object) -> Manifest:
     check_version(content, where)  # first, since a later version may have another kind of checksum
     if content.pop("sha256", None) != checksum(content):
         raise ValueError("its checksum does not match")
-    game = known_game(content["game"], content["board_size"], where)
+    game = known_game(content, where)
     known, unknown = _split(content, *_MANIFEST_KEYS)
     builds, lanes = list(map(Build.from_json, known["builds"])), known["lanes"]
     if (log := known.get("log")) is not None and not re.fullmatch(LOG_FOLDER, log):

@@ -2,20 +2,29 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
 
 from loader.dataset.digests import game_digests
-from loader.dataset.layouts import legal_bits
+from loader.dataset.given import (
+    checked_array,
+    given_extras,
+    given_legal,
+    given_replay,
+    refuse_shape,
+)
+from loader.dataset.legal import legal_columns, legal_mask
 from loader.dataset.origins import Origins, Span, runs_of
 from loader.dataset.policy import policy_columns
 from loader.dataset.replays import positions_of
-from loader.dataset.schema import POLICY_TOTAL
-from loader.dataset.table import Arrays, Positions
+from loader.dataset.schema import POLICY_TOTAL, Turns
+from loader.dataset.table import Arrays, Positions, index_dtype
 from loader.errors import UsageError, is_number
 from loader.games import Game, rules_of
 from loader.games.moves import checked_replay, move_numbers
+from loader.games.rules import Replay
 
 # A value may exceed 1 by this much through rounding, which is one step of a bfloat16.
 _ROUNDING = 2**-7
@@ -23,14 +32,29 @@ _ROUNDING = 2**-7
 _NEGLIGIBLE = 0.5 / POLICY_TOTAL
 
 
+@dataclass(frozen=True, kw_only=True)
+class PlayedGame:
+    """The arguments of `Writer.add_game`, not yet checked."""
+
+    moves: list[Any]
+    outcome: Any
+    policy: Any
+    value: Any
+    weight: Any
+    boards: Any
+    to_play: Any
+    legal: Any
+    extras: Mapping[Turns, Any]
+
+
 def played_positions(
-    game: Game, moves: list[Any], outcome: Any, policy: Any, value: Any, weight: Any
+    game: Game, played: PlayedGame, unroll: int
 ) -> tuple[Positions, Origins] | None:
-    """The samples of a game given as `Writer.add_game` takes it, or None if it has none."""
-    replay, count = checked_replay(game, moves, "moves"), len(moves)
-    outcome = _checked_outcome(outcome)
+    """The game's samples, each with the `unroll` moves after it, or None if it has none."""
+    outcome, count = _checked_outcome(played.outcome), len(played.moves)
     if not count:
         return None
+    replay = _replay(game, played)
     table = positions_of(game, [replay], np.array([math.nan])).keep_scratch()
     key = game_digests(game, table, np.array([count]))[0, 0]
     columns = {name: np.array(unknown) for name, unknown in game.unknown_extras.items()}
@@ -39,14 +63,65 @@ def played_positions(
         columns["outcome"] = (outcome * table["to_play"]).astype(dtype)
         columns["has_outcome"] = np.ones(count, np.bool_)
 
-    targets = _Targets(game, table)
-    columns |= targets.weights(weight) | targets.values(value)
+    columns |= given_extras(game, count, played.extras)
+    if played.legal is not None:
+        table = table.with_columns(**legal_columns(given_legal(game, played.legal, replay.moves)))
+
+    targets = _Targets(game, table, unroll)
+    columns |= targets.weights(played.weight) | targets.values(played.value)
     rows = np.flatnonzero(targets.is_sample)
     if not len(rows):
         return None
-    table = table.with_columns(**columns).take(rows).with_columns(**targets.policies(policy))
+    columns |= targets.policies(played.policy)
+    table = table.with_columns(**columns)
+    if unroll:
+        table = table.with_columns(**_unrolled(table, unroll, targets.has_policy))
+    if len(rows) < count:
+        table = table.take(rows)
     origins = Origins.of([Span(size, ply=ply) for ply, size in runs_of(rows)])
     return table, origins.changed(key=key)
+
+
+def _replay(game: Game, played: PlayedGame) -> Replay:
+    if not game.has_rules:
+        return given_replay(game, played.moves, played.boards, played.to_play)
+    for name in ("boards", "to_play", "legal"):
+        if getattr(played, name) is not None:
+            raise UsageError(
+                f"{name} is for a game of your own. The rules of {game} are known, so leave it "
+                "out, or describe the game with a loader.GameSpec."
+            )
+    return checked_replay(game, played.moves, "moves")
+
+
+def _unrolled(table: Positions, steps: int, has_policy: np.ndarray) -> Arrays:
+    """The columns of the `steps` moves after each of a whole game's positions."""
+    count = len(table)
+    later = np.arange(count)[:, None] + np.arange(1, steps + 1)  # (count, steps): their rows
+    has_next = later < count
+    later[~has_next] = 0
+    values = table["value"] if "value" in table.columns else np.zeros(count, np.float32)
+    columns = {"has_next": has_next}
+    for name, source in (("move", table["move"]), ("to_play", table["to_play"]), ("value", values)):
+        columns[f"next_{name}"] = np.where(has_next, source[later], 0)
+
+    # The policies' entries are copied in the order of `later`, row by row.
+    searched = has_next & has_policy[later]
+    lengths, entries = np.zeros(later.shape, np.int64), np.empty(0, np.int64)
+    moves, policy = table["move"][:0], np.empty(0, np.uint16)
+    if searched.any():
+        lengths[searched] = table["policy_count"][later[searched]]
+        starts = table.offsets("policy_count")[later].ravel()
+        before = np.cumsum(lengths) - lengths.ravel()
+        entries = np.repeat(starts - before, lengths.ravel()) + np.arange(lengths.sum())
+        moves, policy = table["policy_moves"], table["policy"]
+    totals = lengths.sum(1)
+    return columns | {
+        "next_policy_count": totals.astype(index_dtype(totals.max())),
+        "next_policy_steps": np.tile(np.arange(steps, dtype=np.uint8), count).repeat(lengths.flat),
+        "next_policy_moves": moves[entries],
+        "next_policy": policy[entries],
+    }
 
 
 def _checked_outcome(outcome: Any) -> float | None:
@@ -61,22 +136,25 @@ def _checked_outcome(outcome: Any) -> float | None:
 class _Targets:
     """Checks what the search says about each move of one game, in the order of the methods.
 
-    Each returns the columns to store, or none if its argument is None.
+    Each returns the columns to store, or none if its argument is None. What is neither a sample nor
+    one of the `unroll` moves after one is never stored, so it may be anything.
     """
 
-    def __init__(self, game: Game, table: Positions) -> None:
-        self._game, self._table, self._count = game, table, len(table)
-        self.is_sample = np.ones(len(table), np.bool_)
+    def __init__(self, game: Game, table: Positions, unroll: int) -> None:
+        self._game, self._table, self._count, self._unroll = game, table, len(table), unroll
+        self.is_sample = self._is_used = np.ones(len(table), np.bool_)
+        self.has_policy = np.zeros(len(table), np.bool_)
         self._has_value = np.zeros(len(table), np.bool_)
 
     def weights(self, weight: Any) -> Arrays:
         if weight is None:
             return {}
-        weights = _numbers("weight", weight, (self._count,))
+        weights = checked_array("weight", weight, (self._count,))
         is_valid = (weights >= 0) & (weights <= np.finfo(np.float32).max)
         self._refuse("weight", ~is_valid, "is NaN, infinite or negative")
         weights = weights.astype(np.float32)
         self.is_sample = weights > 0
+        self._is_used = np.convolve(self.is_sample, np.ones(self._unroll + 1))[: self._count] > 0
         return {"weight": weights}
 
     def values(self, value: Any) -> Arrays:
@@ -85,21 +163,20 @@ class _Targets:
         self._has_value = ~_is_none(value, self._count)
         if isinstance(value, list | tuple):
             value = [0 if each is None else each for each in value]
-        values = _numbers("value", value, (self._count,))
+        values = checked_array("value", value, (self._count,))
         is_valid = abs(values) <= 1 + _ROUNDING
-        self._refuse("value", self.is_sample & ~is_valid, "is NaN or outside -1 to 1")
+        self._refuse("value", self._is_used & ~is_valid, "is NaN or outside -1 to 1")
         return {"value": values.clip(-1, 1).astype(np.float32), "has_value": self._has_value}
 
     def policies(self, policy: Any) -> Arrays:
-        """Unlike the others, these columns are for the samples alone."""
         if policy is None:
             return {}
         counts = _dense_policy(self._game, policy, self._count)
-        counts[~self.is_sample] = 0
+        counts[~self._is_used] = 0
         least, most = counts.min(1), counts.max(1)
         is_valid = np.isfinite(most) & (least >= -_NEGLIGIBLE * most)
         self._refuse("policy", ~is_valid, "is NaN, infinite or negative")
-        has_policy = most > 0
+        has_policy = self.has_policy = most > 0
         # With no value either, a row of zeros is more likely a slip than a move with no search.
         self._refuse(
             "policy",
@@ -113,24 +190,23 @@ class _Targets:
         # As in a mixture, a sample with no policy has all of it on the move that was played.
         without = np.flatnonzero(~has_policy)
         counts[without, self._table["move"][without]] = 1
-        columns = policy_columns(counts[self.is_sample])
+        columns = policy_columns(counts)
         if not has_policy[self.is_sample].all():
-            columns["has_policy"] = has_policy[self.is_sample]
+            columns["has_policy"] = has_policy
         return columns
 
     def _drop_or_refuse_illegal(self, counts: np.ndarray, most: np.ndarray) -> None:
         """`counts` is float64 (moves, num_moves), and `most` the largest of each row."""
         game, rules = self._game, rules_of(self._game)
-        bits = legal_bits(self._table, game)
-        legal = np.unpackbits(bits, 1, game.num_moves, "little").view(np.bool_)
-        suspect = (counts > 0) & ~legal
+        suspect = (counts > 0) & ~legal_mask(self._table, game)
         if not suspect.any():
             return
         counts[suspect & (counts < _NEGLIGIBLE * most[:, None])] = 0
         played = self._table["move"].astype(np.int64)
         for turn, move in np.argwhere(suspect & (counts > 0)).tolist():
             # A game may have moves that `legal` leaves out, such as a group's suicide in Go.
-            if rules.replay(rules.actions(np.append(played[:turn], move))).illegal:
+            actions = rules.actions(np.append(played[:turn], move))
+            if not game.has_rules or rules.replay(actions).illegal:
                 name = move if rules.names_depend_on_side else rules.move_name(move)
                 self._refuse_turn("policy", turn, f"has weight on {name}, which is illegal there")
 
@@ -155,15 +231,15 @@ def _is_none(entries: Any, count: int) -> np.ndarray:
 def _dense_policy(game: Game, policy: Any, count: int) -> np.ndarray:
     """float64 (count, num_moves), with zeros where a move's policy is None."""
     if not isinstance(policy, list | tuple):
-        return _numbers("policy", policy, (count, game.num_moves))
+        return checked_array("policy", policy, (count, game.num_moves))
     if len(policy) != count:
-        _wrong_shape("policy", (len(policy),), (count, game.num_moves))
+        refuse_shape("policy", (len(policy),), (count, game.num_moves))
     dense, dicts = np.zeros((count, game.num_moves)), {}
     for turn, row in enumerate(policy):
         if isinstance(row, Mapping):
             dicts[turn] = row
         elif row is not None:
-            dense[turn] = _numbers(f"policy[{turn}]", row, (game.num_moves,))
+            dense[turn] = checked_array(f"policy[{turn}]", row, (game.num_moves,))
     if dicts:
         _add_dicts(dense, game, dicts)
     return dense
@@ -178,28 +254,11 @@ def _add_dicts(dense: np.ndarray, game: Game, dicts: dict[int, Mapping[Any, Any]
         at = int((moves < 0).argmax())
         raise UsageError(f"policy[{turns[at]}] has {keys[at]!r:.40}, which is no move in {game}.")
     try:
-        counts = _numbers(
+        counts = checked_array(
             "policy", [n for row in dicts.values() for n in row.values()], moves.shape
         )
     except UsageError:
         for turn, row in dicts.items():  # Name the turn that is at fault.
-            _numbers(f"policy[{turn}]", list(row.values()), (len(row),))
+            checked_array(f"policy[{turn}]", list(row.values()), (len(row),))
         raise
     np.add.at(dense, (turns, moves), counts)
-
-
-def _numbers(name: str, values: Any, shape: tuple[int, ...]) -> np.ndarray:
-    """The argument `name` as a new float64 array, which must have this shape."""
-    try:
-        if hasattr(values, "detach"):  # a tensor, on any device and of any dtype
-            values = values.detach().cpu().double().numpy()
-        array = np.array(values, np.float64)
-    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
-        raise UsageError(f"{name} is not an array of numbers ({error}).") from error
-    if array.shape != shape:
-        _wrong_shape(name, array.shape, shape)
-    return array
-
-
-def _wrong_shape(name: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> NoReturn:
-    raise UsageError(f"{name} has the shape {found}, and for these moves it must have {wanted}.")

@@ -3,7 +3,8 @@
 import numpy as np
 
 from loader.compiled import kernel
-from loader.dataset.schema import POLICY_TOTAL
+from loader.dataset.renumbering import entry_places
+from loader.dataset.schema import POLICY_TOTAL, column
 from loader.dataset.table import Arrays, Positions, index_dtype
 
 
@@ -20,12 +21,14 @@ def policy_columns(weights: np.ndarray) -> Arrays:
     }
 
 
-def dense_policy(table: Positions, num_moves: int) -> np.ndarray:
-    """float32 (n, num_moves), with no symmetry applied."""
-    dense = np.zeros((len(table), num_moves), np.float32)
-    rows = np.repeat(np.arange(len(table)), table["policy_count"])
-    np.add.at(dense, (rows, table["policy_moves"]), table["policy"] / np.float32(POLICY_TOTAL))
-    return dense
+def dense_policy(table: Positions, num_moves: int, name: str = "policy") -> np.ndarray:
+    """float32 (n, num_moves), or (n, K, num_moves) for `next_policy`, with no symmetry applied."""
+    moves = str(column(name).indexed_by)
+    sides = table[column(moves).sides]
+    dense = np.zeros((len(table), sides[0].size, num_moves), np.float32)
+    values = table[name] * np.float32(column(name).scale)
+    np.add.at(dense, (*entry_places(table, moves), table[moves]), values)
+    return dense.reshape(*sides.shape, num_moves)
 
 
 @kernel

@@ -12,6 +12,7 @@ from loader.dataset.commits import (
     LOG_FILE,
     POINTER_ENDING,
     PROBE,
+    SHAPE_PREFIX,
 )
 from loader.dataset.manifest import (
     BUILD_FOLDER,
@@ -47,7 +48,7 @@ _OUR_MANIFEST = re.compile(rf'"format"\s*:\s*"{FORMAT}"'.encode())
 _OUR_FILES = (
     rf"{BUILD_FOLDER}/(train|val)-\d{{6}}(\.tar|{re.escape(SOURCE_ROWS_ENDING)})",
     rf"{BUILD_FOLDER}/({re.escape(REJECTS)}|{re.escape(SPANS_FILE)}|{re.escape(COMMIT_COPY)})",
-    rf"{LOG_FOLDER}/({LOG_FILE}|{PROBE})",
+    rf"{LOG_FOLDER}/({LOG_FILE}|{PROBE}|{SHAPE_PREFIX}[\w-]+\.json)",
     rf"{LOG_FOLDER}({re.escape(POINTER_ENDING)}|{re.escape(MANIFEST_COPY_ENDING)})",
 )
 _OUR_FILE = re.compile("|".join(_OUR_FILES))

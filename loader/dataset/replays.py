@@ -34,6 +34,9 @@ def positions_of(game: Game, replays: Sequence[Replay], scores: np.ndarray) -> P
         "outcome": np.sign(score).astype(np.int8),
         "has_outcome": ~np.isnan(scores)[owner],
     }
+    for name in replays[0].columns or ():
+        values = [replay.columns[name][:-1] for replay in replays if replay.columns]
+        columns[name] = np.concatenate(values)[at]
     if game.score_column:
         columns[game.score_column] = score.astype(np.int8)
     table = layout_of(game).store(boards, moves, at, turn)

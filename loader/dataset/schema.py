@@ -1,7 +1,11 @@
 """What each column of a table of positions is. All other code asks here rather than list names."""
 
+import base64
+import functools
+import math
+import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 import numpy as np
@@ -33,6 +37,17 @@ class Identity(Enum):
     NONE = auto()
 
 
+class Turns(Enum):
+    """What a column's last axes run over, so that it turns with the board.
+
+    The value is how the names of such columns begin, so a table needs nothing else to describe it.
+    """
+
+    NO = ""
+    CELLS = "cells-"  # (n, ..., H, W)
+    MOVES = "moves-"  # (n, ..., num_moves)
+
+
 @dataclass(frozen=True)
 class Column:
     """A column has one value, or one array of fixed shape, for each position, unless it is ragged.
@@ -42,6 +57,9 @@ class Column:
         required: Whether every table has it, with a single value for each position.
         lengths: Makes it ragged. That column says how many entries each position has.
         holds_moves: Its values are moves, so they turn with the board.
+        sides: For such a column, the one that says which side makes each move, or 0 for no move.
+        steps: For a ragged one, the column that says which of its position's `sides` each entry
+            belongs to. The column that it indexes is then served as (B, steps, num_moves).
         indexed_by: For a ragged column, the one that says which move each entry belongs to. It is
             served as (B, num_moves), with zeros for the other moves, and turns with the board.
         move_bits: It has one bit for each move, lowest first. It is served as bool (B, num_moves),
@@ -49,6 +67,8 @@ class Column:
         served_as: Its dtype in a batch. By default bool, int64 or float32, by its own kind.
         scale: What a stored value of 1 is worth, in a column that is indexed by another.
         filler: Its value for positions from a source that lacks it.
+        flag: The column that says where it is known, if that is not has_NAME.
+        is_in_version_2: Whether the releases before format 3 read it rightly.
     """
 
     role: Role = Role.EXTRA
@@ -57,16 +77,23 @@ class Column:
     required: bool = False
     lengths: str | None = None
     holds_moves: bool = False
+    sides: str = "to_play"
+    steps: str | None = None
     indexed_by: str | None = None
     move_bits: bool = False
     served_as: str | None = None
     scale: float = 1
     filler: float = 0
+    flag: str | None = None
+    turns: Turns = Turns.NO
+    is_in_version_2: bool = True
 
 
 COLUMNS = {
     "count": Column(Role.INTERNAL, INDICES, Identity.PLAY, required=True),
-    "cells": Column(Role.INTERNAL, INDICES, Identity.PLAY, required=True, lengths="count"),
+    "cells": Column(
+        Role.INTERNAL, (*INDICES, "uint32"), Identity.PLAY, required=True, lengths="count"
+    ),
     "board": Column(Role.INTERNAL, ("uint8",), Identity.PLAY),
     "depth": Column(Role.INTERNAL, ("uint8",), required=True),
     "move": Column(Role.LABEL, INDICES, Identity.PLAY, required=True, holds_moves=True),
@@ -85,9 +112,39 @@ COLUMNS = {
     "weight": Column(dtypes=FLOATS, filler=1),
     "legal": Column(dtypes=("uint8",), identity=Identity.NONE, move_bits=True, served_as="bool"),
 }
+_NEW_IN_VERSION_3 = {
+    # A user's game has its legal moves stored, as bits or as a list.
+    "legal_bits": Column(Role.INTERNAL, ("uint8",), move_bits=True),
+    "legal_count": Column(Role.INTERNAL, INDICES),
+    "legal_moves": Column(Role.INTERNAL, INDICES, lengths="legal_count", holds_moves=True),
+    # The K moves after the label. All but the ragged columns are (n, K).
+    "next_to_play": Column(Role.INTERNAL, ("int8",)),
+    "has_next": Column(dtypes=("bool",)),
+    "next_move": Column(dtypes=INDICES, holds_moves=True, sides="next_to_play", flag="has_next"),
+    "next_value": Column(dtypes=FLOATS, flag="has_next"),
+    "next_policy_count": Column(Role.INTERNAL, (*INDICES, "uint32")),
+    "next_policy_steps": Column(Role.INTERNAL, ("uint8",), lengths="next_policy_count"),
+    "next_policy_moves": Column(
+        Role.INTERNAL,
+        INDICES,
+        lengths="next_policy_count",
+        holds_moves=True,
+        sides="next_to_play",
+        steps="next_policy_steps",
+    ),
+    "next_policy": replace(
+        COLUMNS["policy"],
+        lengths="next_policy_count",
+        indexed_by="next_policy_moves",
+        flag="has_next",
+    ),
+}
+COLUMNS |= {name: replace(each, is_in_version_2=False) for name, each in _NEW_IN_VERSION_3.items()}
+STORED_LEGAL = ("legal_bits", "legal_count", "legal_moves")
 FLAG = "has_"  # has_X says for which positions the column X is known.
 TARGETS = ("policy", "has_policy", "value", "has_value", "weight")  # what a search adds
-_PLAIN_EXTRA = Column()
+_PLAIN_NAME = re.compile("[a-z0-9_]+")
+_ENCODED = "x-"  # begins any other name, which is stored in base 32
 
 
 @dataclass(frozen=True)
@@ -108,8 +165,40 @@ ColumnTypes = Mapping[str, ColumnType]
 
 
 def column(name: str) -> Column:
-    """A column that is not listed above is a plain extra."""
-    return COLUMNS.get(name, _PLAIN_EXTRA)
+    """A column that is not listed above is an extra, whose name says how it turns."""
+    return COLUMNS.get(name) or _unlisted(name)
+
+
+@functools.lru_cache(maxsize=1024)
+def _unlisted(name: str) -> Column:
+    turns = next((t for t in (Turns.CELLS, Turns.MOVES) if name.startswith(t.value)), Turns.NO)
+    return Column(turns=turns, is_in_version_2="-" not in name)
+
+
+def stored_name(name: str, turns: Turns = Turns.NO) -> str:
+    """The column for an extra that a user names. Any text gives one that is safe in a tar."""
+    if not _PLAIN_NAME.fullmatch(name):
+        name = _ENCODED + base64.b32encode(name.encode()).decode().rstrip("=").lower()
+    return turns.value + name
+
+
+@functools.lru_cache(maxsize=1024)
+def served_name(name: str) -> str:
+    """The name by which users know a column. It is the inverse of `stored_name`."""
+    name = name.removeprefix(column(name).turns.value)
+    if not name.startswith(_ENCODED):
+        return name
+    digits = name.removeprefix(_ENCODED).upper()
+    return base64.b32decode(digits + "=" * (-len(digits) % 8)).decode()
+
+
+def flag_of(name: str) -> str:
+    """The column that says for which positions this one is known."""
+    return column(name).flag or stored_name(FLAG + served_name(name))
+
+
+def is_flag(name: str) -> bool:
+    return served_name(name).startswith(FLAG)
 
 
 def served_dtype(name: str, stored: str) -> np.dtype:
@@ -117,20 +206,34 @@ def served_dtype(name: str, stored: str) -> np.dtype:
     return np.dtype(column(name).served_as or by_kind)
 
 
+def fixed_bytes(types: ColumnTypes) -> int:
+    """What a position takes in the columns that are neither ragged nor constant."""
+    fixed = (t for name, t in types.items() if t.constant is None and not column(name).lengths)
+    return sum(np.dtype(held.dtype).itemsize * math.prod(held.shape) for held in fixed)
+
+
 def check_types(types: ColumnTypes) -> None:
     """Raise `ValueError` unless a table may have these columns."""
     needed = {name for name, described in COLUMNS.items() if described.required}
     for name, stored in types.items():
         described = column(name)
-        needed.update(filter(None, (described.lengths, described.indexed_by)))
-        single = described.required or described.lengths or described.holds_moves
+        companions = described.lengths, described.indexed_by, described.steps, described.sides
+        needed.update(filter(None, companions))
         # Kernels walk through these, so they need a value for each position.
-        walked = described.role is Role.INTERNAL or described.lengths or described.holds_moves
+        is_turned = described.holds_moves or described.move_bits or described.turns is not Turns.NO
+        walked = described.role is Role.INTERNAL or described.lengths or is_turned
+        lacks_sides = (
+            described.holds_moves
+            and not described.lengths
+            and stored.shape != types.get(described.sides, stored).shape
+        )
         constant = stored.constant is not None
+        served_name(name)  # This raises if the name cannot be decoded.
         if (
             stored.dtype not in described.dtypes
-            or (stored.shape and (single or constant))
-            or (constant and (walked or described.move_bits))
+            or (stored.shape and (described.required or described.lengths or constant))
+            or (constant and walked)
+            or lacks_sides
             or not all(isinstance(length, int) and length > 0 for length in stored.shape)
         ):
             raise ValueError(f"the column {name} has the wrong type or shape")
@@ -147,14 +250,20 @@ def joined_types(parts: Iterable[ColumnTypes]) -> dict[str, ColumnType]:
     names = {name for part in distinct for name in part}
     partial = {name for name in names if not all(name in part for part in distinct)}
     extras = (name for name in partial if column(name).role is Role.EXTRA)
-    flags = {FLAG + name for name in extras if not name.startswith(FLAG)}
+    flags = {flag_of(name) for name in extras if not is_flag(name)}
+    by_served_name: dict[str, str] = {}
     joined = {}
     for name in sorted(names | flags):
         types = {part[name] for part in distinct if name in part} or {ColumnType("bool")}
         if len(shapes := {held.shape for held in types}) > 1:
             raise UsageError(
-                f"The column {name} has the shapes {sorted(shapes)} in different parts of the "
-                "data, so those cannot be used together."
+                f"The column {served_name(name)} has the shapes {sorted(shapes)} in different "
+                "parts of the data, so those cannot be used together."
+            )
+        if by_served_name.setdefault(served_name(name), name) != name:
+            raise UsageError(
+                f"The column {served_name(name)} turns with the board in different ways in "
+                "different parts of the data, so those cannot be used together."
             )
         if len(types) == 1 and name not in partial and name not in flags:
             joined[name] = types.pop()

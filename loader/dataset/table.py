@@ -10,12 +10,13 @@ from numpy import uint64
 
 from loader.compiled import copy_items, kernel
 from loader.dataset.schema import (
-    FLAG,
     POLICY_TOTAL,
     ColumnType,
     ColumnTypes,
     Role,
     column,
+    flag_of,
+    is_flag,
     joined_types,
 )
 
@@ -64,6 +65,9 @@ class Positions:
     def with_columns(self, **columns: np.ndarray) -> Positions:
         return self._with(self.columns | columns)
 
+    def without(self, *names: str) -> Positions:
+        return self._with({name: v for name, v in self.columns.items() if name not in names})
+
     def with_scratch(self, **scratch: np.ndarray) -> Positions:
         return Positions(self.columns, self.scratch | scratch)
 
@@ -77,7 +81,7 @@ class Positions:
         for name, wanted in types.items():
             values = self.columns[name] if name in self.columns else self._filler(name)
             if wanted.constant is None and not values.ndim:
-                values = np.full((len(self), *wanted.shape), values)
+                values = np.full((len(self), *wanted.shape), values, wanted.dtype)
             columns[name] = values.astype(wanted.dtype, copy=False)
         return self._with(columns)
 
@@ -93,10 +97,11 @@ class Positions:
         """The values that these positions get in a column that they lack."""
         if name == "policy_moves":  # Without a search, all of a policy is on the label.
             return self["move"]
-        if name.startswith(FLAG):
-            return np.array(name.removeprefix(FLAG) in self.columns)
-        one_move = {"policy_count": 1, "policy": POLICY_TOTAL}
-        return np.array(one_move.get(name, column(name).filler))
+        if is_flag(name):
+            return np.array(name in map(flag_of, self.columns))
+        if one_move := {"policy_count": 1, "policy": POLICY_TOTAL}.get(name):
+            return np.array(one_move)
+        return np.empty(0) if column(name).lengths else np.array(column(name).filler)
 
     def slice(self, start: int, stop: int) -> Positions:
         """A view of positions start to stop."""
@@ -146,7 +151,9 @@ class Positions:
 
 def index_dtype(count: int) -> type[np.unsignedinteger]:
     """The narrowest dtype for numbers from 0 to `count`."""
-    return np.uint8 if count < 256 else np.uint16
+    if count < 1 << 8:
+        return np.uint8
+    return np.uint16 if count < 1 << 16 else np.uint32
 
 
 def as_words(values: np.ndarray) -> np.ndarray:

@@ -7,17 +7,23 @@ import secrets
 import sys
 import threading
 import weakref
+from collections.abc import Mapping
 from typing import Any, Self
 
 from loader.dataset.build import lanes_for
 from loader.dataset.committing import open_for_commits
 from loader.dataset.digests import holdout_threshold
 from loader.dataset.flushing import GameBuffer, WaitingGame
-from loader.dataset.played import played_positions
+from loader.dataset.played import PlayedGame, played_positions
+from loader.dataset.schema import Turns
+from loader.dataset.shapes import Shapes
 from loader.dataset.snapshot import Snapshot
 from loader.errors import UsageError, check_fraction, check_int, check_positive, warn
 from loader.games.moves import Moves, as_list, named_game
+from loader.games.spec import GameSpec
 from loader.storage import TIMEOUT, PathLike, StoreOptions, locate, require_writable
+
+MAX_UNROLL = 64
 
 # By writer and process. A pool unpickles a writer for every task, and those copies share a buffer.
 # A buffer lives as long as a writer has it, or games wait in it.
@@ -33,11 +39,12 @@ class Writer:
 
     Args:
         path: A folder, or an s3:// or gs:// URL.
-        game: "gomoku", "go", "othello" or "breakthrough".
+        game: "gomoku", "go", "othello" or "breakthrough", or a `GameSpec`.
         size: How many cells the board has along each side. By default 15 for Gomoku, 19 for Go.
         flush_positions: Flush when so many positions wait.
         flush_seconds: Flush when a game has waited so long. None is never.
         holdout: The share of the games that goes to the `val` split. Equal games go the same way.
+        unroll: Give each sample so many of the next moves, with their policies and values.
         timeout, retry_for: As for `Feed`.
 
     Example:
@@ -50,12 +57,13 @@ class Writer:
     def __init__(
         self,
         path: PathLike,
-        game: str,
+        game: str | GameSpec,
         size: int | None = None,
         *,
         flush_positions: int = 16_384,
         flush_seconds: float | None = 30,
         holdout: float = 0.0,
+        unroll: int = 0,
         timeout: float = TIMEOUT,
         retry_for: float | None = None,
     ) -> None:
@@ -65,10 +73,12 @@ class Writer:
             None if flush_seconds is None else check_positive("flush_seconds", flush_seconds)
         )
         self._held_out_below = holdout_threshold(check_fraction("holdout", holdout))
+        self._unroll = check_int("unroll", unroll, 0, MAX_UNROLL)
         store = StoreOptions(timeout, retry_for)
         self._folder = require_writable(locate(path, store), "written to")
         dataset = open_for_commits(self._folder, self._game, lanes_for(0))
         self._manifest = dataset.manifest
+        self._shapes = Shapes(dataset)
         self._closed = False
         self._id = secrets.token_hex(8)
         self._buffer_here(dataset)
@@ -95,26 +105,51 @@ class Writer:
         policy: Any = None,
         value: Any = None,
         weight: Any = None,
+        boards: Any = None,
+        to_play: Any = None,
+        legal: Any = None,
+        extras: Mapping[str, Any] | None = None,
+        cell_extras: Mapping[str, Any] | None = None,
+        move_extras: Mapping[str, Any] | None = None,
     ) -> None:
         """Check a game and add its positions. If this raises, only this game is not added.
 
         Args:
             moves: From the start, as numbers or names. Othello's passes are left out.
-            outcome: For Black, from −1 to 1. None goes by the last board in Othello and
+            outcome: For Black (side 1), from −1 to 1. None goes by the last board in Othello and
                 Breakthrough, and is otherwise unknown.
             policy: For each move, the counts or probabilities of the search before it: an array
                 (moves, num_moves), or a list of such rows or of dicts from move to count.
                 In a list, None stands for a move that had no search.
             value: For each move, the search's value for the mover, from −1 to 1, or None.
             weight: For each move, its weight in a loss. With 0 it is history only, and no sample.
+            boards: For a `GameSpec`, the board before each of the T moves, as ints (T, H, W): 0 for
+                an empty cell, k for side 1's kind k, and −k for side −1's.
+            to_play: For a `GameSpec`, the side that makes each move. By default 1, −1, 1 and so on.
+            legal: For a `GameSpec`, each position's legal moves, as a mask or as a list.
+            extras: By name, a number for the whole game or an array (T, ...), for `batch.extras`.
+            cell_extras, move_extras: By name, arrays (T, ..., H, W) and (T, ..., num_moves). They
+                turn with the board. No sign is ever changed.
         """
-        listed = as_list(moves, "moves")
-        samples = played_positions(self._game, listed, outcome, policy, value, weight)
+        played = PlayedGame(
+            moves=as_list(moves, "moves"),
+            outcome=outcome,
+            policy=policy,
+            value=value,
+            weight=weight,
+            boards=boards,
+            to_play=to_play,
+            legal=legal,
+            extras={Turns.NO: extras, Turns.CELLS: cell_extras, Turns.MOVES: move_extras},
+        )
+        samples = played_positions(self._game, played, self._unroll)
         if self._closed:
             raise UsageError(f"{self!r} is closed. Make a new one.")
         if not samples:
             return
         positions, origins = samples
+        if self._unroll or extras or cell_extras or move_extras:
+            self._shapes.settle(positions.types)
         is_held_out = int(origins.spans["key"][0]) < self._held_out_below
         buffer = self._buffer_here()
         buffer.add(WaitingGame(positions, origins, "val" if is_held_out else "train"))

@@ -7,7 +7,7 @@ from loader.encodings.custom import Custom, Encoding
 from loader.encodings.othello import OthelloFeatures, OthelloPatterns
 from loader.encodings.planes import Planes
 from loader.errors import UsageError, check_choice
-from loader.games import Game
+from loader.games import GAMES, Game
 
 _KINDS: tuple[type[BackendEncoding], ...] = (
     Planes,
@@ -36,10 +36,13 @@ def find_encoding(encoding: AnyEncoding, game: Game) -> BackendEncoding:
     if not isinstance(encoding, BackendEncoding):
         check_choice("encoding", encoding, ENCODINGS)
         encoding = ENCODINGS[encoding]()
-    if encoding.game not in (None, game.name):
-        fitting = [name for name, kind in ENCODINGS.items() if kind.game in (None, game.name)]
+    # A user's game may have any name, and a padded board is not the game's own.
+    is_built_in = game.has_rules and game.board_size in GAMES[game.name].sizes
+    games = (None, game.name) if is_built_in else (None,)
+    if encoding.game not in games:
+        fitting = [name for name, kind in ENCODINGS.items() if kind.game in games]
         raise UsageError(
-            f"That encoding is for {encoding.game}, but the game is {game.name}. "
+            f"That encoding is for {encoding.game}, but the game is {game.description}. "
             f"Use one of {', '.join(fitting)}."
         )
     return encoding

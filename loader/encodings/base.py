@@ -1,11 +1,12 @@
 """`BackendEncoding`: the interface through which backends turn positions into a model's inputs.
 
-Every encoding starts from *history bits*, which are uint8 (B, 2, N·N) with the symmetry already
-applied. Bit t of a byte says that the mover (0) or the opponent (1) had a stone on that cell t
-moves ago.
+Every encoding starts from *history bits*, which are uint8 (B, 2, K·H·W) with the symmetry already
+applied. Bit t of a byte says that the mover (0) or the opponent (1) had a piece of that kind on
+that cell t moves ago.
 """
 
 import copy
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
@@ -15,26 +16,49 @@ import torch
 from torch import Tensor
 
 from loader.dataset.schema import HISTORY_LENGTH
-from loader.errors import UsageError, check_bool, check_choice
+from loader.errors import UsageError, check_bool, check_choice, check_int
 from loader.games import Game
+from loader.games.game import MAX_CELLS, Orientations
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.uint8, torch.bool)
 SPARE_ROWS = 64  # see `BackendEncoding.on_triton`
 
+Tensors = dict[str, Tensor]
 
-def row_bytes(area: int) -> int:
+
+def row_bytes(layer_cells: int) -> int:
     """How many bytes hold a sample's history bits and its side to move, in whole 64-bit words."""
-    return 8 * (2 * area // 8 + 1)
+    return 8 * (2 * layer_cells // 8 + 1)
 
 
 @dataclass(frozen=True)
 class OutputSpec:
-    """Which game the inputs are of, and where and in what form they are wanted."""
+    """Which game the inputs are of, and where and in what form they are wanted.
+
+    Attributes:
+        boards: With `pad_to`, the games that are padded, and `game` is their frame. The column
+            `board_number` says which of them a sample is from.
+    """
 
     game: Game
     device: torch.device
     dtype: torch.dtype = torch.float32
     channels_last: bool = False
+    boards: tuple[Game, ...] = ()
+
+    def on_board(self) -> np.ndarray:
+        """bool (boards, H, W): which cells each of `boards` has. With no padding, one has all."""
+        boards = self.boards or (self.game,)
+        inside = np.zeros((len(boards), *self.game.shape), np.bool_)
+        for number, (height, width) in enumerate(game.shape for game in boards):
+            inside[number, :height, :width] = True
+        return inside
+
+    def padded(self, size: int | None) -> Self:
+        """The same, with `game` padded to a user's `pad_to`."""
+        if size is None:
+            return self
+        return replace(self, game=self.game.framed(checked_pad_to(size)), boards=(self.game,))
 
     def constant(self, values: np.ndarray) -> Tensor:
         """Copy a table to the device. The host waits for the copy, so do it only once."""
@@ -48,6 +72,10 @@ class OutputSpec:
         if self.device.type == "cuda" and self.device.index is None:
             return replace(self, device=torch.device("cuda", torch.cuda.current_device()))
         return self
+
+
+def checked_pad_to(size: int) -> int:
+    return check_int("pad_to", size, 1, math.isqrt(MAX_CELLS))
 
 
 def checked_output(
@@ -77,7 +105,7 @@ def checked_device(device: torch.device | str | int) -> torch.device:
 class BackendEncoding(ABC):
     """An encoding in the form that backends run: it makes inputs straight from history bits.
 
-    The built-in encodings subclass it. The public `Encoding` starts from the 17 planes instead, and
+    The built-in encodings subclass it. The public `Encoding` starts from the planes instead, and
     `custom.Custom` adapts it to this interface.
 
     Call `bound` before encoding. Several threads may then use the result at once.
@@ -86,6 +114,7 @@ class BackendEncoding(ABC):
     name: ClassVar[str]
     game: ClassVar[str | None] = None  # the one game that it serves, if not all
     history_length: ClassVar[int] = HISTORY_LENGTH  # how many boards it looks at
+    needs: tuple[str, ...] = ()  # the columns that its methods get as `needed`, as a batch has them
     output: OutputSpec
 
     def bound(self, output: OutputSpec) -> Self:
@@ -103,22 +132,24 @@ class BackendEncoding(ABC):
         """Return the shape of one sample's inputs."""
 
     @abstractmethod
-    def on_device(self, history: Tensor, to_play: Tensor) -> Tensor:
-        """Make the inputs (B, ...) from uint8 (B, 2, N·N) history bits and int64 (B,) sides.
+    def on_device(self, history: Tensor, to_play: Tensor, needed: Tensors) -> Tensor:
+        """Make the inputs (B, ...) from uint8 (B, 2, K·H·W) history bits and int64 (B,) sides.
 
         It must use only torch operations that never make the host wait for the device.
         """
 
-    def on_host(self, history: np.ndarray, to_play: np.ndarray) -> Tensor:
+    def on_host(self, history: np.ndarray, to_play: np.ndarray, needed: Tensors) -> Tensor:
         """Do what `on_device` does, from NumPy arrays. Override it to use a Numba kernel."""
-        return self.on_device(torch.from_numpy(history), torch.from_numpy(to_play))
+        return self.on_device(torch.from_numpy(history), torch.from_numpy(to_play), needed)
 
-    def batches_on_host(self, history: np.ndarray, to_play: np.ndarray, size: int) -> list[Tensor]:
+    def batches_on_host(
+        self, history: np.ndarray, to_play: np.ndarray, needed: Tensors, size: int
+    ) -> list[Tensor]:
         """Return `on_host` of every `size` samples. No two of the results may share memory."""
-        starts = range(0, len(history), size)
-        return [self.on_host(history[at : at + size], to_play[at : at + size]) for at in starts]
+        batches = (slice(at, at + size) for at in range(0, len(history), size))
+        return [self.on_host(history[b], to_play[b], rows_of(needed, b)) for b in batches]
 
-    def on_triton(self, rows: Tensor, to_play: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    def on_triton(self, rows: Tensor, to_play: Tensor, needed: Tensors) -> tuple[Tensor, Tensors]:
         """Return `on_device` and `extras`, for the Triton backend. Override it to use a kernel.
 
         Args:
@@ -127,17 +158,34 @@ class BackendEncoding(ABC):
                 and mean nothing.
             to_play: int64 (B,). The samples may be those of several batches.
         """
-        area = self.output.game.num_cells
+        area = self.output.game.layer_cells
         history = rows[: len(to_play), : 2 * area].contiguous().view(-1, 2, area)
-        return self.on_device(history, to_play), self.extras(history, to_play)
+        return self.on_device(history, to_play, needed), self.extras(history, to_play)
 
-    def extras(self, history: Tensor, to_play: Tensor) -> dict[str, Tensor]:
+    def extras(self, history: Tensor, to_play: Tensor) -> Tensors:
         """Return the tensors to add to `Batch.extras`. The arguments are those of `on_device`."""
         return {}
 
-    def move_frames(self, game: Game) -> np.ndarray:
-        """Return int64 (2, num_moves): each move's number in a batch, for Black and for White.
+    def frames(self, game: Game) -> tuple[np.ndarray, np.ndarray]:
+        """Return where the encoding wants each cell and each move, for Black and for White to move.
 
-        Override it if the encoding turns the board for one side, so that moves are turned too.
+        Override it if the encoding turns the board. The history bits then arrive turned, and the
+        labels and extras turn with them. The results are int (2, H·W) and (2, num_moves).
         """
-        return np.tile(np.arange(game.num_moves), (2, 1))
+        return np.tile(np.arange(game.num_cells), (2, 1)), np.tile(
+            np.arange(game.num_moves), (2, 1)
+        )
+
+    def orientations(self) -> Orientations:
+        """Every way in which a sample is turned. With padding, each board's symmetries in turn."""
+        frame = self.output.game
+        each = [game.orientations_in(frame) for game in self.output.boards or (frame,)]
+        cells, moves = (np.concatenate(maps, axis=1) for maps in zip(*each, strict=True))
+        cell_frames, move_frames = self.frames(frame)
+        side = np.arange(2)[:, None, None]
+        cells, moves = frame.in_layers(cell_frames)[side, cells], move_frames[side, moves]
+        return Orientations(cells.astype(np.int16, order="C"), moves.astype(np.int16, order="C"))
+
+
+def rows_of(columns: Tensors, rows: slice) -> Tensors:
+    return {name: values[rows] for name, values in columns.items()}

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from loader.compiled import kernel, lowest_bit
-from loader.encodings.base import BackendEncoding
+from loader.encodings.base import BackendEncoding, Tensors
 from loader.errors import UsageError, check_choice, check_int
 from loader.games import BLACK, WHITE, Breakthrough, Game, rules_of
 from loader.games.breakthrough import PAWNS, is_legal
@@ -58,7 +58,7 @@ class BreakthroughAttacks(BackendEncoding):
     def set_up(self) -> None:
         self._firsts = self.output.constant(np.arange(64) * CODES)
 
-    def on_device(self, history: Tensor, to_play: Tensor) -> Tensor:
+    def on_device(self, history: Tensor, to_play: Tensor, needed: Tensors) -> Tensor:
         mover, opponent = (history & 1).view(-1, 2, 8, 8).unbind(1)
         blacks_turn = (to_play == BLACK).view(-1, 1, 1)
         white = opponent.where(blacks_turn, mover)
@@ -72,10 +72,10 @@ class BreakthroughAttacks(BackendEncoding):
         code += (above[:, :8] | above[:, 2:]) * BLACK_ATTACK
         return self._finished(code.flatten(1) + self._firsts)
 
-    def on_host(self, history: np.ndarray, to_play: np.ndarray) -> Tensor:
+    def on_host(self, history: np.ndarray, to_play: np.ndarray, needed: Tensors) -> Tensor:
         return self._finished(torch.from_numpy(_attack_indices(history, to_play)))
 
-    def on_triton(self, rows: Tensor, to_play: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    def on_triton(self, rows: Tensor, to_play: Tensor, needed: Tensors) -> tuple[Tensor, Tensors]:
         from loader.encodings import breakthrough_triton
 
         return breakthrough_triton.attacks(self, rows, len(to_play)), {}
@@ -136,9 +136,8 @@ def _attack_indices(history: np.ndarray, to_play: np.ndarray) -> np.ndarray:
 _RANKS = {128: (7, 0), 112: (6, 1), 104: (5, 1)}
 WIDTH = 2 * PAWNS  # how many indices `breakthrough-perspective` gives
 _LOWEST_BITS = uint64(0x0101010101010101)
-# Multiplying by one of these collects the lowest bit of each of a word's eight bytes in its highest
-# byte. `_UPWARDS` keeps their order, and `_DOWNWARDS` reverses it.
-_UPWARDS, _DOWNWARDS = uint64(0x0102040810204080), uint64(0x8040201008040201)
+# Multiplying by this collects the lowest bit of each of a word's eight bytes in its highest byte.
+_GATHER = uint64(0x0102040810204080)
 
 
 class BreakthroughPerspective(BackendEncoding):
@@ -189,10 +188,8 @@ class BreakthroughPerspective(BackendEncoding):
         self.device_slots = self.output.constant(self._slots)
         self._numbers = self.output.constant(np.arange(self.num_inputs))
 
-    def on_device(self, history: Tensor, to_play: Tensor) -> Tensor:
-        pawns = history & 1
-        seen = pawns.flip(2).where((to_play == BLACK).view(-1, 1, 1), pawns)
-        active = seen.flatten(1).index_select(1, self.device_slots)
+    def on_device(self, history: Tensor, to_play: Tensor, needed: Tensors) -> Tensor:
+        active = (history & 1).flatten(1).index_select(1, self.device_slots)
         if self.dense:
             return active.to(self.output.dtype)
         # The kth active input goes to column k. Inactive ones go to column 0, and any beyond the
@@ -201,35 +198,31 @@ class BreakthroughPerspective(BackendEncoding):
         indices = column.new_full((len(active), WIDTH + 2), -1)
         return indices.scatter_(1, column, self._numbers.expand_as(column))[:, 1:-1].contiguous()
 
-    def on_host(self, history: np.ndarray, to_play: np.ndarray) -> Tensor:
+    def on_host(self, history: np.ndarray, to_play: np.ndarray, needed: Tensors) -> Tensor:
         if self.dense:
-            return super().on_host(history, to_play)
-        return torch.from_numpy(
-            _pawn_indices(history.view(np.uint64), to_play, self._shown, self._inputs)
-        )
+            return super().on_host(history, to_play, needed)
+        return torch.from_numpy(_pawn_indices(history.view(np.uint64), self._shown, self._inputs))
 
-    def on_triton(self, rows: Tensor, to_play: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    def on_triton(self, rows: Tensor, to_play: Tensor, needed: Tensors) -> tuple[Tensor, Tensors]:
         from loader.encodings import breakthrough_triton
 
         inputs, decided = breakthrough_triton.perspective(self, rows, len(to_play))
         return inputs, {"decided": decided}
 
-    def move_frames(self, game: Game) -> np.ndarray:
-        moves = np.arange(game.num_moves)
-        return np.stack([moves[::-1], moves])
+    def frames(self, game: Game) -> tuple[np.ndarray, np.ndarray]:
+        cells, moves = np.arange(game.num_cells), np.arange(game.num_moves)
+        return np.stack([cells[::-1], cells]), np.stack([moves[::-1], moves])
 
-    def extras(self, history: Tensor, to_play: Tensor) -> dict[str, Tensor]:
+    def extras(self, history: Tensor, to_play: Tensor) -> Tensors:
         # Each file is one word, with a byte for each rank. ORing the eight files leaves a word for
         # each side, in which bit 8 × rank says that it has a pawn on that rank.
         files = history.view(torch.int64)
         files = files[..., :4] | files[..., 4:]
         files = files[..., :2] | files[..., 2:]
         mover, opponent = (files[..., 0] | files[..., 1]).unbind(1)
-        rank_0, rank_1, rank_6, rank_7 = 1, 1 << 8, 1 << 48, 1 << 56
+        rank_0, rank_6, rank_7 = 1, 1 << 48, 1 << 56
         # The mover is on its goal rank or the one before, or the opponent is on its own goal rank.
-        for_white = (mover & (rank_6 | rank_7)) | (opponent & rank_0)
-        for_black = (mover & (rank_0 | rank_1)) | (opponent & rank_7)
-        return {"decided": for_black.where(to_play == BLACK, for_white) != 0}
+        return {"decided": (mover & (rank_6 | rank_7)) | (opponent & rank_0) != 0}
 
     def inputs_at(self, board: list[int], view: int, cell: int) -> set[int]:
         """Return the input, if any, that one cell of a flat `board` switches on for side `view`."""
@@ -242,24 +235,20 @@ class BreakthroughPerspective(BackendEncoding):
 
 
 @kernel
-def _pawn_indices(
-    files: np.ndarray, to_play: np.ndarray, shown: np.ndarray, inputs: np.ndarray
-) -> np.ndarray:
+def _pawn_indices(files: np.ndarray, shown: np.ndarray, inputs: np.ndarray) -> np.ndarray:
     """Return int64 (B, 32) indices, padded with −1.
 
     `files` is the history bits viewed as uint64 (B, 2, 8), so a word has a byte for each rank of
-    one file. Each side's pawns are packed into one word, and its set bits are listed. For Black,
-    `_DOWNWARDS` reverses the ranks and `file ^ 7` the files, which turns the board.
+    one file. Each side's pawns are packed into one word, and its set bits are listed.
     """
     indices = np.full((len(files), WIDTH), -1, np.int64)
     for i in range(len(files)):
-        gather, turn = (_DOWNWARDS, 7) if to_play[i] == BLACK else (_UPWARDS, 0)
         found = 0
         for side in range(2):
             pawns = uint64(0)
             for file in range(8):
-                ranks = (files[i, side, file] & _LOWEST_BITS) * gather >> uint64(56)
-                pawns |= ranks << uint64(8 * (file ^ turn))
+                ranks = (files[i, side, file] & _LOWEST_BITS) * _GATHER >> uint64(56)
+                pawns |= ranks << uint64(8 * file)
             pawns &= shown[side]
             while pawns and found < WIDTH:
                 indices[i, uint64(found)] = inputs[uint64(64 * side + lowest_bit(pawns))]

@@ -104,17 +104,16 @@ def write_perspective(
     number = tl.program_id(0) * SAMPLES + tl.arange(0, SAMPLES)[:, None]
     sample = tl.minimum(number, size - 1).to(tl.int64)
     row = rows + _ROW_BYTES * sample
-    turn = tl.where(tl.load(row + 128) > 0, 63, 0)  # XOR with 63 turns a cell by 180°.
     each = tl.arange(0, 128)[None, :]
 
     side, rank = each // 64, each % 8
-    pawn = tl.load(row + (each ^ turn)).to(tl.int32) & 1
+    pawn = tl.load(row + each).to(tl.int32) & 1
     decides = tl.where(side == 0, rank >= 6, rank == 0)
     tl.store(decided + sample, tl.max(tl.where(decides, pawn, 0), 1, keep_dims=True) > 0)
 
     is_input = each < NUM_INPUTS
     slot = tl.load(slots + each, is_input, 0)
-    active = tl.load(row + (slot ^ turn), is_input, 0).to(tl.int32) & 1
+    active = tl.load(row + slot, is_input, 0).to(tl.int32) & 1
     if DENSE:
         _store_flags(inputs + NUM_INPUTS * sample + each, active > 0, is_input)
     else:

@@ -1,21 +1,25 @@
-"""`Encoding`: inputs of the user's own, made from the 17 planes."""
+"""`Encoding`: inputs of the user's own, made from the planes and any extras."""
 
+import inspect
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from loader.encodings.base import Tensors
 from loader.encodings.planes import Planes
 from loader.errors import UsageError
-from loader.games import Game
 
 
 class Encoding(ABC):
-    """The base class for an encoding of your own, which makes a model's inputs from the 17 planes.
+    """The base class for an encoding of your own, which makes a model's inputs from the planes.
 
     Subclass it, implement `encode`, and pass an instance as `encoding=` to `Feed`, `Dataset` or
-    `encode_moves`. The base class has no arguments and no attributes.
+    `encode_moves`. The base class has no arguments.
+
+    Attributes:
+        needs: The names of the extras that `encode` gets too, as keywords. Set it in your class.
 
     Example:
         >>> class PresentBoard(loader.Encoding):
@@ -25,15 +29,17 @@ class Encoding(ABC):
         (2, 15, 15)
     """
 
+    needs: Sequence[str] = ()
+
     @abstractmethod
     def encode(self, planes: Tensor) -> Tensor:
-        """Make a batch's inputs from its planes.
+        """Make a batch's inputs from its planes. Add a parameter for each name in `needs`.
 
         Several threads may call this at once. It is also called with zeros on the CPU to learn the
         shape of its result, so create any constant tensors on `planes.device`.
 
         Args:
-            planes: (B, 17, N, N), in the feed's dtype and on its device, with the symmetry applied.
+            planes: (B, 17, H, W), in the feed's dtype and on its device, with the symmetry applied.
 
         Returns:
             The inputs, of any dtype and of shape (B, ...).
@@ -46,19 +52,21 @@ class Custom(Planes):
     def __init__(self, encoding: Encoding) -> None:
         super().__init__()
         self._encoding = encoding
+        # A program may have had a `needs` of its own before that name had a meaning here.
+        takes_more = len(inspect.signature(encoding.encode).parameters) > 1
+        needs = encoding.needs if takes_more else ()
+        if isinstance(needs, str):
+            raise UsageError(f"{type(encoding).__name__}.needs must be a tuple: ({needs!r},).")
+        self.needs = self._users_needs = tuple(needs)
 
-    def shape(self, game: Game) -> tuple[int, ...]:
-        planes = torch.zeros(2, *super().shape(game), device="cpu")
-        return tuple(self.from_planes(planes).shape[1:])
+    def on_device(self, history: Tensor, to_play: Tensor, needed: Tensors) -> Tensor:
+        return self.from_planes(super().on_device(history, to_play, needed), needed)
 
-    def on_device(self, history: Tensor, to_play: Tensor) -> Tensor:
-        return self.from_planes(super().on_device(history, to_play))
+    def on_host(self, history: np.ndarray, to_play: np.ndarray, needed: Tensors) -> Tensor:
+        return self.from_planes(super().on_host(history, to_play, needed), needed)
 
-    def on_host(self, history: np.ndarray, to_play: np.ndarray) -> Tensor:
-        return self.from_planes(super().on_host(history, to_play))
-
-    def from_planes(self, planes: Tensor) -> Tensor:
-        inputs = self._encoding.encode(planes)
+    def from_planes(self, planes: Tensor, needed: Tensors) -> Tensor:
+        inputs = self._encoding.encode(planes, **{name: needed[name] for name in self._users_needs})
         if not isinstance(inputs, Tensor) or inputs.shape[:1] != planes.shape[:1]:
             found = tuple(inputs.shape) if isinstance(inputs, Tensor) else type(inputs).__name__
             raise UsageError(

@@ -1,5 +1,6 @@
-"""The 17 planes from whole boards, in plain torch. Every faster path must give the same values."""
+"""The planes from whole boards, in plain torch. Every faster path must give the same values."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +10,19 @@ import torch
 from torch import Tensor
 
 from loader.dataset.schema import HISTORY_LENGTH
+from loader.encodings.base import checked_pad_to
 from loader.errors import UsageError
-from loader.games import BLACK, WHITE
+from loader.games import BLACK, WHITE, Game
+from loader.games.moves import named_game
+from loader.games.spec import GameSpec
 
 
-def encode(history: Sequence[Any] | Tensor | np.ndarray, to_play: int) -> Tensor:
+def encode(
+    history: Sequence[Any] | Tensor | np.ndarray,
+    to_play: int,
+    *,
+    game: GameSpec | str | None = None,
+) -> Tensor:
     """Encode one position as the 17 planes [X0, Y0, …, X7, Y7, C].
 
     Xt and Yt are the stones that the player to move and the opponent had t moves ago. C is all
@@ -24,6 +33,7 @@ def encode(history: Sequence[Any] | Tensor | np.ndarray, to_play: int) -> Tensor
             for empty, 1 for Black and −1 for White. If there are fewer than eight, the other planes
             are zero. Any beyond the eighth are ignored.
         to_play: 1 for Black, −1 for White.
+        game: As for `encode_batch`.
 
     Returns:
         float32 (17, N, N), on the boards' device.
@@ -39,7 +49,7 @@ def encode(history: Sequence[Any] | Tensor | np.ndarray, to_play: int) -> Tensor
     newest = list(itertools.islice(history, HISTORY_LENGTH))  # A deque cannot be sliced.
     boards = [_as_tensor(board, f"history[{t}]") for t, board in enumerate(newest)]
     for t, board in enumerate(boards):
-        if board.ndim != 2 or board.shape[0] != board.shape[1]:
+        if board.ndim != 2 or (game is None and board.shape[0] != board.shape[1]):
             raise UsageError(
                 f"history[{t}] has shape {tuple(board.shape)}, but a board is (N, N). "
                 "For a single board, pass [board]."
@@ -56,11 +66,17 @@ def encode(history: Sequence[Any] | Tensor | np.ndarray, to_play: int) -> Tensor
         raise UsageError(f"to_play must be 1 (Black) or -1 (White), not {to_play!r}.")
     device = devices.pop() if devices else boards[0].device
     stacked = torch.stack([board.to(device) for board in boards])
-    return encode_batch(stacked[None], [int(to_play)])[0]
+    return encode_batch(stacked[None], [int(to_play)], game=game)[0]
 
 
-def encode_batch(history: Tensor | np.ndarray, to_play: Tensor | Sequence[int]) -> Tensor:
-    """Encode many positions as the 17 planes that `encode` describes.
+def encode_batch(
+    history: Tensor | np.ndarray,
+    to_play: Tensor | Sequence[int],
+    *,
+    game: GameSpec | str | None = None,
+    pad_to: int | None = None,
+) -> Tensor:
+    """Encode many positions as the planes that `encode` describes.
 
     The values of tensors on the CPU are checked. Those on another device are not, since the host
     would have to wait for the result.
@@ -69,9 +85,12 @@ def encode_batch(history: Tensor | np.ndarray, to_play: Tensor | Sequence[int]) 
         history: (B, T, N, N) boards of a signed dtype, newest first, with 0 for empty, 1 for Black
             and −1 for White. Only the first eight of the T boards are used.
         to_play: (B,), with 1 for Black and −1 for White.
+        game: Give the planes that a feed of this game gives, with its K kinds of piece and its
+            `second_player_view`. The boards are then (H, W), and as `Writer.add_game` takes them.
+        pad_to: Lay each board at [0, 0] of a frame of so many cells each way, as `Feed` does.
 
     Returns:
-        float32 (B, 17, N, N), on the boards' device.
+        float32 (B, 17, N, N), or (B, 16·K + 1, H, W) for a `game`, on the boards' device.
 
     Example:
         >>> batch = loader.Dataset("data/shards", encoding="boards")[:4]
@@ -79,8 +98,8 @@ def encode_batch(history: Tensor | np.ndarray, to_play: Tensor | Sequence[int]) 
         torch.Size([4, 17, 15, 15])
     """
     boards, side = _as_tensor(history, "history"), _as_tensor(to_play, "to_play")
-    if boards.ndim != 4 or boards.shape[1] == 0 or boards.shape[2] != boards.shape[3]:
-        raise UsageError(f"history must be (B, T, N, N) with T ≥ 1, not {tuple(boards.shape)}.")
+    described = _game_of(boards, game)
+    kinds = described.piece_kinds if described else 1
     if side.shape != boards.shape[:1]:
         raise UsageError(
             f"to_play must have shape ({len(boards)},), a side for each sample, "
@@ -92,21 +111,56 @@ def encode_batch(history: Tensor | np.ndarray, to_play: Tensor | Sequence[int]) 
         raise UsageError(f"to_play must be 1 (Black) or -1 (White), not {wrong.item()!r}.")
     if not boards.dtype.is_signed:
         raise UsageError(f"history is {boards.dtype}, which cannot hold -1 for White. Use int8.")
-    if boards.is_cpu and not torch.equal(boards, boards.sign()):
-        raise UsageError(
-            f"A board holds {boards[boards != boards.sign()][0].item()!r}, but cells must be "
-            "0 (empty), 1 (Black) or -1 (White)."
+    if boards.is_cpu and not torch.equal(boards, pieces := boards.clamp(-kinds, kinds).trunc()):
+        allowed = (
+            "1 (Black) or -1 (White)" if kinds == 1 else f"or a piece from -{kinds} to {kinds}"
         )
-    return stack_planes(boards, side.to(boards.device)).float()
+        raise UsageError(
+            f"A board holds {boards[boards != pieces][0].item()!r}, but cells must be "
+            f"0 (empty), {allowed}."
+        )
+    side = side.to(boards.device)
+    if described and described.white_view:
+        turned = boards.flatten(2)[..., _view_sources(described, boards.device)].view_as(boards)
+        boards = turned.where((side == WHITE).view(-1, 1, 1, 1), boards)
+    planes = stack_planes(boards, side, kinds).float()
+    if pad_to is None:
+        return planes
+    size, (height, width) = checked_pad_to(pad_to), planes.shape[2:]
+    if size < max(height, width):
+        raise UsageError(f"pad_to is {size}, which is too small for boards of {height}×{width}.")
+    return torch.nn.functional.pad(planes, (0, size - width, 0, size - height))
 
 
-def stack_planes(boards: Tensor, to_play: Tensor) -> Tensor:
-    """Make bool (B, 17, N, N) planes from (B, T ≤ 8, N, N) boards and (B,) sides, unchecked."""
-    batch, known, size, _ = boards.shape
+def _game_of(boards: Tensor, game: GameSpec | str | None) -> Game | None:
+    """The game that the user named, if any. The boards must have its shape, or else be square."""
+    described, shape = None, tuple(boards.shape)
+    if isinstance(game, GameSpec):
+        described = named_game(game, None)
+    elif game is not None and boards.ndim == 4:
+        described = named_game(game, shape[3])
+    wanted = described.shape if described else 2 * shape[-1:]
+    if boards.ndim != 4 or shape[1] == 0 or shape[2:] != wanted:
+        board = "{}, {}".format(*wanted) if described else "N, N"
+        raise UsageError(f"history must be (B, T, {board}) with T ≥ 1, not {shape}.")
+    return described
+
+
+@functools.lru_cache(maxsize=16)
+def _view_sources(game: Game, device: torch.device) -> Tensor:
+    """int64 (H·W,): which cell is shown in each place when White is to move."""
+    return torch.tensor(np.argsort(game.view(WHITE)[0]), device=device)
+
+
+def stack_planes(boards: Tensor, to_play: Tensor, kinds: int) -> Tensor:
+    """Make bool planes from (B, T ≤ 8, H, W) boards and (B,) sides, unchecked."""
+    batch, known, *shape = boards.shape
     side = to_play.to(boards.dtype).view(batch, 1, 1, 1)
-    stones = torch.stack((boards == side, boards == -side), dim=2).flatten(1, 2)
-    missing = stones.new_zeros(batch, 2 * (HISTORY_LENGTH - known), size, size)
-    return torch.cat((stones, missing, (side == BLACK).expand(batch, 1, size, size)), dim=1)
+    own = [side, *(kind * side for kind in range(2, kinds + 1))]
+    pieces = [boards == piece for piece in own] + [boards == -piece for piece in own]
+    shown = torch.stack(pieces, dim=2).flatten(1, 2)
+    missing = shown.new_zeros(batch, 2 * kinds * (HISTORY_LENGTH - known), *shape)
+    return torch.cat((shown, missing, (side == BLACK).expand(batch, 1, *shape)), dim=1)
 
 
 def _as_tensor(value: Any, name: str) -> Tensor:

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,15 +11,31 @@ import torch
 from torch import Tensor
 
 from loader.compiled import kernel
+from loader.dataset.given import finite_numbers
 from loader.dataset.layouts import history_bits, stone_bits_of
-from loader.dataset.schema import HISTORY_LENGTH
+from loader.dataset.schema import FLAG, HISTORY_LENGTH, served_dtype
 from loader.dataset.table import Arrays, Positions
 from loader.encodings import AnyEncoding, find_encoding
-from loader.encodings.base import BackendEncoding, OutputSpec, checked_device, checked_output
+from loader.encodings.base import (
+    BackendEncoding,
+    OutputSpec,
+    Tensors,
+    checked_device,
+    checked_output,
+    checked_pad_to,
+)
 from loader.encodings.custom import Custom
 from loader.errors import UsageError, check_int
-from loader.games import BLACK, WHITE, Game, rules_of
-from loader.games.moves import Moves, as_list, checked_replay, move_numbers, named_game
+from loader.games import WHITE, Game, rules_of
+from loader.games.moves import (
+    Moves,
+    as_list,
+    checked_replay,
+    checked_variant,
+    move_numbers,
+    named_game,
+)
+from loader.games.rules import Columns
 
 # For so few, one copy of the finished inputs is quicker than launching a device's kernels.
 _FEW_GAMES = 16
@@ -35,6 +51,8 @@ def encode_moves(
     device: torch.device | str | int = "cpu",
     dtype: torch.dtype = torch.float32,
     channels_last: bool = False,
+    pad_to: int | None = None,
+    extras: Mapping[str, Any] | None = None,
 ) -> Tensor:
     """Encode the present position of each of B games, exactly as a feed would.
 
@@ -48,6 +66,9 @@ def encode_moves(
         device: Where the inputs are made.
         dtype: The dtype of the planes: float32, float16, bfloat16, uint8 or bool.
         channels_last: Give the planes in torch's `channels_last` memory format.
+        pad_to: Lay each board at [0, 0] of a frame of so many cells each way, as `Feed` does.
+        extras: What the encoding `needs`, by name: one number for all games, or an array (B, ...)
+            as a batch would have it.
 
     Returns:
         The inputs, (B, ...). With the default encoding they are (B, 17, N, N).
@@ -56,23 +77,32 @@ def encode_moves(
         >>> loader.encode_moves([["c3", "pass"], []], game="go", size=9).shape
         torch.Size([2, 17, 9, 9])
     """
-    output = checked_output(named_game(game, size), device, dtype, channels_last).resolved()
+    described = _with_rules(game, size)
+    output = checked_output(described, device, dtype, channels_last).padded(pad_to).resolved()
     bind = _bind_cached if isinstance(encoding, Hashable) else _bind
-    bound = bind(encoding, output)
+    bound, cell_maps = bind(encoding, output)
     boards = min(check_int("history", history, 1, HISTORY_LENGTH), bound.history_length)
-    bits, to_play = _positions(games, output.game)
-    if not len(bits):  # Encoding one empty game gives the shape and the dtype.
-        return encode_moves([[]], game, size, encoding=encoding, device=device, dtype=dtype)[:0]
+    bits, columns = _positions(games, described)
+    count, to_play = len(bits), columns["to_play"]
+    needed = _needed(bound, columns, extras)
+    if not count:  # Encoding one empty game gives the shape and the dtype.
+        bits, to_play = np.zeros((1, *bits.shape[1:]), np.uint8), np.ones(1, np.int64)
+        needed = {name: each.new_zeros(1, *each.shape[1:]) for name, each in needed.items()}
     if boards < HISTORY_LENGTH:
         bits &= (1 << boards) - 1
+    if cell_maps is not None:
+        bits = _placed(bits, to_play, cell_maps, output.game.layer_cells)
+
     if output.device.type == "cpu":
-        return bound.on_host(bits, to_play)
-    if len(bits) <= _FEW_GAMES and not isinstance(bound, Custom):  # A user's code runs on `device`.
-        on_cpu = bind(encoding, replace(output, device=torch.device("cpu")))
-        return on_cpu.on_host(bits, to_play).to(output.device)
-    return bound.on_device(
-        torch.from_numpy(bits).to(output.device), torch.from_numpy(to_play).to(output.device)
-    )
+        inputs = bound.on_host(bits, to_play, needed)
+    elif count <= _FEW_GAMES and not isinstance(bound, Custom):  # A user's code runs on `device`.
+        on_cpu, _ = bind(encoding, replace(output, device=torch.device("cpu")))
+        inputs = on_cpu.on_host(bits, to_play, needed).to(output.device)
+    else:
+        sent = [torch.from_numpy(array).to(output.device) for array in (bits, to_play)]
+        needed = {name: values.to(output.device) for name, values in needed.items()}
+        inputs = bound.on_device(sent[0], sent[1], needed)
+    return inputs if count else inputs[:0]
 
 
 def legal_moves(
@@ -82,6 +112,8 @@ def legal_moves(
     *,
     encoding: AnyEncoding = "planes",
     device: torch.device | str | int = "cpu",
+    rule: str | None = None,
+    pad_to: int | None = None,
 ) -> Tensor:
     """Find the legal moves in the present position of each of B games, as `batch.legal` has them.
 
@@ -93,6 +125,8 @@ def legal_moves(
         encoding: The encoding of the model's inputs. It matters only if it turns the board for one
             side, as `breakthrough-perspective` does. The moves are then numbered on that board.
         device: Where to put the result.
+        rule: "renju" also rules out Black's forbidden points in Gomoku.
+        pad_to: Number the moves in a frame of so many cells each way, as `Feed` does.
 
     Returns:
         bool (B, num_moves).
@@ -102,29 +136,91 @@ def legal_moves(
         >>> [loader.cell_name(move, 8) for move in legal.nonzero().flatten()]
         ['c4', 'd3', 'e6', 'f5']
     """
+    described = _with_rules(game, size)
+    frame = described if pad_to is None else described.framed(checked_pad_to(pad_to))
+    _, frames = find_encoding(encoding, frame).frames(frame)
+    bits, columns = _positions(games, described)
+    rules, to_play = rules_of(described), columns["to_play"].astype(np.int8)
+    stones = stone_bits_of(bits, rules.boards_for_legal)
+    if rule is None:
+        words = rules.legal(stones, to_play, columns)
+    else:
+        words = rules.legal_under(checked_variant(described, "rule", rule), stones, to_play)
+    legal = np.unpackbits(words.view(np.uint8), 1, described.num_moves, "little")
+    places = frames if pad_to is None else frames[:, described.places_in(frame)[1]]
+    if not _changes_nothing(places, frame.num_moves):
+        maps = places.astype(np.int16, order="C")
+        legal = _placed(legal[:, None], columns["to_play"], maps, frame.num_moves)[:, 0]
+    return torch.from_numpy(legal.view(np.bool_)).to(checked_device(device))
+
+
+def _with_rules(game: str, size: int | None) -> Game:
     described = named_game(game, size)
-    frames = find_encoding(encoding, described).move_frames(described)
-    bits, to_play = _positions(games, described)
-    rules = rules_of(described)
-    words = rules.legal(stone_bits_of(bits, rules.boards_for_legal), to_play.astype(np.int8))
-    legal = np.unpackbits(words.view(np.uint8), 1, described.num_moves, "little").view(np.bool_)
-    for side, frame in zip((BLACK, WHITE), frames, strict=True):
-        is_renumbered = (np.diff(frame) != 1).any()
-        if is_renumbered:
-            legal[to_play == side] = legal[to_play == side][:, np.argsort(frame)]
-    return torch.from_numpy(legal).to(checked_device(device))
+    if not described.has_rules:
+        raise UsageError(
+            f"The rules of {described} are your own, so its moves cannot be played here. Give the "
+            "boards to loader.encode_batch(history, to_play, game=spec)."
+        )
+    return described
 
 
-def _bind(encoding: Any, output: OutputSpec) -> BackendEncoding:
-    return find_encoding(encoding, output.game).bound(output)
+def _bind(encoding: Any, output: OutputSpec) -> tuple[BackendEncoding, np.ndarray | None]:
+    """The bound encoding, and int16 (2, K·H·W): where it wants each cell, if that is elsewhere."""
+    bound = find_encoding(encoding, output.game).bound(output)
+    cells, _ = (output.boards or (output.game,))[0].places_in(output.game)
+    maps = np.ascontiguousarray(bound.orientations().cells[:, 0, cells])
+    return bound, None if _changes_nothing(maps, output.game.layer_cells) else maps
 
 
 # A search encodes again and again, and should reuse the encoding's tables and buffers.
 _bind_cached = functools.lru_cache(maxsize=16)(_bind)
 
 
-def _positions(games: Iterable[Moves], game: Game) -> tuple[np.ndarray, np.ndarray]:
-    """Replay the games. Return uint8 (B, 2, N·N) history bits and int64 (B,) sides to move."""
+def _changes_nothing(maps: np.ndarray, length: int) -> bool:
+    return maps.shape[1] == length and bool((maps == np.arange(length)).all())
+
+
+@kernel
+def _placed(values: np.ndarray, to_play: np.ndarray, maps: np.ndarray, length: int) -> np.ndarray:
+    """Move the items of uint8 (B, n, w) to their places among `length`, by (2, w) maps by side."""
+    placed = np.zeros((*values.shape[:2], length), np.uint8)
+    for i in range(len(values)):
+        for row in range(values.shape[1]):
+            for item in range(values.shape[2]):
+                place = maps[np.uint8(to_play[i] == WHITE), item]
+                placed[i, row, np.uint64(place)] = values[i, row, item]
+    return placed
+
+
+def _needed(bound: BackendEncoding, columns: Arrays, extras: Mapping[str, Any] | None) -> Tensors:
+    """The columns that the encoding needs, from the replays' own and the user's."""
+    if extras is not None and not isinstance(extras, Mapping):
+        raise UsageError(f"extras must be a dict by name, not {extras!r:.60}.")
+    count, given, needed = len(columns["to_play"]), extras or {}, {}
+    for name in bound.needs:
+        if name in given:
+            values = finite_numbers(f"extras[{name!r}]", given[name])
+            values = values.astype(bound.output.game.unknown_extras.get(name, values).dtype)
+        elif name in columns:
+            values = columns[name]
+        elif name == "board_number":
+            values = np.array(0)
+        elif name == "on_board" and bound.output.boards:
+            values = bound.output.on_board().repeat(count, axis=0)
+        elif name.startswith(FLAG) and name.removeprefix(FLAG) in given:
+            values = np.array(True)
+        else:
+            raise UsageError(f"The encoding needs {name!r}. Give extras={{{name!r}: ...}}.")
+        if not values.ndim:
+            values = np.full(count, values)
+        if len(values) != count:
+            raise UsageError(f"extras[{name!r}] has {len(values):,} values for {count:,} games.")
+        needed[name] = torch.from_numpy(values.astype(served_dtype(name, values.dtype.name)))
+    return needed
+
+
+def _positions(games: Iterable[Moves], game: Game) -> tuple[np.ndarray, Arrays]:
+    """Replay the games. Return history bits, and (B,) columns: `to_play` and `Replay.columns`."""
     listed: list[Any] = [games] if isinstance(games, str) else as_list(games, "games")
     for number, moves in enumerate(listed):
         if type(moves) is not list:
@@ -140,6 +236,9 @@ def _positions(games: Iterable[Moves], game: Game) -> tuple[np.ndarray, np.ndarr
     rules = rules_of(game)
     boards = np.zeros((len(listed), HISTORY_LENGTH, game.num_cells), np.int8)
     to_play = np.empty(len(listed), np.int64)
+    columns = {
+        name: np.empty(len(listed), values.dtype) for name, values in _first_columns(game).items()
+    }
     for number, moves in enumerate(listed):
         replay = checked_replay(game, moves, f"games[{number}]")
         to_play[number], passes = rules.next_turn(replay)
@@ -147,10 +246,18 @@ def _positions(games: Iterable[Moves], game: Game) -> tuple[np.ndarray, np.ndarr
         earlier = replay.boards[::-1][: HISTORY_LENGTH - present]
         boards[number, :present] = replay.last_board
         boards[number, present : present + len(earlier)] = earlier
-    return _bits_of_boards(boards, to_play), to_play
+        for name, values in (replay.columns or {}).items():
+            columns[name][number] = values[-1]
+    return _bits_of_boards(boards, to_play, game.piece_kinds), columns | {"to_play": to_play}
 
 
-def _from_stones(games: list[list[Any]], game: Game) -> tuple[np.ndarray, np.ndarray]:
+@functools.cache
+def _first_columns(game: Game) -> Columns:
+    """`Replay.columns` before the first move."""
+    return checked_replay(game, [], "games").columns or {}
+
+
+def _from_stones(games: list[list[Any]], game: Game) -> tuple[np.ndarray, Arrays]:
     """Do what `_positions` does, for a game in which stones stay where they are put.
 
     A list of moves is already such a game's stored form, so no game has to be replayed.
@@ -161,13 +268,14 @@ def _from_stones(games: list[list[Any]], game: Game) -> tuple[np.ndarray, np.nda
     if wrong >= 0:  # Replaying that game raises the error that names the move.
         checked_replay(game, games[wrong], f"games[{wrong}]")
     depth = np.minimum(count, HISTORY_LENGTH).astype(np.uint8)
+    to_play = 1 - 2 * (count % 2)  # Black (1) after an even number of moves, else White (−1)
     columns: Arrays = {
+        "to_play": to_play,
         "cells": cells.astype(np.uint16),
         "count": count.astype(np.uint16),
         "depth": depth,
     }
-    to_play = 1 - 2 * (count % 2)  # Black (1) after an even number of moves, else White (−1)
-    return history_bits(Positions(columns), game), to_play
+    return history_bits(Positions(columns), game), {"to_play": to_play}
 
 
 @kernel
@@ -187,13 +295,15 @@ def _first_illegal(cells: np.ndarray, count: np.ndarray, area: int) -> int:
 
 
 @kernel
-def _bits_of_boards(boards: np.ndarray, to_play: np.ndarray) -> np.ndarray:
-    """Turn int8 (B, 8, N·N) boards, newest first, into uint8 (B, 2, N·N) history bits."""
-    bits = np.zeros((len(boards), 2, boards.shape[2]), np.uint8)
+def _bits_of_boards(boards: np.ndarray, to_play: np.ndarray, kinds: int) -> np.ndarray:
+    """Turn int8 (B, 8, H·W) boards, newest first, into uint8 (B, 2, K·H·W) history bits."""
+    area = boards.shape[2]
+    bits = np.zeros((len(boards), 2, kinds, area), np.uint8)
     for i in range(len(boards)):
-        side = np.int8(to_play[i])
-        for age in range(boards.shape[1]):
-            for cell in range(boards.shape[2]):
-                bits[i, 0, cell] |= np.uint8(boards[i, age, cell] == side) << age
-                bits[i, 1, cell] |= np.uint8(boards[i, age, cell] == -side) << age
-    return bits
+        for kind in range(kinds):
+            own = np.int8(to_play[i] * (kind + 1))
+            for age in range(boards.shape[1]):
+                for cell in range(area):
+                    bits[i, 0, kind, cell] |= np.uint8(boards[i, age, cell] == own) << age
+                    bits[i, 1, kind, cell] |= np.uint8(boards[i, age, cell] == -own) << age
+    return bits.reshape(len(boards), 2, kinds * area)

@@ -9,7 +9,7 @@ from numpy import uint64
 from torch import Tensor
 
 from loader.compiled import kernel
-from loader.encodings.base import BackendEncoding
+from loader.encodings.base import BackendEncoding, Tensors
 from loader.errors import UsageError, check_int
 from loader.games import Game, Othello
 from loader.games.cells import cell_number
@@ -26,7 +26,7 @@ class _Staged(BackendEncoding):
     def __init__(self, *, stages: int = 10) -> None:
         self.stages = check_int("stages", stages, 1, MOVES)
 
-    def extras(self, history: Tensor, to_play: Tensor) -> dict[str, Tensor]:
+    def extras(self, history: Tensor, to_play: Tensor) -> Tensors:
         discs = (history & 1).flatten(1).sum(1, dtype=history.dtype).long()
         return {"stage": (discs - FIRST_DISCS) * self.stages // MOVES}
 
@@ -141,19 +141,19 @@ class OthelloPatterns(_Staged):
         discs = (np.arange(256)[:, None] >> np.arange(8)) & 1
         self._by_file = (discs @ by_cell.reshape(8, 8, -1)).astype(np.uint16).view(np.uint64)
 
-    def on_device(self, history: Tensor, to_play: Tensor) -> Tensor:
+    def on_device(self, history: Tensor, to_play: Tensor, needed: Tensors) -> Tensor:
         # Integers throughout: a matrix product would be rounded under autocast or TF32.
         cells, weights, starts, entries = self._on_device
         mover, opponent = (history & 1).unbind(1)
         digits = torch.add(mover, opponent, alpha=2)[:, cells]
         return entries[(digits * weights).sum(2) + starts].long()
 
-    def on_host(self, history: np.ndarray, to_play: np.ndarray) -> Tensor:
+    def on_host(self, history: np.ndarray, to_play: np.ndarray, needed: Tensors) -> Tensor:
         files = history.view(np.uint64)
         tables = pattern_tables()
         return torch.from_numpy(_indices(files, self._by_file, tables.starts, tables.entries))
 
-    def on_triton(self, rows: Tensor, to_play: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    def on_triton(self, rows: Tensor, to_play: Tensor, needed: Tensors) -> tuple[Tensor, Tensors]:
         from loader.encodings import othello_triton
 
         indices, stage = othello_triton.patterns(rows, len(to_play), self._on_device, self.stages)
@@ -230,7 +230,7 @@ class OthelloFeatures(_Staged):
         self._bits = constant(1 << np.arange(8, dtype=np.uint8))
         self._counts = constant(np.bitwise_count(np.arange(256)))
 
-    def on_device(self, history: Tensor, to_play: Tensor) -> Tensor:
+    def on_device(self, history: Tensor, to_play: Tensor, needed: Tensors) -> Tensor:
         octets = ((history & 1).view(-1, 2, 8, 8) * self._bits).sum(3, dtype=torch.uint8)
         own = octets.view(torch.int64)  # (B, 2, 1): each side's discs
         other = own.flip(1)
@@ -246,7 +246,7 @@ class OthelloFeatures(_Staged):
         counts[:, -1] &= 1
         return counts.to(self.output.dtype)
 
-    def on_triton(self, rows: Tensor, to_play: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    def on_triton(self, rows: Tensor, to_play: Tensor, needed: Tensors) -> tuple[Tensor, Tensors]:
         from loader.encodings import othello_triton
 
         counts, stage = othello_triton.features(rows, len(to_play), self.stages)

@@ -1,4 +1,4 @@
-"""The `planes` encoding: (B, 17, N, N), with the stones of eight boards and the side to move.
+"""The `planes` encoding: (B, 16·K + 1, H, W), with the pieces of eight boards and the side to move.
 
 On the CPU, writing to memory takes nearly all of the time. So the kernel first builds each sample
 as a string of bits, one for each value of the output, which fits in a few cache lines. It then
@@ -24,12 +24,10 @@ from loader.compiled import (
     test_bytes,
 )
 from loader.dataset.schema import HISTORY_LENGTH
-from loader.encodings.base import BackendEncoding
+from loader.encodings.base import BackendEncoding, Tensors, rows_of
 from loader.encodings.buffers import Buffers
 from loader.games import BLACK, Game
 from loader.threads import OrderedMap
-
-PLANES = 2 * HISTORY_LENGTH + 1
 
 _WORD = 64  # bits
 _SAMPLES_A_THREAD = 512  # For fewer, starting a thread costs more than it saves.
@@ -38,8 +36,12 @@ _SAMPLES_A_THREAD = 512  # For fewer, starting a thread costs more than it saves
 _SPREAD = np.array([int(f"{byte:b}", 4) for byte in range(256)], np.uint64)
 
 
+def num_planes(game: Game) -> int:
+    return 2 * HISTORY_LENGTH * game.piece_kinds + 1
+
+
 class Planes(BackendEncoding):
-    """The 17 planes that `loader.encode` defines.
+    """The planes that `loader.encode` defines.
 
     Args:
         threads: How many threads share the work of one batch on the CPU. More than one helps only a
@@ -54,6 +56,12 @@ class Planes(BackendEncoding):
     def set_up(self) -> None:
         self._ages = self.output.constant(1 << np.arange(HISTORY_LENGTH, dtype=np.uint8)[:, None])
         self._buffers = Buffers()
+        self._shape = (num_planes(self.output.game), *self.output.game.shape)
+        on_board = self.output.on_board()
+        self._colours = _colour_bits(on_board, self._shape[0], self.output.channels_last)
+        if self.output.boards:  # The last plane is zero outside each sample's own board.
+            self.needs = (*self.needs, "board_number")
+            self._on_board = self.output.constant(on_board)
         self._bit_numbers: Tensor | None = None  # for the Triton kernel
         # A 1 in the output's dtype, viewed as an integer of the same width. Kernels write that
         # integer, so they need no code for bfloat16 or any other dtype.
@@ -65,43 +73,49 @@ class Planes(BackendEncoding):
         )  # NumPy lacks it.
 
     def shape(self, game: Game) -> tuple[int, ...]:
-        return PLANES, game.size, game.size
+        return num_planes(game), *game.shape
 
     def empty(self, batch: int) -> Tensor:
         """Allocate planes on the output's device, whose allocator reuses memory by itself."""
         output = self.output
         order = torch.channels_last if output.channels_last else torch.contiguous_format
-        shape = (batch, PLANES, output.game.size, output.game.size)
+        shape = (batch, *self._shape)
         return torch.empty(shape, dtype=output.dtype, device=output.device, memory_format=order)
 
-    def from_planes(self, planes: Tensor) -> Tensor:
+    def from_planes(self, planes: Tensor, needed: Tensors) -> Tensor:
         """Turn finished planes into the inputs. A subclass may compute something else from them."""
         return planes
 
-    def on_device(self, history: Tensor, to_play: Tensor) -> Tensor:
-        batch, size = len(history), self.output.game.size
+    def on_device(self, history: Tensor, to_play: Tensor, needed: Tensors) -> Tensor:
+        batch = len(history)
         planes = self._as_planes(self._buffer(batch)) if history.is_cpu else self.empty(batch)
-        stones = (history.view(batch, 1, -1) & self._ages).clamp_(max=1)  # (B, 8, 2·N·N)
-        planes[:, :-1] = stones.view(batch, PLANES - 1, size, size)
+        pieces = (history.view(batch, 1, -1) & self._ages).clamp_(max=1)  # (B, 8, 2·K·H·W)
+        planes[:, :-1] = pieces.view(batch, -1, *self.output.game.shape)
         planes[:, -1] = (to_play == BLACK).to(planes.dtype).view(batch, 1, 1)
-        return planes
+        return self._cleared_outside(planes, needed)
 
-    def on_triton(self, rows: Tensor, to_play: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    def on_triton(self, rows: Tensor, to_play: Tensor, needed: Tensors) -> tuple[Tensor, Tensors]:
         """Return the planes themselves. The backend calls `from_planes` for each batch."""
         from loader.encodings import planes_triton
 
         if self._bit_numbers is None:
             self._bit_numbers = self.output.constant(planes_triton.bit_numbers(self))
-        return planes_triton.planes(self, self._bit_numbers, rows, len(to_play)), {}
+        planes = planes_triton.planes(self, self._bit_numbers, rows, len(to_play))
+        return self._cleared_outside(planes, needed), {}
 
-    def on_host(self, history: np.ndarray, to_play: np.ndarray) -> Tensor:
-        batch, channels_last = len(history), self.output.channels_last
+    def _cleared_outside(self, planes: Tensor, needed: Tensors) -> Tensor:
+        if self.output.boards:
+            planes[:, -1].mul_(self._on_board[needed["board_number"]])
+        return planes
+
+    def on_host(self, history: np.ndarray, to_play: np.ndarray, needed: Tensors) -> Tensor:
+        batch, colour = len(history), self._colour_of(to_play, needed)
         planes = self._buffer(batch)
-        words = planes.ravel("K").view(self.one.dtype).reshape(batch, PLANES * history.shape[2])
+        words = planes.ravel("K").view(self.one.dtype).reshape(batch, math.prod(self._shape))
         threads = min(self._threads, batch // _SAMPLES_A_THREAD)
 
         def write(part: slice) -> None:
-            _write(history[part], to_play[part], self.one, words[part].ravel(), channels_last)
+            _write(history[part], colour[part], words[part].ravel(), *self._form())
 
         if threads <= 1:
             write(slice(None))
@@ -114,56 +128,87 @@ class Planes(BackendEncoding):
                 list(written)  # Waits for the other parts.
         return self._as_planes(planes)
 
-    def batches_on_host(self, history: np.ndarray, to_play: np.ndarray, size: int) -> list[Tensor]:
+    def batches_on_host(
+        self, history: np.ndarray, to_play: np.ndarray, needed: Tensors, size: int
+    ) -> list[Tensor]:
         if self._threads > 1 or len(history) <= size:
-            return super().batches_on_host(history, to_play, size)
-        buffers = [self._buffer(size) for _ in range(len(history) // size)]
+            return super().batches_on_host(history, to_play, needed, size)
+        starts = range(0, len(history), size)
+        buffers = [self._buffer(size) for _ in starts]
         addresses = np.array([buffer.ctypes.data for buffer in buffers])
-        _write_batches(history, to_play, self.one, addresses, self.output.channels_last)
-        return [self.from_planes(self._as_planes(buffer)) for buffer in buffers]
+        colour, values = self._colour_of(to_play, needed), size * math.prod(self._shape)
+        _write_batches(history, colour, addresses, values, *self._form())
+        return [
+            self.from_planes(self._as_planes(buffer), rows_of(needed, slice(at, at + size)))
+            for at, buffer in zip(starts, buffers, strict=True)
+        ]
+
+    def _colour_of(self, to_play: np.ndarray, needed: Tensors) -> np.ndarray:
+        """int64 (B,): which row of `_colour_bits` is each sample's last plane."""
+        is_black = (to_play == BLACK).astype(np.int64)
+        return is_black * (needed["board_number"].numpy() + 1) if self.output.boards else is_black
+
+    def _form(self) -> tuple[np.ndarray, np.integer, int, bool]:
+        """The last arguments of `_write`."""
+        return self._colours, self.one, self.output.game.piece_kinds, self.output.channels_last
 
     def _buffer(self, batch: int) -> np.ndarray:
         """Take memory for planes, with the shape, order and dtype that their tensor will have.
 
         Shaping the tensor afterwards would give up Python's lock at each step.
         """
-        size = self.output.game.size
         order = (0, 2, 3, 1) if self.output.channels_last else None
-        return self._buffers.take((batch, PLANES, size, size), self._numpy_dtype, order)
+        return self._buffers.take((batch, *self._shape), self._numpy_dtype, order)
 
     def _as_planes(self, buffer: np.ndarray) -> Tensor:
         planes = torch.from_numpy(buffer)
         return planes if planes.dtype == self.output.dtype else planes.view(self.output.dtype)
 
 
+def _colour_bits(on_board: np.ndarray, planes: int, channels_last: bool) -> np.ndarray:
+    """Return the last plane as bits in uint64 words, for White and then for Black on each board.
+
+    With the channels last, a row is as long as a whole sample, and the plane's bits are far apart.
+    """
+    step = planes if channels_last else 1
+    length = step * on_board[0].size
+    flags = np.zeros((1 + len(on_board), (length // _WORD + 1) * _WORD), np.bool_)
+    flags[1:, step - 1 : length : step] = on_board.reshape(len(on_board), -1)
+    return np.packbits(flags, axis=1, bitorder="little").view(np.uint64)
+
+
 @kernel
 def _write(
     history: np.ndarray,
-    to_play: np.ndarray,
-    one: np.integer,
+    colour: np.ndarray,
     planes: np.ndarray,
+    colours: np.ndarray,
+    one: np.integer,
+    kinds: int,
     channels_last: bool,
 ) -> None:
-    """Fill flat `planes` (B·17·N·N,) from uint8 (B, 2, N·N) history bits and (B,) sides.
+    """Fill flat `planes` from uint8 (B, 2, K·H·W) history bits, and rows `colour` of `colours`.
 
     `bits` collects one sample's values as bits. A sample rarely ends on a whole word, so its last
     few bits stay in `bits[0]`, and are written with the next sample's.
     """
-    area, flat = history.shape[2], history.ravel()
-    sample = np.zeros(2 * area + _WORD, np.uint8)  # The zeros after it may be read too.
-    bits = np.zeros(PLANES * area // _WORD + 4, np.uint64)
-    colour = _colour_bits(area, channels_last)
+    layers, flat = history.shape[2], history.ravel()
+    area, piece_values = layers // kinds, 2 * HISTORY_LENGTH * layers
+    sample = np.zeros(2 * layers + _WORD, np.uint8)  # The zeros after it may be read too.
+    bits = np.zeros((piece_values + area) // _WORD + 4, np.uint64)
     used = written = 0  # `used` bits are left over from the sample before.
     for i in range(len(history)):
-        copy_items(sample, 0, flat, 2 * area * i, 2 * area)
-        black = ~uint64(0) if to_play[i] == BLACK else uint64(0)
+        copy_items(sample, 0, flat, 2 * layers * i, 2 * layers)
         if channels_last:
-            _append(bits, used, colour, black)
-            _add_stones_by_cell(bits, used, sample, area)
+            _append(bits, used, colours, colour[i])
+            if kinds == 1:
+                _add_stones_by_cell(bits, used, sample, area)
+            else:
+                _add_pieces_by_cell(bits, used, sample, area, kinds)
         else:
-            _append_stones_by_plane(bits, used, sample, area)
-            _append(bits, used + (PLANES - 1) * area, colour, black)
-        words, used = divmod(used + PLANES * area, _WORD)
+            _append_pieces_by_plane(bits, used, sample, layers)
+            _append(bits, used + piece_values, colours, colour[i])
+        words, used = divmod(used + piece_values + area, _WORD)
         for word in range(words):
             stream_bits(planes, written + word * _WORD, bits[uint64(word)], one)
         bits[0], written = bits[words], written + words * _WORD
@@ -175,30 +220,20 @@ def _write(
 @kernel
 def _write_batches(
     history: np.ndarray,
-    to_play: np.ndarray,
-    one: np.integer,
+    colour: np.ndarray,
     addresses: np.ndarray,
+    values: int,
+    colours: np.ndarray,
+    one: np.integer,
+    kinds: int,
     channels_last: bool,
 ) -> None:
-    """`_write` equal shares of the samples to the buffers at these int64 addresses."""
+    """`_write` equal shares of the samples to buffers of so many values, at int64 `addresses`."""
     size = len(history) // len(addresses)
     for number in range(len(addresses)):
         rows = slice(number * size, (number + 1) * size)
-        planes = carray(pointer_to(addresses[number], one), size * PLANES * history.shape[2])
-        _write(history[rows], to_play[rows], one, planes, channels_last)
-
-
-@kernel
-def _colour_bits(area: int, channels_last: bool) -> np.ndarray:
-    """Return the colour plane for Black to move, as bits in uint64 words.
-
-    That is N·N ones in a row or, with the channels last, a whole sample with every 17th bit set.
-    """
-    step = PLANES if channels_last else 1
-    bits = np.zeros(step * area // _WORD + 1, np.uint64)
-    for at in range(step - 1, step * area, step):
-        bits[at // _WORD] |= uint64(1) << uint64(at % _WORD)
-    return bits
+        planes = carray(pointer_to(addresses[number], one), values)
+        _write(history[rows], colour[rows], planes, colours, one, kinds, channels_last)
 
 
 @inlined
@@ -208,22 +243,22 @@ def _overflow(word: uint64, shift: uint64) -> uint64:
 
 
 @inlined
-def _append(bits: np.ndarray, at: int, words: np.ndarray, mask: uint64) -> None:
-    """Write `words & mask` into `bits` from bit `at` on, keeping the bits before that."""
+def _append(bits: np.ndarray, at: int, words: np.ndarray, row: int) -> None:
+    """Write a row of `words` into `bits` from bit `at` on, keeping the bits before that."""
     first, shift = uint64(at) // uint64(_WORD), uint64(at) % uint64(_WORD)
     carry = bits[first]
-    for number in range(len(words)):
-        word = words[number] & mask
+    for number in range(words.shape[1]):
+        word = words[uint64(row), number]
         bits[first + uint64(number)], carry = carry | word << shift, _overflow(word, shift)
-    bits[first + uint64(len(words))] = carry
+    bits[first + uint64(words.shape[1])] = carry
 
 
 @inlined
-def _append_stones_by_plane(bits: np.ndarray, at: int, sample: np.ndarray, area: int) -> None:
-    """Write the 16 planes of stones into `bits`, one plane after another, from bit `at` on.
+def _append_pieces_by_plane(bits: np.ndarray, at: int, sample: np.ndarray, area: int) -> None:
+    """Write the planes of pieces into `bits`, one plane after another, from bit `at` on.
 
-    `sample` has the mover's cells and then the opponent's, and so do planes 2t and 2t + 1. Bit t of
-    all its bytes, taken 64 bytes at a time, is therefore that pair of planes.
+    `sample` has the mover's `area` bytes and then the opponent's, in the order of one board's
+    planes. Bit t of all its bytes, taken 64 bytes at a time, is therefore the planes of board t.
     """
     for age in range(HISTORY_LENGTH):
         start = uint64(at + age * 2 * area)
@@ -247,9 +282,28 @@ def _add_stones_by_cell(bits: np.ndarray, at: int, sample: np.ndarray, area: int
         while occupied:
             byte = first + lowest_bit(occupied)
             side = np.int64(byte >= area)
-            start = uint64(at + (byte - side * area) * PLANES + side)
+            start = uint64(at + (byte - side * area) * (2 * HISTORY_LENGTH + 1) + side)
             index, shift = start // uint64(_WORD), start % uint64(_WORD)
             channels = _SPREAD[sample[uint64(byte)]]
             bits[index] |= channels << shift
             bits[index + uint64(1)] |= _overflow(channels, shift)
+            occupied &= occupied - uint64(1)
+
+
+@inlined
+def _add_pieces_by_cell(
+    bits: np.ndarray, at: int, sample: np.ndarray, area: int, kinds: int
+) -> None:
+    """The same for several kinds. A cell's channels may then pass a word, so it goes by bit."""
+    layers = 2 * kinds
+    for first in range(0, layers * area, _WORD):
+        occupied = test_bytes(sample, first, 0xFF)
+        while occupied:
+            byte = first + lowest_bit(occupied)
+            layer, cell = divmod(byte, area)
+            start = at + cell * (HISTORY_LENGTH * layers + 1) + layer
+            for age in range(HISTORY_LENGTH):
+                bit = uint64(start + age * layers)
+                is_set = uint64(sample[uint64(byte)] >> age & 1)
+                bits[bit // uint64(_WORD)] |= is_set << bit % uint64(_WORD)
             occupied &= occupied - uint64(1)

@@ -9,13 +9,15 @@ same value of the same sample in every line, and a program looks its columns up 
 lines. That leaves about four instructions for each value.
 """
 
+import math
+
 import numpy as np
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from loader.encodings.base import SPARE_ROWS, row_bytes
-from loader.encodings.planes import PLANES, Planes
+from loader.encodings.planes import Planes, num_planes
 
 _STORE_BYTES = 16
 _THREADS = 128  # in a program
@@ -23,19 +25,19 @@ _THREADS = 128  # in a program
 
 def bit_numbers(encoding: Planes) -> np.ndarray:
     """Return int32 (columns,): which bit of a line's rows each column is. Zeros pad it."""
-    area = encoding.output.game.num_cells
-    plane, cell = np.indices((PLANES, area))
-    # Plane p is bit p // 2 of the mover's byte or, for odd p, of the opponent's.
-    bits = 8 * (plane % 2 * area + cell) + plane // 2
-    bits[-1] = 8 * 2 * area  # the side to move
+    game = encoding.output.game
+    plane, cell = np.indices((num_planes(game), game.num_cells))
+    age, layer = np.divmod(plane, 2 * game.piece_kinds)
+    bits = 8 * (layer * game.num_cells + cell) + age
+    bits[-1] = 8 * 2 * game.layer_cells  # the side to move
     of_sample = bits.T.ravel() if encoding.output.channels_last else bits.ravel()
     samples = _STORE_BYTES // encoding.one.itemsize
-    of_line = (8 * row_bytes(area) * np.arange(samples)[:, None] + of_sample).ravel()
+    of_line = (8 * row_bytes(game.layer_cells) * np.arange(samples)[:, None] + of_sample).ravel()
     return np.pad(of_line, (0, -len(of_line) % (_THREADS * samples))).astype(np.int32)
 
 
 def planes(encoding: Planes, table: Tensor, rows: Tensor, size: int) -> Tensor:
-    """Return the planes (B, 17, N, N) of the first `size` rows. `table` is from `bit_numbers`."""
+    """Return the planes of the first `size` rows. `table` is from `bit_numbers`."""
     samples = _STORE_BYTES // encoding.one.itemsize  # in a line, and also the values in a store
     lines, columns = triton.cdiv(size, samples), _THREADS * samples
     made = encoding.empty(lines * samples)
@@ -47,7 +49,7 @@ def planes(encoding: Planes, table: Tensor, rows: Tensor, size: int) -> Tensor:
         WORD=getattr(tl, encoding.one.dtype.name),
         ONE=int(encoding.one),
         WORDS_A_LINE=samples * rows.shape[1] // 4,
-        VALUES_A_LINE=samples * PLANES * encoding.output.game.num_cells,
+        VALUES_A_LINE=samples * math.prod(made.shape[1:]),
         COLUMNS=columns,
         LINES=SPARE_ROWS // samples,
     )

@@ -1,11 +1,12 @@
 """Makes everything in a batch except its inputs: the labels and the extras.
 
-It gives each column the dtype that a batch has, and renumbers moves to match each sample's
-symmetry. `Feed`, `Dataset` and `collate` all use it, on every backend.
+It gives each column the dtype and the name that a batch has, and turns its moves and cells to match
+each sample's symmetry. `Feed`, `Dataset` and `collate` all use it, on every backend.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple
+import math
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -14,12 +15,17 @@ from torch import Tensor
 
 from loader.batch import Batch
 from loader.compiled import count_bits, kernel, lowest_bit
-from loader.dataset.schema import ColumnTypes, Role, column, served_dtype
+from loader.dataset.renumbering import entry_places
+from loader.dataset.schema import FLAG, ColumnTypes, Role, Turns, column, served_dtype, served_name
 from loader.dataset.table import Arrays, Positions
-from loader.encodings.base import BackendEncoding
+from loader.encodings.base import BackendEncoding, OutputSpec, Tensors
+from loader.encodings.custom import Custom
+from loader.errors import UsageError
 from loader.games import WHITE
 
-Tensors = dict[str, Tensor]
+Values = TypeVar("Values", np.ndarray, Tensor)
+
+_NO_STEPS = np.empty(0, np.uint8)
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,7 @@ class Assembler:
 
     A backend that gathers on the host calls `finalise` once for many batches. For each batch it
     then calls `dense` or, to finish on a device, `sparse` and `tensors`. Every backend ends with
-    `batch`.
+    `named`, `needed` and `batch`.
 
     Args:
         encoding: Already bound to a game and a device.
@@ -52,71 +58,93 @@ class Assembler:
 
     def __init__(self, encoding: BackendEncoding, types: ColumnTypes) -> None:
         self.encoding, self.types = encoding, types
-        game = encoding.output.game
-        # int64 (2, symmetries, num_moves): a move's number in a batch, for Black and for White.
-        self.move_maps = np.ascontiguousarray(encoding.move_frames(game)[:, game.move_maps])
+        output = encoding.output
+        self.maps = encoding.orientations()
+        # Where each cell and each move of a batch comes from.
+        self._sources = {
+            Turns.CELLS: np.argsort(self.maps.cells[..., : output.game.num_cells]).astype(
+                np.uint16
+            ),
+            Turns.MOVES: np.argsort(self.maps.moves).astype(np.uint16),
+        }
         self.served: dict[str, Served] = {}
-        for name, stored in types.items():
-            if column(name).role is not Role.INTERNAL:
-                shape = (game.num_moves,) if _is_by_move(name) else stored.shape
-                self.served[name] = Served(served_dtype(name, stored.dtype), shape)
-        self._extras = [name for name in self.served if column(name).role is Role.EXTRA]
-        self._labels = [name for name in self.served if column(name).role is Role.LABEL]
-        self._bits = [name for name in self.served if column(name).move_bits]
         self._sparse: list[SparseColumn] = []
-        for name in self.served:
-            moves, lengths = column(name).indexed_by, column(name).lengths
-            if moves and lengths:
-                self._sparse.append(SparseColumn(name, moves, lengths))
+        for name, stored in types.items():
+            described, shape = column(name), stored.shape
+            if described.indexed_by and described.lengths:
+                self._sparse.append(SparseColumn(name, described.indexed_by, described.lengths))
+                shape = (*types[column(described.indexed_by).sides].shape, output.game.num_moves)
+            elif described.move_bits:
+                shape = (output.game.num_moves,)
+            if described.role is not Role.INTERNAL:
+                self.served[name] = Served(served_dtype(name, stored.dtype), shape)
+
+        self._names = {name: served_name(name) for name in self.served}
+        self._labels = [name for name in self.served if column(name).role is Role.LABEL]
+        self._extras = [n for n in self._names.values() if n not in (*self._labels, "board_number")]
+        if output.boards:
+            self._extras.append("on_board")
+            self._on_board = output.on_board()
+            self._on_board_tensor = output.constant(self._on_board)
+        for name in encoding.needs:
+            if not {name, name.removeprefix(FLAG)} & {*self._names.values(), *self._extras}:
+                raise UsageError(
+                    f"The encoding needs {name!r}, but the data has no such extra. It has: "
+                    f"{', '.join(self._extras) or 'none'}."
+                )
 
     def finalise(self, samples: Positions) -> Positions:
         """Cast the samples' columns to a batch's dtypes, and renumber their moves by symmetry.
 
-        Columns with a value for each move would be large, so they stay in their stored form until
-        `dense` or `sparse` is called for one batch.
+        Columns with a value for each move or cell would be large, so they stay in their stored form
+        until `dense` or `sparse` is called for one batch.
         """
         columns = {}
         for name, served in self.served.items():
-            if not (column(name).holds_moves or _is_by_move(name)):
+            described = column(name)
+            if described.holds_moves:
+                moves = samples[name].reshape(len(samples), -1)
+                sides, symmetry = _sides(samples, name), samples.scratch["symmetry"]
+                turned = _turned(moves, sides, symmetry, self.maps.moves)
+                columns[name] = turned.reshape(len(samples), *served.shape)
+            elif not (described.indexed_by or described.move_bits or described.turns.value):
                 values = samples.columns[name].astype(served.dtype, copy=False)
                 is_constant = values.ndim == 0
                 columns[name] = np.full(len(samples), values) if is_constant else values
-        to_play, symmetry = columns["to_play"], samples.scratch["symmetry"]
-        for name in self.served:
-            if column(name).holds_moves:
-                columns[name] = _turned(samples[name], to_play, symmetry, self.move_maps)
         return samples.with_columns(**columns)
 
     def dense(self, samples: Positions) -> Arrays:
         """Return every served column as a (B, ...) array, for one batch of finalised samples."""
         arrays = self._arrays(samples)
         for name, moves, lengths in self._sparse:
-            served = self.served[name]
+            served, steps = self.served[name], column(moves).steps
             arrays[name] = np.empty((len(samples), *served.shape), served.dtype)
             _scatter(
-                arrays[name],
+                arrays[name].reshape(len(samples), -1),
                 samples[name],
                 column(name).scale,
                 samples[moves],
+                samples[steps] if steps else _NO_STEPS,
                 samples[lengths],
-                samples["to_play"],
+                _sides(samples, moves),
                 samples.scratch["symmetry"],
-                self.move_maps,
+                self.maps.moves,
             )
         return arrays
 
     def sparse(self, samples: Positions) -> Arrays:
         """Like `dense`, but leave sparse columns as entries, so that no zeros go to a device.
 
-        Each entry's move is replaced by its index in the flattened (B, num_moves) result.
+        Each entry's move is replaced by its index in the flattened result.
         """
         arrays = self._arrays(samples)
-        for name, moves, lengths in self._sparse:
-            owners = np.repeat(np.arange(len(samples)), samples[lengths])  # each entry's sample
-            to_play, symmetry = samples["to_play"][owners], samples.scratch["symmetry"][owners]
-            turned = _turned(samples[moves], to_play, symmetry, self.move_maps)
-            arrays[moves] = owners * self.move_maps.shape[2] + turned
-            arrays[name] = (samples[name] * column(name).scale).astype(self.served[name].dtype)
+        for name, moves, _ in self._sparse:
+            served, (rows, steps) = self.served[name], entry_places(samples, moves)
+            side = (_sides(samples, moves)[rows, steps] == WHITE).view(np.uint8)
+            turned = self.maps.moves[side, samples.scratch["symmetry"][rows], samples[moves]]
+            firsts = rows * math.prod(served.shape) + steps.astype(np.int64) * served.shape[-1]
+            arrays[moves] = firsts + turned
+            arrays[name] = (samples[name] * column(name).scale).astype(served.dtype)
         return arrays
 
     def tensors(self, arrays: Tensors) -> Tensors:
@@ -128,31 +156,81 @@ class Assembler:
         return tensors
 
     def _arrays(self, samples: Positions) -> Arrays:
-        """Return the served columns, with those that have a bit for each move unpacked."""
+        """Return the served columns, with those that have a bit or a value for each item turned."""
         arrays = {name: samples.columns[name] for name in self.served}
-        for name in self._bits:
-            to_play, symmetry = samples["to_play"], samples.scratch["symmetry"]
-            arrays[name] = _unpacked(arrays[name], to_play, symmetry, self.move_maps)
+        to_play, symmetry = samples["to_play"], samples.scratch["symmetry"]
+        for name, served in self.served.items():
+            values, described = arrays[name], column(name)
+            if described.move_bits:
+                arrays[name] = _unpacked(values, to_play, symmetry, self.maps.moves)
+            elif described.turns is not Turns.NO:
+                if values.dtype == np.float16:  # Numba does not have it.
+                    values = values.astype(np.float32)
+                arrays[name] = np.empty(values.shape, served.dtype)
+                sources = self._sources[described.turns]
+                _take(arrays[name].ravel(), values.ravel(), to_play, symmetry, sources)
         return arrays
 
-    def batch(
-        self, inputs: Tensor, columns: Tensors, index: Tensor, mask: Tensor, history: Tensor | None
-    ) -> Batch:
-        """Put a `Batch` together from its inputs and its served `columns`.
+    def named(self, columns: dict[str, Values]) -> dict[str, Values]:
+        """The served columns by the names that users know, with `on_board` if they are padded."""
+        named = {name: columns[stored] for stored, name in self._names.items()}
+        if self.encoding.output.boards:
+            numbers = named["board_number"]
+            table: Any = self._on_board_tensor if isinstance(numbers, Tensor) else self._on_board
+            named["on_board"] = table[numbers]
+        return named
 
-        `history` is the uint8 (B, 2, N·N) history bits, from which the encoding may make extras of
-        its own. It may be None for planes, which have no such extras.
+    def needed(self, named: dict[str, Values]) -> Tensors:
+        """What the encoding needs. Where every sample has an extra, there is no flag to give."""
+        needed = {}
+        for name in self.encoding.needs:
+            values: Any = named.get(name, named["to_play"])
+            values = values if name in named else values != 0
+            needed[name] = values if isinstance(values, Tensor) else torch.from_numpy(values)
+        return needed
+
+    def batch(
+        self, inputs: Tensor, named: Tensors, index: Tensor, mask: Tensor, history: Tensor | None
+    ) -> Batch:
+        """Put a `Batch` together from its inputs and its `named` columns.
+
+        `history` is the history bits, from which the encoding may make extras of its own. It may be
+        None for planes, which have no such extras.
         """
-        extras = {name: columns[name] for name in self._extras}
+        extras = {name: named[name] for name in self._extras}
         if history is not None:
-            extras |= self.encoding.extras(history, columns["to_play"])
-        labels = {name: columns[name] for name in self._labels}
+            extras = joined_extras(extras, self.encoding.extras(history, named["to_play"]))
+        labels = {name: named[name] for name in self._labels}
         return Batch(inputs=inputs, index=index, mask=mask, extras=extras, **labels)
 
 
-def _is_by_move(name: str) -> bool:
-    """Whether a batch holds this column as (B, num_moves)."""
-    return bool(column(name).indexed_by) or column(name).move_bits
+def joined_extras(stored: Tensors, of_encoding: Tensors) -> Tensors:
+    if both := stored.keys() & of_encoding.keys():
+        raise UsageError(
+            f"The data has an extra {min(both)!r}, and so does this encoding. Use another "
+            "encoding, or write the games with another name."
+        )
+    return stored | of_encoding
+
+
+def input_shape(
+    encoding: BackendEncoding, output: OutputSpec, types: ColumnTypes
+) -> tuple[int, ...]:
+    """The shape of one sample's inputs. A user's encoding shows it by encoding zeros on the CPU."""
+    if not isinstance(encoding, Custom):
+        return encoding.shape(output.game)
+    needed = {}
+    if encoding.needs:
+        assembler = Assembler(encoding.bound(replace(output, device=torch.device("cpu"))), types)
+        zeros = {name: np.zeros((2, *s.shape), s.dtype) for name, s in assembler.served.items()}
+        needed = assembler.needed(assembler.named(zeros))
+    planes = torch.zeros(2, *encoding.shape(output.game), device="cpu")
+    return tuple(encoding.from_planes(planes, needed).shape[1:])
+
+
+def _sides(samples: Positions, name: str) -> np.ndarray:
+    """int8 (n, steps): which side makes the moves that this column holds."""
+    return samples[column(name).sides].astype(np.int8, copy=False).reshape(len(samples), -1)
 
 
 @kernel
@@ -161,24 +239,43 @@ def _scatter(
     values: np.ndarray,
     scale: float,
     moves: np.ndarray,
+    steps: np.ndarray,
     lengths: np.ndarray,
-    to_play: np.ndarray,
+    sides: np.ndarray,
     symmetry: np.ndarray,
     move_maps: np.ndarray,
 ) -> None:
-    """Fill `dense` (B, num_moves) with zeros, and put each entry's scaled value at its move.
+    """Fill `dense` (B, steps × num_moves) with zeros, and put each entry's value at its move.
 
-    `values` and `moves` have an item for each entry, and sample i owns the next `lengths[i]`.
-    Unsigned indices spare Numba its check for negative ones.
+    `values`, `moves` and any `steps` have an item for each entry, and sample i owns the next
+    `lengths[i]`. Unsigned indices spare Numba its check for negative ones.
     """
     entry = uint64(0)
     for i in range(len(dense)):
-        side = np.uint8(to_play[i] == WHITE)
-        for move in range(dense.shape[1]):
-            dense[i, move] = 0
+        for item in range(dense.shape[1]):
+            dense[i, item] = 0
         for _ in range(np.int64(lengths[i])):
-            dense[i, uint64(move_maps[side, symmetry[i], moves[entry]])] += values[entry] * scale
+            step = steps[entry] if len(steps) else np.uint8(0)
+            move = move_maps[np.uint8(sides[i, step] == WHITE), symmetry[i], moves[entry]]
+            dense[i, uint64(step * move_maps.shape[2] + move)] += values[entry] * scale
             entry += uint64(1)
+
+
+@kernel
+def _take(
+    turned: np.ndarray,
+    values: np.ndarray,
+    to_play: np.ndarray,
+    symmetry: np.ndarray,
+    sources: np.ndarray,
+) -> None:
+    """Fill `turned` from `values`, both (B, ..., w) made flat, by uint16 (2, S, w) `sources`."""
+    width, each = sources.shape[2], len(values) // len(to_play)
+    for i in range(len(to_play)):
+        side, s = np.uint8(to_play[i] == WHITE), symmetry[i]
+        for first in range(i * each, (i + 1) * each, width):
+            for item in range(width):
+                turned[uint64(first + item)] = values[uint64(first + sources[side, s, item])]
 
 
 @kernel
@@ -212,12 +309,14 @@ def _unpacked(
 
 @kernel
 def _turned(
-    moves: np.ndarray, to_play: np.ndarray, symmetry: np.ndarray, move_maps: np.ndarray
+    moves: np.ndarray, sides: np.ndarray, symmetry: np.ndarray, move_maps: np.ndarray
 ) -> np.ndarray:
-    """Return int64 (n,): each move's number under its sample's symmetry and side to move."""
-    turned = np.empty(len(moves), np.int64)
+    """Return int64 (n, steps): each move's number under its sample's symmetry, or 0 for no move."""
+    turned = np.empty(moves.shape, np.int64)
     for i in range(len(moves)):
-        turned[i] = move_maps[np.uint8(to_play[i] == WHITE), symmetry[i], moves[i]]
+        for step in range(moves.shape[1]):
+            move = move_maps[np.uint8(sides[i, step] == WHITE), symmetry[i], moves[i, step]]
+            turned[i, step] = move if sides[i, step] else 0
     return turned
 
 

@@ -12,16 +12,18 @@ from torch import Tensor
 
 from loader.batch import Batch
 from loader.dataset import blocks
-from loader.dataset.schema import HISTORY_LENGTH, TARGETS, ColumnType, joined_types
+from loader.dataset.schema import HISTORY_LENGTH, TARGETS, ColumnType, joined_types, served_name
 from loader.dataset.table import Positions
 from loader.encodings.base import DTYPES, OutputSpec, checked_device
 from loader.encodings.encode import stack_planes
 from loader.encodings.planes import Planes
-from loader.errors import DataError, UsageError, check_choice
+from loader.errors import DataError, UsageError, check_choice, check_int
+from loader.feed.added_columns import AddedColumns
 from loader.feed.assembler import Assembler
 from loader.feed.backends import choose_backend
 from loader.feed.backends.base import Backend, TableBatcher, default_threads
 from loader.games import BLACK, WHITE
+from loader.games.game import MAX_PIECE_KINDS
 
 Record = Mapping[str, Any]
 
@@ -83,8 +85,7 @@ def _collate_blocks(
     tables: list[tuple[int, Positions]] = []  # each with the index of its first position
     for record in records:
         try:
-            meta = record[blocks.META]
-            meta = json.loads(meta) if isinstance(meta, bytes | str) else meta
+            meta = _json(record[blocks.META])
             arrays = {name: _array(record[f"{name}.npy"]) for name in meta["stored"]}
             game, table = blocks.from_record(meta, arrays)
             tables.append((int(meta["first"]), table))
@@ -92,9 +93,12 @@ def _collate_blocks(
             raise _damaged(record, error) from error
         games.add(game)
     if len(games) > 1:
-        raise UsageError(f"The records mix {' and '.join(sorted(map(str, games)))}.")
-    types = joined_types([table.types for _, table in tables])
-    output = OutputSpec(games.pop(), device, dtype).resolved()
+        raise UsageError(
+            f"The records mix {' and '.join(sorted(game.description for game in games))}."
+        )
+    game = games.pop()
+    types = joined_types([AddedColumns(game).types(table.types) for _, table in tables])
+    output = OutputSpec(game, device, dtype).resolved()
     make_batch = _planes_batcher(kind, output, tuple(types.items()), default_threads())
     return make_batch(tables)
 
@@ -110,18 +114,23 @@ def _planes_batcher(
 
 def _collate_positions(records: list[Record], device: torch.device, dtype: torch.dtype) -> Batch:
     """Stack exported positions. They hold whole boards, so no backend is needed."""
-    boards: np.ndarray = np.empty(0, np.int8)  # (B, 8, N, N), once the first record has given N
+    kinds, extras = _contents(records[0])
+    wrong_cell = ValueError("a cell is not 0, 1 or -1" if kinds == 1 else "a cell holds no piece")
+    boards: np.ndarray = np.empty(0, np.int8)  # (B, 8, H, W), once the first record has shown that
     numbers = np.empty((3, len(records)), np.int64)  # each record's side to move, label and index
     for i, record in enumerate(records):
         try:
             history = _array(record["history.npy"])[:HISTORY_LENGTH]
             if i == 0:
-                size = history.shape[-1]
-                boards = np.zeros((len(records), HISTORY_LENGTH, size, size), np.int8)
-            if history.shape[1:] != (size, size) or not len(history):
-                raise ValueError(f"its history is {history.shape}, not (T, {size}, {size})")
-            if history.dtype != np.int8 and not np.isin(history, (BLACK, WHITE, 0)).all():
-                raise ValueError("a cell is not 0, 1 or -1")
+                # Only a game of the user's own, which has `CONTENTS`, may be a rectangle.
+                shape = history.shape[-2:] if blocks.CONTENTS in record else 2 * history.shape[-1:]
+                boards = np.zeros((len(records), HISTORY_LENGTH, shape[0], shape[1]), np.int8)
+            if history.shape[1:] != shape or not len(history):
+                raise ValueError(f"its history is {history.shape}, not (T, {shape[0]}, {shape[1]})")
+            if history.dtype != np.int8 and not np.isin(history, range(-kinds, kinds + 1)).all():
+                raise wrong_cell
+            if record.get(blocks.CONTENTS) != records[0].get(blocks.CONTENTS):
+                raise ValueError("it has other pieces or extras than the first record")
             boards[i, : len(history)] = history
             key = str(record.get("__key__", "")).rpartition("/")[2]
             to_play = int(record["to_play.cls"])
@@ -131,13 +140,13 @@ def _collate_positions(records: list[Record], device: torch.device, dtype: torch
         except (*blocks.MALFORMED, IndexError) as error:
             raise _damaged(record, error) from error
     # Boards that came as int8 are checked only here, all at once, which is quicker.
-    if boards.min() < WHITE or boards.max() > BLACK:
-        wrong = ((boards < WHITE) | (boards > BLACK)).any(axis=(1, 2, 3)).argmax()
-        raise _damaged(records[wrong], ValueError("a cell is not 0, 1 or -1"))
+    if boards.min() < -kinds or boards.max() > kinds:
+        wrong = ((boards < -kinds) | (boards > kinds)).any(axis=(1, 2, 3)).argmax()
+        raise _damaged(records[wrong], wrong_cell)
     side, move, index = _sent(numbers, device)
-    targets = {name: _sent(array, device) for name, array in _targets(records).items()}
+    targets = {name: _sent(array, device) for name, array in _targets(records, extras).items()}
     return Batch(
-        inputs=stack_planes(_sent(boards, device), side).to(dtype),
+        inputs=stack_planes(_sent(boards, device), side, kinds).to(dtype),
         move=move,
         to_play=side,
         outcome=targets.pop("outcome", torch.zeros_like(move, dtype=torch.float32)),
@@ -148,10 +157,26 @@ def _collate_positions(records: list[Record], device: torch.device, dtype: torch
     )
 
 
-def _targets(records: list[Record]) -> dict[str, np.ndarray]:
-    """Stack the outcomes and the search's targets, if the records have them, as (B, ...) arrays."""
+def _contents(record: Record) -> tuple[int, list[str]]:
+    """An exported position's kinds of piece, and its extras other than a search's targets."""
+    try:
+        contents = _json(record.get(blocks.CONTENTS, {}))
+        kinds = check_int("piece_kinds", contents.get("piece_kinds", 1), 1, MAX_PIECE_KINDS)
+        return kinds, list(contents.get("extras", ()))
+    except blocks.MALFORMED as error:
+        raise _damaged(record, error) from error
+
+
+def _json(value: Any) -> Any:
+    """Return a record's .json member, whether or not WebDataset has decoded it."""
+    return json.loads(value) if isinstance(value, bytes | str) else value
+
+
+def _targets(records: list[Record], extras: list[str]) -> dict[str, np.ndarray]:
+    """Stack the extras, and any outcomes and targets of a search, as (B, ...) arrays."""
     keys = {key for record in records for key in record}
     names = [name for name in ("outcome", "has_outcome", *TARGETS) if f"{name}.npy" in keys]
+    names += extras
     stacked: dict[str, list[np.ndarray]] = {name: [] for name in names}
     for record in records:
         try:
@@ -161,7 +186,7 @@ def _targets(records: list[Record]) -> dict[str, np.ndarray]:
                     raise ValueError(f"its {name} has another shape than the first record's")
         except blocks.MALFORMED as error:
             raise _damaged(record, error) from error
-    return {name: np.stack(arrays) for name, arrays in stacked.items()}
+    return {served_name(name): np.stack(arrays) for name, arrays in stacked.items()}
 
 
 def _array(value: Any) -> np.ndarray:

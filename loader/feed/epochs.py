@@ -20,6 +20,7 @@ class EpochData:
         commits: The commit at which the part is read.
         totals: How many positions it has had up to there, the pruned ones included.
         sizes: How many of its newest positions are used.
+        lengths: How many samples a pass through those has. It differs only with `sample_by`.
         in_memory: Whether those are shuffled in memory, and not block by block.
         quotas: How many samples the epoch takes of it.
         offsets: Epoch e starts at offset + e × quota in the part's stream of passes.
@@ -33,6 +34,7 @@ class EpochData:
     commits: tuple[int, ...]
     totals: tuple[int, ...]
     sizes: tuple[int, ...]
+    lengths: tuple[int, ...]
     in_memory: tuple[bool, ...]
     quotas: tuple[int, ...]
     offsets: tuple[int, ...]
@@ -53,6 +55,10 @@ class EpochData:
         """The positions of that part that are used."""
         return range(self.totals[part] - self.sizes[part], self.totals[part])
 
+    def order_of(self, part: int) -> tuple[object, ...]:
+        """What decides the order of a pass through that part, besides the seed and its number."""
+        return self.commits[part], self.sizes[part], self.in_memory[part], self.options.sample_by
+
     def starts(self, epoch: int) -> tuple[int, ...]:
         """Where that epoch starts in each part's stream."""
         if self.single_pass:
@@ -67,6 +73,7 @@ def plan_epoch(
     *,
     options: EpochOptions | None = None,
     sizes: Sequence[int] | None = None,
+    lengths: Sequence[int] | None = None,
     offsets: Sequence[int] | None = None,
     fresh: int | None = None,
     refreshed: bool = False,
@@ -77,13 +84,17 @@ def plan_epoch(
     totals = [part.total(commit) for part, commit in pairs]
     if sizes is None:
         sizes = [part.window_size(total) for part, total in zip(parts.parts, totals, strict=True)]
+    if lengths is None and options.sample_by:
+        indices = [range(total - size, total) for total, size in zip(totals, sizes, strict=True)]
+        lengths = parts.pass_lengths(options.sample_by, commits, indices)
+    lengths = lengths or sizes
     if fresh is None:
         fresh = sum(totals[i] for i in options.counted)
     in_memory = [
-        window is not None or part.is_mixed_poorly(commit)
+        window is not None or bool(options.sample_by) or part.is_mixed_poorly(commit)
         for (part, commit), window in zip(pairs, options.windows, strict=True)
     ]
-    quotas = _quotas(options, _samples_in_epoch(options, sizes, fresh))
+    quotas = _quotas(options, _samples_in_epoch(options, lengths, fresh))
     if options.epoch_size and any(quotas) and not all(quotas):
         raise UsageError(
             f"In an epoch of {sum(quotas):,} samples, {parts.parts[quotas.index(0)].root} would "
@@ -95,6 +106,7 @@ def plan_epoch(
         commits=tuple(commits),
         totals=tuple(totals),
         sizes=tuple(sizes),
+        lengths=tuple(lengths),
         in_memory=tuple(in_memory),
         quotas=quotas,
         offsets=tuple(offsets or [0] * len(pairs)),
@@ -111,10 +123,9 @@ def following_on(old: EpochData, new: EpochData, epoch: int) -> EpochData:
     offsets = []
     for i in range(len(new.commits)):
         start = old.offsets[i] + epoch * old.quotas[i]
-        was = old.commits[i], old.sizes[i], old.in_memory[i]
-        if was != (new.commits[i], new.sizes[i], new.in_memory[i]):
-            next_pass = start // max(old.sizes[i], 1) + 1
-            start = next_pass * new.sizes[i]
+        if old.order_of(i) != new.order_of(i):
+            next_pass = start // max(old.lengths[i], 1) + 1
+            start = next_pass * new.lengths[i]
         offsets.append(start - epoch * new.quotas[i])
     return replace(new, offsets=tuple(offsets))
 
@@ -140,14 +151,14 @@ def list_blocks(parts: Parts, data: EpochData) -> list[Split]:
     ]
 
 
-def _samples_in_epoch(options: EpochOptions, sizes: Sequence[int], fresh: int) -> int:
-    if not all(sizes):
+def _samples_in_epoch(options: EpochOptions, lengths: Sequence[int], fresh: int) -> int:
+    if not all(lengths):
         return 0
     if options.reuse:
         weights = options.weights or (1,)
         share = sum(weights[i] for i in options.counted) / sum(weights)
         return round(options.reuse * fresh / share)
-    return options.epoch_size or sum(sizes)
+    return options.epoch_size or sum(lengths)
 
 
 def _quotas(options: EpochOptions, size: int) -> tuple[int, ...]:

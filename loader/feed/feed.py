@@ -11,8 +11,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from loader.batch import Batch
 from loader.dataset.schema import HISTORY_LENGTH
-from loader.encodings import AnyEncoding, find_encoding
-from loader.encodings.base import DTYPES, checked_device
+from loader.encodings import AnyEncoding
+from loader.encodings.base import DTYPES, checked_device, checked_pad_to
 from loader.errors import (
     PrunedError,
     UsageError,
@@ -23,6 +23,7 @@ from loader.errors import (
     warn,
 )
 from loader.feed import growth, pipeline, ranks
+from loader.feed.added_columns import checked_legal
 from loader.feed.advice import Advice
 from loader.feed.backends import choose_backend
 from loader.feed.backends.base import default_threads
@@ -67,12 +68,16 @@ class Feed(IterableDataset[Batch]):
         retry_for: Seconds for which a server's outage is waited out. By default ten minutes.
         token: A bearer token for an http(s):// host. It is sent to no other host.
         resident: Read the whole split once, and keep it in the device's memory.
-        legal: Add `batch.legal`.
+        legal: Add `batch.legal`. With "renju", that also rules out Black's forbidden points.
         epoch_size: The samples of an epoch, over all ranks. Epochs go on through the data.
         window: Use only so many of the newest positions; or a function from all positions so far
             to that number. For a mixture, a dict from a part's path to either.
         reuse: An epoch has so many times the positions that `refresh` took in.
         commit: Open a growing dataset at this commit, and not at its newest.
+        pad_to: Lay each board at [0, 0] of a frame of so many cells each way, so that a mixture may
+            have several sizes. Moves are numbered in the frame, and `extras["on_board"]` is added.
+        sample_by: The name of an extra. A position comes as often as that says, on average, in each
+            pass through the data. The data is then held in memory.
 
     Example:
         >>> feed = loader.Feed("data/shards", 64, augment=True)
@@ -107,11 +112,13 @@ class Feed(IterableDataset[Batch]):
         retry_for: float | None = None,
         token: str | None = None,
         resident: bool = False,
-        legal: bool = False,
+        legal: bool | str = False,
         epoch_size: int | None = None,
         window: Window | Mapping[Any, Window] | None = None,
         reuse: float | None = None,
         commit: int | Mapping[Any, int] | None = None,
+        pad_to: int | None = None,
+        sample_by: str | None = None,
     ) -> None:
         check_choice("dtype", dtype, DTYPES)
         self._batch_size = check_int("batch_size", batch_size, 1)
@@ -126,7 +133,8 @@ class Feed(IterableDataset[Batch]):
         self._cache = SourceCache(
             encoding=encoding,
             history=check_int("history", history, 1, HISTORY_LENGTH),
-            legal=check_bool("legal", legal),
+            legal=checked_legal(legal),
+            pad_to=None if pad_to is None else checked_pad_to(pad_to),
             device=device,
             dtype=dtype,
             channels_last=check_bool("channels_last", channels_last),
@@ -135,9 +143,9 @@ class Feed(IterableDataset[Batch]):
         )
 
         store = StoreOptions(timeout, retry_for, token)
-        self._parts = Parts(path, split, epoch_size, window, reuse, store)
-        if game := self._parts.game():
-            find_encoding(encoding, game)
+        self._parts = Parts(path, split, epoch_size, window, reuse, sample_by, store)
+        if self._parts.games():
+            self._cache.output(self._parts)  # This refuses options that do not fit the game.
         commits = self._parts.opened_commits()
         if commit is not None:
             commits = self._parts.commits_from_argument(commit, commits)
@@ -156,14 +164,20 @@ class Feed(IterableDataset[Batch]):
         return self._game.name
 
     @property
-    def board_size(self) -> int:
-        """How many cells the board has along each side."""
-        return self._game.size
+    def board_size(self) -> int | None:
+        """How many cells the board has along each side, or None if it is not square."""
+        return self._game.board_size
+
+    @property
+    def board_shape(self) -> tuple[int, int]:
+        """The board's (H, W). With `pad_to`, this and the other sizes are those of the frame."""
+        return self._game.shape
 
     @property
     def input_shape(self) -> tuple[int, ...]:
         """The shape of one sample's inputs, such as (17, 15, 15)."""
-        return find_encoding(self._cache.encoding, self._game).shape(self._game)
+        self._require_dataset()
+        return self._cache.input_shape(self._parts, self._data)
 
     @property
     def num_moves(self) -> int:
@@ -217,8 +231,8 @@ class Feed(IterableDataset[Batch]):
 
     def __repr__(self) -> str:
         roots = ", ".join(str(part.root) for part in self._parts.parts)
-        game = self._parts.game()
-        what = f"{game} positions" if game else "positions"
+        games = " and ".join(map(str, self._parts.games()))
+        what = f"{games} positions" if games else "positions"
         return (
             f"<Feed of {self.num_positions:,} {what} from {roots} ({self._split}), "
             f"{self._batch_size} a batch>"
@@ -315,8 +329,9 @@ class Feed(IterableDataset[Batch]):
 
         Args:
             state: What `state_dict` returned, for a feed of the same data, split and seed. It
-                may have had another `window`, `reuse`, `epoch_size` or weights. An epoch that has
-                begun then ends as it was planned, and this feed's values hold from the next.
+                may have had another `window`, `reuse`, `epoch_size`, `sample_by` or weights. An
+                epoch that has begun then ends as it was planned, and this feed's values hold from
+                the next.
         """
         epoch, data, served = unpack_state(state, self._parts, self._identity(), self._worker())
         before = self._cursor.get()
@@ -331,12 +346,15 @@ class Feed(IterableDataset[Batch]):
 
     @property
     def _game(self) -> Game:
-        if not (game := self._parts.game()):
+        self._require_dataset()
+        return self._cache.output(self._parts).game
+
+    def _require_dataset(self) -> None:
+        if not self._parts.games():
             raise UsageError(
                 f"{self._parts.parts[0].root} holds no dataset yet, so its game is not known. "
                 "Call feed.refresh(wait_for=1) first."
             )
-        return game
 
     @property
     def _data(self) -> EpochData:

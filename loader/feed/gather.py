@@ -32,6 +32,8 @@ BLOCK_KEY = np.dtype(
         ("is_shuffled", np.bool_),  # whether its rows are permuted
         ("row_key", np.uint64),  # of that permutation
         ("symmetry_key", np.uint64),  # of the hash that chooses each position's symmetry
+        ("first_symmetry", np.int64),  # Among the `Orientations`, it chooses from here on,
+        ("symmetries", np.int64),  # and from so many.
     ],
     align=True,
 )
@@ -99,12 +101,11 @@ class Slots:
 
 @dataclass(frozen=True)
 class Segment:
-    """Which samples to take from which blocks, and how to choose their symmetries."""
+    """Which samples to take from which blocks."""
 
     blocks: Blocks
     keys: np.ndarray  # BLOCK_KEY (b,)
     runs: Runs  # with the blocks numbered as in those two
-    symmetries: int = 1  # how many to choose from: a power of two
 
     def __len__(self) -> int:
         return int(self.runs.length.sum())
@@ -173,10 +174,9 @@ def gather(segment: Segment, types: ColumnTypes, slots: Slots) -> Positions:
             _copy_runs(addresses[slots.columns[name]], block, starts, counts, width, values)
         else:
             columns[name] = np.array(held.constant, held.dtype)
-    firsts, symmetry_keys = segment.keys["first"].copy(), segment.keys["symmetry_key"].copy()
-    index, symmetry = _indices_and_symmetries(
-        addresses[-1], firsts, symmetry_keys, segment.symmetries, block, first, length
-    )
+    names = ("first", "symmetry_key", "first_symmetry", "symmetries")
+    of_blocks = [segment.keys[name].copy() for name in names]
+    index, symmetry = _indices_and_symmetries(addresses[-1], *of_blocks, block, first, length)
     return Positions(columns, {"index": index, "mask": real.repeat(length), "symmetry": symmetry})
 
 
@@ -288,25 +288,28 @@ def _indices_and_symmetries(
     old_rows: np.ndarray,
     firsts: np.ndarray,
     symmetry_keys: np.ndarray,
-    symmetries: int,
+    first_symmetries: np.ndarray,
+    symmetries: np.ndarray,
     block: np.ndarray,
     first: np.ndarray,
     length: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return each sample's int64 index, and the uint8 symmetry that a hash of it chooses.
 
-    The first three arguments have a value for each block, and the last three for each run.
+    The first five arguments have a value for each block, and the last three for each run.
     """
     index = np.empty(length.sum(), np.int64)
     symmetry, end = np.empty(len(index), np.uint8), 0
     for run in range(len(block)):
-        address = old_rows[block[run]]
+        address, count = old_rows[block[run]], np.uint32(symmetries[block[run]])
         for step in range(length[run]):
             row = first[run] + step
             if address:
                 row = pointer_to(address, row)[row]
             index[uint64(end)] = firsts[block[run]] + row
             drawn = keyed_hash(index[uint64(end)], symmetry_keys[block[run]])
-            symmetry[uint64(end)] = drawn & uint64(symmetries - 1)
+            symmetry[uint64(end)] = first_symmetries[block[run]] + np.uint32(
+                np.uint32(drawn) % count
+            )
             end += 1
     return index, symmetry

@@ -10,16 +10,16 @@ import torch
 
 from loader.batch import Batch
 from loader.dataset.origins import Source, Tracer
-from loader.dataset.schema import HISTORY_LENGTH, Role, column
+from loader.dataset.schema import HISTORY_LENGTH, Role, column, served_name
 from loader.dataset.snapshot import Snapshot
 from loader.dataset.table import Positions
 from loader.encodings import AnyEncoding, find_encoding
 from loader.encodings.base import checked_output
-from loader.errors import UsageError, check_bool, check_int, printable
-from loader.feed.assembler import Assembler
+from loader.errors import UsageError, check_int, printable
+from loader.feed.added_columns import AddedColumns, checked_legal
+from loader.feed.assembler import Assembler, input_shape
 from loader.feed.backends import choose_backend
 from loader.feed.backends.base import TableBatcher
-from loader.feed.sources import AddedColumns
 from loader.progress import size_text
 from loader.storage import TIMEOUT, PathLike, StoreOptions, locate
 from loader.threads import OrderedMap
@@ -57,7 +57,7 @@ class Dataset:
         history: int = HISTORY_LENGTH,
         device: torch.device | str | int = "cpu",
         dtype: torch.dtype = torch.float32,
-        legal: bool = False,
+        legal: bool | str = False,
         commit: int | None = None,
         timeout: float = TIMEOUT,
         retry_for: float | None = None,
@@ -68,7 +68,7 @@ class Dataset:
         self._split, self._encoder = snapshot.split(split), find_encoding(encoding, snapshot.game)
         self._output = checked_output(snapshot.game, device, dtype)
         self._history = check_int("history", history, 1, HISTORY_LENGTH)
-        self._added = AddedColumns(snapshot.game, check_bool("legal", legal))
+        self._added = AddedColumns(snapshot.game, checked_legal(legal))
         self._batcher: TableBatcher | None = None
         self._tracer: Tracer | None = None
 
@@ -78,9 +78,14 @@ class Dataset:
         return self._split.game.name
 
     @property
-    def board_size(self) -> int:
-        """How many cells the board has along each side."""
-        return self._split.game.size
+    def board_size(self) -> int | None:
+        """How many cells the board has along each side, or None if it is not square."""
+        return self._split.game.board_size
+
+    @property
+    def board_shape(self) -> tuple[int, int]:
+        """The board's (H, W)."""
+        return self._split.game.shape
 
     @property
     def commit(self) -> int:
@@ -164,12 +169,13 @@ class Dataset:
 
     def _facts(self) -> dict[str, str]:
         split = self._split
-        extras = [n for n in self._added.types(split.types) if column(n).role is Role.EXTRA]
+        types = self._added.types(split.types)
+        extras = [served_name(name) for name in types if column(name).role is Role.EXTRA]
         return {
             "game": str(split.game),
             "split": f"{split.name}, at commit {split.commit:,}" if split.commit else split.name,
             "positions": f"{split.positions:,}, in {size_text(split.bytes)}",
-            "inputs": str(self._encoder.shape(split.game)),
+            "inputs": str(input_shape(self._encoder, self._output, types)),
             "extras": ", ".join(extras) or "none",
         }
 

@@ -42,6 +42,8 @@ class Pieces(NamedTuple):
 class Order:
     """One pass through blocks of the int64 `block_sizes`, lane by lane as described above."""
 
+    copies = 1
+
     def __init__(
         self, block_sizes: np.ndarray, lanes: int, seed: int, pass_number: int, shuffle: bool
     ) -> None:
@@ -69,7 +71,13 @@ class Permutation:
     """One pass through the positions `indices`, shuffled one by one.
 
     They are held in blocks that start at the int64 indices `firsts`.
+
+    Attributes:
+        copies: If a position may come several times in a pass, block b + c × blocks in its `Runs`
+            is copy c of block b. Each copy draws other symmetries.
     """
+
+    copies = 1
 
     def __init__(
         self, indices: range, firsts: np.ndarray, seed: int, pass_number: int, shuffle: bool
@@ -79,13 +87,18 @@ class Permutation:
         self.symmetry_key = int(derive_key("symmetries", seed, pass_number))
 
     def runs(self, pieces: Pieces) -> Runs:
-        """A run of length 1 for each sample."""
+        return self.runs_at(self.shuffled(pieces) + self._indices.start)
+
+    def shuffled(self, pieces: Pieces) -> np.ndarray:
+        """int64 (samples,): the position, counted from 0, at each of these places of the pass."""
         samples_before = np.cumsum(pieces.take) - pieces.take
         shifts = np.repeat(pieces.start + pieces.skip - samples_before, pieces.take)
-        index = np.arange(len(shifts)) + shifts
-        if self._key is not None:
-            index = permute_all(index, len(self._indices), self._key)
-        block, row = _find_all(index + self._indices.start, self._firsts)
+        places = np.arange(len(shifts)) + shifts
+        return places if self._key is None else permute_all(places, len(self._indices), self._key)
+
+    def runs_at(self, index: np.ndarray) -> Runs:
+        """A run of length 1 for each of the int64 (samples,) indices."""
+        block, row = find_all(index, self._firsts)
         return Runs(block, row, np.ones_like(row), np.ones(len(row), np.bool_))
 
     def row_keys(self, blocks: np.ndarray) -> None:
@@ -93,8 +106,8 @@ class Permutation:
 
 
 @kernel
-def _find_all(index: np.ndarray, firsts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The block and the row of each index, both int64 (n,)."""
+def find_all(index: np.ndarray, firsts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each index, the last of `firsts` that is not above it, and how far below it that is."""
     block = np.zeros_like(index)
     for i in range(len(index)):
         low, span = 0, len(firsts)

@@ -8,11 +8,13 @@ from typing import Any
 
 from loader.dataset.commits import SUMMARY_COMMITS
 from loader.dataset.manifest import read_manifest
+from loader.dataset.schema import Role, column, served_name
 from loader.dataset.snapshot import Snapshot
 from loader.dataset.split import Split
-from loader.errors import NoDatasetError, UsageError, check_int, check_positive
+from loader.errors import NoDatasetError, PrunedError, UsageError, check_int, check_positive
+from loader.feed.weighting import Weights, has_weights, read_weights
 from loader.games import Game
-from loader.storage import PathLike, StoreOptions, locate
+from loader.storage import PathLike, ReadablePath, StoreOptions, locate
 
 MAX_PARTS = 256
 # Each appended build was shuffled only in itself, so a dataset that has some is shuffled in memory
@@ -38,6 +40,7 @@ class EpochOptions:
     epoch_size: int | None
     windows: tuple[int | str | None, ...]
     reuse: float | None
+    sample_by: str | None
     counted: tuple[int, ...]
     is_plain: bool
 
@@ -61,6 +64,7 @@ class Part:
         self.snapshot: Snapshot | None = None  # as far as its commits have been read
         self.pruned = 0
         self._split: Split | None = None  # the latest that `at` gave
+        self._weights: Weights | None = None  # the latest that `weights` gave
         try:
             self._open()
         except NoDatasetError:
@@ -118,6 +122,16 @@ class Part:
         self._split = snapshot.at(commit).split(self.split_name, may_be_empty=True)
         return self._split
 
+    def weights(self, name: str, commit: int, indices: range) -> Weights:
+        """The column `name` at these last indices of that commit."""
+        known = self._weights
+        if not known or (known.name, known.indices) != (name, indices):
+            split = self.starting_at(commit, indices.start, exactly=False)
+            if split.indices.start > indices.start:
+                raise PrunedError(f"Positions of {self.root} were pruned just now. Try again.")
+            known = self._weights = read_weights(split, name, indices, known)
+        return known
+
     def total(self, commit: int) -> int:
         """How many positions it has had up to that commit, the pruned ones included."""
         split = self.at(commit)
@@ -173,6 +187,7 @@ class Parts:
         epoch_size: int | None,
         window: Window | Mapping[Any, Window] | None,
         reuse: float | None,
+        sample_by: str | None,
         store: StoreOptions,
     ) -> None:
         if isinstance(path, list | tuple | set):
@@ -186,6 +201,9 @@ class Parts:
         self._reuse = None if reuse is None else check_positive("reuse", reuse)
         if self._epoch_size and self._reuse:
             raise UsageError("epoch_size and reuse both set an epoch's length. Give one of them.")
+        if sample_by is not None and not (isinstance(sample_by, str) and sample_by.isprintable()):
+            raise UsageError(f"sample_by must be the name of an extra, not {sample_by!r:.60}.")
+        self._sample_by = sample_by or None
 
         self.expects_growth = window is not None or reuse is not None
         self._window = (
@@ -218,17 +236,35 @@ class Parts:
             epoch_size=self._epoch_size,
             windows=tuple("a function" if callable(p.window) else p.window for p in self.parts),
             reuse=self._reuse,
+            sample_by=self._sample_by,
             counted=tuple(sorted(windows) or self.watched),
-            is_plain=not (self.is_mixture or self.expects_growth or self._epoch_size),
+            is_plain=not (
+                self.is_mixture or self.expects_growth or self._epoch_size or self._sample_by
+            ),
         )
 
-    def game(self) -> Game | None:
-        """That of all parts, or None while no part exists. Parts that differ are an error."""
-        games = {part.snapshot.game: part.root for part in self.parts if part.snapshot}
-        if len(games) > 1:
-            found = ", and ".join(f"{root} is {game}" for game, root in games.items())
-            raise UsageError(f"A mixture has one game and one board size, but {found}.")
-        return next(iter(games), None)
+    def games(self) -> dict[Game, ReadablePath]:
+        """The different games of the parts that exist, each with the first part that has it."""
+        games: dict[Game, ReadablePath] = {}
+        for part in self.parts:
+            if part.snapshot:
+                games.setdefault(part.snapshot.game, part.root)
+        return games
+
+    def pass_lengths(
+        self, name: str, commits: Sequence[int], indices: Sequence[range]
+    ) -> list[int]:
+        """How many samples a pass through each part's `indices` has, with `sample_by=name`."""
+        used = list(zip(self.parts, commits, indices, strict=True))
+        splits = [split for part, commit, some in used if some and (split := part.at(commit))]
+        found = [has_weights(split, name) for split in splits]
+        if len(splits) == len(used) and not any(found) and name != "weight":
+            extras = {n for split in splits for n in split.types if column(n).role is Role.EXTRA}
+            raise UsageError(
+                f"sample_by is {name!r}, but the data has no such extra. It has: "
+                f"{', '.join(sorted(map(served_name, extras))) or 'none'}."
+            )
+        return [part.weights(name, at, some).pass_length if some else 0 for part, at, some in used]
 
     @property
     def can_grow(self) -> bool:

@@ -53,7 +53,6 @@ def gathered(
 ) -> Iterator[OrderedMap[tuple[Any, int]]]:
     """What the backend's `gather` makes of each segment, with its number of samples."""
     backend = sources[0].backend
-    symmetries = len(backend.output.game.cell_maps) if sampling.augment else 1
 
     def read(item: Plan | np.ndarray) -> Plan | Arrival:
         if isinstance(item, Plan):  # It only keeps its place in the queue.
@@ -69,7 +68,7 @@ def gathered(
     ahead = max(source.reads_ahead for source in sources)
     with (
         OrderedMap(read, wanted, "read", reads, ahead, io=True) as arrivals,
-        OrderedMap(gather, _segments(arrivals, symmetries), "gather", upstream=arrivals) as made,
+        OrderedMap(gather, _segments(arrivals), "gather", upstream=arrivals) as made,
     ):
         yield made
 
@@ -91,7 +90,7 @@ def _reads_then_plan(
         before = set(ids)
 
 
-def _segments(arrivals: Iterator[Plan | Arrival], symmetries: int) -> Iterator[Segment]:
+def _segments(arrivals: Iterator[Plan | Arrival]) -> Iterator[Segment]:
     """Give each plan its blocks, from those of the plan before and those read since."""
     held: list[Arrival] = []
     for item in arrivals:
@@ -101,6 +100,6 @@ def _segments(arrivals: Iterator[Plan | Arrival], symmetries: int) -> Iterator[S
             places = by_id[ids.searchsorted(item.keys["id"], sorter=by_id)]
             blocks = Blocks.concat([blocks for _, blocks in held]).take(places)
             held = [(item.keys["id"], blocks)]
-            yield Segment(blocks, item.keys, item.runs, symmetries)
+            yield Segment(blocks, item.keys, item.runs)
         else:
             held.append(item)

@@ -124,7 +124,7 @@ class Sampling:
                 order = order or sources[part].order(self.seed, pass_number, self.shuffle)
                 orders[part, later] = order
                 its_pieces = Pieces(*(column[numbers] for column in pieces))
-                plans.append(_plan(sources, part, later, order, its_pieces))
+                plans.append(_plan(sources, part, later, order, its_pieces, self.augment))
             yield _interleaved(plans, numbers_of_plans, pieces.take, ranges.real)
 
     def _segments(self, length: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -205,14 +205,18 @@ def _plan(
     later_passes: int,
     order: Order | Permutation,
     pieces: Pieces,
+    augment: bool,
 ) -> Plan:
     """The plan for some pieces of one pass through one part."""
     runs, firsts = order.runs(pieces), sources[part].firsts
-    numbers, renumbered = _distinct(runs.block, len(firsts))
+    numbers, renumbered = _distinct(runs.block, len(firsts) * order.copies)
     keys = np.zeros(len(numbers), BLOCK_KEY)
-    keys["id"] = (later_passes * len(firsts) + numbers) * len(sources) + part
+    keys["id"] = (later_passes * len(firsts) * order.copies + numbers) * len(sources) + part
+    copy, numbers = np.divmod(numbers, len(firsts))
     keys["part"], keys["number"], keys["first"] = part, numbers, firsts[numbers]
-    keys["symmetry_key"] = order.symmetry_key
+    keys["symmetry_key"] = copy.astype(np.uint64) + np.uint64(order.symmetry_key)
+    symmetries = sources[part].symmetries
+    keys["first_symmetry"], keys["symmetries"] = symmetries.start, len(symmetries) if augment else 1
     if (row_keys := order.row_keys(numbers)) is not None:
         keys["is_shuffled"], keys["row_key"] = True, row_keys
     return Plan(keys, runs._replace(block=renumbered))

@@ -1,24 +1,22 @@
 """Where a feed's blocks come from: the store in every epoch, or memory."""
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 import torch
 
-from loader.dataset.layouts import legal_bits
-from loader.dataset.schema import ColumnType, ColumnTypes
+from loader.dataset.schema import fixed_bytes
 from loader.dataset.split import Split
 from loader.dataset.table import Positions
 from loader.errors import UsageError
+from loader.feed.added_columns import AddedColumns
 from loader.feed.backends.base import Backend
 from loader.feed.gather import Blocks
 from loader.feed.order import Order, Permutation
-from loader.games import Game
+from loader.feed.weighting import WeightedPermutation, Weights
 from loader.progress import size_text
 from loader.storage import DiskPath
 from loader.threads import OrderedMap
@@ -33,35 +31,12 @@ _OFFSET_BYTES = 8  # for each position and ragged column, at the most
 _JOINED_POSITIONS = 1 << 14  # Small commits are joined in memory until they have so many.
 
 
-@dataclass(frozen=True)
-class AddedColumns:
-    """The columns that are not stored, but made when a block is read."""
-
-    game: Game
-    legal: bool = False
-    dataset: int | None = None  # which part of a mixture
-
-    def types(self, stored: ColumnTypes) -> dict[str, ColumnType]:
-        """The types of a block's columns, once `add` has added these."""
-        types = dict(stored)
-        if self.legal:
-            types["legal"] = ColumnType("uint8", (math.ceil(self.game.num_moves / 8),))
-        if self.dataset is not None:
-            types["dataset"] = ColumnType("uint8", (), self.dataset)
-        return types
-
-    def add(self, table: Positions) -> Positions:
-        if self.legal:
-            table = table.with_columns(legal=legal_bits(table, self.game))
-        if self.dataset is not None:
-            table = table.with_columns(dataset=np.array(self.dataset, np.uint8))
-        return table
-
-
 class BlockSource:
     """A split's blocks, in the form that one backend takes. Any thread may ask for them.
 
     Attributes:
+        positions: How many samples a pass has.
+        symmetries: Which of the backend's `Orientations` are those of its game.
         firsts: int64 (blocks,): the index of each block's first position.
         blocks_a_read: How many blocks `blocks` should be asked for at once.
         reads_at_once: How many threads should be asking.
@@ -72,11 +47,14 @@ class BlockSource:
         self.split, self.backend, self.positions = split, backend, split.positions
         self._added, self.firsts = added or AddedColumns(split.game), split.block_firsts
         self._kept: Blocks | None = None
+        earlier_boards = backend.output.boards[: self._added.board_number]
+        first = sum(len(game.cell_maps) for game in earlier_boards)
+        self.symmetries = range(first, first + len(split.game.cell_maps))
         self.blocks_a_read, self.reads_at_once = 1, _REMOTE_READS
         if isinstance(split.root, DiskPath):
             block_bytes = split.bytes / max(len(self.firsts), 1)
             self.blocks_a_read = max(int(_READ_BYTES / max(block_bytes, 1)), 1)
-            self.reads_at_once = _disk_threads(self._added.legal)
+            self.reads_at_once = _disk_threads(bool(self._added.legal))
         self.reads_ahead = max(_BLOCKS_AHEAD // self.blocks_a_read, 2 * self.reads_at_once)
 
     def order(self, seed: int, pass_number: int, shuffle: bool) -> Order | Permutation:
@@ -115,7 +93,8 @@ class BlockSource:
         split, device = self.split, self.backend.block_device
         positions = int(split.block_sizes[numbers.start : numbers.stop].sum())
         offset_bytes = _OFFSET_BYTES * len(self.backend.slots.offsets)
-        needed = positions * (split.bytes_in_memory + offset_bytes)
+        growth = fixed_bytes(self.backend.assembler.types) - fixed_bytes(split.types)
+        needed = positions * (split.bytes_in_memory + offset_bytes + growth)
 
         def refusal(room: str) -> UsageError:
             return UsageError(
@@ -143,11 +122,13 @@ class WindowSource(BlockSource):
         backend: Backend,
         added: AddedColumns,
         indices: range,
+        weights: Weights | None,
         earlier: BlockSource | None,
     ) -> None:
         """Hold these last `indices` of it. What `earlier` holds is not read again."""
         super().__init__(split, backend, added)
-        self.positions, self._indices = len(indices), indices
+        self._indices, self._weights = indices, weights
+        self.positions = weights.pass_length if weights else len(indices)
         self._joined: list[Blocks] = []  # each a single block, made of consecutive stored ones
         self._end = int(split.block_firsts[split.block_of(self._indices.start)])  # of what is held
         self._tail: Positions | None = None  # the last of `_joined`, if more may be joined to it
@@ -162,14 +143,15 @@ class WindowSource(BlockSource):
         self.firsts = self._end - sizes.sum() + np.cumsum(sizes) - sizes
 
     def order(self, seed: int, pass_number: int, shuffle: bool) -> Permutation:
+        if self._weights:
+            return WeightedPermutation(self._weights, self.firsts, seed, pass_number, shuffle)
         return Permutation(self._indices, self.firsts, seed, pass_number, shuffle)
 
     def _goes_on_from(self, earlier: "WindowSource") -> bool:
         """Whether `earlier` holds the start of this window, and nothing past its end."""
         holds_start = earlier.firsts[0] <= self._indices.start < earlier._end
-        return (
-            earlier.backend is self.backend and holds_start and earlier._end <= self._indices.stop
-        )
+        is_alike = earlier.backend is self.backend and earlier._added == self._added
+        return is_alike and holds_start and earlier._end <= self._indices.stop
 
     def _read_the_rest(self) -> None:
         """Add the blocks from `_end` on to `_joined`."""

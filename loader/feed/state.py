@@ -2,6 +2,7 @@
 
 Version 1 is that of a feed of one dataset, at commit 0 and with no options. Any other feed has
 version 2, which adds the options that shape an epoch, its data, and what was served of each part.
+Version 3 is that of a feed with `sample_by`, and adds that and the length of a pass.
 """
 
 import dataclasses
@@ -13,7 +14,7 @@ from loader.feed.cursor import Cursor
 from loader.feed.epochs import EpochData, plan_epoch
 from loader.feed.parts import EpochOptions, Parts
 
-VERSION = 2
+VERSION = 3
 MAX_EPOCH = 2**63 - 1
 
 _ADDED_IN_VERSION_2 = ("commits", "sizes", "offsets", "fresh", "refreshed", "taken")
@@ -48,6 +49,8 @@ def pack_state(
             "refreshed": data.refreshed,
             "taken": None if place_says_all else list(cursor.served),
         }
+    if data.options.sample_by:
+        state |= {"version": 3, "sample_by": data.options.sample_by, "lengths": list(data.lengths)}
     if worker:
         state["worker"] = worker
     return state
@@ -84,6 +87,8 @@ def _check_keys(state: Any, identity: dict[str, Any]) -> None:
     needed = {*identity, "dataset", "epoch", "place"}
     if state["version"] > 1:
         needed.update(_ADDED_IN_VERSION_2)
+    if state["version"] > 2:
+        needed.update(("sample_by", "lengths"))
     if missing := needed - state.keys():
         raise UsageError(f"The state lacks {min(missing)!r}. Pass all that state_dict() returned.")
 
@@ -115,7 +120,8 @@ def _options(state: Mapping[str, Any], parts: Parts) -> EpochOptions:
     own = _options_json(parts.options)
     saved: dict[str, Any] = {name: state.get(name) for name in own}
     saved = {name: list(v) if isinstance(v, tuple) else v for name, v in saved.items()}
-    if saved == own:
+    sample_by = str(state["sample_by"]) if state["version"] > 2 else None
+    if saved == own and sample_by == parts.options.sample_by:
         return parts.options
     weights, epoch_size, reuse = saved["weights"], saved["epoch_size"], saved["reuse"]
     windows = saved["window"] if weights else [saved["window"]]
@@ -131,8 +137,9 @@ def _options(state: Mapping[str, Any], parts: Parts) -> EpochOptions:
         epoch_size=epoch_size and check_int("The state's epoch_size", epoch_size, 1),
         windows=tuple(windows),
         reuse=reuse and check_positive("The state's reuse", reuse),
+        sample_by=sample_by,
         counted=tuple(check_int("The state's counted", i, 0, count - 1) for i in counted),
-        is_plain=not (weights or epoch_size or reuse or any(windows)),
+        is_plain=not (weights or epoch_size or reuse or sample_by or any(windows)),
     )
 
 
@@ -158,6 +165,7 @@ def _epoch_data(state: Mapping[str, Any], parts: Parts) -> EpochData:
         commits,
         options=options,
         sizes=_numbers("sizes", state["sizes"], 0, totals),
+        lengths=_numbers("lengths", state["lengths"], 0, unlimited) if options.sample_by else None,
         offsets=_numbers("offsets", state["offsets"], -_LARGEST, unlimited),
         fresh=check_int("The state's fresh", state["fresh"]),
         refreshed=bool(state["refreshed"]),

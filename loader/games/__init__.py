@@ -7,7 +7,7 @@ from loader.games.game import BLACK, WHITE, Game
 from loader.games.go import Go
 from loader.games.gomoku import Gomoku
 from loader.games.othello import Othello
-from loader.games.rules import Rules
+from loader.games.rules import Rules, UnknownRules
 
 __all__ = [
     "BLACK",
@@ -27,5 +27,5 @@ GAMES: dict[str, type[Rules]] = {rules.name: rules for rules in (Gomoku, Go, Oth
 
 @functools.cache
 def rules_of(game: Game) -> Rules:
-    """The rules of one of `GAMES`. They are cached, because they hold look-up tables."""
-    return GAMES[game.name](game)
+    """They are cached, because they hold look-up tables."""
+    return GAMES[game.name](game) if game.has_rules else UnknownRules(game)

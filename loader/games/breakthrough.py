@@ -12,7 +12,7 @@ from numpy import uint64
 
 from loader.compiled import kernel, lowest_bit
 from loader.games.game import BLACK, WHITE, Game
-from loader.games.rules import Illegal, Replay, Rules
+from loader.games.rules import Columns, Illegal, Replay, Rules
 
 SIZE, CELLS = 8, 64
 PAWNS = 16  # of each side
@@ -58,7 +58,7 @@ class Breakthrough(Rules):
         end = start + SIZE * (direction - 1) + up
         return np.where((end >= 0) & (end < CELLS), CELLS * start + end, -1)
 
-    def legal(self, stones: np.ndarray, to_play: np.ndarray) -> np.ndarray:
+    def legal(self, stones: np.ndarray, to_play: np.ndarray, columns: Columns) -> np.ndarray:
         return _legal(stones, to_play)
 
     def is_on_board(self, move: int, to_play: int) -> bool:

@@ -13,7 +13,7 @@ from loader.compiled import kernel
 from loader.games.game import BLACK, WHITE, Game, square_symmetries
 from loader.games.go_legal import legal_moves
 from loader.games.gomoku import Gomoku
-from loader.games.rules import Illegal, Replay, Rules
+from loader.games.rules import Columns, Illegal, Replay, Rules
 
 # An action is cell + ACTION_STEP × one of these five kinds. The last three set up a position.
 ACTION_STEP = 1024
@@ -41,6 +41,7 @@ class Go(Rules):
             move_maps=np.hstack([cell_maps, passes]),
             layout="changes",
             unknown_extras={"komi": np.float32(0), "has_komi": np.False_},
+            record_extras=("score",),
             row_1_on_top=True,  # Row 1 is SGF's first, which GTP calls N.
             played_on_crossings=True,
         )
@@ -58,7 +59,7 @@ class Go(Rules):
     def actions(self, moves: np.ndarray) -> np.ndarray:
         return moves + ACTION_STEP * (np.arange(len(moves)) % 2)
 
-    def legal(self, stones: np.ndarray, to_play: np.ndarray) -> np.ndarray:
+    def legal(self, stones: np.ndarray, to_play: np.ndarray, columns: Columns) -> np.ndarray:
         return legal_moves(stones, self.game.size)
 
 

@@ -7,6 +7,7 @@ from enum import IntEnum
 import numpy as np
 
 from loader.compiled import kernel
+from loader.games import renju
 from loader.games.game import BLACK, WHITE, Game, square_symmetries
 from loader.games.rules import Illegal, Replay, Rules
 
@@ -32,6 +33,7 @@ def rule_named(text: str) -> Rule:
 class Gomoku(Rules):
     name = "gomoku"
     usual_size = 15
+    variants = ("renju",)
 
     @staticmethod
     @functools.cache
@@ -46,8 +48,12 @@ class Gomoku(Rules):
             layout="moves",
             empty_cells_are_legal=True,
             unknown_extras={"rule": np.uint8(Rule.UNKNOWN)},
+            record_extras=("opening",),
             played_on_crossings=True,
         )
+
+    def legal_under(self, variant: str, stones: np.ndarray, to_play: np.ndarray) -> np.ndarray:
+        return renju.legal_moves(stones, to_play, self.game.size)
 
     def replay(self, actions: np.ndarray) -> Replay:
         """Actions are cells, from Black on. A five does not end the game, as rules differ there."""

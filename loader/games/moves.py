@@ -8,21 +8,42 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from loader.errors import UsageError, check_choice, check_int
+from loader.errors import UsageError, check_int
 from loader.games import GAMES, rules_of
 from loader.games.game import Game
 from loader.games.rules import ILLEGAL_REASONS, MAX_MOVES, Illegal, Replay, Rules
+from loader.games.spec import GameSpec, game_of
 
 Moves = Iterable[int | str]
 
 
-def named_game(name: str, size: int | None) -> Game:
-    """One of `GAMES`, on its usual board if `size` is None."""
-    check_choice("game", name, GAMES)
+def named_game(name: str | GameSpec, size: int | None) -> Game:
+    """A user's game or one of `GAMES`, on its usual board if `size` is None."""
+    if isinstance(name, GameSpec):
+        if size is not None and (size, size) != name.shape:
+            raise UsageError(f"The shape of {name!r} is not {size!r}×{size!r}. Leave the size out.")
+        return game_of(name)
+    if not isinstance(name, str) or name not in GAMES:
+        raise UsageError(
+            f"game must be one of {', '.join(GAMES)}, not {name!r:.60}. For a game of your own, "
+            "give a loader.GameSpec."
+        )
     rules = GAMES[name]
     size = rules.usual_size if size is None else size
     smallest, largest = rules.sizes[0], rules.sizes[-1]
     return rules.describe(check_int(f"The size of a {name} board", size, smallest, largest))
+
+
+def checked_variant(game: Game, argument: str, rule: Any) -> str:
+    """The name of another rule for the legal moves, such as "renju", if this game has it."""
+    if rule not in rules_of(game).variants:
+        known = [
+            f"{name!r} for {rules.name}" for rules in GAMES.values() for name in rules.variants
+        ]
+        raise UsageError(
+            f"{argument} is {rule!r:.60}, which is no rule of {game}. There is {', '.join(known)}."
+        )
+    return str(rule)
 
 
 def as_list(moves: Any, where: str) -> list[Any]:
@@ -56,10 +77,26 @@ def _move_number(rules: Rules, move: Any) -> int:
     return number if 0 <= number < rules.game.num_moves else -1
 
 
-def checked_replay(game: Game, moves: list[Any], where: str) -> Replay:
-    """Replay the moves, or raise an error that names the first illegal one as `where`[index]."""
+def checked_numbers(game: Game, moves: list[Any], where: str) -> np.ndarray:
+    """`move_numbers`, or an error that names the first that is no move as `where`[index]."""
+    numbers = move_numbers(game, moves)
+    if (numbers < 0).any():
+        at = numbers.argmin()
+        raise UsageError(
+            f"{where}[{at}] = {moves[at]!r:.40} is no move of {game}, whose moves are whole "
+            f"numbers from 0 to {game.num_moves - 1}."
+        )
+    return numbers
+
+
+def check_length(moves: list[Any], where: str) -> None:
     if len(moves) > MAX_MOVES:
         raise UsageError(f"{where} has {len(moves):,} moves, and the limit is {MAX_MOVES:,}.")
+
+
+def checked_replay(game: Game, moves: list[Any], where: str) -> Replay:
+    """Replay the moves, or raise an error that names the first illegal one as `where`[index]."""
+    check_length(moves, where)
     rules = rules_of(game)
     numbers = move_numbers(game, moves)
     replay = rules.replay(np.where(numbers < 0, -1, rules.actions(numbers)))

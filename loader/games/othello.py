@@ -8,7 +8,7 @@ from numpy import uint64
 
 from loader.compiled import inlined, kernel
 from loader.games.game import BLACK, WHITE, Game, square_symmetries
-from loader.games.rules import Illegal, Replay, Rules
+from loader.games.rules import Columns, Illegal, Replay, Rules
 
 SIZE, CELLS = 8, 64
 _D4, _D5, _E4, _E5 = 27, 28, 35, 36
@@ -44,7 +44,7 @@ class Othello(Rules):
             return -side, 1
         return side, 0
 
-    def legal(self, stones: np.ndarray, to_play: np.ndarray) -> np.ndarray:
+    def legal(self, stones: np.ndarray, to_play: np.ndarray, columns: Columns) -> np.ndarray:
         mover, opponent = np.ascontiguousarray(stones[:, 0, :, 0].T)
         return _legal(mover, opponent)[:, None]
 

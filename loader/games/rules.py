@@ -5,17 +5,22 @@ A *move* is a label: a number below `Game.num_moves`. An *action* is one step of
 """
 
 import math
+import string
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from enum import IntEnum
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from loader.errors import UsageError
 from loader.games.cells import MAX_SIZE, cell_name
 from loader.games.game import BLACK, WHITE, Game
 
 MAX_MOVES = 10_000  # in a game, with any set-up stones. A long game of Go has 400.
+
+Columns = Mapping[str, np.ndarray]
 
 
 class Illegal(IntEnum):
@@ -52,6 +57,9 @@ class Replay(NamedTuple):
     illegal: int  # an `Illegal`
     last_board: np.ndarray  # int8 (N·N,) or (0,), as in `boards`: after the last legal action
     score: float = math.nan  # for Black, where the last board decides it
+    # What the boards do not show, such as castling rights. Each becomes an extra. It is (m + 1,),
+    # with a last value for the position after the last action.
+    columns: Columns | None = None
 
 
 class Rules(ABC):
@@ -65,6 +73,7 @@ class Rules(ABC):
         names_depend_on_side: One move's number stands for different cells for Black and White.
         look_alike: The name of another game whose records often claim to be of this one.
         boards_for_legal: How many of the newest boards `legal` needs.
+        variants: The names of other rules for the legal moves, which `legal_under` knows.
     """
 
     name: ClassVar[str]
@@ -74,6 +83,7 @@ class Rules(ABC):
     names_depend_on_side: ClassVar[bool] = False
     look_alike: ClassVar[str | None] = None
     boards_for_legal: ClassVar[int] = 1
+    variants: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, game: Game) -> None:
         self.game = game
@@ -97,15 +107,30 @@ class Rules(ABC):
             return self.game.first_player, 0
         return -int(replay.to_play[-1]), 0
 
-    def legal(self, stones: np.ndarray, to_play: np.ndarray) -> np.ndarray:
+    def legal(self, stones: np.ndarray, to_play: np.ndarray, columns: Columns) -> np.ndarray:
         """uint64 (n, words): for each of n positions, a bit for each move that is legal.
 
         Args:
-            stones: uint64 (n, boards_for_legal, 2, words), with a bit for each cell. The present
-                board comes first, and on each board the side to move. An unknown board is empty.
+            stones: uint64 (n, boards_for_legal, 2, words), with a bit for each cell of each layer.
+                The present board comes first, and on each board the side to move. An unknown board
+                is empty.
             to_play: int8 (n,).
+            columns: The positions' values of `Replay.columns`, each (n,), and perhaps others.
         """
         return ~(stones[:, 0, 0] | stones[:, 0, 1])
+
+    def legal_under(self, variant: str, stones: np.ndarray, to_play: np.ndarray) -> np.ndarray:
+        """As `legal`, under one of `variants`."""
+        raise NotImplementedError
+
+    def piece_letter(self, piece: int) -> str:
+        """How a diagram shows a piece: k for Black's kind k, or −k for White's."""
+        if self.game.piece_kinds == 1:
+            return "X" if piece > 0 else "O"
+        return (string.ascii_uppercase if piece > 0 else string.ascii_lowercase)[abs(piece) - 1]
+
+    def side_name(self, side: int) -> str:
+        return "Black" if side == BLACK else "White"
 
     def move_cells(self, move: int, to_play: int) -> list[int]:
         """The cells that a move names, with the one that it goes to last. A pass names none."""
@@ -136,3 +161,27 @@ class Rules(ABC):
             for move in range(self.game.num_moves)
             if self.is_on_board(move, side)
         }
+
+
+class UnknownRules(Rules):
+    """Stands in for the rules of a user's game. Its moves have numbers for names."""
+
+    @staticmethod
+    def describe(size: int) -> Game:
+        raise NotImplementedError
+
+    def replay(self, actions: np.ndarray) -> Replay:
+        raise UsageError(f"The rules of {self.game} are not known, so its moves cannot be played.")
+
+    def move_cells(self, move: int, to_play: int) -> list[int]:
+        return super().move_cells(move, to_play) if self._moves_are_cells else []
+
+    def move_name(self, move: int, to_play: int = BLACK) -> str:
+        return str(move)
+
+    def side_name(self, side: int) -> str:
+        return f"side {side}"
+
+    @cached_property
+    def _moves_are_cells(self) -> bool:
+        return self.game.moves_are_cells

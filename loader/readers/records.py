@@ -37,7 +37,7 @@ class ReadOptions:
     def admits(self, game: Game) -> bool:
         """Whether records of this game, on this board, are to be kept."""
         name = self.read_as or self.game
-        return name in (None, game.name) and self.size in (None, game.size)
+        return name in (None, game.name) and self.size in (None, game.board_size)
 
 
 @dataclass(slots=True)

@@ -10,10 +10,13 @@ import numpy as np
 import torch
 
 from loader.batch import Batch
+from loader.dataset.schema import fixed_bytes
 from loader.dataset.table import Positions
+from loader.encodings.planes import num_planes
 from loader.feed.assembler import Assembler
 from loader.feed.gather import BLOCK_KEY, Blocks, Segment, Slots, gather, on_host, shuffled
 
+_SEGMENT_BYTES = 64 << 20  # of the columns that are not ragged
 _LEAST_GROUP_SAMPLES = 1024  # Waking a thread costs as much as encoding 100 samples.
 
 _NOTHING = contextlib.nullcontext()
@@ -45,7 +48,6 @@ class Backend(ABC):
     """
 
     name: ClassVar[str]
-    segment_samples: ClassVar[int] = 1 << 16  # how many a feed gathers at once
     least_ahead: ClassVar[int] = 1  # how many groups a feed prepares ahead, if it has few threads
 
     def __init__(self, assembler: Assembler, history: int) -> None:
@@ -54,6 +56,17 @@ class Backend(ABC):
         self.output = assembler.encoding.output
         self.slots = Slots(assembler.types)
         self.history = min(history, self.encoding.history_length)
+
+    @property
+    def segment_samples(self) -> int:
+        """How many samples a feed gathers at once."""
+        return min(1 << 16, _SEGMENT_BYTES // fixed_bytes(self.assembler.types))
+
+    @property
+    def input_bytes(self) -> int:
+        """About what one sample's inputs take. No encoding's are much larger than the planes."""
+        game = self.output.game
+        return num_planes(game) * game.num_cells * self.output.dtype.itemsize
 
     @property
     def block_device(self) -> torch.device:
@@ -113,7 +126,7 @@ class TableBatcher:
         def batch(backend: Backend) -> Batch:
             types = backend.assembler.types
             keys = np.zeros(len(tables), BLOCK_KEY)
-            keys["first"] = [first for first, _ in tables]
+            keys["first"], keys["symmetries"] = [first for first, _ in tables], 1
             kept = [
                 backend.keep(table.astype(types), np.array([len(table)])) for _, table in tables
             ]

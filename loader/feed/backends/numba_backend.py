@@ -9,7 +9,7 @@ import torch
 from loader.batch import Batch
 from loader.dataset.layouts import layout_of
 from loader.dataset.table import Positions
-from loader.encodings.planes import PLANES, Planes
+from loader.encodings.planes import Planes
 from loader.feed.backends.base import Backend
 
 _GROUP_BYTES = 32 << 20  # of planes
@@ -23,16 +23,16 @@ class NumbaBackend(Backend):
         return allowed
 
     def batches_in_group(self, size: int) -> int:
-        # No encoding's inputs are much larger than the planes.
-        sample_bytes = PLANES * self.output.game.num_cells * self.output.dtype.itemsize
-        samples = min(_GROUP_BYTES // sample_bytes, _MOST_GROUP_SAMPLES)
+        samples = min(_GROUP_BYTES // self.input_bytes, _MOST_GROUP_SAMPLES)
         return max(samples // size, super().batches_in_group(size))
 
     def prepare(self, gathered: Positions, start: int, stop: int, size: int) -> list[Batch]:
         samples = gathered.slice(start, stop)
-        history = layout_of(self.output.game).history_bits(samples, samples.scratch["symmetry"])
-        all_inputs = self.encoding.batches_on_host(history, samples["to_play"], size)
-        arrays = self.assembler.dense(samples)
+        assembler, symmetry = self.assembler, samples.scratch["symmetry"]
+        history = layout_of(self.output.game).history_bits(samples, symmetry, assembler.maps.cells)
+        arrays = assembler.named(assembler.dense(samples))
+        needed = assembler.needed(arrays)
+        all_inputs = self.encoding.batches_on_host(history, samples["to_play"], needed, size)
         batches = []
         for number, inputs in enumerate(all_inputs):
             rows = slice(number * size, (number + 1) * size)

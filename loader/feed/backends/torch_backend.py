@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from loader.batch import Batch
-from loader.dataset.layouts import AGE_SHIFT, CELL_MASK, COLOUR_SHIFT
+from loader.dataset.layouts import cell_bits
 from loader.dataset.schema import HISTORY_LENGTH
 from loader.dataset.table import Arrays, Positions
-from loader.feed.assembler import Assembler, Tensors, torch_dtype
+from loader.encodings.base import Tensors
+from loader.feed.assembler import Assembler, torch_dtype
 from loader.feed.backends.base import Backend, CopyStream
 from loader.games import BLACK
 
@@ -53,8 +54,8 @@ class TorchBackend(Backend):
         constant = self.output.constant
         ages = np.arange(HISTORY_LENGTH)
         self._copies = CopyStream(self.output.device)
-        self._area = self.output.game.num_cells
-        self._cell_maps = constant(self.output.game.cell_maps.astype(np.int64))
+        self._area = self.output.game.layer_cells
+        self._cell_maps = constant(assembler.maps.cells.astype(np.int64)).flatten(0, 1)
         # For each age t: a byte with bit t set, and a byte with bits 0 to t set.
         self._bits = constant((1 << ages).astype(np.uint8))
         self._bits_up_to = constant(((2 << ages) - 1).astype(np.uint8))
@@ -70,14 +71,14 @@ class TorchBackend(Backend):
 
     def _send(self, samples: Positions) -> Transfer:
         cells, scratch = samples["cells"], samples.scratch
+        symmetries = self.assembler.maps.cells.shape[1]
+        orientation = scratch["symmetry"] + symmetries * (samples["to_play"] != BLACK)
         others = {
             "index": scratch["index"],
             "mask": scratch["mask"],
-            "numbers": np.array(
-                [samples["count"], samples["depth"], scratch["symmetry"]], np.int16
-            ),
-            # Its values are below 2**15, and torch has few operations on uint16.
-            "cells": cells.view(np.int16) if cells.dtype == np.uint16 else cells,
+            "numbers": np.array([samples["count"], samples["depth"], orientation], np.int16),
+            # Its highest bit is never set, and torch has few operations on wider unsigned types.
+            "cells": cells.view(f"i{cells.itemsize}") if cells.itemsize > 1 else cells,
         }
         if self.output.game.layout == "changes":
             others["board"] = samples["board"]
@@ -103,18 +104,20 @@ class TorchBackend(Backend):
 
         # What a batch keeps is copied, since torch.save refuses one buffer under several dtypes.
         arrays = {name: view.clone() for name, view in _views(buffer, prepared.columns).items()}
-        columns = self.assembler.tensors(arrays)
+        columns = self.assembler.named(self.assembler.tensors(arrays))
         others = _views(buffer, prepared.others)
         history = self._history_bits(others, columns["to_play"])
-        inputs = self.encoding.on_device(history, columns["to_play"])
+        inputs = self.encoding.on_device(
+            history, columns["to_play"], self.assembler.needed(columns)
+        )
         index, mask = others["index"].clone(), others["mask"].clone()
         return self.assembler.batch(inputs, columns, index, mask, history)
 
     def _history_bits(self, raw: Tensors, to_play: Tensor) -> Tensor:
         """Expand the stored history to history bits, with each sample's symmetry applied.
 
-        The result is uint8 (B, 2, N·N). Bit t says that the mover (0) or the opponent (1) had a
-        stone on that cell t moves ago. `loader.dataset.layouts` defines the two stored forms.
+        The result is uint8 (B, 2, K·H·W). `loader.dataset.layouts` defines that, and the two stored
+        forms. A sample's `symmetry` is its row in the cell maps, which have Black's and White's.
         """
         cells = raw["cells"]  # (entries,): all samples' entries, one sample after another
         count, depth, symmetry = raw["numbers"].long()  # each (B,)
@@ -138,7 +141,7 @@ class TorchBackend(Backend):
         # A stone's age is the number of entries after it in its sample.
         entry_ends = torch.arange(1, len(cells) + 1, device=cells.device)
         age = count.cumsum(0).index_select(0, sample).sub_(entry_ends)
-        # `image` is an index into the (symmetries, N·N) cell maps, and `slot` into the result.
+        # `image` is an index into the (2·S, N·N) cell maps, and `slot` into the result.
         image = torch.add(cells, symmetry.index_select(0, sample), alpha=area)
         side = torch.add(~age & 1, sample, alpha=2)  # The newest stone is the opponent's, side 1.
         slot = self._cell_maps.view(-1).index_select(0, image).add_(side, alpha=area)
@@ -153,9 +156,10 @@ class TorchBackend(Backend):
         """
         # Bit 0 is the present stone and bit t a change at age t, so a running XOR gives each board.
         toggles = (board[..., None] & self._bits).clamp_(max=1).view(len(board), 2, -1)
-        colour = torch.add(cells >> COLOUR_SHIFT & 1, sample, alpha=2)
-        slot = torch.add(cells & CELL_MASK, colour, alpha=toggles.shape[2])
-        toggles.view(-1).index_add_(0, slot, self._bits.index_select(0, cells >> AGE_SHIFT))
+        bits = cell_bits(self.output.game)
+        colour = torch.add(cells >> bits & 1, sample, alpha=2)
+        slot = torch.add(cells & (1 << bits) - 1, colour, alpha=toggles.shape[2])
+        toggles.view(-1).index_add_(0, slot, self._bits.index_select(0, cells >> bits + 1))
         for shift in (1, 2, 4):  # Three doublings XOR each bit with all of the bits below it.
             toggles ^= toggles << shift
         return toggles[..., : self._area] & self._bits_up_to[depth, None, None]

@@ -6,15 +6,14 @@ then makes the inputs, which are far larger, for a few batches at a time. A laun
 more than a small batch costs the device, so batches are views of what the launches made.
 
 For each segment, the host sends a *plan* that tells the kernel where every sample is. The plan is
-one int64 array with three parts:
+one int64 array with two parts:
 
-1. The number of symmetries minus one, as a mask for the hash that chooses one.
-2. Four words for each run of consecutive rows: the number of samples up to the run's end; where in
+1. Four words for each run of consecutive rows: the number of samples up to the run's end; where in
    the plan its block's words start; what to add to a sample's number to get its row; and 1 if its
    samples are real, or 0 if they are padding.
-3. The words of each block: the addresses of its arrays on the device; the index of its first
-   position; its number of rows; the bits and the key of the permutation of its rows; and the key of
-   the hash that chooses symmetries.
+2. The words of each block: the addresses of its arrays on the device; the index of its first
+   position; its number of rows; the bits and the key of the permutation of its rows; the key of the
+   hash that chooses symmetries; and the first and the number of the symmetries to choose from.
 """
 
 import dataclasses
@@ -29,12 +28,13 @@ from torch import Tensor
 
 from loader.batch import Batch
 from loader.compiled import copy_items, kernel
-from loader.dataset.schema import column
+from loader.dataset.layouts import cell_bits
+from loader.dataset.schema import Turns, column
 from loader.dataset.table import Positions
-from loader.encodings.base import SPARE_ROWS, row_bytes
-from loader.encodings.planes import PLANES, Planes
+from loader.encodings.base import SPARE_ROWS, Tensors, row_bytes, rows_of
+from loader.encodings.custom import Custom
 from loader.errors import LoaderError, LoaderWarning, warn
-from loader.feed.assembler import Assembler, Tensors
+from loader.feed.assembler import Assembler, joined_extras
 from loader.feed.backends.base import Backend, CopyStream
 from loader.feed.backends.torch_backend import TorchBackend
 from loader.feed.gather import Blocks, Segment
@@ -71,9 +71,13 @@ class Field:
     width: int
     holds_moves: bool  # Its values are moves, and are renumbered by the symmetry.
     move_bits: bool  # It is stored as one bit for each move.
+    by_cell: bool  # It has a value for each cell, or several such boards.
+    by_move: bool  # The same for moves.
+    sides: Source  # who makes the moves that it holds, or that its entries are for
     scale: float  # for a sparse column, what a stored 1 is worth
     moves: Source | None  # for a sparse column, the move of each entry
     offsets: Source | None  # and where each position's entries start
+    steps: Source | None  # and, if there are several `sides`, whose each entry is
 
 
 @dataclass(frozen=True, eq=False)  # Triton hashes it at every launch, and an id is quick to hash.
@@ -87,7 +91,9 @@ class KernelSpec:
     board: Source | None  # the present board, for a game whose history is stored as changes
     to_play: Source
     fields: tuple[Field, ...]
-    area: int  # the number of cells
+    cells: int  # of the board
+    area: int  # the cells of all layers, one for each kind of piece
+    cell_bits: int  # in an entry of changes
     row_bytes: int  # of a sample's history bits and side
     moves: int  # the number of different moves
     symmetries: int
@@ -110,13 +116,12 @@ Group = tuple[DeviceSegment, int, int, int]  # with its start, its stop and the 
 
 class TritonBackend(Backend):
     name = "triton"
-    segment_samples = 1 << 19
 
     def __init__(self, assembler: Assembler, history: int) -> None:
         super().__init__(assembler, history)
         self._copies = CopyStream(self.output.device)
-        self._cell_tables = self.output.constant(_with_inverse(self.output.game.cell_maps))
-        self._move_tables = self.output.constant(_with_inverse(assembler.move_maps))
+        self._cell_tables = self.output.constant(_with_inverse(assembler.maps.cells))
+        self._move_tables = self.output.constant(_with_inverse(assembler.maps.moves))
 
         # The rows of each matrix. Row 0 of the integers is the index, and of the flags the mask.
         self._rows = [1, 0, 1]
@@ -131,7 +136,9 @@ class TritonBackend(Backend):
     def _field(self, name: str, group: int, row: int, width: int) -> Field:
         described = column(name)
         moves = offsets = None
+        of_moves = described
         if described.indexed_by and described.lengths:
+            of_moves = column(described.indexed_by)
             moves = self._source(described.indexed_by)
             offsets = self._offsets(described.lengths)
         return Field(
@@ -141,9 +148,13 @@ class TritonBackend(Backend):
             width=width,
             holds_moves=described.holds_moves,
             move_bits=described.move_bits,
+            by_cell=described.turns is Turns.CELLS,
+            by_move=described.turns is Turns.MOVES,
+            sides=self._source(of_moves.sides),
             scale=described.scale,
             moves=moves,
             offsets=offsets,
+            steps=self._source(of_moves.steps) if of_moves.steps else None,
         )
 
     def _kernel_spec(self) -> KernelSpec:
@@ -156,10 +167,12 @@ class TritonBackend(Backend):
             board=self._source("board") if game.layout == "changes" else None,
             to_play=self._source("to_play"),
             fields=tuple(self._fields.values()),
-            area=game.num_cells,
-            row_bytes=row_bytes(game.num_cells),
+            cells=game.num_cells,
+            area=game.layer_cells,
+            cell_bits=cell_bits(game),
+            row_bytes=row_bytes(game.layer_cells),
             moves=game.num_moves,
-            symmetries=len(game.cell_maps),
+            symmetries=self.assembler.maps.cells.shape[1],
             history=self.history,
             samples=_SAMPLES_A_PROGRAM,
         )
@@ -172,6 +185,10 @@ class TritonBackend(Backend):
 
     def _offsets(self, lengths: str) -> Source:
         return Source(self.slots.offsets[lengths], "int32")
+
+    @property
+    def segment_samples(self) -> int:
+        return 1 << 19
 
     @property
     def block_device(self) -> torch.device:
@@ -212,11 +229,13 @@ class TritonBackend(Backend):
                 np.where(keys["is_shuffled"], bits, 0),
                 keys["row_key"].view(np.int64),
                 keys["symmetry_key"].view(np.int64),
+                keys["first_symmetry"],
+                keys["symmetries"],
             ]
         )
         with self._copies.active():
-            buffer = self._copies.buffer(8 * (1 + _WORDS_A_RUN * runs + words.size))
-            _write_plan(buffer.numpy().view(np.int64), segment.symmetries, *segment.runs, words)
+            buffer = self._copies.buffer(8 * (_WORDS_A_RUN * runs + words.size))
+            _write_plan(buffer.numpy().view(np.int64), *segment.runs, words)
             plan = self._copies.send(buffer).view(torch.int64)
             sent = DeviceSegment(plan, runs, self._copies.mark())
         buffers = dict(zip(map(id, blocks.memory), blocks.memory, strict=True))
@@ -257,25 +276,28 @@ class TritonBackend(Backend):
 
     def _batches(self, segment: DeviceSegment, start: int, stop: int, size: int) -> Iterator[Batch]:
         """Make the samples `start` to `stop`, and the inputs of a few batches at a time."""
-        item_bytes = self.output.dtype.itemsize
         together = 1
-        if size * item_bytes % _ALIGNMENT == 0:  # Convolutions are slower on unaligned inputs.
-            # No encoding's inputs are much larger than the planes.
-            batch_bytes = size * PLANES * self.output.game.num_cells * item_bytes
-            together = max(_INPUT_BYTES // batch_bytes, 1)
+        if size * self.output.dtype.itemsize % _ALIGNMENT == 0:  # Unaligned inputs are slower.
+            together = max(_INPUT_BYTES // (size * self.input_bytes), 1)
         encoding = self.encoding
-        rows, labels = self._samples(segment, start, stop - start)
+        rows, labels, needed = self._samples(segment, start, stop - start)
         for number, part in enumerate(_split(labels, together * size)):
+            at = number * together * size
+            of_part = rows_of(needed, slice(at, at + together * size))
             with self._copies.on_device():  # Triton launches on the current device.
-                inputs, extras = self.encode(rows[number * together * size :], part.to_play)
-            encoded = dataclasses.replace(part, inputs=inputs, extras=part.extras | extras)
-            for batch in _split(encoded, size):
-                if isinstance(encoding, Planes):
-                    batch.inputs = encoding.from_planes(batch.inputs)
+                inputs, extras = self.encode(rows[at:], part.to_play, of_part)
+            extras = joined_extras(part.extras, extras)
+            for batch in _split(dataclasses.replace(part, inputs=inputs, extras=extras), size):
+                if isinstance(encoding, Custom):
+                    of_batch = rows_of(needed, slice(at, at + size))
+                    batch.inputs = encoding.from_planes(batch.inputs, of_batch)
+                at += size
                 yield batch
 
-    def _samples(self, segment: DeviceSegment, start: int, size: int) -> tuple[Tensor, Batch]:
-        """Return `rows` for the encoding, and a batch of the labels, whose inputs mean nothing."""
+    def _samples(
+        self, segment: DeviceSegment, start: int, size: int
+    ) -> tuple[Tensor, Batch, Tensors]:
+        """Return `rows`, a batch of labels whose inputs mean nothing, and the encoding's needs."""
         device = self.output.device
         if segment.arrived:
             stream = torch.cuda.current_stream(device)
@@ -298,7 +320,9 @@ class TritonBackend(Backend):
             values = matrices[at.group][at.row : at.row + at.width]
             columns[name] = values.view(size, *served.shape)
         index, mask = matrices[_INTEGERS][0], matrices[_FLAGS][0]
-        return rows, self.assembler.batch(rows[:size], columns, index, mask, None)
+        named = self.assembler.named(columns)
+        labels = self.assembler.batch(rows[:size], named, index, mask, None)
+        return rows, labels, self.assembler.needed(named)
 
     def launch(
         self,
@@ -315,9 +339,9 @@ class TritonBackend(Backend):
         tables = self._cell_tables, self._move_tables
         triton_kernel.launch(self._spec, plan, *tables, rows, *matrices, runs, start, size)
 
-    def encode(self, rows: Tensor, to_play: Tensor) -> tuple[Tensor, Tensors]:
+    def encode(self, rows: Tensor, to_play: Tensor, needed: Tensors) -> tuple[Tensor, Tensors]:
         """Run the encoding's kernel. Return the inputs, and the extras that the encoding adds."""
-        return self.encoding.on_triton(rows, to_play)
+        return self.encoding.on_triton(rows, to_play, needed)
 
     def verified(self, first_batch: Callable[[Backend], Batch]) -> Backend:
         """Compare the first batch with the torch backend's, and fall back to that if they differ.
@@ -360,7 +384,6 @@ def _with_inverse(maps: np.ndarray) -> np.ndarray:
 @kernel
 def _write_plan(
     plan: np.ndarray,
-    symmetries: int,
     block: np.ndarray,
     first: np.ndarray,
     length: np.ndarray,
@@ -368,10 +391,9 @@ def _write_plan(
     words: np.ndarray,
 ) -> None:
     """Lay `plan` out as the top of this file says, from `Runs` and the blocks' (b, n) `words`."""
-    plan[0] = symmetries - 1
-    blocks_start, end = 1 + _WORDS_A_RUN * len(block), 0
+    blocks_start, end = _WORDS_A_RUN * len(block), 0
     for run in range(len(block)):
-        at = 1 + _WORDS_A_RUN * run
+        at = _WORDS_A_RUN * run
         plan[np.uint64(at)] = end + length[run]
         plan[np.uint64(at + 1)] = blocks_start + words.shape[1] * block[run]
         plan[np.uint64(at + 2)] = first[run] - end

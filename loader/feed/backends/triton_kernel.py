@@ -16,8 +16,6 @@ from typing import TYPE_CHECKING, Any
 import triton
 import triton.language as tl
 
-from loader.dataset import layouts
-
 if TYPE_CHECKING:
     from loader.feed.backends.triton_backend import KernelSpec
 
@@ -25,9 +23,6 @@ _CHUNK = tl.constexpr(32)
 _GOLDEN = tl.constexpr(0x9E3779B97F4A7C15)
 _FIRST = tl.constexpr(0xBF58476D1CE4E5B9)
 _SECOND = tl.constexpr(0x94D049BB133111EB)
-_CELL_MASK = tl.constexpr(layouts.CELL_MASK)
-_COLOUR_SHIFT = tl.constexpr(layouts.COLOUR_SHIFT)
-_AGE_SHIFT = tl.constexpr(layouts.AGE_SHIFT)
 
 
 def launch(spec: "KernelSpec", *arguments: Any) -> None:
@@ -72,7 +67,7 @@ def gather_samples(
 ) -> None:
     """Make `size` samples of a segment, from number `start` on.
 
-    `cell_tables` is (symmetries, 2, area) and `move_tables` is (2, symmetries, 2, moves), by side.
+    `cell_tables` is (2, symmetries, 2, area) and `move_tables` (2, symmetries, 2, moves), by side.
     Each pair of tables says where an item goes, and where it comes from. The kernel fills `rows`,
     as `BackendEncoding.on_triton` describes them, and three matrices with labels and extras.
     """
@@ -91,13 +86,14 @@ def gather_samples(
     is_wanted = number < size
     number = tl.minimum(number, size - 1)
     block, row, real = _locate(plan, runs, start + number, SPEC.slots)
-    # After a block's addresses, word 0 is its first position's index and word 4 the symmetry key.
+    # After a block's addresses, word 0 is its first index, and words 4 to 6 are for symmetries.
     sample, index = number.to(tl.int64), tl.load(block + SPEC.slots) + row
-    drawn = _keyed_hash(index, tl.load(block + SPEC.slots + 4))
-    symmetry = (drawn.to(tl.int64) & tl.load(plan)).to(tl.int32)
+    drawn = _keyed_hash(index, tl.load(block + SPEC.slots + 4)).to(tl.uint32)
+    drawn = drawn % tl.load(block + SPEC.slots + 6).to(tl.uint32)
+    symmetry = drawn.to(tl.int32) + tl.load(block + SPEC.slots + 5).to(tl.int32)
     black_side = tl.where(_read(block, row, TO_PLAY) > 0, 0, 1)  # 0 if Black is the mover
-    cell_table = cell_tables + symmetry * (2 * AREA)
-    move_table = move_tables + (black_side * SPEC.symmetries + symmetry) * (2 * SPEC.moves)
+    cell_table = cell_tables + (black_side * SPEC.symmetries + symmetry) * (2 * AREA)
+    blacks_moves = move_tables + symmetry * (2 * SPEC.moves)
     depth = tl.minimum(_read(block, row, DEPTH).to(tl.int32), SPEC.history - 1)
     known = (2 << depth) - 1  # a bit for each board that is shown
 
@@ -106,7 +102,7 @@ def gather_samples(
     matrices = (integers, floats, flags)
     for f in tl.static_range(_field_count(SPEC)):
         target = _target(matrices, sample, size, _field(SPEC, f))
-        _write_field(target, block, row, move_table, _field(SPEC, f))
+        _write_field(target, block, row, cell_table, blacks_moves, _field(SPEC, f), SPEC)
     if BOARD is None:
         _clear(rows + tl.program_id(0).to(tl.int64) * (SAMPLES * ROW_BYTES), SAMPLES * ROW_BYTES)
     else:
@@ -119,7 +115,7 @@ def gather_samples(
     for f in tl.static_range(_field_count(SPEC)):
         if _field(SPEC, f).moves is not None:
             target = _target(matrices, sample, size, _field(SPEC, f))
-            _add_entries(target, block, row, is_wanted, move_table, _field(SPEC, f))
+            _add_entries(target, block, row, is_wanted, blacks_moves, _field(SPEC, f), SPEC)
     first = _read(block, row, OFFSETS)
     count = tl.where(is_wanted, _read(block, row + 1, OFFSETS) - first, 0)
     entries, done, most = _array(block, ENTRIES) + first, 0, tl.max(count)
@@ -132,8 +128,9 @@ def gather_samples(
             cell, side, boards = value, 1 - age % 2, (2 << tl.minimum(age, depth)) - 1
         else:
             # A change of age t flips its cell on board t and on all older ones.
-            cell, side = value & _CELL_MASK, (value >> _COLOUR_SHIFT & 1) ^ black_side
-            boards = 0xFF << (value >> _AGE_SHIFT) & known
+            cell = value & (1 << SPEC.cell_bits) - 1
+            side = (value >> SPEC.cell_bits & 1) ^ black_side
+            boards = 0xFF << (value >> SPEC.cell_bits + 1) & known
         byte = side * AREA + tl.load(cell_table + cell)
         _flip_bits(rows + sample * ROW_BYTES, byte, boards, entry < count)
         done += _CHUNK
@@ -145,9 +142,9 @@ def _locate(plan: tl.tensor, runs: tl.tensor, sample: tl.tensor, SLOTS: tl.const
     low, span = tl.zeros_like(sample), runs
     while span > 1:  # A binary search for the first run that ends after the sample.
         half = span // 2
-        low += tl.where(tl.load(plan + 1 + 4 * (low + half - 1)) <= sample, half, 0)
+        low += tl.where(tl.load(plan + 4 * (low + half - 1)) <= sample, half, 0)
         span -= half
-    run = plan + 1 + 4 * low
+    run = plan + 4 * low
     block, row = plan + tl.load(run + 1), tl.load(run + 2) + sample
 
     rows, bits = tl.load(block + SLOTS + 1), tl.load(block + SLOTS + 2)
@@ -210,28 +207,51 @@ def _target(
 
 
 @triton.jit
-def _write_field(
-    target: tl.tensor, block: tl.tensor, row: tl.tensor, move_table: tl.tensor, FIELD: tl.constexpr
-) -> None:
-    """Write one label or extra, with its moves renumbered by symmetry.
+def _move_table(blacks_moves: tl.tensor, side: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    """Return a pointer to the pair of tables for the moves that `side` makes."""
+    return blacks_moves + tl.where(side < 0, SPEC.symmetries * 2 * SPEC.moves, 0)
 
-    The three cases are sparse entries (`policy`), a bit for each move (`legal`) and plain values.
-    """
+
+@triton.jit
+def _write_field(
+    target: tl.tensor,
+    block: tl.tensor,
+    row: tl.tensor,
+    cell_table: tl.tensor,
+    blacks_moves: tl.tensor,
+    FIELD: tl.constexpr,
+    SPEC: tl.constexpr,
+) -> None:
+    """Write one label or extra, turned by its sample's symmetry. A sparse one gets zeros."""
     WIDTH: tl.constexpr = FIELD.width
     SOURCE: tl.constexpr = FIELD.source
+    SIDES: tl.constexpr = FIELD.sides
     CHUNK: tl.constexpr = min(triton.next_power_of_2(WIDTH), _CHUNK)
+    if FIELD.move_bits or FIELD.by_move:
+        move_sources = _move_table(blacks_moves, _read(block, row, SIDES), SPEC) + SPEC.moves
     for first in range(0, WIDTH, CHUNK):
         item = tl.minimum(first + tl.arange(0, CHUNK)[None, :], WIDTH - 1)
         if FIELD.moves is not None:
             values = tl.zeros(item.shape, tl.int32)
         elif FIELD.move_bits:
-            move = tl.load(move_table + WIDTH + item)
+            move = tl.load(move_sources + item)
             byte = _read(block, row * SOURCE.width + move // 8, SOURCE)
             values = byte.to(tl.int32) >> move % 8 & 1
+        elif FIELD.by_move:
+            move = item % SPEC.moves
+            values = _read(
+                block, row * WIDTH + (item - move + tl.load(move_sources + move)), SOURCE
+            )
+        elif FIELD.by_cell:
+            cell = item % SPEC.cells
+            source = tl.load(cell_table + SPEC.area + cell)
+            values = _read(block, row * WIDTH + (item - cell + source), SOURCE)
         else:
             values = _read(block, row * WIDTH + item, SOURCE)
             if FIELD.holds_moves:
-                values = tl.load(move_table + values.to(tl.int32))
+                side = _read(block, row * WIDTH + item, SIDES)
+                table = _move_table(blacks_moves, side, SPEC)
+                values = tl.load(table + values.to(tl.int32), side != 0, 0)
         tl.store(target + item, values.to(target.dtype.element_ty))
 
 
@@ -241,10 +261,13 @@ def _add_entries(
     block: tl.tensor,
     row: tl.tensor,
     is_wanted: tl.tensor,
-    move_table: tl.tensor,
+    blacks_moves: tl.tensor,
     FIELD: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> None:
     """Add each entry of a sparse column to its move. A policy's sums are exact in any order."""
+    SIDES: tl.constexpr = FIELD.sides
+    STEPS: tl.constexpr = FIELD.steps
     SOURCE: tl.constexpr = FIELD.source
     MOVES: tl.constexpr = FIELD.moves
     OFFSETS: tl.constexpr = FIELD.offsets
@@ -254,11 +277,16 @@ def _add_entries(
     done, most = 0, tl.max(count)
     while done < most:
         entry = done + tl.arange(0, _CHUNK)[None, :]
-        move = tl.load(move_table + tl.load(moves + entry, entry < count, 0).to(tl.int32))
+        if STEPS is None:
+            step = tl.zeros_like(count)
+        else:
+            step = tl.load(_array(block, STEPS) + first + entry, entry < count, 0).to(tl.int32)
+        table = _move_table(blacks_moves, _read(block, row * SIDES.width + step, SIDES), SPEC)
+        move = tl.load(table + tl.load(moves + entry, entry < count, 0).to(tl.int32))
         value = tl.load(values + entry, entry < count, 0).to(target.dtype.element_ty)
         if FIELD.scale != 1:
             value *= FIELD.scale
-        tl.atomic_add(target + move, value, entry < count, sem="relaxed")
+        tl.atomic_add(target + (step * SPEC.moves + move), value, entry < count, sem="relaxed")
         done += _CHUNK
 
 
