@@ -10,11 +10,14 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+import torch
 
 import loader
 from loader.cli import main
 from tests.helpers import ROOT, convert
+from tests.own_games import SQUARE
 from tests.servers import torchrun
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -133,6 +136,57 @@ def test_live_games(sizes):
     assert list(map(len, follow("docs/live-games.md")["games"])) == [6, 5, 4]
 
 
+class TicTacToe:
+    """With the methods of an alpha-zero-general game. Any full row wins."""
+
+    def getBoardSize(self):
+        return 3, 3
+
+    def getActionSize(self):
+        return 10
+
+    def getInitBoard(self):
+        return np.zeros((3, 3), int)
+
+    def getSymmetries(self, board, policy):
+        turned = (turn(board, np.array(policy)) for turn in SQUARE)
+        return [(board, list(policy)) for board, policy in turned]
+
+    def getValidMoves(self, board, player):
+        return np.append(board.ravel() == 0, False).astype(int)
+
+    def getNextState(self, board, player, move):
+        board.flat[move] = player
+        return board, -player
+
+    def getGameEnded(self, board, player):
+        return -1 if (board == -player).all(1).any() else 1e-4 * board.all()
+
+
+@pytest.mark.slow
+def test_adding_a_game(here, capsys):
+    torch.manual_seed(0)
+    scope = follow("docs/adding-a-game.md")
+    assert scope["right"] > 0.2 * len(scope["held_out"].move)  # Guessing gets a seventh.
+    assert "plays in column 2" in capsys.readouterr().out
+
+    game, moves = TicTacToe(), iter([0, 3, 1, 4, 8, 5])
+    with loader.Writer("noughts", scope["describe"](game, "noughts")) as writer:
+        scope["add_episode"](writer, game, lambda b, p: (next(moves), game.getValidMoves(b, p)))
+    batch = loader.Dataset("noughts", legal=True)[:]
+    assert batch.outcome.tolist() == [-1, 1] * 3
+    assert batch.legal.sum(1).tolist() == (9 - batch.inputs[:, :2].sum((1, 2, 3))).tolist()
+
+
+@pytest.mark.slow
+def test_targets_of_your_own(here, capsys):
+    torch.manual_seed(0)
+    follow("docs/targets.md")
+    first, _, last = re.findall(r"score: \[(.*)\]", capsys.readouterr().out)
+    first, last = (np.array(each.split(), float) for each in (first, last))
+    assert (last < first)[[0, 2, 3, 4]].all()  # A random reply can hardly be learnt.
+
+
 def test_a_webdataset_pipeline(sizes, capsys):
     exec(examples("docs/frameworks.md")[2], {})
     assert f"read {sizes['train']} positions" in capsys.readouterr().out
@@ -243,7 +297,7 @@ def test_the_reference_has_every_command_and_flag(capsys):
     texts = {command: usage(command).split("\n\n")[0] for command in commands}
     assert set(re.findall(r"--[\w-]+", texts.pop("convert"))) <= listed("convert")
     jobs = [file for file in ROOT.glob("jobs/*.py") if file.stem != "__init__"]
-    texts |= {file.stem: " ".join(re.findall(r'\("(--[\w-]+)"', file.read_text())) for file in jobs}
+    texts |= {file.stem: " ".join(re.findall(r'\(\s*"(--[\w-]+)"', file.read_text())) for file in jobs}
     for name, text in texts.items():
         (row,) = (row for row in rows if re.match(rf"\| `{name}\b", row))
         assert set(re.findall(r"--[\w-]+", text)) == set(re.findall(r"--[\w-]+", row)), name

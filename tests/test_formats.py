@@ -5,6 +5,7 @@ import gzip
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 
@@ -13,7 +14,7 @@ from jobs.training.policy import Policy, load_checkpoint
 from loader.cli import main
 from loader.dataset.manifest import read_manifest
 from loader.storage import locate
-from tests import oracles, reference
+from tests import oracles, own_games, reference
 from tests.helpers import (
     ROOT,
     TINY_SELFPLAY,
@@ -142,6 +143,22 @@ def test_a_version_3_dataset():
     assert indices(feed) == expected["indices"]
 
 
+def test_a_version_3_game_of_a_users_own():
+    """With kinds, a view and every kind of column. This also pins `sample_by`."""
+    saved = json.loads((V3 / "own.json").read_text())
+    game = {
+        name: v if isinstance(v, dict | int) else np.array(v) for name, v in saved["game"].items()
+    }
+    for name in ("extras", "cell_extras", "move_extras"):
+        game[name] = {key: np.array(values) for key, values in game[name].items()}
+    wanted = own_games.by_index(own_games.images(own_games.ODD, [game], unroll=2))
+    feed = loader.Feed(V3 / "own", 2, seed=7, augment=True, legal=True, sample_by="weight")
+    feed.load_state_dict(saved["state"])
+    batches = list(feed)
+    assert indices(batches) == saved["indices"]
+    assert [own_games.symmetries_in(b, wanted, ["weight"]) for b in batches] == saved["symmetries"]
+
+
 def test_only_what_needs_version_3_has_it(tmp_path):
     """Releases of format 2 go by these numbers, and refuse any higher one."""
 
@@ -157,6 +174,9 @@ def test_only_what_needs_version_3_has_it(tmp_path):
     assert versions() == [2, 2, 2, 3]
     loader.prune(tmp_path, 1)
     assert versions() == [3, 3]
+    for more in ({"extras": {"a": 1}}, {"move_extras": {"b": np.zeros((1, 225))}}):
+        own_games.write(tmp_path, "gomoku", [{"moves": [0]} | more])
+    assert versions() == [3, 3, 2, 3]
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,7 @@ from tests.helpers import (
     whole,
     write_dataset,
 )
+from tests.own_games import SHOGI_SIZED, random_game, with_targets, write
 
 triton = pytest.importorskip("triton")
 # A kernel that differs from the torch backend is replaced by it, with only a warning.
@@ -257,7 +258,9 @@ def test_it_is_refused_where_it_cannot_run(few, monkeypatch):
 def test_it_compiles_for_real_cards_with_no_spills(few, tmp_path):
     with loader.Writer(tmp_path / "run", "gomoku") as writer:
         writer.add_game([0], policy=[{0: 1}])
+    game = with_targets(SHOGI_SIZED, random_game(SHOGI_SIZED, 3, 0), 0)
     wanted = [
+        (90, write(tmp_path / "own", SHOGI_SIZED.spec, [game], unroll=2), {"legal": True}),
         (80, tmp_path / "run", {"legal": True}),
         (90, few["go"], {"dtype": "bfloat16", "channels_last": True}),
         (80, few["othello"], {"encoding": "othello-features"}),
@@ -269,8 +272,8 @@ def test_it_compiles_for_real_cards_with_no_spills(few, tmp_path):
     command = [sys.executable, "-m", "tests.triton_compile", json.dumps(wanted, default=str)]
     output = subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
     kernels = list(map(json.loads, output.splitlines()))
-    assert len(kernels) == 12
+    assert len(kernels) == 2 * len(wanted)
     assert len({kernel["name"] for kernel in kernels}) == 6
     assert all(0 < each["registers"] <= 128 and not each["spills"] for each in kernels), kernels
     stores = [each["stores"] for each in kernels if each["name"] == "write_planes"]
-    assert stores == [["v4.b32"]] * 2  # of 16 bytes each
+    assert stores == [["v4.b32"]] * 3  # of 16 bytes each
