@@ -21,8 +21,9 @@ from loader.bench.workloads import Batches, epochs
 from loader.dataset.snapshot import Snapshot
 from loader.storage import locate
 
-SIZE, GO_GAMES, GO_MOVES, BATCH = 19, 40, 250, 1024
-VISITED = 30  # moves in a policy, unless real rows say otherwise
+SIZE, GO_GAMES, BATCH = 19, 40, 1024
+VISITED = 30  # moves in a policy
+TARGETS = ("moves", "policy", "extras", "cell_extras")
 
 Played = dict[str, Any]  # the arguments of `add_game`
 
@@ -51,24 +52,25 @@ def connect_four_rate(path: Path) -> float:
     return sum(len(game["moves"]) for game in games) / (time.perf_counter() - started)
 
 
-def go_games(visited: int) -> list[Played]:
-    """Each has the arguments for a `GameSpec`, and the targets too."""
-    chance = np.random.default_rng(0)
+def go_games(size: int, visited: int) -> list[Played]:
+    """Each has the arguments for a `GameSpec`, and the targets too. On 19×19 it has 252 moves."""
+    chance, length = np.random.default_rng(0), int(0.7 * size**2)
     moves: list[list[int]] = [[] for _ in range(GO_GAMES)]
     boards, policies = [], []
-    for _ in range(GO_MOVES):
-        boards.append(loader.encode_moves(moves, "go", encoding="boards")[:, 0].numpy())
-        scores = chance.random((GO_GAMES, SIZE**2 + 1)) * loader.legal_moves(moves, "go").numpy()
+    for _ in range(length):
+        boards.append(loader.encode_moves(moves, "go", size, encoding="boards")[:, 0].numpy())
+        legal = loader.legal_moves(moves, "go", size).numpy()
+        scores = chance.random(legal.shape) * legal
         policies.append(scores * (scores >= np.sort(scores)[:, -visited, None]))
         for played, best in zip(moves, scores.argmax(1).tolist(), strict=True):
             played.append(best)
     return [
         {
             "moves": moves[number],
-            "boards": np.array(boards)[:, number],
-            "policy": np.array(policies)[:, number],
-            "extras": {"komi": 7.5, "score": chance.normal(0, 9, GO_MOVES).astype(np.float32)},
-            "cell_extras": {"ownership": chance.integers(-1, 2, (GO_MOVES, SIZE, SIZE), np.int8)},
+            "boards": np.array([each[number] for each in boards]),
+            "policy": np.array([each[number] for each in policies]),
+            "extras": {"komi": 7.5, "score": chance.normal(0, 9, length).astype(np.float32)},
+            "cell_extras": {"ownership": chance.integers(-1, 2, (length, size, size), np.int8)},
         }
         for number in range(GO_GAMES)
     ]
@@ -81,8 +83,10 @@ def go_symmetries(board: np.ndarray, policy: np.ndarray) -> Iterator[tuple[np.nd
         yield turned[0], np.append(turned[1], policy[-1])
 
 
-def write(path: Path, game: Any, games: list[Played], unroll: int = 0) -> None:
-    with loader.Writer(path, game, unroll=unroll) as writer:
+def write(
+    path: Path, game: Any, games: list[Played], size: int | None = None, unroll: int = 0
+) -> None:
+    with loader.Writer(path, game, size, unroll=unroll) as writer:
         for played in games:
             writer.add_game(**played)
 
@@ -98,46 +102,57 @@ def batch_bytes(path: Path) -> int:
     return sum(each.nbytes for each in tensors if isinstance(each, torch.Tensor))
 
 
-def go_figures(folder: Path, positions: int, visited: int) -> Iterator[str]:
-    games = go_games(visited) * max(positions // (GO_GAMES * GO_MOVES), 1)
+def go_figures(folder: Path, positions: int) -> Iterator[str]:
+    games = go_games(SIZE, VISITED)
+    games *= max(positions // sum(len(game["moves"]) for game in games), 1)
     spec = loader.GameSpec("my-go", (SIZE, SIZE), SIZE**2 + 1, symmetries=go_symmetries)
     runs: dict[str, tuple[Any, tuple[str, ...], int]] = {
         "plain": ("go", ("moves",), 0),
         "described": (spec, ("moves", "boards"), 0),
-        "targets": ("go", ("moves", "policy", "extras", "cell_extras"), 1),
+        "targets": ("go", TARGETS, 1),
     }
     entries, threads = {}, min(torch.get_num_threads(), 4)
     for name, (game, given, unroll) in runs.items():
-        write(folder / "run" / name, game, [{key: g[key] for key in given} for g in games], unroll)
+        write(
+            folder / "run" / name,
+            game,
+            [{key: g[key] for key in given} for g in games],
+            SIZE,
+            unroll,
+        )
         loader.convert(folder / "run" / name, folder / name, workers=0)
         entries[name] = Entry(partial(batches, folder / name), BATCH, threads)
     rate = {name: each.median for name, each in time_in_turns(entries, 1, 7, False).items()}
     size = {name: batch_bytes(folder / name) for name in runs}
-    stored = Snapshot.open(locate(folder / "targets"))
     yield f"Our Go, 19×19: {rate['plain']:,.0f} positions/s of {size['plain']:,} bytes"
     yield f"Go by a GameSpec: {rate['described'] / rate['plain']:.2f} of that rate"
     yield (
         f"Go with policy, ownership, score, komi and unroll=1: {rate['targets']:,.0f} positions/s "
         f"of {size['targets']:,} bytes, which is "
         f"{rate['targets'] * size['targets'] / (rate['plain'] * size['plain']):.2f} of the bytes a "
-        f"second. With {visited} moves a policy, a position is stored in "
-        f"{stored.bytes / stored.positions:,.0f} bytes"
+        f"second. With {VISITED} moves a policy, a position is stored in "
+        f"{stored_bytes(folder / 'targets'):,.0f} bytes"
     )
 
 
-def katago_rows(folder: Path) -> tuple[str, int]:
-    """What a row of KataGo's own .npz files takes, and how many moves its policy has."""
-    rows = packed = unpacked = visited = 0
-    for file in folder.rglob("*.npz"):
-        with np.load(file) as arrays:
-            policies = arrays["policyTargetsNCMove"][:, 0]
-            unpacked += sum(arrays[name].nbytes for name in arrays)
-        rows, packed = rows + len(policies), packed + file.stat().st_size
-        visited += int(np.count_nonzero(policies))
-    if not rows:
-        raise SystemExit(f"{folder} has no .npz file with rows.")
-    sizes = f"{packed / rows:,.0f} bytes each in their files, and {unpacked / rows:,.0f} unpacked"
-    return f"KataGo's {rows:,} rows: {sizes}", round(visited / rows)
+def stored_bytes(path: Path) -> float:
+    stored = Snapshot.open(locate(path))
+    return stored.bytes / stored.positions
+
+
+def against_katago(file: Path, scratch: Path) -> str:
+    """What a row of KataGo's .npz file takes, and one of ours that is like it."""
+    with np.load(file) as arrays:
+        policies, size = arrays["policyTargetsNCMove"][:, 0], arrays["valueTargetsNCHW"].shape[-1]
+        unpacked = sum(arrays[name].nbytes for name in arrays)
+    rows, visited = len(policies), round(np.count_nonzero(policies) / len(policies))
+    games = [{key: game[key] for key in TARGETS} for game in go_games(size, visited)]
+    write(scratch, "go", 10 * games, size, unroll=1)
+    return (
+        f"{rows:,} rows of KataGo's on {size}×{size}, with {visited} moves a policy: "
+        f"{file.stat().st_size / rows:,.0f} bytes each, and {unpacked / rows:,.0f} unpacked. "
+        f"Ours take {stored_bytes(scratch):,.0f}"
+    )
 
 
 def main() -> None:
@@ -145,14 +160,13 @@ def main() -> None:
     parser.add_argument("--positions", type=int, default=300_000, help="of Go (default: 300000)")
     parser.add_argument("--katago", type=Path, metavar="DIR", help="compare with its .npz files")
     options = parser.parse_args()
-    visited = VISITED
-    if options.katago:
-        line, visited = katago_rows(options.katago)
-        print(line, flush=True)
     with tempfile.TemporaryDirectory(prefix="board-loader-bench-") as folder:
         rate = connect_four_rate(Path(folder, "four"))
         print(f"One writer of Connect Four: {rate:,.0f} positions/s", flush=True)
-        print(*go_figures(Path(folder), options.positions, visited), sep="\n")
+        print(*go_figures(Path(folder), options.positions), sep="\n")
+        files = sorted(options.katago.rglob("*.npz")) if options.katago else []
+        for number, file in enumerate(files):
+            print(against_katago(file, Path(folder, f"like-{number}")))
 
 
 if __name__ == "__main__":

@@ -297,7 +297,9 @@ def test_the_reference_has_every_command_and_flag(capsys):
     texts = {command: usage(command).split("\n\n")[0] for command in commands}
     assert set(re.findall(r"--[\w-]+", texts.pop("convert"))) <= listed("convert")
     jobs = [file for file in ROOT.glob("jobs/*.py") if file.stem != "__init__"]
-    texts |= {file.stem: " ".join(re.findall(r'\(\s*"(--[\w-]+)"', file.read_text())) for file in jobs}
+    texts |= {
+        file.stem: " ".join(re.findall(r'\(\s*"(--[\w-]+)"', file.read_text())) for file in jobs
+    }
     for name, text in texts.items():
         (row,) = (row for row in rows if re.match(rf"\| `{name}\b", row))
         assert set(re.findall(r"--[\w-]+", text)) == set(re.findall(r"--[\w-]+", row)), name

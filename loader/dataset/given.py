@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from loader.dataset.schema import COLUMNS, FLAG, NUMBERS, TARGETS, Turns, stored_name
+from loader.dataset.schema import COLUMNS, FLAG, TARGETS, Turns, stored_name
 from loader.dataset.table import Arrays
 from loader.errors import UsageError
 from loader.games import BLACK, WHITE, Game
@@ -34,7 +34,7 @@ def as_array(name: str, values: Any, dtype: type | None = None) -> np.ndarray:
         array = np.array(_without_tensors(values), dtype, order="C")
     except (TypeError, ValueError, OverflowError, RuntimeError) as error:
         raise UsageError(f"{name} is not an array of numbers ({error}).") from error
-    if array.dtype.name not in NUMBERS:
+    if array.dtype.kind not in "biuf" or array.itemsize > 8:
         raise UsageError(f"{name} is not an array of numbers, but {values!r:.60}.")
     return array if array.dtype.isnative else array.astype(array.dtype.name)
 
@@ -107,26 +107,29 @@ def given_legal(game: Game, legal: Any, moves: np.ndarray) -> np.ndarray:
     if isinstance(legal, np.ndarray) and legal.shape == shape and legal.dtype == np.bool_:
         mask = legal
     else:
+        rows = [_legal_moves(game, f"legal[{turn}]", row) for turn, row in enumerate(legal)]
         mask = np.zeros(shape, np.bool_)
-        for turn, row in enumerate(legal):
-            mask[turn, _legal_moves(game, f"legal[{turn}]", row)] = True
+        mask.put([turn * shape[1] + move for turn, row in enumerate(rows) for move in row], True)
     if not (is_legal := mask[np.arange(len(moves)), moves]).all():
         turn = is_legal.argmin()
         raise UsageError(f"In {game}, moves[{turn}] = {moves[turn]} is illegal by legal[{turn}].")
     return mask
 
 
-def _legal_moves(game: Game, name: str, row: Any) -> np.ndarray:
-    """One position's legal moves, as a bool mask or as int numbers."""
+def _legal_moves(game: Game, name: str, row: Any) -> list[int]:
+    """The numbers of one position's legal moves, from a mask or a list."""
     values = as_array(name, list(row) if isinstance(row, Set) else row)
-    if values.ndim != 1 or (values.dtype == np.bool_ and len(values) != game.num_moves):
+    listed: list[int] = values.tolist()
+    is_bool = values.dtype == np.bool_
+    if values.ndim != 1 or (is_bool and len(values) != game.num_moves):
         refuse_shape(name, values.shape, (game.num_moves,))
-    listed = values.tolist()
     if len(listed) == game.num_moves and set(listed) <= {0, 1} and listed != [0]:
-        if values.dtype != np.bool_ and sorted(listed) == [0, 1]:
+        if not is_bool and sorted(listed) == [0, 1]:
             raise UsageError(f"{name} could be a mask or a list of moves. Give masks of bools.")
-        return values != 0
-    return checked_numbers(game, listed, name)
+        return [move for move, flag in enumerate(listed) if flag]
+    if not all(type(move) is int and 0 <= move < game.num_moves for move in listed):
+        checked_numbers(game, listed, name)  # This raises the error that names the move.
+    return listed
 
 
 def given_extras(game: Game, count: int, given: Mapping[Turns, Any]) -> Arrays:

@@ -78,7 +78,8 @@ def played_positions(
         table = table.with_columns(**_unrolled(table, unroll, targets.has_policy))
     if len(rows) < count:
         table = table.take(rows)
-    origins = Origins.of([Span(size, ply=ply) for ply, size in runs_of(rows)])
+    runs = runs_of(rows) if len(rows) < count else [(0, count)]
+    origins = Origins.of([Span(size, ply=ply) for ply, size in runs])
     return table, origins.changed(key=key)
 
 

@@ -23,6 +23,7 @@ from loader.errors import DataError, LoaderError, MissingError, OutOfRangeError,
 from loader.storage import DiskPath, ReadablePath, absence
 from loader.storage.ranges import read_ranges
 
+_LARGE_BLOCK = 1 << 20  # bytes
 _MEMBER_BYTES = 896  # that a member of a tar takes beyond its values, on average
 
 
@@ -197,7 +198,8 @@ class Split:
         self, blocks: np.ndarray, shards: np.ndarray, bounds: np.ndarray
     ) -> np.ndarray | None:
         """Do what `_verified` does for many blocks at once. None if any needs a closer look."""
-        if len(blocks) == 1 or not isinstance(self.root, DiskPath) or (bounds % SECTOR).any():
+        is_little = len(blocks) == 1 and bounds[-1] < _LARGE_BLOCK  # It is not worth compiling for.
+        if is_little or not isinstance(self.root, DiskPath) or (bounds % SECTOR).any():
             return None
         files: list[Any] = [self.file(shard) for shard in shards.tolist()]
         shard_starts = self._offsets[self._shard_blocks[shards]]

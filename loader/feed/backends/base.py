@@ -16,7 +16,7 @@ from loader.encodings.planes import num_planes
 from loader.feed.assembler import Assembler
 from loader.feed.gather import BLOCK_KEY, Blocks, Segment, Slots, gather, on_host, shuffled
 
-_SEGMENT_BYTES = 64 << 20  # of the columns that are not ragged
+_SEGMENT_BYTES = 8 << 20  # of the columns that are not ragged, which then stay in the cache
 _LEAST_GROUP_SAMPLES = 1024  # Waking a thread costs as much as encoding 100 samples.
 
 _NOTHING = contextlib.nullcontext()
