@@ -38,6 +38,7 @@ __all__ = [
     "legal_moves",
     "prune",
     "steps2board_str",
+    "uci_move",
 ]
 
 # __init__.pyi says which module each name comes from.

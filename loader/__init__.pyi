@@ -30,3 +30,4 @@ from .notation import history_from_moves as history_from_moves
 from .notation import steps2board_str as steps2board_str
 
 __version__: str
+from .notation import uci_move as uci_move

@@ -1,4 +1,4 @@
-"""Gomoku positions as text, for inference and for programs written around the divided dataset."""
+"""Positions and moves as text: Gomoku as the divided dataset spells it, and chess in UCI."""
 
 from collections.abc import Iterable
 
@@ -6,8 +6,9 @@ import numpy as np
 
 from loader.dataset.schema import HISTORY_LENGTH
 from loader.errors import UsageError, check_int
-from loader.games import BLACK, WHITE
+from loader.games import BLACK, WHITE, Chess, rules_of
 from loader.games.cells import MAX_SIZE, cell_name, checked_cell, named_cell
+from loader.games.moves import Moves, as_list, checked_replay
 from loader.readers.divided.parse import EMPTY_LINE, SIZE
 from loader.readers.divided.rows import board_lines, stones_of
 
@@ -112,6 +113,31 @@ def history_from_moves(moves: str | Iterable[str | int], board_size: int = SIZE)
         cells[cell] = WHITE if turn % 2 else BLACK
         history = [cells.copy(), *history[: HISTORY_LENGTH - 1]]
     return [board.reshape(board_size, board_size).tolist() for board in history]
+
+
+def uci_move(move: int, played: Moves) -> str:
+    """Turn the number of a chess move, such as a network's choice, into UCI.
+
+    The game is needed because one number can mean e1h1 for a rook, e1g1 for White's king, and e8g8
+    for Black's. A move that is not legal raises a `UsageError`.
+
+    Args:
+        move: From 0 to 1857, as in `batch.move`. It may be a tensor with one value.
+        played: The game so far, as `encode_moves` takes it: moves in SAN or UCI, or as numbers,
+            with a FEN first if it has a start of its own.
+
+    Returns:
+        The move as engines write it, such as "e7e5", "e1g1" or "a7a8n".
+
+    Example:
+        >>> loader.uci_move(207, []), loader.uci_move(207, ["e4"])
+        ('a2a4', 'a7a5')
+    """
+    game = Chess.describe(8)
+    replay = checked_replay(game, [*as_list(played, "played"), move], "[*played, move]")
+    if not replay.played:
+        raise UsageError(f"move must be the number of a move, not {move!r:.60}.")
+    return rules_of(game).move_name(replay.moves[-1], replay.to_play[-1], replay.boards[-1])
 
 
 def _stones(board: str) -> tuple[list[int], list[int]]:

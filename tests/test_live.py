@@ -174,7 +174,7 @@ def test_names_arrays_and_no_games():
         ([["a2-a1"]], "breakthrough", "pawn"),
         (["h8", "h7"], "gomoku", r"pass \[moves\]"),
         ([112, 113], "gomoku", r"pass \[moves\]"),
-        ([[]], "chess", "game must be one of"),
+        ([[]], "shogi", "game must be one of"),
     ],
 )
 def test_an_illegal_move_is_named(games, game, message):

@@ -20,6 +20,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from loader.bench import limit
 from loader.bench.timing import Entry, hardware, time_in_turns
 from loader.bench.workloads import Workloads
+from loader.encodings import ENCODINGS
+from loader.encodings.planes import Planes
 from loader.errors import DataError, LoaderWarning
 from loader.storage import DiskPath
 
@@ -60,6 +62,7 @@ def measure(dataset: str, device: str, seconds: float, rounds: int, shown: bool)
         ratios: Ratios = {}
         for count in sorted({1, threads}, reverse=True):
             _against_the_limit(workloads, count, entries, ratios)
+            own_planes(workloads, count, entries, ratios)
         _variants(workloads, threads, entries, ratios)
         _stages(workloads, entries, ratios)
         for count in sorted({1, threads}):
@@ -118,6 +121,26 @@ def _against_the_limit(
     entries[limit_name] = Entry(stores, 1024 * limit.BATCHES_A_CALL, threads)
     entries[feed_name] = Entry(partial(workloads.feed, 1024), 1024, threads)
     ratios[_named("feed / streaming stores", 1024, threads)] = (feed_name, limit_name)
+
+
+def own_planes(
+    workloads: Workloads, threads: int, entries: dict[str, Entry], ratios: Ratios
+) -> None:
+    """The same for planes that are this game's alone, such as Lc0's, and then with legal moves."""
+    game = workloads.game
+    for name, kind in ENCODINGS.items():
+        if not (issubclass(kind, Planes) and kind.game == game.name and game.has_rules):
+            continue
+        feed, legal, stores = (
+            _named(f"{name} {what}", 1024, threads) for what in ("feed", "legal moves", "stores")
+        )
+        make_feed = partial(workloads.feed, 1024, encoding=name)
+        make_stores = partial(workloads.streaming_stores, 1024, threads, name)
+        entries[stores] = Entry(make_stores, 1024 * limit.BATCHES_A_CALL, threads)
+        entries[feed] = Entry(make_feed, 1024, threads)
+        entries[legal] = Entry(partial(make_feed, legal=True), 1024, threads)
+        ratios[_named(f"{name} feed / streaming stores", 1024, threads)] = (feed, stores)
+        ratios[_named(f"{name} legal moves / feed", 1024, threads)] = (legal, feed)
 
 
 def _variants(

@@ -80,9 +80,9 @@ class Workloads:
         feed._cache.backend_type = _WithoutTheLaunch
         return epochs(feed)
 
-    def streaming_stores(self, batch_size: int, threads: int) -> Batches:
+    def streaming_stores(self, batch_size: int, threads: int, encoding: str = "planes") -> Batches:
         """The machine's limit. Each item stands for `limit.BATCHES_A_CALL` batches."""
-        planes = next(self.feed(limit.SAMPLES)).inputs.numpy()
+        planes = next(self.feed(limit.SAMPLES, encoding=encoding)).inputs.numpy()
         return limit.streaming_stores(planes, batch_size, threads)
 
     def ones(self, batch_size: int) -> Batches:

@@ -1,5 +1,6 @@
 """The commands that read a dataset: info, show, verify and export."""
 
+import functools
 import json
 from collections import Counter
 from typing import TYPE_CHECKING, Any
@@ -164,7 +165,8 @@ def show(dataset: str, index: int, split: str, png: str | None) -> None:
     to_play = int(position["to_play"][0])
     move = int(position["move"][0])
     rules = rules_of(game)
-    label, cells = rules.move_name(move, to_play), rules.move_cells(move, to_play)
+    name_of = functools.partial(rules.move_name, to_play=to_play, board=history[0].ravel())
+    label, cells = name_of(move), rules.move_cells(move, to_play)
     title = f"{split} {index}: {rules.side_name(to_play)} to play, label {label}"
     policy = dense_policy(position, game.num_moves)[0] if "policy" in position.columns else None
     percentages = {} if policy is None else policy_marks(policy, game, to_play)
@@ -178,7 +180,7 @@ def show(dataset: str, index: int, split: str, png: str | None) -> None:
             print(f"The policy, in per cent:\n{diagram(history[:1], game, percentages)}")
         most_likely = (-policy).argsort(kind="stable")[:_MOST_POLICY_MOVES]
         best = [int(each) for each in most_likely if policy[each]]
-        print(", ".join(f"{rules.move_name(each, to_play)} {policy[each]:.1%}" for each in best))
+        print(", ".join(f"{name_of(each)} {policy[each]:.1%}" for each in best))
 
     facts = {
         "outcome": _outcome_text(position, rules),

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
+from numba.extending import register_jitable
 
 from loader.compiled.cache import KernelCache
 from loader.compiled.intrinsics import (
@@ -18,6 +19,7 @@ from loader.compiled.intrinsics import (
     copy_items,
     count_bits,
     fence,
+    highest_bit,
     lowest_bit,
     pointer_to,
     stream_bits,
@@ -30,6 +32,8 @@ __all__ = [
     "copy_items",
     "count_bits",
     "fence",
+    "helper",
+    "highest_bit",
     "inlined",
     "kernel",
     "lowest_bit",
@@ -49,3 +53,9 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
     """A kernel's helper, inlined so that passing arrays to it costs no reference counting."""
     return numba.njit(function, inline="always", error_model="numpy")
+
+
+def helper(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that only kernels call. It compiles faster than a kernel, and just once."""
+    registered: Callable[..., Any] = register_jitable(error_model="numpy")(function)
+    return registered

@@ -94,6 +94,9 @@ class _Uses:
             return f"set {sorted(map(self.describe, value))}"
         if isinstance(value, enum.EnumType):
             return f"enum {value.__module__}.{value.__qualname__} {value.__members__}"
+        if isinstance(value, type) and hasattr(value, "_field_defaults"):  # a named tuple's class
+            fields = self.describe((vars(value)["_fields"], tuple(value._field_defaults.items())))
+            return f"named tuple {value.__module__}.{value.__qualname__} {fields}"
         if isinstance(value, CodeType):
             return self._describe_code(value)
         if isinstance(value, type | np.ufunc) or inspect.isroutine(value):

@@ -27,6 +27,15 @@ def _lowest_bit(_typing: Any, word: Any) -> Any:
 
 
 @intrinsic
+def _highest_bit(_typing: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        zeros = builder.ctlz(arguments[0], context.get_constant(numba.boolean, False))
+        return builder.sub(zeros.type(63), zeros)
+
+    return numba.int64(numba.uint64), generate
+
+
+@intrinsic
 def _copy_items(_typing: Any, target: Any, at: Any, source: Any, start: Any, count: Any) -> Any:
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         to = _pointer(context, builder, target, *arguments[0:2])
@@ -105,6 +114,7 @@ def _repeated(builder: Any, value: Any, vector: Any) -> Any:
 # None of these checks its bounds.
 count_bits: Any = _count_bits  # the set bits of a 64-bit word
 lowest_bit: Any = _lowest_bit  # the number of the lowest set bit
+highest_bit: Any = _highest_bit  # the number of the highest set bit
 copy_items: Any = _copy_items  # target[at:][:count] = source[start:][:count]
 copy_from: Any = _copy_from  # the same, from the array that starts at an address
 pointer_to: Any = _pointer_to  # an address as a pointer to values like the second argument

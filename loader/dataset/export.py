@@ -146,12 +146,6 @@ def _write_parquet(sink: Any, blocks: Iterable[Block], game: Game) -> None:
 
 def _arrow_table(game: Game, split: str, first: int, block: Positions) -> pa.Table:
     history, known, rows = boards(block, game), known_boards(block), len(block)
-    rules = rules_of(game)
-    names = pa.array(
-        rules.move_name(move, side) if rules.is_on_board(move, side) else ""
-        for side in (BLACK, WHITE)
-        for move in range(game.num_moves)
-    )
     starts = pa.array(np.arange(rows + 1, dtype=np.int32) * game.num_cells)
     whole_history = np.arange(rows + 1, dtype=np.int32) * history[0].size
     buffers = [None, pa.py_buffer(whole_history), pa.py_buffer(np.ascontiguousarray(history))]
@@ -161,9 +155,7 @@ def _arrow_table(game: Game, split: str, first: int, block: Positions) -> pa.Tab
             "index": first + np.arange(rows),
             "to_play": block["to_play"],
             "move": block["move"].astype(np.int16),
-            "move_name": names.take(
-                block["move"].astype(np.int64) + game.num_moves * (block["to_play"] == WHITE)
-            ),
+            "move_name": _move_names(game, block, history[:, 0].reshape(rows, -1)),
             "outcome": pa.array(block["outcome"], mask=~block["has_outcome"]),
             **_extras(block, game),
             "stones": np.count_nonzero(history[:, 0], axis=(1, 2)).astype(np.int16),
@@ -172,6 +164,19 @@ def _arrow_table(game: Game, split: str, first: int, block: Positions) -> pa.Tab
             "history": pa.Array.from_buffers(pa.binary(), rows, buffers),
         }
     )
+
+
+def _move_names(game: Game, block: Positions, present: np.ndarray) -> pa.Array:
+    """`present` is the int8 (n, H·W) boards."""
+    rules, moves, to_play = rules_of(game), block["move"].astype(np.int64), block["to_play"]
+    if rules.names_depend_on_board:
+        return pa.array(map(rules.move_name, moves.tolist(), to_play.tolist(), present))
+    names = pa.array(
+        rules.move_name(move, side) if rules.is_on_board(move, side) else ""
+        for side in (BLACK, WHITE)
+        for move in range(game.num_moves)
+    )
+    return names.take(moves + game.num_moves * (to_play == WHITE))
 
 
 def _extras(block: Positions, game: Game) -> dict[str, pa.Array]:

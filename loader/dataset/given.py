@@ -1,6 +1,6 @@
 """Checking the arrays that a user's program gives with a game: boards, legal moves and extras."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Container, Mapping, Set
 from typing import Any, NoReturn
 
 import numpy as np
@@ -132,8 +132,13 @@ def _legal_moves(game: Game, name: str, row: Any) -> list[int]:
     return listed
 
 
-def given_extras(game: Game, count: int, given: Mapping[Turns, Any]) -> Arrays:
-    """The (count, ...) columns for a game's `extras`, `cell_extras` and `move_extras`."""
+def given_extras(
+    game: Game, count: int, given: Mapping[Turns, Any], taken: Container[str]
+) -> Arrays:
+    """The (count, ...) columns for a game's `extras`, `cell_extras` and `move_extras`.
+
+    `taken` has the names of those that its rules produce.
+    """
     columns: Arrays = {}
     arguments: dict[str, str] = {}  # that gave each name
     for turns, by_name in given.items():
@@ -141,7 +146,7 @@ def given_extras(game: Game, count: int, given: Mapping[Turns, Any]) -> Arrays:
         if by_name is not None and not isinstance(by_name, Mapping):
             raise UsageError(f"{argument} must be a dict by name, not {by_name!r:.60}.")
         for name, values in (by_name or {}).items():
-            _check_name(game, argument, name, turns)
+            _check_name(game, argument, name, turns, taken)
             if arguments.setdefault(name, argument) != argument:
                 raise UsageError(f"{name!r} is in both {arguments[name]} and {argument}.")
             if len(arguments) > MAX_EXTRAS:
@@ -155,14 +160,14 @@ def given_extras(game: Game, count: int, given: Mapping[Turns, Any]) -> Arrays:
     return columns
 
 
-def _check_name(game: Game, argument: str, name: Any, turns: Turns) -> None:
+def _check_name(game: Game, argument: str, name: Any, turns: Turns, taken: Container[str]) -> None:
     is_text = isinstance(name, str) and name.isprintable()
     if not (is_text and 0 < len(name.encode()) <= MAX_NAME_BYTES):
         raise UsageError(
             f"A name in {argument} must be text of 1 to {MAX_NAME_BYTES} bytes, not {name!r:.60}."
         )
     is_the_games = name == game.score_column or (name in game.unknown_extras and turns != Turns.NO)
-    if name in _TAKEN or name.startswith(FLAG) or is_the_games:
+    if name in _TAKEN or name in taken or name.startswith(FLAG) or is_the_games:
         raise UsageError(f"The name {name!r} in {argument} is taken. Choose another.")
 
 

@@ -51,11 +51,12 @@ def played_positions(
     game: Game, played: PlayedGame, unroll: int
 ) -> tuple[Positions, Origins] | None:
     """The game's samples, each with the `unroll` moves after it, or None if it has none."""
-    outcome, count = _checked_outcome(played.outcome), len(played.moves)
-    if not count:
+    outcome = _checked_outcome(played.outcome)
+    replay = _replay(game, played) if played.moves else None
+    if not (replay and replay.played):
         return None
-    replay = _replay(game, played)
     table = positions_of(game, [replay], np.array([math.nan])).keep_scratch()
+    count = len(table)
     key = game_digests(game, table, np.array([count]))[0, 0]
     columns = {name: np.array(unknown) for name, unknown in game.unknown_extras.items()}
     if outcome is not None:
@@ -63,11 +64,11 @@ def played_positions(
         columns["outcome"] = (outcome * table["to_play"]).astype(dtype)
         columns["has_outcome"] = np.ones(count, np.bool_)
 
-    columns |= given_extras(game, count, played.extras)
+    columns |= given_extras(game, count, played.extras, taken=replay.columns or ())
     if played.legal is not None:
         table = table.with_columns(**legal_columns(given_legal(game, played.legal, replay.moves)))
 
-    targets = _Targets(game, table, unroll)
+    targets = _Targets(game, replay, table, unroll)
     columns |= targets.weights(played.weight) | targets.values(played.value)
     rows = np.flatnonzero(targets.is_sample)
     if not len(rows):
@@ -141,8 +142,9 @@ class _Targets:
     one of the `unroll` moves after one is never stored, so it may be anything.
     """
 
-    def __init__(self, game: Game, table: Positions, unroll: int) -> None:
-        self._game, self._table, self._count, self._unroll = game, table, len(table), unroll
+    def __init__(self, game: Game, replay: Replay, table: Positions, unroll: int) -> None:
+        self._game, self._replay, self._table = game, replay, table
+        self._count, self._unroll = len(table), unroll
         self.is_sample = self._is_used = np.ones(len(table), np.bool_)
         self.has_policy = np.zeros(len(table), np.bool_)
         self._has_value = np.zeros(len(table), np.bool_)
@@ -172,7 +174,7 @@ class _Targets:
     def policies(self, policy: Any) -> Arrays:
         if policy is None:
             return {}
-        counts = _dense_policy(self._game, policy, self._count)
+        counts = _dense_policy(self._game, self._replay, policy, self._count)
         counts[~self._is_used] = 0
         least, most = counts.min(1), counts.max(1)
         is_valid = np.isfinite(most) & (least >= -_NEGLIGIBLE * most)
@@ -205,10 +207,9 @@ class _Targets:
         counts[suspect & (counts < _NEGLIGIBLE * most[:, None])] = 0
         played = self._table["move"].astype(np.int64)
         for turn, move in np.argwhere(suspect & (counts > 0)).tolist():
-            # A game may have moves that `legal` leaves out, such as a group's suicide in Go.
             actions = rules.actions(np.append(played[:turn], move))
-            if not game.has_rules or rules.replay(actions).illegal:
-                name = move if rules.names_depend_on_side else rules.move_name(move)
+            if not rules.plays_more_than_legal or rules.replay(actions).illegal:
+                name = move if rules.names_depend_on_side else self._name(turn, move)
                 self._refuse_turn("policy", turn, f"has weight on {name}, which is illegal there")
 
     def _refuse(self, name: str, wrong: np.ndarray, fault: str) -> None:
@@ -217,9 +218,13 @@ class _Targets:
             self._refuse_turn(name, int(wrong.argmax()), fault)
 
     def _refuse_turn(self, name: str, turn: int, fault: str) -> NoReturn:
-        move, side = int(self._table["move"][turn]), int(self._table["to_play"][turn])
-        played = rules_of(self._game).move_name(move, side)
+        played = self._name(turn, int(self._table["move"][turn]))
         raise UsageError(f"{name}[{turn}], for the move {played}, {fault}.")
+
+    def _name(self, turn: int, move: int) -> str:
+        at = np.flatnonzero(self._replay.to_play)[turn]  # A forced pass is no turn here.
+        side, board = int(self._replay.to_play[at]), self._replay.boards[at]
+        return rules_of(self._game).move_name(move, side, board)
 
 
 def _is_none(entries: Any, count: int) -> np.ndarray:
@@ -229,7 +234,7 @@ def _is_none(entries: Any, count: int) -> np.ndarray:
     return np.zeros(count, np.bool_)
 
 
-def _dense_policy(game: Game, policy: Any, count: int) -> np.ndarray:
+def _dense_policy(game: Game, replay: Replay, policy: Any, count: int) -> np.ndarray:
     """float64 (count, num_moves), with zeros where a move's policy is None."""
     if not isinstance(policy, list | tuple):
         return checked_array("policy", policy, (count, game.num_moves))
@@ -242,18 +247,23 @@ def _dense_policy(game: Game, policy: Any, count: int) -> np.ndarray:
         elif row is not None:
             dense[turn] = checked_array(f"policy[{turn}]", row, (game.num_moves,))
     if dicts:
-        _add_dicts(dense, game, dicts)
+        _add_dicts(dense, game, replay, dicts)
     return dense
 
 
-def _add_dicts(dense: np.ndarray, game: Game, dicts: dict[int, Mapping[Any, Any]]) -> None:
+def _add_dicts(
+    dense: np.ndarray, game: Game, replay: Replay, dicts: dict[int, Mapping[Any, Any]]
+) -> None:
     """Add the dicts of all turns at once, since NumPy's calls would double a writer's time."""
     turns = np.repeat(list(dicts), [len(row) for row in dicts.values()])
     keys = [move for row in dicts.values() for move in row]
-    moves = move_numbers(game, keys)
+    moves = rules_of(game).moves_at(replay, turns, move_numbers(game, keys))
     if (moves < 0).any():
         at = int((moves < 0).argmax())
-        raise UsageError(f"policy[{turns[at]}] has {keys[at]!r:.40}, which is no move in {game}.")
+        there = " in that position" if rules_of(game).names_depend_on_board else ""
+        raise UsageError(
+            f"policy[{turns[at]}] has {keys[at]!r:.40}, which is no move in {game}{there}."
+        )
     try:
         counts = checked_array(
             "policy", [n for row in dicts.values() for n in row.values()], moves.shape

@@ -4,6 +4,7 @@ from loader.encodings.base import BackendEncoding
 from loader.encodings.boards import Boards, Cells
 from loader.encodings.breakthrough import BreakthroughAttacks, BreakthroughPerspective
 from loader.encodings.custom import Custom, Encoding
+from loader.encodings.lc0 import Lc0
 from loader.encodings.othello import OthelloFeatures, OthelloPatterns
 from loader.encodings.planes import Planes
 from loader.errors import UsageError, check_choice
@@ -17,6 +18,7 @@ _KINDS: tuple[type[BackendEncoding], ...] = (
     OthelloFeatures,
     BreakthroughAttacks,
     BreakthroughPerspective,
+    Lc0,
 )
 ENCODINGS = {kind.name: kind for kind in _KINDS}
 

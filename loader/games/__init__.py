@@ -3,6 +3,7 @@
 import functools
 
 from loader.games.breakthrough import Breakthrough
+from loader.games.chess import Chess
 from loader.games.game import BLACK, WHITE, Game
 from loader.games.go import Go
 from loader.games.gomoku import Gomoku
@@ -14,6 +15,7 @@ __all__ = [
     "GAMES",
     "WHITE",
     "Breakthrough",
+    "Chess",
     "Game",
     "Go",
     "Gomoku",
@@ -22,7 +24,9 @@ __all__ = [
     "rules_of",
 ]
 
-GAMES: dict[str, type[Rules]] = {rules.name: rules for rules in (Gomoku, Go, Othello, Breakthrough)}
+GAMES: dict[str, type[Rules]] = {
+    rules.name: rules for rules in (Gomoku, Go, Othello, Breakthrough, Chess)
+}
 
 
 @functools.cache

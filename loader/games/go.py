@@ -26,6 +26,7 @@ class Go(Rules):
     name = "go"
     usual_size = 19
     boards_for_legal = 2  # The board before shows a ko.
+    plays_more_than_legal = True  # the suicide of a group
     look_alike = Gomoku.name  # Gomoku is often saved as SGF that is marked as Go, or not marked.
 
     @staticmethod

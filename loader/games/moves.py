@@ -11,7 +11,7 @@ import numpy as np
 from loader.errors import UsageError, check_int
 from loader.games import GAMES, rules_of
 from loader.games.game import Game
-from loader.games.rules import ILLEGAL_REASONS, MAX_MOVES, Illegal, Replay, Rules
+from loader.games.rules import ILLEGAL_REASONS, MAX_MOVES, Illegal, Replay, Rules, StartError
 from loader.games.spec import GameSpec, game_of
 
 Moves = Iterable[int | str]
@@ -98,10 +98,15 @@ def checked_replay(game: Game, moves: list[Any], where: str) -> Replay:
     """Replay the moves, or raise an error that names the first illegal one as `where`[index]."""
     check_length(moves, where)
     rules = rules_of(game)
-    numbers = move_numbers(game, moves)
-    replay = rules.replay(np.where(numbers < 0, -1, rules.actions(numbers)))
+    first = 1 if moves and isinstance(moves[0], str) and rules.is_start(moves[0]) else 0
+    numbers = move_numbers(game, moves[first:])
+    actions = np.where(numbers < 0, -1, rules.actions(numbers))
+    try:
+        replay = rules.replay_from(moves[0], actions) if first else rules.replay(actions)
+    except StartError as error:
+        raise UsageError(f"In {game}, {where}[0] = {moves[0]!r:.100} {error}.") from None
     if replay.illegal:
-        _refuse(rules, where, moves, replay.played, Illegal(replay.illegal))
+        _refuse(rules, where, moves, first + replay.played, Illegal(replay.illegal))
     if rules.names_depend_on_side:
         # The replay saw only numbers, so it takes the name of the other side's move for this one's.
         for turn, (move, side) in enumerate(zip(moves, replay.to_play.tolist(), strict=True)):
@@ -116,7 +121,8 @@ def _refuse(rules: Rules, where: str, moves: list[Any], turn: int, why: Illegal)
     move = moves[turn]
     number = _move_number(rules, move)
     shown = f"{move!r:.40}"
-    if not isinstance(move, str) and number >= 0 and not rules.names_depend_on_side:
+    has_one_name = not (rules.names_depend_on_side or rules.names_depend_on_board)
+    if not isinstance(move, str) and number >= 0 and has_one_name:
         shown = f"{number} ({rules.move_name(number)})"
     message = f"In {rules.game}, {where}[{turn}] = {shown} {ILLEGAL_REASONS[why]}."
     if rules.passes_are_implied and move in ("pass", rules.game.num_cells):

@@ -34,6 +34,8 @@ class Illegal(IntEnum):
     SUICIDE = 5
     NO_PAWN_MOVE = 6
     GAME_OVER = 7
+    NO_SUCH_MOVE = 8
+    AMBIGUOUS = 9
 
 
 ILLEGAL_REASONS = {
@@ -44,7 +46,13 @@ ILLEGAL_REASONS = {
     Illegal.SUICIDE: "is suicide",
     Illegal.NO_PAWN_MOVE: "is not one that a pawn of the side to move can make",
     Illegal.GAME_OVER: "comes after the end of the game",
+    Illegal.NO_SUCH_MOVE: "is not legal in that position",
+    Illegal.AMBIGUOUS: "could be made by more than one piece",
 }
+
+
+class StartError(ValueError):
+    """A position to start from is wrong. The message is a predicate, such as "has no king"."""
 
 
 class Replay(NamedTuple):
@@ -60,6 +68,7 @@ class Replay(NamedTuple):
     # What the boards do not show, such as castling rights. Each becomes an extra. It is (m + 1,),
     # with a last value for the position after the last action.
     columns: Columns | None = None
+    first_player: int = 0  # if the game began from a position of its own
 
 
 class Rules(ABC):
@@ -71,6 +80,8 @@ class Rules(ABC):
         usual_size: The size that is meant where none is given.
         passes_are_implied: A side with no move passes without saying so, and a pass is no move.
         names_depend_on_side: One move's number stands for different cells for Black and White.
+        names_depend_on_board: A move's name and number match only in a given position.
+        plays_more_than_legal: `replay` takes some moves that `legal` leaves out.
         look_alike: The name of another game whose records often claim to be of this one.
         boards_for_legal: How many of the newest boards `legal` needs.
         variants: The names of other rules for the legal moves, which `legal_under` knows.
@@ -81,6 +92,8 @@ class Rules(ABC):
     usual_size: ClassVar[int]
     passes_are_implied: ClassVar[bool] = False
     names_depend_on_side: ClassVar[bool] = False
+    names_depend_on_board: ClassVar[bool] = False
+    plays_more_than_legal: ClassVar[bool] = False
     look_alike: ClassVar[str | None] = None
     boards_for_legal: ClassVar[int] = 1
     variants: ClassVar[tuple[str, ...]] = ()
@@ -97,6 +110,14 @@ class Rules(ABC):
     def replay(self, actions: np.ndarray) -> Replay:
         """Play int64 (a,) actions up to the first illegal one. A negative one is always illegal."""
 
+    def is_start(self, text: str) -> bool:
+        """Whether this text, at the head of a list of moves, is a position to start from."""
+        return False
+
+    def replay_from(self, start: str, actions: np.ndarray) -> Replay:
+        """As `replay`, from such a position. A wrong one raises a `StartError`."""
+        raise NotImplementedError
+
     def actions(self, moves: np.ndarray) -> np.ndarray:
         """int64 (m,): the actions for int64 (m,) moves that are played in turn from the start."""
         return moves
@@ -104,7 +125,7 @@ class Rules(ABC):
     def next_turn(self, replay: Replay) -> tuple[int, int]:
         """Who is to play after a whole replay, and how many forced passes come before that."""
         if not len(replay.to_play):
-            return self.game.first_player, 0
+            return replay.first_player or self.game.first_player, 0
         return -int(replay.to_play[-1]), 0
 
     def legal(self, stones: np.ndarray, to_play: np.ndarray, columns: Columns) -> np.ndarray:
@@ -140,8 +161,8 @@ class Rules(ABC):
         """False for a number that would take this side's piece over the edge, and has no name."""
         return True
 
-    def move_name(self, move: int, to_play: int = BLACK) -> str:
-        """Such as "h8", "a2-b3" or "pass"."""
+    def move_name(self, move: int, to_play: int = BLACK, board: np.ndarray | None = None) -> str:
+        """Such as "h8", "a2-b3" or "pass". `board` is the int8 (H·W,) that it is played on."""
         names = [cell_name(cell, self.game.size) for cell in self.move_cells(move, to_play)]
         return "-".join(names) or "pass"
 
@@ -150,8 +171,15 @@ class Rules(ABC):
         return text.strip().lower()
 
     def named_move(self, text: str) -> int:
-        """The number of the move with this name, or −1 if there is none."""
+        """The number of the move with this name, or −1 if there is none.
+
+        If `names_depend_on_board` it is an action, whose number `moves_at` finds.
+        """
         return self._moves_by_name.get(self.standard_name(text), -1)
+
+    def moves_at(self, replay: Replay, turns: np.ndarray, named: np.ndarray) -> np.ndarray:
+        """int64 (n,): the number of each result of `named_move` at its turn of a game, or −1."""
+        return named
 
     @cached_property
     def _moves_by_name(self) -> dict[str, int]:
@@ -176,7 +204,7 @@ class UnknownRules(Rules):
     def move_cells(self, move: int, to_play: int) -> list[int]:
         return super().move_cells(move, to_play) if self._moves_are_cells else []
 
-    def move_name(self, move: int, to_play: int = BLACK) -> str:
+    def move_name(self, move: int, to_play: int = BLACK, board: np.ndarray | None = None) -> str:
         return str(move)
 
     def side_name(self, side: int) -> str:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from loader.errors import DataError
 from loader.readers import (
+    chess_pgn,
     divided,
     ggf,
     katago,
@@ -39,6 +40,7 @@ FORMATS: tuple[Format, ...] = (
     ggf.FORMAT,
     sgf.FORMAT,
     playok.FORMAT,
+    chess_pgn.FORMAT,
     pgn.BREAKTHROUGH,
     pgn.OTHELLO,
     position_tables.GOMOKU,

@@ -16,6 +16,7 @@ from loader.readers.events import Count, Event, ParsedGames, Reject, sought
 NOT_A_MOVE = -1  # the action for text that names no move
 AS_GOMOKU = "if they are Gomoku, give --read-as gomoku"
 PASSED = Count("Gomoku games that are kept only up to a pass")
+NO_RESULT = Count("games with no known result")
 OTHER_START = "the game starts from a position of its own, which is not read, so it is set aside"
 
 _TURNS_AT_ONCE = 1 << 15
@@ -97,7 +98,7 @@ def play(items: Iterable[Record | Event], wanted: ReadOptions) -> Iterator[Event
                 waiting.setdefault(kind, []).append((record, replay))
                 turns += len(replay.moves)
                 if math.isnan(record.score) and math.isnan(replay.score):
-                    yield Count("games with no known result")
+                    yield NO_RESULT
             if turns >= _TURNS_AT_ONCE:
                 yield from _tables(waiting.values())
                 waiting, turns = {}, 0

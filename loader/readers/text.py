@@ -98,7 +98,7 @@ def refuse_failed_download(head: bytes, name: str) -> None:
         raise DataError(f"{name} is {what}.")
 
 
-def pieces(stream: Stream, name: str) -> Iterator[bytes]:
+def pieces(stream: Stream, name: str, longest_line: int = MAX_LINE) -> Iterator[bytes]:
     """Yield whole lines. Only the file's last line can lack its newline, and comes alone."""
     rest = b""
     for number, data in enumerate(utf8(stream)):
@@ -114,7 +114,7 @@ def pieces(stream: Stream, name: str) -> Iterator[bytes]:
         if end:
             yield data[:end]
         rest = data[end:]
-        if len(rest) > MAX_LINE:
+        if len(rest) > longest_line:
             raise LongLineError
     if rest:
         yield rest.replace(b"\r", b"\n")

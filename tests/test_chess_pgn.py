@@ -1,0 +1,235 @@
+"""Chess PGN as programs and people write it, read into tables of positions."""
+
+import io
+import random
+
+import chess
+import chess.pgn
+import numpy as np
+import pytest
+
+import loader
+from loader import readers
+from loader.dataset.table import Positions
+from loader.readers import chess_pgn, chess_scanner, text
+from loader.readers.events import Count, ParsedGames, Reject
+from loader.readers.records import ReadOptions
+from tests.chess_reference import CROWDED, boards_of, move_number, random_game
+
+TAGS = '[Event "Club"]\n[White "Ann"]\n[Black "Bo"]\n[WhiteElo "1900"]\n[Result "1/2-1/2"]\n\n'
+MOVES = "1. e4 d5 2. e5 f5 3. exf6 Nc6 4. Bb5 Bg4 5. Nf3 Qd6 6. O-O O-O-O 7. fxg7 a6 8. gxh8=Q"
+CLEAN = f"{TAGS}{MOVES} 1/2-1/2\n\n"
+
+
+class Read:
+    def __init__(self, content, named=True, **wanted):
+        data = content if isinstance(content, bytes) else content.encode()
+        events = list(readers.read([readers.File(data, "a.pgn", named)], ReadOptions(**wanted)))
+        self.parts = [event for event in events if isinstance(event, ParsedGames)]
+        self.sizes = [size for part in self.parts for size in part.sizes.tolist()]
+        self.digests = [digest for part in self.parts for digest in part.digests.tolist()]
+        self.lines = [line for part in self.parts for line in part.origins.spans["line"].tolist()]
+        self.rejects = [(e.line, e.reason) for e in events if isinstance(e, Reject)]
+        self.notes = " ".join(f"{e.what}: {e.amount}" for e in events if isinstance(e, Count))
+
+    def __getitem__(self, name):
+        """The column as a list, with None where its flag says that it is not known."""
+        table = Positions.concat([part.positions for part in self.parts])
+        known = table[f"has_{name}"] if f"has_{name}" in table.columns else np.ones(len(table))
+        assert not table[name][known == 0].any()
+        return [v if k else None for v, k in zip(table[name].tolist(), known, strict=True)]
+
+
+SPELLINGS = {
+    "Windows": lambda pgn: pgn.replace("\n", "\r\n"),
+    "old Mac": lambda pgn: pgn.replace("\n", "\r"),
+    "UTF-16": lambda pgn: pgn.encode("utf-16"),
+    "joined files": lambda pgn: pgn.replace("[Event", "\ufeff[Event") + "\x1a",
+    "one line": lambda pgn: pgn.replace("\n", ""),
+    "a word a line": lambda pgn: pgn.replace(MOVES, MOVES.replace(" ", "\n\n")),
+    "blank lines in tags": lambda pgn: pgn.replace("]\n", "]\n\n"),
+    "titles": lambda pgn: pgn.replace("[Event", "Round 1. (Sunday {\n---\n[Event"),
+    "no final result": lambda pgn: pgn.replace(" 1/2-1/2\n", "\n"),
+    "no result tag": lambda pgn: pgn.replace('[Result "1/2-1/2"]', ""),
+    "tags in small letters": lambda pgn: pgn.replace("WhiteElo", "whiteelo"),
+    "quotes in a tag": lambda pgn: pgn.replace("Club", 'The "A" [team] {x \\"] (y'),
+    "tight": lambda pgn: pgn.replace(". ", "."),
+    "numbers for Black": lambda pgn: pgn.replace(" d5", " 1... d5").replace(" f5", " 2. ... f5"),
+    "zeros": lambda pgn: pgn.replace("O-O-O", "0-0-0").replace("O-O", "0-0"),
+    "marks": lambda pgn: pgn.replace("Nc6", "Nc6!? $14 N +/- = ±").replace("Bb5", "Bb5$1"),
+    "e.p.": lambda pgn: pgn.replace("exf6", "exf6 e.p.", 1).replace("exf6 N", "exf6e.p. N"),
+    "comments": lambda pgn: pgn.replace("Bg4", 'Bg4{1-0 ( ;\n\n[%csl Ga4] [A "b"]\n[x] e4}'),
+    "a first comment": lambda pgn: "{ 1. d4 } " + pgn.replace("1. e4", "{ 1. d4 } 1. e4"),
+    "line comments": lambda pgn: pgn.replace("Bg4", "Bg4 ; Bd7 { (\n% Qd7\n"),
+    "variations": lambda pgn: pgn.replace("d5", "d5 (1... c5 {)} (1... -- 2. Z0 *) 2. c3 0-1)(e5)"),
+    "a long line": lambda pgn: pgn.replace("Bg4", "Bg4 {" + "long " * 300_000 + "}"),
+    "figurines": lambda pgn: pgn.replace("Nc6", "♞c6").replace("Bb5", "♗b5").replace("=Q", "♕"),
+    "typeset": lambda pgn: pgn.replace("O-O", "O–O").replace(" 1/2-1/2", "\u00a0½–½"),
+    "ChessBase": lambda pgn: pgn.replace("Club", "Café").replace(" 1/2-1/2", " ½-½").encode("l1"),
+    "UCI": lambda pgn: pgn.replace(
+        MOVES, "e2e4 d7d5 e4e5 f7f5 e5f6 b8c6 f1b5 c8g4 g1f3 d8d6 e1g1 e8a8 f6g7 a7a6 g7h8q"
+    ),
+    "the usual FEN": lambda pgn: pgn.replace("[White ", f'[FEN "{chess.STARTING_FEN}"][White '),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_spelling_changes_nothing(name):
+    clean, spelt = Read(CLEAN * 2), Read(SPELLINGS[name](CLEAN * 2))
+    assert (spelt.sizes, spelt.rejects, spelt.digests) == ([15, 15], [], clean.digests)
+
+
+def annotated(seed):
+    """A game as python-chess writes it, with clocks, evaluations and variations."""
+    rng = random.Random(seed)
+    end = random_game(rng.choice([chess.STARTING_FEN, *CROWDED]), seed, 40)
+    game = chess.pgn.Game.from_board(end)
+    game.headers.update(Result=rng.choice(["1-0", "0-1", "1/2-1/2"]), BlackElo=str(1000 + seed))
+    for node, board in zip(game.mainline(), boards_of(end), strict=False):
+        node.set_clock(rng.randrange(40_000) / 4)
+        score = rng.choice([chess.engine.Cp, chess.engine.Mate])(rng.choice([-125, -3, 2, 50]))
+        node.set_eval(chess.engine.PovScore(score, chess.WHITE), rng.choice([None, 20]))
+        if rng.random() < 0.2:
+            node.parent.add_variation(rng.choice(list(board.legal_moves)), nags=[2]).set_clock(1)
+    return game
+
+
+@pytest.mark.parametrize("piece", [1 << 20, 300])
+def test_games_equal_python_chess_wherever_the_file_is_cut(piece, monkeypatch):
+    monkeypatch.setattr(text, "PIECE", piece)
+    monkeypatch.setattr(chess_scanner, "_MOST_GAMES", 5)
+    games = [annotated(seed) for seed in range(12)]
+    content = "\n\n".join(game.accept(chess.pgn.StringExporter(columns=60)) for game in games)
+    read = Read(content)
+    lines = enumerate(io.StringIO(content), 1)
+    assert read.lines == [number for number, line in lines if line.startswith("[Event ")]
+
+    wanted = {name: [] for name in ("move", "outcome", "elo", "clock", "eval", "mate")}
+    for game in games:
+        nodes = [game, *game.mainline()]
+        for turn, board in enumerate(boards_of(game.end().board())[:-1]):
+            for_white = {"1-0": 1, "0-1": -1}.get(game.headers["Result"], 0)
+            score = nodes[turn].eval().pov(board.turn) if turn else None
+            wanted["move"].append(move_number(board, nodes[turn + 1].move))
+            wanted["outcome"].append(for_white if board.turn else -for_white)
+            wanted["elo"].append(None if board.turn else int(game.headers["BlackElo"]))
+            wanted["clock"].append(nodes[turn - 1].clock() if turn >= 2 else None)
+            wanted["mate"].append(score.mate() if score else None)
+            wanted["eval"].append(score.score() / 100 if score and not score.is_mate() else None)
+    for name, values in wanted.items():
+        assert read[name] == pytest.approx(values), name
+
+
+@pytest.mark.parametrize(
+    ("control", "first_clock", "stated"),
+    [
+        ("180+2", "0:03:00", (180, 2, 180)),
+        ("180+2", "0:01:30", (180, 2, 90)),  # berserk
+        ("5400+30", "1:30:21", (5400, 30, 5400)),
+        ("40/7200:20/3600:900+30", "1:59:00", (7200, 0, 7200)),
+        ("10.5+0.25", "soon", (10.5, 0.25, None)),
+        *[(control, "0:03:00", (None,) * 3) for control in ("-", "?", "90 min", "90:00")],
+    ],
+)
+def test_the_time_control_and_the_first_clock(control, first_clock, stated):
+    read = Read(f'[TimeControl "{control}"]\n1. e4 {{[%clk {first_clock}]}} *')
+    assert (*read["base_time"], *read["increment"], *read["clock"]) == stated
+
+
+def test_what_is_not_stated_is_not_known():
+    tags = '[WhiteElo "0"][BlackElo "1500?"]'
+    read = Read(
+        f"{tags} 1. e4 {{[%eval 35,20]}} e5 {{+0.3/9 1s}} 2. d4 {{[%eval 1]}} * {tags} e4 *"
+    )
+    assert read["opponent_elo"] == [1500, None, 1500, 1500]
+    assert read["eval"] == read["clock"] == read["outcome"] == [None] * 4
+
+
+def test_mate_and_stalemate_decide_where_no_result_is_given():
+    stalemate = '[FEN "7k/8/6K1/8/8/8/8/5Q2 w - - 0 1"] 1. Qf7'
+    assert Read(f"1. f3 e5 2. g4 Qh4\n{stalemate}")["outcome"] == [-1, 1, -1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("middle", "sizes", "line", "said"),
+    [
+        ("1. e4 e5\n2. Ke3 Nc6 1-0", [2], 3, "move Ke3 is not legal in that position"),
+        ("1. e4 e5\n2. Sf3 Nc6 1-0", [2], 3, "Sf3 is not a move in SAN or UCI"),
+        ("1. d4 d5 2. Nf3 Nf6 3. Nd2 *", [4], 2, "more than one piece"),
+        ("1. f3 e5 2. g4 Qh4 3. a3 *", [4], 2, "after the end of the game"),
+        ("1. e4 {a\n\ne5 2. Nf3 1-0", [1], 2, "the bracket { is never closed"),
+        ("1. e4 (1. d4 (1. c4)\n e5 1-0", [1], 2, "the bracket ( is never closed"),
+        ("1. e4 e5) 2. d4 1-0", [2], 2, ") is not a move"),
+        ("1. e4 e5 00 *", [2], 2, "00 is not a move"),
+        ("1. e5 *", [], 2, "move e5"),
+        ('[FEN "8/8 w"]\n1. e4 *', [], 1, "the FEN does not have eight ranks"),
+        pytest.param("Nf3 Nf6 Ng1 Ng8 " * 2501, [], 1, "limit of 10,000 moves", id="long"),
+    ],
+)
+def test_a_bad_game_is_reported_and_loses_no_other(middle, sizes, line, said):
+    read = Read(f'{CLEAN}[Event "?"]\n{middle}\n\n{CLEAN}')
+    ((found_line, reason),) = read.rejects
+    assert (read.sizes, found_line - CLEAN.count("\n")) == ([15, *sizes, 15], line)
+    assert said in reason
+    assert read.digests[0] == read.digests[-1]
+
+
+@pytest.mark.parametrize(
+    ("middle", "sizes", "note"),
+    [
+        *[(f"1. e4 e5 2. {null} d5 3. d4 1-0", [2], "null move: 1") for null in ("--", "Z0")],
+        ('[Variant "Atomic"]\n1. e4 e5 1-0', [], "variants of chess passed over: 1"),
+        ('[FEN "rk5r/8/8/8/8/8/8/RK5R w KQkq - 0 1"] 1. Ra2 *', [], "Chess960 and other"),
+        ('[Event "A"]\n[FEN "k7/8/8/8/8/8/8/K7 w - - 0 1"]', [], "no moves passed over: 1"),
+        ("1. e4 e5\n\n1. d4 d5 2. c4", [2, 3], "no known result: 2"),
+        ("12. Qh4 Kg8\n13. a3", [], "lines passed over: 2"),
+    ],
+)
+def test_what_is_passed_over_is_counted(middle, sizes, note):
+    read = Read(f"{CLEAN}{middle}\n\n{CLEAN}")
+    assert (read.sizes, read.rejects) == ([15, *sizes, 15], [])
+    assert note in read.notes
+
+
+def test_players_and_plies():
+    fen = "k7/8/8/8/8/8/8/K7 b - - 0 31"
+    (part,) = Read(f'[White "Jo "K" \\"Ré\\""][FEN "{fen}"] 31... Kb8 *'.encode("l1")).parts
+    (span,) = part.origins.spans
+    assert (part.origins.texts[span["white"]], span["ply"]) == ('Jo "K" "Ré"', 61)
+
+
+def test_an_endless_game_is_refused(monkeypatch):
+    monkeypatch.setattr(chess_pgn, "MAX_GAME_BYTES", 1 << 20)
+    for filler in ("words\n", "words "):
+        with pytest.raises(loader.DataError, match=r"a.pgn, from line \d+ on: a game or a line"):
+            Read(CLEAN + "1. e4 {" + filler * 600_000)
+
+
+@pytest.mark.parametrize(
+    ("content", "wanted", "game"),
+    [
+        ('[Event "a"]\n1. c4 c5 2. Nc3 *', {}, "chess"),
+        ('[Event "a"]\n1. c4 c5 2. d6 *', {}, "othello"),
+        ('[Event "a"]\n1. c4 c5 2. d3 *', {"game": "chess"}, "chess"),
+        ('[Event "a"]\n1. a2-a3 a7-a6 *', {}, "breakthrough"),
+        ('[Event "a"]\n1. a2-a3 a7-a6 2. Ng1-f3 *', {}, "chess"),
+        ('[Event "a"]\ne2e4 e7e5 *', {}, "chess"),
+    ],
+)
+def test_chess_is_told_from_other_games_in_pgn(content, wanted, game):
+    read = Read(content, **wanted)
+    assert (read.parts[0].game.name, read.rejects) == (game, [])
+
+
+def test_chess_is_left_out_where_another_game_is_wanted():
+    assert Read(CLEAN * 3, game="othello").notes.endswith("left out by --game or --size: 3")
+
+
+def test_damaged_text_never_breaks_the_reader():
+    rng, clean = random.Random(0), (CLEAN + str(annotated(1)) + "\n\n").encode()
+    for _ in range(300):
+        data = bytearray(clean)
+        for _ in range(6):
+            data[rng.randrange(len(data))] = rng.choice(b'{}()[]"%;\n\0\xe2.1e*\\')
+        data = bytes(data[: rng.randrange(len(data))])
+        assert Read(CLEAN.encode() + data, game="chess").sizes[0] == 15
