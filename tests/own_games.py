@@ -83,8 +83,8 @@ SHOGI_SIZED = Kind(
     (9, 9),
     2187,
     kinds=14,
-    turns=(unturned, lambda board, policy: (board[:, ::-1], np.roll(policy, 5))),
-    view=lambda board, policy: (board[::-1, ::-1], policy[::-1]),
+    turns=(unturned, lambda board, policy: (board[:, ::-1], policy[::-1])),
+    view=lambda board, policy: (board[::-1, ::-1], np.roll(policy, 5)),
 )
 
 

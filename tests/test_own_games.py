@@ -171,13 +171,27 @@ def test_converting_keeps_the_game_and_tells_high_labels_apart(tmp_path):
     board = np.zeros((1, 9, 9), int)
     board[0, 0, 0] = 14
     games = [{"moves": [move], "boards": board} for move in (5, 1029, 2053, 5)]
-    games.append({"moves": [10], "boards": board[:, :, ::-1]})  # the mirror image of the first
+    games.append({"moves": [2181], "boards": board[:, :, ::-1]})  # the mirror image of the first
     games.append({"moves": [5], "boards": board // 2})  # another kind
     run = write(tmp_path / "run", SHOGI_SIZED.spec, games)
-    for dedup, moves in (("exact", [5, 5, 10, 1029, 2053]), ("symmetry", [5, 5, 1029, 2053])):
-        summary = convert(run, tmp_path / dedup, dedup=dedup)
-        assert sorted(whole(tmp_path / dedup).move.tolist()) == moves
+    summary = convert(run, tmp_path / "exact", dedup="exact")
+    assert sorted(whole(tmp_path / "exact").move.tolist()) == [5, 5, 1029, 2053, 2181]
+    assert convert(run, tmp_path / "images", dedup="symmetry").duplicates_removed == 2
     assert "large 9×9" in str(summary)
+
+
+def test_mirror_images_are_found_though_the_symmetries_lack_their_combinations(tmp_path):
+    kind = Kind("flips", (4, 4), 16, turns=own_games.RECTANGLE[:3])
+    boards = np.random.default_rng(0).integers(-1, 2, (40, 1, 4, 4))
+    games = [{"moves": [0], "boards": board} for board in boards]
+    games += [{"moves": [3], "boards": board[..., ::-1]} for board in boards]
+    run = write(tmp_path / "run", kind.spec, games)
+    assert convert(run, tmp_path / "a", dedup="symmetry").duplicates_removed == 40
+
+    swap = on_cells(lambda board: board.ravel()[[1, 0, *range(2, 16)]].reshape(4, 4))
+    kind.turns = (unturned, swap, on_cells(lambda board: np.roll(board, 1)))
+    with pytest.raises(loader.UsageError, match="combine to over 256"):
+        convert(write(tmp_path / "many", kind.spec, games), tmp_path / "b", dedup="symmetry")
 
 
 def test_filters_and_holdouts(odd, tmp_path):

@@ -11,7 +11,7 @@ import torch
 import loader
 from loader.cli import main
 from tests import own_games
-from tests.helpers import assert_same, convert, records, whole
+from tests.helpers import assert_same, convert, records, small_shards, whole
 from tests.own_games import (
     BACKENDS,
     ODD,
@@ -186,8 +186,43 @@ def test_live_games_get_the_inputs_of_training(tmp_path, large_tiles):
         loader.encode_moves(lists, "go", 4, **options)
     with pytest.raises(loader.UsageError, match="2 values for 12 games"):
         loader.encode_moves(lists, "go", 4, extras={"komi": [1, 2]}, **options)
-    with pytest.raises(loader.UsageError, match=r"needs 'on_board'.*has: has_komi, komi"):
-        whole(tmp_path, encoding=WithKomi())
+    assert torch.equal(loader.Dataset(tmp_path, **options)[:].inputs, live)
+    assert torch.equal(whole(tmp_path, encoding=WithKomi()).inputs, live[..., :4, :4])
+    with pytest.raises(loader.UsageError, match=r"needs 'komi'.*has: rule"):
+        whole(write(tmp_path / "five", "gomoku", [{"moves": [0]}]), encoding=WithKomi())
+
+
+def test_an_encoding_of_an_earlier_release_may_be_compiled_or_have_needs_of_its_own():
+    class Negative(loader.Encoding):
+        encode = staticmethod(torch.neg)
+
+    class Busy(loader.Encoding):
+        needs = ("coffee",)
+
+        def encode(self, planes):
+            return -planes
+
+    for encoding in (Negative(), Busy()):
+        assert loader.encode_moves([[]], encoding=encoding).sum() == -225
+
+
+def test_datasets_whose_shapes_differ_cannot_be_merged(tmp_path):
+    for steps in (2, 3):
+        write(tmp_path / f"unroll{steps}", "go", [{"moves": [0]}], unroll=steps)
+        write(tmp_path / f"wdl{steps}", "go", [{"moves": [0], "extras": {"wdl": [[0] * steps]}}])
+    for name, message in (("unroll", "unroll=2 and unroll=3"), ("wdl", "wdl has the shapes")):
+        with pytest.raises(loader.UsageError, match=message):
+            convert([tmp_path / f"{name}2", tmp_path / f"{name}3"], tmp_path / "merged")
+
+
+def test_large_extras_make_blocks_and_shards_shorter(tmp_path):
+    wide = np.arange(25 * 25_000, dtype=np.float32).reshape(25, -1)  # 100 kB a position
+    write(tmp_path / "run", "gomoku", [{"moves": range(25), "extras": {"wide": wide}}])
+    with small_shards(block=8192, shard=4000, task=4000):
+        assert convert(tmp_path / "run", tmp_path / "shards", dedup="exact").shards == 3
+    assert len(records(tmp_path / "run")) == 2
+    batch = whole(tmp_path / "shards")
+    assert np.array_equal(batch.extras["wide"], wide[batch.move])
 
 
 def test_an_encoding_gets_its_needs_already_turned(tmp_path):
@@ -283,10 +318,11 @@ CELLS = np.zeros((2, 3, 3))
         ({"extras": {"a": [0, float("nan")]}}, r"extras\['a'\]\[1\] is NaN"),
         ({"extras": {"a": 1e39}}, "too large"),
         ({"extras": {"a": np.uint64(2**63)}}, "too large"),
+        ({"extras": {"a": np.zeros((2, 140_000))}}, "1,048,576 bytes a position"),
         ({"extras": [1, 2]}, "must be a dict"),
         ({"extras": {7: 1}}, "must be text"),
         ({"extras": {"a" * 41: 1}}, "1 to 40 bytes"),
-        *(({"extras": {name: 1}}, "is taken") for name in ("value", "has_a", "move", "next_move")),
+        *(({"extras": {name: 1}}, "is taken") for name in ("value", "has_a", "move", "stage")),
         ({"cell_extras": {"komi": CELLS}}, "is taken"),
         ({"extras": {"komi": [[1, 2], [3, 4]]}}, "be one number"),
         ({"extras": {"a": 1}, "cell_extras": {"a": CELLS}}, "in both extras and cell_extras"),
@@ -318,7 +354,7 @@ def test_writers_that_cannot_see_each_others_games_agree_on_shapes(tmp_path):
     with pytest.raises(loader.UsageError, match=r"shape \(2,\)"):
         convert(other, tmp_path / "run", append=True)
     with pytest.raises(loader.UsageError, match="The column a has the shapes"):
-        next(iter(loader.Feed({other: 1, tmp_path / "run": 1}, 2)))
+        loader.Feed({other: 1, tmp_path / "run": 1}, 2)
     assert main(["verify", f"{tmp_path}/run"]) == 0 and len(loader.Dataset(tmp_path / "run")) == 1
 
 

@@ -17,6 +17,7 @@ from loader.conversion.runner import Call, Task
 from loader.conversion.where import OF_THE_MOVER
 from loader.dataset.manifest import Build, Manifest
 from loader.dataset.origins import NO_ORIGINS, Origins, read_origins, read_source_rows
+from loader.dataset.schema import relative_width
 from loader.dataset.snapshot import Snapshot
 from loader.dataset.split import Split
 from loader.dataset.table import Positions
@@ -97,7 +98,7 @@ def _reading_calls(shards: list[_Shard], options: BuildOptions) -> list[Call]:
     calls = []
     start = positions = 0
     for end, each in enumerate(shards, 1):
-        positions += each.build.shards[0].positions
+        positions += each.build.shards[0].positions * relative_width(each.build.columns)
         is_full = positions >= exchange.TASK_POSITIONS // 2 or end - start == _MOST_SHARDS
         if is_full or end == len(shards) or shards[end].game != each.game:
             calls.append(Call(_read_shards, (shards[start:end], options), weight=20 * positions))

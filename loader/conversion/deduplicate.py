@@ -20,11 +20,13 @@ from loader.conversion.options import BuildOptions
 from loader.conversion.runner import Call, Runner, Task, run_all
 from loader.dataset.layouts import history_bits
 from loader.dataset.renumbering import entry_places, renumbered
-from loader.dataset.schema import column
+from loader.dataset.schema import column, relative_width
 from loader.dataset.table import Positions
+from loader.errors import UsageError
 from loader.games import Game
 from loader.hashing import derive_key, hash_all, keyed_hash
 
+_MOST_SYMMETRIES = 256  # A position's is one byte.
 _AT_ONCE = 2048  # positions whose history_bits fit the processor's cache
 
 
@@ -42,9 +44,17 @@ def deduplicate(
         sizes = (corpus.positions - corpus.held_out, corpus.held_out)
         return Deduplication(corpus.parts, sizes, {})
 
-    buckets = math.ceil(corpus.positions / exchange.TASK_POSITIONS)
-    route = functools.partial(_route, corpus.game, options, buckets)
-    gathered = exchange.exchange(runner, corpus.parts, route, buckets, "hashing", shown)
+    # Two images have the same canonical one only if the symmetries include all their combinations.
+    game = corpus.game.with_closed_symmetries(_MOST_SYMMETRIES)
+    if not game and (options.dedup == "symmetry" or options.holdout_by == "position"):
+        raise UsageError(
+            f"The symmetries of {corpus.game} combine to over {_MOST_SYMMETRIES}, which is too "
+            "many to find mirror images by. Use --dedup exact, and --holdout-by game."
+        )
+    game, width = game or corpus.game, relative_width(corpus.types)
+    buckets = math.ceil(corpus.positions * width / exchange.TASK_POSITIONS)
+    route = functools.partial(_route, game, options, buckets)
+    gathered = exchange.exchange(runner, corpus.parts, route, buckets, width, "hashing", shown)
     calls = [Call(_count, (options,), [p.handle for p in parts]) for parts in gathered if parts]
     results = run_all(runner, calls, "comparing", shown)
     totals: Counter[str] = Counter()
@@ -57,7 +67,7 @@ def deduplicate(
     elif options.holdout_by == "position":
         parts = []
         for part in corpus.parts:
-            prepare = functools.partial(_split_by_board, corpus.game, options, part.prepare)
+            prepare = functools.partial(_split_by_board, game, options, part.prepare)
             parts.append(Part(part.handle, part.positions, prepare))
     else:
         parts = corpus.parts
@@ -75,8 +85,9 @@ def _with_hashes(game: Game, options: BuildOptions, table: Positions) -> Positio
     hashes = np.ascontiguousarray(stones[..., maps.cells[0].T])  # (half, colour, cell, symmetry)
     compared = _compared_columns(table, game)
     found, targets = [], []
-    for start in range(0, len(table), _AT_ONCE):
-        part = table.slice(start, start + _AT_ONCE)
+    at_once = math.ceil(_AT_ONCE / relative_width(table.types))
+    for start in range(0, len(table), at_once):
+        part = table.slice(start, start + at_once)
         bits = history_bits(part, game)
         found.append(_canonical(bits, part["to_play"], part["move"], hashes, game.move_maps))
         if compared:
@@ -195,7 +206,7 @@ def _groups(table: Positions, *small_columns: np.ndarray) -> tuple[np.ndarray, i
     Returns each row's group as int64 (n,), and how many there are.
     """
     tag = np.zeros(len(table), np.int64)
-    for values in small_columns:  # A label has 15 bits, and each of the others at most 4.
+    for values in small_columns:  # A label has 15 bits, and each of the others at most 8.
         tag = tag * (int(values.max(initial=0)) + 1) + values
     group, groups = _number_keys(table.scratch["high"], table.scratch["low"], tag)
     return group, groups

@@ -31,11 +31,18 @@ class Part:
 
 
 def exchange(
-    runner: Runner, parts: Sequence[Part], route: Step, buckets: int, name: str, shown: bool
+    runner: Runner,
+    parts: Sequence[Part],
+    route: Step,
+    buckets: int,
+    width: int,
+    name: str,
+    shown: bool,
 ) -> list[list[Part]]:
     """Sort the positions into so many buckets, and return each bucket's parts.
 
     `route` gives a table the int64 scratch column `sort_key`, which names each row's bucket.
+    `width` is the positions' `relative_width`.
     """
     # Each round cuts every range of buckets into narrower ones, until each has a single bucket.
     by_range = {range(buckets): list(parts)}
@@ -43,9 +50,9 @@ def exchange(
     while first_step or any(len(wide) > 1 for wide in by_range):
         calls, narrower = [], []
         for wide, members in by_range.items():
-            width = math.ceil(len(wide) / FAN_OUT)
-            pieces = [wide[start : start + width] for start in range(0, len(wide), width)]
-            for group in _groups(members):
+            each = math.ceil(len(wide) / FAN_OUT)
+            pieces = [wide[start : start + each] for start in range(0, len(wide), each)]
+            for group in _groups(members, TASK_POSITIONS // width):
                 arguments = ([part.prepare for part in group], first_step, pieces)
                 weight = sum(part.positions for part in group)
                 calls.append(Call(_partition, arguments, [part.handle for part in group], weight))
@@ -58,12 +65,12 @@ def exchange(
     return list(by_range.values())
 
 
-def _groups(parts: Sequence[Part]) -> Iterator[list[Part]]:
+def _groups(parts: Sequence[Part], most_positions: int) -> Iterator[list[Part]]:
     """Runs of parts that one task can hold."""
     group: list[Part] = []
     positions = 0
     for part in parts:
-        if group and positions + part.positions > TASK_POSITIONS:
+        if group and positions + part.positions > most_positions:
             yield group
             group, positions = [], 0
         group.append(part)

@@ -69,7 +69,8 @@ def kept_rows(
         if described.lengths or described.role is Role.INTERNAL or getattr(held, "ndim", 0) > 1:
             return np.zeros(len(table))  # The driver refuses it, once it knows all the names.
         if stored in table.columns:
-            return table[stored]
+            found = table[stored]
+            return found.astype(np.float32) if found.dtype == np.float16 else found
         # Other tables may have this column. Here it gets the value that joining them would give.
         return table.astype({stored: ColumnType("f4")})[stored]
 

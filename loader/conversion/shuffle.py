@@ -13,6 +13,7 @@ from loader.conversion.numbering import Corpus
 from loader.conversion.options import SPLITS
 from loader.conversion.runner import Call, Runner, Task, run_all
 from loader.dataset.build import WrittenShard, write_shard
+from loader.dataset.schema import relative_width
 from loader.dataset.table import Positions
 from loader.hashing import derive_key, permute_all
 from loader.storage import WritablePath
@@ -30,11 +31,14 @@ def write_shards(
     shown: bool,
 ) -> list[WrittenShard]:
     """Sort each split by a permutation of the ordinals, and cut it into shards of like size."""
-    train_shards, val_shards = (math.ceil(size / SHARD_POSITIONS) for size in kept.split_sizes)
+    width = relative_width(corpus.types)
+    train_shards, val_shards = (
+        math.ceil(size * width / SHARD_POSITIONS) for size in kept.split_sizes
+    )
     key = derive_key("shuffle", seed)
     route = functools.partial(_route, corpus.ordinals, key, train_shards, val_shards, with_sources)
     shards = train_shards + val_shards
-    buckets = exchange.exchange(runner, kept.parts, route, shards, "shuffling", shown)
+    buckets = exchange.exchange(runner, kept.parts, route, shards, width, "shuffling", shown)
 
     calls = []
     by_split = (buckets[:train_shards], buckets[train_shards:])

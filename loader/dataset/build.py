@@ -1,6 +1,7 @@
 """A build's files: shards in a folder of their own, which no reader sees until it is published."""
 
 import contextlib
+import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +19,7 @@ from loader.dataset.origins import (
     read_origins,
     source_rows_name,
 )
-from loader.dataset.schema import ColumnType
+from loader.dataset.schema import ColumnType, ColumnTypes, relative_width
 from loader.dataset.table import Positions
 from loader.errors import DataError, MissingError
 from loader.games import Game
@@ -44,9 +45,10 @@ def write_shard(
     folder: WritablePath, split: str, number: int, first: int, game: Game, table: Positions
 ) -> WrittenShard:
     """Write a split's shard `number`, which starts at index `first`, unless it is there already."""
+    size = _block_positions(table.types)
     blocks = [
-        pack_block(table.slice(start, start + BLOCK_POSITIONS), game, first + start)
-        for start in range(0, len(table), BLOCK_POSITIONS)
+        pack_block(table.slice(start, start + size), game, first + start)
+        for start in range(0, len(table), size)
     ]
     blocks[-1] += tar.END_OF_ARCHIVE  # So that the checksums cover the file to its last byte.
     shard = _describe_shard(f"{split}-{number:06d}.tar", len(table), blocks)
@@ -58,6 +60,10 @@ def write_shard(
         )
     full_history = int(layout_of(game).has_full_history(table).sum())
     return WrittenShard(split, shard, table.types, full_history, was_there)
+
+
+def _block_positions(types: ColumnTypes) -> int:
+    return math.ceil(BLOCK_POSITIONS / relative_width(types))
 
 
 def _describe_shard(file: str, positions: int, blocks: list[bytes]) -> Shard:
@@ -81,7 +87,8 @@ def describe_build(
     splits: dict[str, list[Shard]] = {}
     for each in written:
         splits.setdefault(each.split, []).append(each.shard)
-    return Build(build_id, options, BLOCK_POSITIONS, written[0].types, counts, splits)
+    types = written[0].types
+    return Build(build_id, options, _block_positions(types), types, counts, splits)
 
 
 def is_whole_flush(names: set[str]) -> bool:

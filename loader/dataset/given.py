@@ -14,7 +14,7 @@ from loader.games.moves import check_length, checked_numbers
 from loader.games.rules import Illegal, Replay
 
 MAX_NAME_BYTES = 40  # So that a tar's header holds any name, once it is encoded.
-MAX_EXTRAS, MAX_VALUES = 256, 1 << 20  # of a game, and of one extra for one position
+MAX_EXTRAS, MAX_BYTES = 256, 1 << 20  # of a game, and of all its extras for one position
 
 ARGUMENTS = {Turns.NO: "extras", Turns.CELLS: "cell_extras", Turns.MOVES: "move_extras"}
 _TAKEN = {
@@ -25,6 +25,7 @@ _TAKEN = {
     *("split", "move_name", "known_boards", "history"),  # in an export
     *("planes", "self", "next"),  # `Encoding.encode` has the first two, and has_next is taken.
 }
+_OF_ENCODINGS = ("stage", "decided")  # Built-in games' own encodings add these.
 _LARGEST_FLOAT = np.finfo(np.float32).max
 
 
@@ -70,7 +71,7 @@ def given_replay(game: Game, moves: list[Any], boards: Any, to_play: Any) -> Rep
         raise UsageError(
             f"{game} is your own game, so give boards=, with the board before each move."
         )
-    if isinstance(boards, list) and count > 2 and all(each is boards[0] for each in boards):
+    if isinstance(boards, list | tuple) and count > 2 and len(set(map(id, boards))) == 1:
         raise UsageError("boards has the very same object for every move. Keep a copy of each.")
     given = checked_array("boards", boards, (count, *game.shape), None)
     kinds = game.piece_kinds
@@ -157,6 +158,8 @@ def given_extras(
                 columns |= _known_extra(game, where, name, array)
             else:
                 columns[stored_name(name, turns)] = array
+            if sum(each.nbytes for each in columns.values()) > count * MAX_BYTES:
+                raise UsageError(f"With {where}, the extras pass {MAX_BYTES:,} bytes a position.")
     return columns
 
 
@@ -167,6 +170,7 @@ def _check_name(game: Game, argument: str, name: Any, turns: Turns, taken: Conta
             f"A name in {argument} must be text of 1 to {MAX_NAME_BYTES} bytes, not {name!r:.60}."
         )
     is_the_games = name == game.score_column or (name in game.unknown_extras and turns != Turns.NO)
+    is_the_games |= game.has_rules and name in _OF_ENCODINGS
     if name in _TAKEN or name in taken or name.startswith(FLAG) or is_the_games:
         raise UsageError(f"The name {name!r} in {argument} is taken. Choose another.")
 
@@ -197,8 +201,6 @@ def _of_shape(name: str, array: np.ndarray, count: int, game: Game, turns: Turns
     if middle < 1 or len(array) != count or array.shape[middle:] != last or not array.size:
         wanted = ", ".join(map(str, (count, "...", *last)))
         refuse_shape(name, array.shape, f"({wanted})" + ("" if last else ", or be one number"))
-    if array[0].size > MAX_VALUES:
-        raise UsageError(f"{name} has over {MAX_VALUES:,} values a position, which is the limit.")
     return array
 
 

@@ -143,6 +143,7 @@ COLUMNS |= {name: replace(each, is_in_version_2=False) for name, each in _NEW_IN
 STORED_LEGAL = ("legal_bits", "legal_count", "legal_moves")
 FLAG = "has_"  # has_X says for which positions the column X is known.
 TARGETS = ("policy", "has_policy", "value", "has_value", "weight")  # what a search adds
+_USUAL_BYTES = 256
 _PLAIN_NAME = re.compile("[a-z0-9_]+")
 _ENCODED = "x-"  # begins any other name, which is stored in base 32
 
@@ -212,6 +213,14 @@ def fixed_bytes(types: ColumnTypes) -> int:
     return sum(np.dtype(held.dtype).itemsize * math.prod(held.shape) for held in fixed)
 
 
+def relative_width(types: ColumnTypes) -> int:
+    """How many usual positions one of these counts as, where blocks, shards and tasks are sized.
+
+    It is 1 for every built-in game, unless a user adds large extras.
+    """
+    return fixed_bytes(types) // _USUAL_BYTES + 1
+
+
 def check_types(types: ColumnTypes) -> None:
     """Raise `ValueError` unless a table may have these columns."""
     needed = {name for name, described in COLUMNS.items() if described.required}
@@ -255,7 +264,11 @@ def joined_types(parts: Iterable[ColumnTypes]) -> dict[str, ColumnType]:
     joined = {}
     for name in sorted(names | flags):
         types = {part[name] for part in distinct if name in part} or {ColumnType("bool")}
-        if len(shapes := {held.shape for held in types}) > 1:
+        shapes = {held.shape for held in types}
+        if len(shapes) > 1 and name == "has_next":
+            unrolls = " and ".join(f"unroll={steps}" for (steps,) in sorted(shapes))
+            raise UsageError(f"The data was written with {unrolls}, which cannot be used together.")
+        if len(shapes) > 1:
             raise UsageError(
                 f"The column {served_name(name)} has the shapes {sorted(shapes)} in different "
                 "parts of the data, so those cannot be used together."

@@ -22,6 +22,7 @@ from loader.dataset.schema import (
 from loader.dataset.snapshot import Snapshot
 from loader.errors import UsageError
 from loader.games import Game
+from loader.storage import WritablePath
 
 Use = tuple[str, tuple[int, ...]]  # a column's stored name, and the shape of a position's value
 
@@ -47,8 +48,11 @@ class Shapes:
             if self._uses[name] != uses[name]:
                 raise UsageError(self._conflict(name, self._uses[name], uses[name]))
 
+    def _file(self, name: str) -> WritablePath:
+        return writable(self._log / f"{SHAPE_PREFIX}{stored_name(name)}.json")
+
     def _first_use(self, name: str, use: Use) -> Use:
-        file = writable(self._log / f"{SHAPE_PREFIX}{stored_name(name)}.json")
+        file = self._file(name)
         if file.create(json.dumps({"column": use[0], "shape": use[1]}).encode()):
             return use
         content = file.recheck(lambda: json.loads(file.read()))
@@ -64,7 +68,10 @@ class Shapes:
             f"in {ARGUMENTS[column(stored).turns]} with the shape {shape} for each position"
             for stored, shape in (first, new)
         )
-        return f"{self._root} has {name!r} {had}, and here it is {has}. Give it another name."
+        return (
+            f"{self._root} has {name!r} {had}, and here it is {has}. Give it another name or, if "
+            f"no game with it was kept, delete {self._file(name)}."
+        )
 
 
 def _uses(types: ColumnTypes, game: Game) -> dict[str, Use]:

@@ -132,7 +132,8 @@ class Positions:
     def concat(tables: Sequence[Positions]) -> Positions:
         if len(tables) == 1:
             return tables[0]
-        if any(table.columns.keys() != tables[0].columns.keys() for table in tables):
+        shapes = [{name: v.shape[1:] for name, v in table.columns.items()} for table in tables]
+        if any(each != shapes[0] for each in shapes):
             types = joined_types(table.types for table in tables)
             tables = [table.astype(types) for table in tables]
         columns = {}

@@ -36,7 +36,8 @@ class Encoding(ABC):
         """Make a batch's inputs from its planes. Add a parameter for each name in `needs`.
 
         Several threads may call this at once. It is also called with zeros on the CPU to learn the
-        shape of its result, so create any constant tensors on `planes.device`.
+        shape of its result, so create any constant tensors on `planes.device`. Do not change what
+        it needs in place, since the batch has the same tensors.
 
         Args:
             planes: (B, 17, H, W), in the feed's dtype and on its device, with the symmetry applied.
@@ -52,9 +53,7 @@ class Custom(Planes):
     def __init__(self, encoding: Encoding) -> None:
         super().__init__()
         self._encoding = encoding
-        # A program may have had a `needs` of its own before that name had a meaning here.
-        takes_more = len(inspect.signature(encoding.encode).parameters) > 1
-        needs = encoding.needs if takes_more else ()
+        needs = encoding.needs if _takes_more_than_planes(encoding) else ()
         if isinstance(needs, str):
             raise UsageError(f"{type(encoding).__name__}.needs must be a tuple: ({needs!r},).")
         self.needs = self._users_needs = tuple(needs)
@@ -74,3 +73,11 @@ class Custom(Planes):
                 f"of the {len(planes)} samples, not {found}."
             )
         return inputs
+
+
+def _takes_more_than_planes(encoding: Encoding) -> bool:
+    """A program may have had a `needs` of its own before that name had a meaning here."""
+    try:
+        return len(inspect.signature(encoding.encode).parameters) > 1
+    except ValueError:  # Compiled functions have no signature.
+        return True

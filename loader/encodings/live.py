@@ -205,7 +205,7 @@ def _needed(bound: BackendEncoding, columns: Arrays, extras: Mapping[str, Any] |
             values = columns[name]
         elif name == "board_number":
             values = np.array(0)
-        elif name == "on_board" and bound.output.boards:
+        elif name == "on_board":
             values = bound.output.on_board().repeat(count, axis=0)
         elif name.startswith(FLAG) and name.removeprefix(FLAG) in given:
             values = np.array(True)

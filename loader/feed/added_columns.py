@@ -9,6 +9,7 @@ import numpy as np
 from loader.dataset.legal import legal_bits
 from loader.dataset.renumbering import Padding
 from loader.dataset.schema import STORED_LEGAL, ColumnType, ColumnTypes
+from loader.dataset.split import Split
 from loader.dataset.table import Positions
 from loader.errors import UsageError, check_bool
 from loader.games import Game
@@ -43,15 +44,18 @@ class AddedColumns:
         if isinstance(self.legal, str):
             checked_variant(self.game, "legal", self.legal)
 
+    def check(self, split: Split) -> None:
+        """Refuse a split that cannot give its legal moves, if those are wanted."""
+        if self.legal and split.types and not (self.game.has_rules or "has_legal" in split.types):
+            raise UsageError(
+                f"{split.root} has no legal moves stored, and the rules of {self.game} are your "
+                "own. Write the games with add_game(legal=...), or leave out legal=True."
+            )
+
     def types(self, stored: ColumnTypes) -> dict[str, ColumnType]:
         """The types of a block's columns, once `add` has added these."""
         types = {name: held for name, held in stored.items() if not self._drops(name, held)}
         if self.legal:
-            if not (self.game.has_rules or "has_legal" in stored):
-                raise UsageError(
-                    f"The legal moves of {self.game} were not stored, and its rules are your own. "
-                    "Write the games with add_game(legal=...), or leave out legal=True."
-                )
             types["legal"] = ColumnType("uint8", (math.ceil(self.game.num_moves / 8),))
         types |= {name: ColumnType.of(value) for name, value in self._constants(stored).items()}
         if self.frame and self.frame.shape != self.game.shape:

@@ -84,10 +84,12 @@ class Assembler:
         self._extras = [n for n in self._names.values() if n not in (*self._labels, "board_number")]
         if output.boards:
             self._extras.append("on_board")
+        self._has_on_board = bool(output.boards) or "on_board" in encoding.needs
+        if self._has_on_board:
             self._on_board = output.on_board()
             self._on_board_tensor = output.constant(self._on_board)
         for name in encoding.needs:
-            if not {name, name.removeprefix(FLAG)} & {*self._names.values(), *self._extras}:
+            if not {name, name.removeprefix(FLAG)} & {*self._names.values(), "on_board"}:
                 raise UsageError(
                     f"The encoding needs {name!r}, but the data has no such extra. It has: "
                     f"{', '.join(self._extras) or 'none'}."
@@ -172,10 +174,10 @@ class Assembler:
         return arrays
 
     def named(self, columns: dict[str, Values]) -> dict[str, Values]:
-        """The served columns by the names that users know, with `on_board` if they are padded."""
+        """The served columns by the names that users know, with `on_board` if that is wanted."""
         named = {name: columns[stored] for stored, name in self._names.items()}
-        if self.encoding.output.boards:
-            numbers = named["board_number"]
+        if self._has_on_board:
+            numbers = named["board_number"] if "board_number" in named else 0 * named["move"]
             table: Any = self._on_board_tensor if isinstance(numbers, Tensor) else self._on_board
             named["on_board"] = table[numbers]
         return named
@@ -199,18 +201,9 @@ class Assembler:
         """
         extras = {name: named[name] for name in self._extras}
         if history is not None:
-            extras = joined_extras(extras, self.encoding.extras(history, named["to_play"]))
+            extras |= self.encoding.extras(history, named["to_play"])
         labels = {name: named[name] for name in self._labels}
         return Batch(inputs=inputs, index=index, mask=mask, extras=extras, **labels)
-
-
-def joined_extras(stored: Tensors, of_encoding: Tensors) -> Tensors:
-    if both := stored.keys() & of_encoding.keys():
-        raise UsageError(
-            f"The data has an extra {min(both)!r}, and so does this encoding. Use another "
-            "encoding, or write the games with another name."
-        )
-    return stored | of_encoding
 
 
 def input_shape(

@@ -28,7 +28,7 @@ from loader.feed.advice import Advice
 from loader.feed.backends import choose_backend
 from loader.feed.backends.base import default_threads
 from loader.feed.cursor import Cursor, positions_seen, refreshed_cursor
-from loader.feed.epochs import EpochData, list_blocks, plan_epoch, with_own_options
+from loader.feed.epochs import EpochData, plan_epoch, with_own_options
 from loader.feed.iteration import Iteration
 from loader.feed.parts import Parts, Window
 from loader.feed.sampling import Sampling, served_by_step
@@ -150,7 +150,7 @@ class Feed(IterableDataset[Batch]):
         if commit is not None:
             commits = self._parts.commits_from_argument(commit, commits)
         first = Cursor.first(plan_epoch(self._parts, commits), ranks_agree=commit is not None)
-        list_blocks(self._parts, first.data)  # This reports a lost commit now, and not later.
+        self._cache.check(self._parts, first.data)
         self._cursor = SharedCursor(first)
         self._advice = Advice(self._cursor, self._parts, self._shuffle)
         self._seeds_compared = False

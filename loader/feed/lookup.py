@@ -37,7 +37,7 @@ class Dataset:
         path: The dataset's folder or URL.
         split: "train" or "val".
         commit: Open a growing dataset at this commit, and not at its newest.
-        encoding, history, device, dtype, legal: What a batch holds, and where, as for `Feed`.
+        encoding, history, device, dtype, legal, pad_to: As for `Feed`.
         timeout, retry_for, token: How a server is read, as for `Feed`.
 
     Example:
@@ -62,13 +62,17 @@ class Dataset:
         timeout: float = TIMEOUT,
         retry_for: float | None = None,
         token: str | None = None,
+        pad_to: int | None = None,
     ) -> None:
         root = locate(path, StoreOptions(timeout, retry_for, token))
         snapshot = Snapshot.open(root, None if commit is None else check_int("commit", commit))
-        self._split, self._encoder = snapshot.split(split), find_encoding(encoding, snapshot.game)
-        self._output = checked_output(snapshot.game, device, dtype)
+        self._split = snapshot.split(split)
+        self._output = checked_output(snapshot.game, device, dtype).padded(pad_to)
+        self._encoder = find_encoding(encoding, self._output.game)
         self._history = check_int("history", history, 1, HISTORY_LENGTH)
-        self._added = AddedColumns(snapshot.game, checked_legal(legal))
+        frame = self._output.game if pad_to else None
+        self._added = AddedColumns(snapshot.game, checked_legal(legal), frame=frame)
+        self._added.check(self._split)
         self._batcher: TableBatcher | None = None
         self._tracer: Tracer | None = None
 
@@ -80,12 +84,12 @@ class Dataset:
     @property
     def board_size(self) -> int | None:
         """How many cells the board has along each side, or None if it is not square."""
-        return self._split.game.board_size
+        return self._output.game.board_size
 
     @property
     def board_shape(self) -> tuple[int, int]:
         """The board's (H, W)."""
-        return self._split.game.shape
+        return self._output.game.shape
 
     @property
     def commit(self) -> int:
@@ -171,6 +175,7 @@ class Dataset:
         split = self._split
         types = self._added.types(split.types)
         extras = [served_name(name) for name in types if column(name).role is Role.EXTRA]
+        extras = ["on_board" if name == "board_number" else name for name in extras]
         return {
             "game": str(split.game),
             "split": f"{split.name}, at commit {split.commit:,}" if split.commit else split.name,

@@ -22,6 +22,7 @@ from loader.feed.sampling import Sampling
 from loader.feed.sources import BlockSource, WindowSource
 from loader.games import Game
 
+_TRIAL_POSITIONS = 4096
 _MOST_SYMMETRIES = 256  # A sample's is one byte.
 _SMALL_PART = 16 << 20  # bytes. An epoch may go through such a part many times, so it is kept.
 
@@ -59,15 +60,17 @@ class SourceCache:
         output, added, types = self._columns(parts, splits, data)
         output = output.resolved()
 
-        def made_for(backend: Backend, resident: bool) -> list[BlockSource]:
-            return [
-                self._source(parts, number, split, added[number], data, backend, resident)
-                for number, split in enumerate(splits)
-            ]
+        def for_a_trial(number: int, backend: Backend) -> BlockSource:
+            """It holds only the end of a window, since reading all of that would take long."""
+            if not data.in_memory[number]:
+                return BlockSource(splits[number], backend, added[number])
+            indices = data.indices(number)[-_TRIAL_POSITIONS:]
+            return WindowSource(splits[number], backend, added[number], indices, None, None)
 
         def first_batch(backend: Backend) -> Batch:
             one_step = dataclasses.replace(sampling, steps=sampling.steps[:1])
-            (batch,) = pipeline.batches(made_for(backend, resident=False), one_step, threads=1)
+            sources = [for_a_trial(number, backend) for number in range(len(splits))]
+            (batch,) = pipeline.batches(sources, one_step, threads=1)
             return batch
 
         backend = self.kept[0].backend if self.kept else None
@@ -75,7 +78,10 @@ class SourceCache:
             self.kept = []
             assembler = Assembler(find_encoding(self.encoding, output.game).bound(output), types)
             backend = self.backend_type(assembler, self.history).verified(first_batch)
-        self.kept = made_for(backend, self.resident)
+        self.kept = [
+            self._source(parts, number, split, added[number], data, backend)
+            for number, split in enumerate(splits)
+        ]
         return self.kept
 
     def output(self, parts: Parts) -> OutputSpec:
@@ -96,6 +102,12 @@ class SourceCache:
             AddedColumns(game, self.legal)  # This refuses the rule of another game.
         find_encoding(self.encoding, output.game)
         return output
+
+    def check(self, parts: Parts, data: EpochData) -> None:
+        """Raise now what the first batch would raise of these options, or of a lost commit."""
+        splits = list_blocks(parts, data)
+        if all(data.sizes):
+            self._columns(parts, splits, data)
 
     def input_shape(self, parts: Parts, data: EpochData) -> tuple[int, ...]:
         """The shape of one sample's inputs. It may depend on the columns that there are."""
@@ -127,6 +139,8 @@ class SourceCache:
             )
             for number, split in enumerate(splits)
         ]
+        for each, split in zip(added, splits, strict=True):
+            each.check(split)
         types = joined_types(a.types(split.types) for a, split in zip(added, splits, strict=True))
         return output, added, types
 
@@ -138,7 +152,6 @@ class SourceCache:
         added: AddedColumns,
         data: EpochData,
         backend: Backend,
-        resident: bool,
     ) -> BlockSource:
         earlier = self.kept[number] if self.kept else None
         if data.in_memory[number]:
@@ -151,7 +164,7 @@ class SourceCache:
             if same_data and earlier.backend is backend:
                 return earlier
         source = BlockSource(split, backend, added)
-        if resident or (not data.single_pass and split.bytes <= _SMALL_PART):
+        if self.resident or (not data.single_pass and split.bytes <= _SMALL_PART):
             source.make_resident()
         return source
 

@@ -133,6 +133,21 @@ class Game:
         names = {*self.unknown_extras, *self.record_extras, *filter(None, [self.score_column])}
         return names | {f"has_{name}" for name in names}
 
+    def with_closed_symmetries(self, most: int) -> Game | None:
+        """With all that its symmetries give when combined, or None if those are over `most`."""
+        pairs = list(zip(self.cell_maps, self.move_maps, strict=True))
+        found, seen = list(pairs), {cells.tobytes() + moves.tobytes() for cells, moves in pairs}
+        for cells, moves in found:  # It grows as the loop goes.
+            for then_cells, then_moves in pairs:
+                combined = then_cells[cells], then_moves[moves]
+                if (key := combined[0].tobytes() + combined[1].tobytes()) not in seen:
+                    seen.add(key)
+                    found.append(combined)
+            if len(found) > most:
+                return None
+        cell_maps, move_maps = map(np.stack, zip(*found, strict=True))
+        return replace(self, cell_maps=cell_maps, move_maps=move_maps)
+
     def view(self, side: int) -> tuple[np.ndarray, np.ndarray]:
         """Where each cell and each move is shown when that side is to move, both as int16."""
         if side == WHITE and self.white_view:

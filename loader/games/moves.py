@@ -41,7 +41,8 @@ def checked_variant(game: Game, argument: str, rule: Any) -> str:
             f"{name!r} for {rules.name}" for rules in GAMES.values() for name in rules.variants
         ]
         raise UsageError(
-            f"{argument} is {rule!r:.60}, which is no rule of {game}. There is {', '.join(known)}."
+            f"{argument} is {rule!r:.60}, which is no rule of {game.description}. "
+            f"There is {', '.join(known)}."
         )
     return str(rule)
 

@@ -43,6 +43,7 @@ class GameSpec:
         name, shape, num_moves, piece_kinds: As they were given.
         second_player_moves: int64 (num_moves,): the number that each move has in a batch when side
             −1 is to move. `scores[..., spec.second_player_moves]` turns a network's answer back.
+            With `pad_to`, first cut the answer down to the moves of the game's own board.
 
     Example:
         >>> def mirror(board, policy):

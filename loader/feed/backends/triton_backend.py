@@ -34,7 +34,7 @@ from loader.dataset.table import Positions
 from loader.encodings.base import SPARE_ROWS, Tensors, row_bytes, rows_of
 from loader.encodings.custom import Custom
 from loader.errors import LoaderError, LoaderWarning, warn
-from loader.feed.assembler import Assembler, joined_extras
+from loader.feed.assembler import Assembler
 from loader.feed.backends.base import Backend, CopyStream
 from loader.feed.backends.torch_backend import TorchBackend
 from loader.feed.gather import Blocks, Segment
@@ -286,7 +286,7 @@ class TritonBackend(Backend):
             of_part = rows_of(needed, slice(at, at + together * size))
             with self._copies.on_device():  # Triton launches on the current device.
                 inputs, extras = self.encode(rows[at:], part.to_play, of_part)
-            extras = joined_extras(part.extras, extras)
+            extras = part.extras | extras
             for batch in _split(dataclasses.replace(part, inputs=inputs, extras=extras), size):
                 if isinstance(encoding, Custom):
                     of_batch = rows_of(needed, slice(at, at + size))

@@ -109,9 +109,10 @@ def gather_samples(
         board = _array(block, BOARD) + row * BOARD.width
         _write_board(rows + sample * ROW_BYTES, board, black_side, known, cell_table, AREA)
 
-    tl.debug_barrier()  # Other threads of this program wrote what the entries are added to.
-
+    tl.debug_barrier()  # Other threads of this program may have cleared the byte of the side.
     tl.store(rows + sample * ROW_BYTES + 2 * AREA, (1 - black_side).to(tl.uint8))
+    tl.debug_barrier()  # They also wrote the words that the entries are added to.
+
     for f in tl.static_range(_field_count(SPEC)):
         if _field(SPEC, f).moves is not None:
             target = _target(matrices, sample, size, _field(SPEC, f))
