@@ -173,6 +173,26 @@ def test_choosing_by_rating_and_clock(made, tmp_path):
         assert found == [(elo, clock) for elo in (1100, 1200) for clock in (52, 54, 56, 58, 60, 60)]
 
 
+def test_games_that_are_left_out_whole_are_forgotten(tmp_path):
+    def game(number):
+        tags = f'[White "w{number}"]\n[WhiteElo "{1000 + number % 3}"]\n[BlackElo "900"]\n'
+        return f'[Event "?"]\n{tags}\n1. {"abcdefgh"[number]}4 e6 2. Nf3 Ke7 *\n\n'
+
+    for name, numbers in (("all", range(8)), ("some", (1, 4, 7))):
+        (tmp_path / f"{name}.pgn").write_text("".join(map(game, numbers)))
+    with small_shards():
+        summary = convert(tmp_path / "all.pgn", tmp_path / "a", where="elo == 1001")
+    assert (summary.rows_read, summary.left_out, summary.positions) == (32, 26, {"train": 6})
+    assert not any("copies" in note for note in summary.notes)
+    convert(tmp_path / "some.pgn", tmp_path / "b", where="elo == 1001")
+    data = loader.Dataset(tmp_path / "a")
+    assert torch.equal(data[:].inputs, whole(tmp_path / "b").inputs)  # The others shape no order.
+    found = {(s.white, s.ply, (s.line - 1) // 7) for s in map(data.source, data.indices)}
+    assert found == {(f"w{number}", ply, number) for number in (1, 4, 7) for ply in (0, 2)}
+    with pytest.raises(loader.UsageError, match="keeps none of the 32 positions"):
+        convert(tmp_path / "all.pgn", tmp_path / "c", where="elo > 3000")
+
+
 def test_equal_boards_with_other_rights_are_no_duplicates(tmp_path):
     fens = [f"r3k3/8/8/8/8/8/8/4K3 w {rights} - 0 1" for rights in ("q", "-", "q")]
     games = (f'[WhiteElo "{1000 + n}"][FEN "{fen}"] 1. Ke2 *' for n, fen in enumerate(fens))

@@ -295,6 +295,8 @@ def _warnings_of_growth(
 
 def _build_id(found: ReadResult, options: BuildOptions) -> str:
     identity = [1, _WRITER, found.corpus.digest, found.rejected, options.to_json()]
+    if found.corpus.forgotten:  # The build's counts depend on it.
+        identity.append(found.corpus.forgotten)
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
 
 

@@ -31,7 +31,8 @@ class Corpus:
     game: Game
     parts: list[Part]  # once prepared, with `types` and the scratch columns `NUMBERS`
     positions: int  # that the filters kept
-    ordinals: int  # how many were read
+    ordinals: int  # how many were read, but for the forgotten ones
+    forgotten: int  # the positions of the games that were left out whole, and so were not numbered
     held_out: int  # by game, or in the datasets that they came from
     types: dict[str, ColumnType]
     origins: Origins
@@ -65,7 +66,8 @@ def number_positions(
     names = np.array([name for _, chunk in chunks for name in _file_names(chunk)], object)
     order = np.lexsort(digests.T)  # Stable, so the parts of a large file stay in order.
     ordered = digests[order]
-    is_last = np.append((ordered[1:] != ordered[:-1]).any(axis=1), True)  # of equal digests
+    is_last = np.ones(len(order), np.bool_)  # of equal digests
+    is_last[:-1] = (ordered[1:] != ordered[:-1]).any(axis=1)
     is_first = np.roll(is_last, 1)
     copies = np.flatnonzero(~(is_first & is_last))
     # Copies go in the order of their files' names, whichever task read them.
@@ -79,7 +81,7 @@ def number_positions(
     is_held_out = digests[:, 0] < np.uint64(threshold)
     types = joined_types(chunk.types for _, chunk in chunks)
     first_source_row = of_datasets.end
-    dtype = np.uint32 if first_source_row + ends[-1] < 2**32 else np.int64
+    dtype = np.uint32 if first_source_row + sizes.sum() < 2**32 else np.int64
 
     # Of the datasets' sources, only those are kept of which a filter kept some position.
     used = [chunk.used for _, chunk in chunks if chunk.used is not None and not chunk.origins]
@@ -112,7 +114,8 @@ def number_positions(
         game=chunks[0][1].game,
         parts=parts,
         positions=sum(part.positions for part in parts),
-        ordinals=int(ends[-1]),
+        ordinals=int(sizes.sum()),
+        forgotten=sum(chunk.forgotten_rows for _, chunk in chunks),
         held_out=held_out,
         types=types,
         origins=Origins.join(origins),

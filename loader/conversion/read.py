@@ -35,7 +35,7 @@ class ReadResult:
 
     @property
     def rows_read(self) -> int:
-        return self.corpus.ordinals + self.rejected
+        return self.corpus.ordinals + self.corpus.forgotten + self.rejected
 
 
 def read_sources(
@@ -70,7 +70,7 @@ def read_sources(
             *doubts,
         )
 
-    good = sum(int(chunk.sizes.sum()) for _, chunk in chunks)
+    good = sum(int(chunk.sizes.sum()) + chunk.forgotten_rows for _, chunk in chunks)
     rejected = sum(task.rejected for task in stats)
     bad_rows = _examples([task.first_rejects for task in stats], rejected, "bad rows")
     if rejected and not good:
@@ -93,7 +93,8 @@ def read_sources(
     corpus = number_positions(chunks, datasets.origins, options)
     filtered = sum((task.left_out for task in stats), Counter[str]())
     left_out = _left_out(corpus, options, filtered)
-    if copies := in_files.total() - corpus.distinct_games:
+    forgotten_games = sum(chunk.forgotten_games for _, chunk in chunks)
+    if copies := in_files.total() - forgotten_games - corpus.distinct_games:
         notes.append(f"games or files that are exact copies of another: {copies:,}")
     return ReadResult(
         corpus=corpus,
@@ -154,7 +155,8 @@ def _left_out(corpus: Corpus, options: BuildOptions, counted: Counter[str]) -> d
         options.where.check_names(extras_for_where(corpus.types))
     if not corpus.positions:
         flag = "--fraction" if counted[BY_FRACTION] else "--where"
-        raise UsageError(f"{flag} keeps none of the {corpus.ordinals:,} positions. Loosen it.")
+        read = corpus.ordinals + corpus.forgotten
+        raise UsageError(f"{flag} keeps none of the {read:,} positions. Loosen it.")
     left_out = {}
     if options.where:
         left_out[BY_WHERE] = counted[BY_WHERE]

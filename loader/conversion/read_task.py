@@ -52,6 +52,8 @@ class Chunk:
     origins: Origins | None  # if it was read from files; source rows count from the table's start
     used: np.ndarray | None  # with a filter, int64: the starts of the spans that it kept any of
     held_out: int = 0  # if it was read from datasets
+    forgotten_games: int = 0  # that the filters left out whole, and that are not among the g
+    forgotten_rows: int = 0
 
     @property
     def version(self) -> np.ndarray:
@@ -182,8 +184,30 @@ def _chunk(parsed: list[ParsedGames], options: BuildOptions, stats: ReadStats) -
             # Then the players decide what is kept, so they are part of a game's identity.
             digests[:, 1] += _hash_players(origins, starts)
     chunk = Chunk(game, digests, sizes, kept, types, origins, used)
+    if game.forgets_left_out_games and not kept.all():
+        chunk, table = _only_kept_games(chunk, origins, table)
     stats.chunks.append(chunk)
     return table.with_scratch(version=chunk.version)
+
+
+def _only_kept_games(chunk: Chunk, origins: Origins, table: Positions) -> tuple[Chunk, Positions]:
+    """A filtered chunk and its table, as if the games of which nothing is kept were never read."""
+    stays, sizes = chunk.kept > 0, chunk.sizes
+    rows_gone = np.cumsum(sizes * ~stays)  # (g,): before each game that stays
+    game_of_span = (np.cumsum(sizes) - sizes).searchsorted(origins.spans["start"], "right") - 1
+    is_used = np.isin(origins.spans["start"], np.asarray(chunk.used))
+    moved = origins.moved(-rows_gone[game_of_span])
+    smaller = dataclasses.replace(
+        chunk,
+        digests=chunk.digests[stays],
+        sizes=sizes[stays],
+        kept=chunk.kept[stays],
+        origins=Origins.join([moved.only(stays[game_of_span])]),  # This drops the unused names.
+        used=moved.spans["start"][is_used],
+        forgotten_games=int((~stays).sum()),
+        forgotten_rows=int(rows_gone[-1]),
+    )
+    return smaller, table.with_scratch(row=table.scratch["row"] - rows_gone.repeat(chunk.kept))
 
 
 def _hash_players(origins: Origins, starts: np.ndarray) -> np.ndarray:

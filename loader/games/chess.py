@@ -89,6 +89,7 @@ class Chess(Rules):
             layout="changes",
             first_player=WHITE,
             record_extras=tuple(STATED),
+            forgets_left_out_games=True,  # People choose from a hundred million games at a time.
         )
 
     def replay(self, actions: np.ndarray) -> Replay:

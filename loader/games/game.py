@@ -51,6 +51,8 @@ class Game:
         unknown_extras: The game's own extras, with the values that mean "not stated".
         record_extras: Further extras that readers take from a record. Like those two, they may
             differ between duplicates.
+        forgets_left_out_games: A conversion keeps no record of a game that its filters leave out
+            whole, which saves its memory. Setting this changes the order in which it stores.
         row_1_on_top: Its players draw the board with row 1 at the top.
         played_on_crossings: Its players put stones on the lines' crossings, not in the squares.
     """
@@ -69,6 +71,7 @@ class Game:
     score_column: str | None = None
     unknown_extras: Mapping[str, np.generic] = field(default_factory=dict, hash=False)
     record_extras: tuple[str, ...] = ()
+    forgets_left_out_games: bool = False
     row_1_on_top: bool = False
     played_on_crossings: bool = False
     # Arrays have no hash and are slow to compare, so this stands in for the tables.
