@@ -22,6 +22,7 @@ from loader.dataset.snapshot import Snapshot
 from loader.storage import locate
 
 SIZE, GO_GAMES, BATCH = 19, 40, 1024
+CONNECT_FOUR_GAMES = 3000
 VISITED = 30  # moves in a policy
 TARGETS = ("moves", "policy", "extras", "cell_extras")
 
@@ -45,7 +46,7 @@ def connect_four_games(count: int) -> Iterator[Played]:
 def connect_four_rate(path: Path) -> float:
     """Positions a second, with flushes. The first games are not timed, since they compile."""
     spec = loader.GameSpec("four", (6, 7), 7, symmetries=lambda b, p: [(b[:, ::-1], p[::-1])])
-    games = list(connect_four_games(3000))
+    games = list(connect_four_games(CONNECT_FOUR_GAMES))
     write(path, spec, games[:10])
     started = time.perf_counter()
     write(path, spec, games)

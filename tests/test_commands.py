@@ -11,7 +11,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from jobs import bench_games, bench_selfplay
+from jobs import bench_games, bench_own, bench_selfplay
 from loader.bench import limit, run
 from loader.bench.timing import time_in_turns
 from loader.bench.workloads import Workloads
@@ -110,6 +110,16 @@ def test_bench_selfplay(briefly):
     said = briefly(bench_selfplay, "--window=20000", "--commits=200")
     assert "against a deque" in said
     assert "At 200 commits" in said
+
+
+@pytest.mark.slow
+def test_bench_own(briefly, monkeypatch, tmp_path):
+    monkeypatch.setattr(bench_own, "GO_GAMES", 2)
+    monkeypatch.setattr(bench_own, "CONNECT_FOUR_GAMES", 20)
+    rows = {"policyTargetsNCMove": np.ones((4, 2, 26)), "valueTargetsNCHW": np.ones((4, 5, 5, 5))}
+    np.savez(tmp_path / "rows.npz", **rows)
+    said = briefly(bench_own, "--positions=2000", f"--katago={tmp_path}")
+    assert "positions/s of 24,583 bytes" in said and "4 rows of KataGo's on 5×5" in said
 
 
 @pytest.mark.slow

@@ -223,10 +223,10 @@ def test_a_caller_that_changes_its_stream_gets_batches_made_on_that(few, monkeyp
 def test_a_faulty_kernel_gives_way_to_torch(few, monkeypatch, fault):
     encode = TritonBackend.encode
 
-    def faulty(self, rows, to_play):
+    def faulty(self, *arguments):
         if "failed" in fault:
             raise RuntimeError("no compiler")
-        inputs, extras = encode(self, rows, to_play)
+        inputs, extras = encode(self, *arguments)
         inputs[-1, 0, 0, 0] = 0.5
         return inputs, extras
 

@@ -6,7 +6,6 @@ import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from loader.dataset.digests import holdout_threshold
 from loader.errors import LoaderWarning, UsageError, check_choice, check_fraction, check_int
 
 if TYPE_CHECKING:
@@ -65,4 +64,6 @@ class BuildOptions:
     @property
     def holdout_threshold(self) -> int:
         """A game or board is held out if its 64-bit hash is below this."""
+        from loader.dataset.digests import holdout_threshold  # It needs Numba too.
+
         return holdout_threshold(self.holdout)
