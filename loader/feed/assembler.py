@@ -60,6 +60,7 @@ class Assembler:
         self.encoding, self.types = encoding, types
         output = encoding.output
         self.maps = encoding.orientations()
+        self._moves_stay = bool((self.maps.moves == np.arange(self.maps.moves.shape[2])).all())
         # Where each cell and each move of a batch comes from.
         self._sources = {
             Turns.CELLS: np.argsort(self.maps.cells[..., : output.game.num_cells]).astype(
@@ -163,7 +164,9 @@ class Assembler:
         to_play, symmetry = samples["to_play"], samples.scratch["symmetry"]
         for name, served in self.served.items():
             values, described = arrays[name], column(name)
-            if described.move_bits:
+            if described.move_bits and self._moves_stay:
+                arrays[name] = np.unpackbits(values, 1, served.shape[0], "little").view(np.bool_)
+            elif described.move_bits:
                 arrays[name] = _unpacked(values, to_play, symmetry, self.maps.moves)
             elif described.turns is not Turns.NO:
                 if values.dtype == np.float16:  # Numba does not have it.

@@ -189,7 +189,7 @@ def _play_games(
 
     A row of float64 (g, 3) `endings` gets `Replay`'s `played`, `illegal` and `score`.
     """
-    legal = np.zeros((1, LEGAL_WORDS), np.int64)
+    legal = np.zeros((len(lengths), LEGAL_WORDS), np.int64)
     board = np.empty(CELLS, np.int8)
     first = 0
     for game in range(len(lengths)):
@@ -219,7 +219,8 @@ def _play_games(
             turns[_REPETITIONS, turn] = (turns[_REPETITIONS, turn - 1] << 1 | is_repeat) & 0xFF
 
         score = math.nan
-        if not mark_legal(position, legal, np.int64(0)):
+        mark_legal(position, legal, game)
+        if not legal[game].any():
             score = -position.to_play if is_in_check(position) else 0
             illegal = Illegal.NO if illegal == Illegal.NO else Illegal.GAME_OVER
         endings[game, 0], endings[game, 1], endings[game, 2] = turn - first, illegal.value, score

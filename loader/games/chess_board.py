@@ -68,7 +68,7 @@ _RAYS = np.stack([_table((step,), SIZE) for step in DIRECTIONS])
 _STRAIGHT_LINES = _RAYS[0] | _RAYS[1] | _RAYS[4] | _RAYS[5]
 _DIAGONAL_LINES = _RAYS[2] | _RAYS[3] | _RAYS[6] | _RAYS[7]
 _BETWEEN = _between()
-_KNIGHT_ATTACKS = _table(JUMPS, 1)
+KNIGHT_ATTACKS = _table(JUMPS, 1)
 _KING_ATTACKS = _table(DIRECTIONS, 1)
 _WHITE_PAWN_ATTACKS = _table(((-1, 1), (1, 1)), 1)
 _BLACK_PAWN_ATTACKS = _table(((-1, -1), (1, -1)), 1)
@@ -80,16 +80,23 @@ def pawn_attacks(cell: int, side: int) -> int:
 
 
 @helper
-def _slides(cell: int, occupied: int, is_diagonal: bool) -> int:
-    """What a bishop, or else a rook, attacks: four rays, each up to its first piece."""
-    attacks = 0
-    for up in range(2 * is_diagonal, 2 * is_diagonal + 2):
+def take_lowest(cells: int) -> tuple[int, int]:
+    """The lowest cell of a bit board, and the bit board without it."""
+    return lowest_bit(cells), np.int64(np.uint64(cells) & np.uint64(cells) - np.uint64(1))
+
+
+@helper
+def slides(position: Position, cell: int) -> int:
+    """What the bishop, rook or queen on this cell attacks: rays, each up to its first piece."""
+    occupied, attacks = position.own | position.other, 0
+    for up in range(4):
         down = up + 4
         # No ray leads on from the highest or the lowest cell, so these stand in for "no piece".
         above = lowest_bit(_RAYS[up, cell] & occupied | 1 << 63)
         below = highest_bit(_RAYS[down, cell] & occupied | 1)
         attacks |= _RAYS[up, cell] ^ _RAYS[up, above] | _RAYS[down, cell] ^ _RAYS[down, below]
-    return attacks
+    straight = _STRAIGHT_LINES[cell] * (position.straight >> cell & 1)
+    return int(attacks & (straight | _DIAGONAL_LINES[cell] * (position.diagonal >> cell & 1)))
 
 
 @helper
@@ -97,17 +104,16 @@ def _is_attacked(position: Position, cell: int, enemies: int, occupied: int) -> 
     """Whether one of `enemies` attacks the cell, if the `occupied` cells block the way."""
     steppers = (
         pawn_attacks(cell, position.to_play) & position.pawns
-        | _KNIGHT_ATTACKS[cell] & position.knights
+        | KNIGHT_ATTACKS[cell] & position.knights
         | _KING_ATTACKS[cell] & position.kings
     )
     if steppers & enemies:
         return True
     sliders = _sliders_in_line(position, cell) & enemies
     while sliders:
-        slider = lowest_bit(sliders)
+        slider, sliders = take_lowest(sliders)
         if not _BETWEEN[cell, slider] & occupied:
             return True
-        sliders ^= 1 << slider
     return False
 
 
@@ -135,11 +141,10 @@ def risky_pieces(position: Position) -> int:
         risky |= position.pawns
     sliders = _sliders_in_line(position, king) & position.other
     while sliders:
-        slider = lowest_bit(sliders)
+        slider, sliders = take_lowest(sliders)
         shield = _BETWEEN[king, slider] & (position.own | position.other)
         if count_bits(shield) == 1:
             risky |= shield
-        sliders ^= 1 << slider
     return risky & position.own
 
 
@@ -155,14 +160,10 @@ def reach(position: Position, start: int) -> int:
         captures = pawn_attacks(start, position.to_play) & (position.other | position.en_passant)
         return int(ends | captures)
     if piece & position.knights:
-        return int(_KNIGHT_ATTACKS[start] & ~position.own)
+        return int(KNIGHT_ATTACKS[start] & ~position.own)
     if piece & position.kings:
         return int(_KING_ATTACKS[start] & ~position.own | position.castling & position.own)
-    ends = 0
-    for is_diagonal in (False, True):
-        if piece & (position.diagonal if is_diagonal else position.straight):
-            ends |= _slides(start, occupied, is_diagonal)
-    return ends & ~position.own
+    return int(slides(position, start) & ~position.own)
 
 
 @helper

@@ -19,6 +19,7 @@ from loader.games.chess_board import (
     JUMPS,
     KING,
     KNIGHT,
+    KNIGHT_ATTACKS,
     PAWN,
     QUEEN,
     RANK_1,
@@ -30,6 +31,8 @@ from loader.games.chess_board import (
     promotes,
     reach,
     risky_pieces,
+    slides,
+    take_lowest,
 )
 from loader.games.game import WHITE
 
@@ -163,8 +166,7 @@ def find_move(position: Position, board: np.ndarray, action: int) -> tuple[int, 
     found = NO_SUCH_MOVE
     starts &= position.own
     while starts:
-        start = lowest_bit(starts)
-        starts ^= 1 << start
+        start, starts = take_lowest(starts)
         if kind and abs(board[start]) != kind:
             continue
         if reach(position, start) & 1 << end and is_safe(position, start, end):
@@ -178,30 +180,67 @@ def find_move(position: Position, board: np.ndarray, action: int) -> tuple[int, 
 @helper
 def move_number(start: int, end: int, promotion: int, to_play: int) -> int:
     mirror = 0 if to_play == WHITE else MIRROR
+    pair = np.uint64(start ^ mirror), np.uint64(end ^ mirror)
     if promotion > KNIGHT:
-        return int(_QUEENING_NUMBERS[start ^ mirror, end ^ mirror] + QUEEN - promotion)
-    return int(_PLAIN_NUMBERS[start ^ mirror, end ^ mirror])
+        return int(_QUEENING_NUMBERS[pair] + QUEEN - promotion)
+    return int(_PLAIN_NUMBERS[pair])
 
 
 @helper
-def mark_legal(position: Position, words: np.ndarray, row: int) -> int:
-    """Set the bit of each legal move in a row of int64 (n, 30) `words`. Return whether any is."""
-    mirror = 0 if position.to_play == WHITE else MIRROR
-    starts, risky, has_move = position.own, risky_pieces(position), False
+def mark_legal(position: Position, words: np.ndarray, row: int) -> None:
+    """Set the bit of each legal move in a row of int64 (n, 30) `words`.
+
+    Mispredicted branches take most of the time. So the pieces go kind by kind, and only the few
+    that need it have each move checked.
+    """
+    own, side = position.own, position.to_play
+    occupied, pawns = own | position.other, own & position.pawns
+    careful = risky_pieces(position) | pawns & RANK_1 << (6 if side == WHITE else 1)
+    starts = careful
     while starts:
-        start = lowest_bit(starts)
-        starts ^= 1 << start
+        start, starts = take_lowest(starts)
         ends = reach(position, start)
         while ends:
-            end = lowest_bit(ends)
-            ends ^= 1 << end
-            if risky & 1 << start and not is_safe(position, start, end):
-                continue
-            has_move = True
-            move = _PLAIN_NUMBERS[start ^ mirror, end ^ mirror]
-            words[row, move >> 6] |= 1 << (move & 63)
-            if promotes(position, start, end):
-                queening = _QUEENING_NUMBERS[start ^ mirror, end ^ mirror]
-                for move in range(queening, queening + 3):
-                    words[row, move >> 6] |= 1 << (move & 63)
-    return has_move
+            end, ends = take_lowest(ends)
+            if is_safe(position, start, end):
+                _mark(words, row, move_number(start, end, 0, side))
+                for promotion in range(BISHOP, KING if promotes(position, start, end) else 0):
+                    _mark(words, row, move_number(start, end, promotion, side))
+
+    starts = own & ~careful & position.knights
+    while starts:
+        start, starts = take_lowest(starts)
+        ends = KNIGHT_ATTACKS[start] & ~own
+        while ends:
+            end, ends = take_lowest(ends)
+            _mark(words, row, move_number(start, end, 0, side))
+    starts = own & ~careful & (position.diagonal | position.straight)
+    while starts:
+        start, starts = take_lowest(starts)
+        ends = slides(position, start) & ~own
+        while ends:
+            end, ends = take_lowest(ends)
+            _mark(words, row, move_number(start, end, 0, side))
+
+    forward = 1 if side == WHITE else -1
+    pawns &= ~careful
+    once = _shifted(pawns, forward) & ~occupied
+    twice = _shifted(once & RANK_1 << (2 if side == WHITE else 5), forward) & ~occupied
+    left = _shifted(pawns, forward - SIZE) & position.other
+    right = _shifted(pawns, forward + SIZE) & position.other
+    steps = forward, 2 * forward, forward - SIZE, forward + SIZE
+    for ends, step in zip((once, twice, left, right), steps):
+        while ends:
+            end, ends = take_lowest(ends)
+            _mark(words, row, move_number(end - step, end, 0, side))
+
+
+@helper
+def _shifted(cells: int, step: int) -> int:
+    """A bit board with each cell moved by so many numbers. It shifts in zeros from either end."""
+    return cells << step if step > 0 else np.int64(np.uint64(cells) >> np.uint64(-step))
+
+
+@helper
+def _mark(words: np.ndarray, row: int, move: int) -> None:
+    words[np.uint64(row), np.uint64(move >> 6)] |= 1 << (move & 63)
