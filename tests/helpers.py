@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import loader
-from loader.conversion import exchange, shuffle
+from loader.conversion import exchange, runner, shuffle
 from loader.dataset import build
 from loader.dataset.snapshot import Snapshot
 from loader.storage import locate
@@ -36,6 +36,7 @@ def small_shards(block=50, shard=1000, task=700, fan_out=3):
         mock.patch.object(shuffle, "SHARD_POSITIONS", shard),
         mock.patch.object(exchange, "TASK_POSITIONS", task),
         mock.patch.object(exchange, "FAN_OUT", fan_out),
+        mock.patch.object(runner, "_BYTES_IN_MEMORY", 50_000),
     ):
         yield
 

@@ -36,7 +36,7 @@ def legal_mask(boards, to_play, columns):
 
 def replayed(fen, moves):
     actions = [RULES.named_move(move) if isinstance(move, str) else move for move in moves]
-    return replay_games([parse_fen(fen)], np.array(actions, np.int64), np.array([len(moves)]))[0]
+    return RULES.replay_from(fen, np.array(actions, np.int64))
 
 
 def legal_at_each_turn(replay):
@@ -48,14 +48,13 @@ def legal_at_each_turn(replay):
 def test_perft(fen):
     start, games, counts = parse_fen(fen), np.zeros((1, 0), np.int64), []
     for depth in range(len(PERFT[fen])):
-        replays = replay_games([start] * len(games), games.ravel(), np.full(len(games), depth))
-        assert not any(replay.illegal for replay in replays)
-        columns = {
-            name: np.array([replay.columns[name][-1] for replay in replays])
-            for name in ("castling", "en_passant")
-        }
+        lengths = np.full(len(games), depth)
+        turns, _, illegal = replay_games([start] * len(games), games.ravel(), lengths)
+        assert not illegal.any()
+        last = slice(depth, None, depth + 1)
+        columns = {name: values[last] for name, values in turns.columns.items()}
         to_play = np.full(len(games), start.state[0] * (-1) ** depth, np.int8)
-        legal = legal_mask(np.array([replay.last_board for replay in replays]), to_play, columns)
+        legal = legal_mask(turns.boards[last], to_play, columns)
         counts.append(np.count_nonzero(legal))
         if counts[-1] < 100_000:
             game, move = legal.nonzero()
@@ -97,8 +96,8 @@ def test_random_games_equal_python_chess(fen):
 @pytest.mark.parametrize("fen", CROWDED)
 def test_a_replay_takes_just_the_legal_numbers(fen):
     board = chess.Board(fen)
-    replays = replay_games([parse_fen(fen)] * 1858, np.arange(1858), np.ones(1858, np.int64))
-    taken = [number for number, replay in enumerate(replays) if not replay.illegal]
+    _, played, _ = replay_games([parse_fen(fen)] * 1858, np.arange(1858), np.ones(1858, np.int64))
+    taken = played.nonzero()[0].tolist()
     assert taken == sorted(move_number(board, move) for move in board.legal_moves)
 
 

@@ -56,6 +56,11 @@ def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def helper(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A function that only kernels call. It compiles faster than a kernel, and just once."""
-    registered: Callable[..., Any] = register_jitable(error_model="numpy")(function)
+    """A function that only kernels call. It is inlined too, but compiled just once.
+
+    That suits one that is long, or has many callers.
+    """
+    registered: Callable[..., Any] = register_jitable(error_model="numpy", forceinline=True)(
+        function
+    )
     return registered

@@ -92,7 +92,8 @@ def _partition(
     rows, bounds = group_rows(range_of, len(ranges))
     made = []
     for number in np.flatnonzero(np.diff(bounds)):
-        part = table.take(rows[bounds[number] : bounds[number + 1]])
+        its_rows = rows[bounds[number] : bounds[number + 1]]
+        part = table if len(its_rows) == len(table) else table.take(its_rows)
         made.append((ranges[number], len(part)))
         yield part
     return made

@@ -10,9 +10,12 @@ from typing import Any, Protocol
 
 from loader import progress
 from loader.dataset.spool import Spool
+from loader.dataset.table import Positions
 
 Handle = Any  # stands for an output, without holding it
 Task = Generator[Any, None, Any]
+
+_BYTES_IN_MEMORY = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -72,12 +75,15 @@ class Returned:
 
 
 class LocalRunner:
-    """Runs tasks one by one in the calling process, keeping their outputs on disk."""
+    """Runs tasks one by one in the calling process, keeping their outputs in a spool.
+
+    The first tables stay in memory, up to `_BYTES_IN_MEMORY`, so a small conversion spools none.
+    """
 
     workers = 0
 
     def __init__(self, spool: Spool) -> None:
-        self._spool = spool
+        self._spool, self._room = spool, _BYTES_IN_MEMORY
 
     def as_completed(self, calls: Sequence[Call]) -> Iterator[tuple[int, TaskResult] | None]:
         for number, call in enumerate(calls):
@@ -87,11 +93,21 @@ class LocalRunner:
                 if isinstance(value, Returned):
                     yield number, TaskResult(outputs, value.value)
                 else:
-                    outputs.append(self._spool.put(value))
+                    outputs.append(self._keep(value))
                     yield None
 
+    def _keep(self, value: Any) -> Handle:
+        if isinstance(value, Positions):
+            arrays = [*value.columns.values(), *value.scratch.values()]
+            size = sum(array.nbytes for array in arrays)
+            # The spool would give back contiguous arrays, and kernels count on that.
+            if size <= self._room and all(array.flags.c_contiguous for array in arrays):
+                self._room -= size
+                return value
+        return self._spool.put(value)
+
     def fetch(self, handle: Handle) -> Any:
-        return self._spool.get(handle)
+        return handle if isinstance(handle, Positions) else self._spool.get(handle)
 
     def on_other_nodes(self, check: Callable[[], str | None]) -> dict[str, str]:
         return {}

@@ -1,6 +1,7 @@
 """A build's files: shards in a folder of their own, which no reader sees until it is published."""
 
 import contextlib
+import io
 import math
 import zlib
 from collections.abc import Sequence
@@ -46,14 +47,18 @@ def write_shard(
 ) -> WrittenShard:
     """Write a split's shard `number`, which starts at index `first`, unless it is there already."""
     size = _block_positions(table.types)
-    blocks = [
-        pack_block(table.slice(start, start + size), game, first + start)
-        for start in range(0, len(table), size)
-    ]
-    blocks[-1] += tar.END_OF_ARCHIVE  # So that the checksums cover the file to its last byte.
-    shard = _describe_shard(f"{split}-{number:06d}.tar", len(table), blocks)
+    # Each block is let go once it is in `content`, since fresh memory costs more than packing does.
+    content, sizes, checksums = io.BytesIO(), [], []
+    for start in range(0, len(table), size):
+        block = pack_block(table.slice(start, start + size), game, first + start)
+        if start + size >= len(table):
+            block += tar.END_OF_ARCHIVE  # So that the checksums cover the file to its last byte.
+        sizes.append(content.write(block))
+        checksums.append(zlib.crc32(block))
+    name = f"{split}-{number:06d}.tar"
+    shard = Shard(name, len(table), to_words(sizes), to_words(checksums))
 
-    was_there = not write_unless_there(folder / shard.file, b"".join(blocks))
+    was_there = not write_unless_there(folder / shard.file, content.getvalue())
     if "source_row" in table.scratch:
         write_unless_there(
             folder / source_rows_name(shard), pack_source_rows(table.scratch["source_row"])

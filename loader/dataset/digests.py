@@ -16,6 +16,7 @@ from loader.games import Game
 from loader.hashing import derive_key, keyed_hash
 
 _key = functools.cache(derive_key)
+_ROWS_AT_ONCE = 64
 _ODD = uint64(0xD1342543DE82EF95)
 
 
@@ -36,6 +37,9 @@ def game_digests(game: Game, table: Positions, sizes: np.ndarray, first: int = 0
             hashes = _hash_ragged(as_words(values), table[described.lengths], key)
         else:
             rows = np.ascontiguousarray(values).reshape(len(values) if values.ndim else 1, -1)
+            # Words are faster than bytes, but the digests of games with one kind are released.
+            if name == "board" and game.piece_kinds > 1 and rows.shape[1] % 8 == 0:
+                rows = rows.view(np.uint64)
             hashes = _hash_values(as_words(rows), _key(name))
         total = play if described.identity is Identity.PLAY else facts
         total += hashes
@@ -61,12 +65,12 @@ def _hash_ragged(values: np.ndarray, lengths: np.ndarray, key: uint64) -> np.nda
 
 @kernel
 def _hash_values(values: np.ndarray, key: uint64) -> np.ndarray:
-    hashes = np.empty(len(values), np.uint64)
-    for i in range(len(values)):
-        state = key
+    hashes = np.full(len(values), key, np.uint64)
+    # Each step of a row waits for the one before, so several rows are hashed side by side.
+    for first in range(0, len(values), _ROWS_AT_ONCE):
         for j in range(values.shape[1]):
-            state = keyed_hash(values[i, j], state)
-        hashes[i] = state
+            for i in range(first, min(first + _ROWS_AT_ONCE, len(values))):
+                hashes[uint64(i)] = keyed_hash(values[uint64(i), j], hashes[uint64(i)])
     return hashes
 
 

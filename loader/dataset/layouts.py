@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy import uint64
 
-from loader.compiled import copy_items, inlined, kernel, lowest_bit
+from loader.compiled import copy_items, inlined, kernel, lowest_bit, test_bytes
 from loader.dataset.schema import HISTORY_LENGTH, ColumnType
 from loader.dataset.table import Arrays, Positions, index_dtype
 from loader.games import BLACK, Game
@@ -241,18 +241,18 @@ def _bits_from_changes(
     shift: int,
 ) -> np.ndarray:
     result = np.zeros((len(count), 2, maps.shape[2]), np.uint8)
-    width, end = board.shape[1] // 2, 0
+    width, stored, end = board.shape[1] // 2, board.ravel(), 0
+    words = np.zeros((width + 7) // 8, np.uint64)  # one colour's stones
+    as_bytes = words.view(np.uint8)
     for i in range(len(count)):
         known = (2 << min(depth[i], HISTORY_LENGTH - 1)) - 1
         black_side, s = np.uint8(to_play[i] != BLACK), symmetry[i]
         for colour in range(2):
-            for start in range(0, width, 8):
-                word = uint64(0)
-                for byte in range(min(8, width - start)):
-                    eight_cells = uint64(board[i, uint64(colour * width + start + byte)])
-                    word |= eight_cells << uint64(8 * byte)
+            copy_items(as_bytes, 0, stored, (2 * i + colour) * width, width)
+            for number in range(len(words)):
+                word = words[number]
                 while word:
-                    cell = maps[black_side, s, uint64(8 * start + lowest_bit(word))]
+                    cell = maps[black_side, s, uint64(64 * number + lowest_bit(word))]
                     result[i, uint64(colour ^ black_side), uint64(cell)] = known
                     word &= word - uint64(1)
         for entry in range(end, end + count[i] if known > 1 else end):
@@ -299,11 +299,17 @@ def _packed(boards: np.ndarray, kinds: int) -> np.ndarray:
     area = boards.shape[1]
     width = (kinds * area + 7) // 8
     packed = np.zeros((len(boards), 2 * width), np.uint8)
+    flat, board = boards.ravel(), np.zeros(area + 64, np.int8)  # The zeros after it are read too.
     for turn in range(len(boards)):
-        for cell in range(area):
-            piece = np.int64(boards[turn, cell])
-            bit = uint64(8 * width * (piece < 0) + max(abs(piece) - 1, 0) * area + cell)
-            packed[turn, bit >> uint64(3)] |= np.uint8(piece != 0) << (bit & uint64(7))
+        copy_items(board, 0, flat, turn * area, area)
+        for first in range(0, area, 64):
+            occupied = test_bytes(board, first, 0xFF)
+            while occupied:
+                cell = first + lowest_bit(occupied)
+                piece = np.int64(board[uint64(cell)])
+                bit = uint64(8 * width * (piece < 0) + (abs(piece) - 1) * area + cell)
+                packed[turn, bit >> uint64(3)] |= uint64(1) << (bit & uint64(7))
+                occupied &= occupied - uint64(1)
     return packed
 
 
@@ -336,23 +342,29 @@ def _changes(
     # First what each turn changed, once; a position then copies that of its last turns.
     width = packed.shape[1] // 2
     steps, ends = np.empty(8 * packed.size, dtype), np.zeros(len(packed) + 1, np.int64)
+    changed = np.zeros(2 * width + 64, np.uint8)  # The zeros after it are read too.
     used = 0
     for turn in range(1, len(packed)):
-        for colour in range(2):
-            for byte in range(width):
-                column = colour * width + byte
-                differing = np.int64(packed[turn, column] ^ packed[turn - 1, column])
+        for column in range(packed.shape[1]):
+            changed[column] = packed[turn, column] ^ packed[uint64(turn - 1), column]
+        for first in range(0, 2 * width, 64):
+            columns = test_bytes(changed, first, 0xFF)
+            while columns:
+                column = first + lowest_bit(columns)
+                colour = np.int64(column >= width)
+                byte, differing = column - colour * width, np.int64(changed[uint64(column)])
                 while differing:
-                    steps[used] = (8 * byte + lowest_bit(differing)) | colour << shift
+                    steps[uint64(used)] = (8 * byte + lowest_bit(differing)) | colour << shift
                     used += 1
                     differing &= differing - 1
+                columns &= columns - uint64(1)
         ends[turn + 1] = used
     count = (ends[at + 1] - ends[at + 1 - depth]).astype(np.uint16)
     cells, used = np.empty(np.int64(count.sum()), dtype), 0
     for i in range(len(at)):
         for age in range(1, np.int64(depth[i]) + 1):
             for step in range(ends[at[i] + 1 - age], ends[at[i] + 2 - age]):
-                cells[used] = steps[step] | age << shift + 1
+                cells[uint64(used)] = steps[uint64(step)] | age << shift + 1
                 used += 1
     return count, cells
 

@@ -48,7 +48,7 @@ from loader.games.chess_moves import (
     parse_move,
 )
 from loader.games.game import BLACK, WHITE, Game
-from loader.games.rules import Columns, Illegal, Replay, Rules
+from loader.games.rules import Columns, Illegal, Replay, Replays, Rules
 
 STATE = {
     "castling": np.uint8,
@@ -100,7 +100,19 @@ class Chess(Rules):
         return text.count("/") > 1  # It is a FEN, if anything.
 
     def replay_from(self, start: str, actions: np.ndarray) -> Replay:
-        return replay_games([parse_fen(start)], actions, np.array([len(actions)]))[0]
+        first = parse_fen(start)
+        turns, (played,), (illegal,) = replay_games([first], actions, np.array([len(actions)]))
+        return Replay(
+            boards=turns.boards[:played],
+            to_play=turns.to_play[:played],
+            moves=turns.moves[:played],
+            played=int(played),
+            illegal=int(illegal),
+            last_board=turns.boards[played],
+            score=float(turns.scores[0]),
+            columns={name: values[: played + 1] for name, values in turns.columns.items()},
+            first_player=first.state[_TO_PLAY],
+        )
 
     def legal(self, stones: np.ndarray, to_play: np.ndarray, columns: Columns) -> np.ndarray:
         pieces = np.ascontiguousarray(stones[:, 0]).view(np.int64).reshape(len(stones), 2 * KING)
@@ -149,32 +161,29 @@ def _parse_name(text: str) -> int:
     return int(parse_move(np.frombuffer(word, np.uint8), len(word))) if word else NOT_A_MOVE
 
 
-def replay_games(starts: Sequence[Start], actions: np.ndarray, lengths: np.ndarray) -> list[Replay]:
-    """Play g games at once. Their int64 actions lie end to end, and `lengths` is int64 (g,)."""
-    firsts = np.cumsum(lengths + 1) - (lengths + 1)  # A game's last position has a row too.
-    boards = np.empty((len(actions) + len(starts), CELLS), np.int8)
+def replay_games(
+    starts: Sequence[Start], actions: np.ndarray, lengths: np.ndarray
+) -> tuple[Replays, np.ndarray, np.ndarray]:
+    """Play g games at once. Their int64 actions lie end to end, and `lengths` is int64 (g,).
+
+    A game gets one more turn than it has actions. The turn after its last legal action has the last
+    position, and from there on none is a sample.
+
+    Returns:
+        The turns, and each game's `played` and `illegal` as int64 (g,).
+    """
+    firsts = np.cumsum(lengths + 1) - (lengths + 1)
+    boards = np.zeros((len(actions) + len(starts), CELLS), np.int8)
     turns = np.zeros((_MOVE + 1, len(boards)), np.int16)
     boards[firsts] = [start.board for start in starts]
     turns[:_REPETITIONS, firsts] = np.transpose([start.state for start in starts])
-    endings = np.zeros((len(starts), 3))
-    _play_games(
-        np.ascontiguousarray(actions), np.ascontiguousarray(lengths), boards, turns, endings
-    )
-
-    to_play, moves = turns[_TO_PLAY].astype(np.int8), turns[_MOVE]
-    state = [
-        (name, values.astype(dtype))
-        for (name, dtype), values in zip(STATE.items(), turns[_CASTLING:_MOVE], strict=True)
-    ]
-    replays = []
-    games = zip(starts, firsts.tolist(), endings.tolist(), strict=True)
-    for start, first, (played, illegal, score) in games:
-        last = first + int(played)
-        rows = slice(first, last)
-        columns = {name: values[first : last + 1] for name, values in state}
-        fields = last - first, int(illegal), boards[last], score, columns, start.state[_TO_PLAY]
-        replays.append(Replay(boards[rows], to_play[rows], moves[rows], *fields))
-    return replays
+    endings, scores = np.zeros((2, len(starts)), np.int64), np.zeros(len(starts))
+    _play_games(actions, lengths, boards, turns, endings, scores)
+    state = zip(STATE.items(), turns[_CASTLING:_MOVE], strict=True)
+    columns = {name: values.astype(dtype) for (name, dtype), values in state}
+    to_play = turns[_TO_PLAY].astype(np.int8)
+    played, illegal = endings
+    return Replays(boards, to_play, turns[_MOVE], columns, lengths + 1, scores), played, illegal
 
 
 @kernel
@@ -184,10 +193,11 @@ def _play_games(
     boards: np.ndarray,
     turns: np.ndarray,
     endings: np.ndarray,
+    scores: np.ndarray,
 ) -> None:
     """Fill `boards` and `turns` on from each game's first position, which they already have.
 
-    A row of float64 (g, 3) `endings` gets `Replay`'s `played`, `illegal` and `score`.
+    The rows of int64 (2, g) `endings` get `played` and `illegal`.
     """
     legal = np.zeros((len(lengths), LEGAL_WORDS), np.int64)
     board = np.empty(CELLS, np.int8)
@@ -223,7 +233,8 @@ def _play_games(
         if not legal[game].any():
             score = -position.to_play if is_in_check(position) else 0
             illegal = Illegal.NO if illegal == Illegal.NO else Illegal.GAME_OVER
-        endings[game, 0], endings[game, 1], endings[game, 2] = turn - first, illegal.value, score
+        endings[0, game], endings[1, game], scores[game] = turn - first, illegal.value, score
+        turns[_TO_PLAY, turn] = 0
         first += lengths[game] + 1
 
 

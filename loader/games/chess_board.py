@@ -82,7 +82,8 @@ def pawn_attacks(cell: int, side: int) -> int:
 @helper
 def take_lowest(cells: int) -> tuple[int, int]:
     """The lowest cell of a bit board, and the bit board without it."""
-    return lowest_bit(cells), np.int64(np.uint64(cells) & np.uint64(cells) - np.uint64(1))
+    unsigned = np.uint64(cells)  # Subtracting from a signed h8 would overflow.
+    return lowest_bit(cells), int(np.int64(unsigned & unsigned - np.uint64(1)))
 
 
 @helper

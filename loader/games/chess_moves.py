@@ -229,16 +229,16 @@ def mark_legal(position: Position, words: np.ndarray, row: int) -> None:
     left = _shifted(pawns, forward - SIZE) & position.other
     right = _shifted(pawns, forward + SIZE) & position.other
     steps = forward, 2 * forward, forward - SIZE, forward + SIZE
-    for ends, step in zip((once, twice, left, right), steps):
+    for number, ends in enumerate((once, twice, left, right)):
         while ends:
             end, ends = take_lowest(ends)
-            _mark(words, row, move_number(end - step, end, 0, side))
+            _mark(words, row, move_number(end - steps[number], end, 0, side))
 
 
 @helper
 def _shifted(cells: int, step: int) -> int:
     """A bit board with each cell moved by so many numbers. It shifts in zeros from either end."""
-    return cells << step if step > 0 else np.int64(np.uint64(cells) >> np.uint64(-step))
+    return cells << step if step > 0 else int(np.int64(np.uint64(cells) >> np.uint64(-step)))
 
 
 @helper

@@ -71,6 +71,17 @@ class Replay(NamedTuple):
     first_player: int = 0  # if the game began from a position of its own
 
 
+class Replays(NamedTuple):
+    """The turns of g games end to end. The first four fields are `Replay`'s, all (m, ...)."""
+
+    boards: np.ndarray
+    to_play: np.ndarray
+    moves: np.ndarray
+    columns: Columns
+    lengths: np.ndarray  # int64 (g,): how many turns each game has
+    scores: np.ndarray  # float64 (g,)
+
+
 class Rules(ABC):
     """The rules of one `Game`. The defaults suit a game in which sides take turns to fill cells.
 

@@ -9,14 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from loader.dataset.origins import Players, Span
-from loader.dataset.replays import positions_of
+from loader.dataset.replays import positions_of_joined
 from loader.dataset.schema import FLAG
 from loader.dataset.table import Arrays
 from loader.errors import DataError
 from loader.games import BLACK, WHITE, Chess
 from loader.games.chess import STATED, replay_games
 from loader.games.chess_fen import USUAL_FEN, Chess960Error, Start, parse_fen
-from loader.games.rules import ILLEGAL_REASONS, MAX_MOVES, Illegal, Replay, StartError
+from loader.games.rules import ILLEGAL_REASONS, MAX_MOVES, Illegal, StartError
 from loader.readers import chess_scanner, pgn, text
 from loader.readers.chess_scanner import NEVER_CLOSED, TAGS, Scanned, scan
 from loader.readers.events import HEADING, Count, Event, ParsedGames, Reject, constant, sought
@@ -43,6 +43,7 @@ _FINAL_SCORES = {
 _TIME_CONTROL = re.compile(
     r"(?:\d{1,3}/)?(\d{1,7}(?:\.\d+)?)(?:\+(\d{1,5}(?:\.\d+)?))?(?::[\d/+.]{3,}|:\*\d+)*", re.ASCII
 )
+_PLAIN_VALUE = re.compile(rb'"([\w-]{1,99})"')  # as nearly all are
 _LONGEST_VALUE = 255  # bytes of a tag that are looked at
 
 
@@ -138,7 +139,7 @@ def _header(tags: list[bytes], final_score: float) -> _Header | None:
     if _common_value(variant).lower() not in _ORDINARY:
         return None
     try:
-        start = parse_fen(_value(fen) or USUAL_FEN)
+        start = parse_fen(_common_value(fen) or USUAL_FEN)
     except Chess960Error:
         return None
     ratings = _common_value(black_elo), _common_value(white_elo)
@@ -152,6 +153,8 @@ def _header(tags: list[bytes], final_score: float) -> _Header | None:
 
 def _value(written: bytes) -> str:
     """A tag's value without its quotes, and "" for the "?" that stands for an unknown one."""
+    if plain := _PLAIN_VALUE.fullmatch(written):
+        return plain[1].decode()
     written = written[:_LONGEST_VALUE]
     try:
         value = written.decode()
@@ -188,15 +191,16 @@ def _played(
     """Replay the games for which bool (g,) `is_kept` is set. `headers` are theirs."""
     firsts = (np.cumsum(found.lengths) - found.lengths)[is_kept]  # of each game's moves
     actions = found.actions[np.repeat(is_kept, found.lengths)]
-    replays = replay_games([header.start for header in headers], actions, found.lengths[is_kept])
-    for first, replay in zip(firsts.tolist(), replays, strict=True):
-        if replay.illegal:
-            yield _illegal_move(source, found, first + replay.played, replay)
-    sizes = np.array([replay.played for replay in replays])
+    beginnings = [header.start for header in headers]
+    replays, sizes, illegal = replay_games(beginnings, actions, found.lengths[is_kept])
+    for game in np.flatnonzero(illegal):
+        yield _illegal_move(source, found, firsts[game] + sizes[game], Illegal(illegal[game]))
     if not sizes.any():
         return
 
-    table = positions_of(GAME, replays, np.array([header.score for header in headers], float))
+    table = positions_of_joined(
+        GAME, replays, np.array([header.score for header in headers], float)
+    )
     game_of_row, starts = table.scratch["game"], np.cumsum(sizes) - sizes
     turn = np.arange(len(table)) - starts[game_of_row]
     numbers = np.array([header.numbers for header in headers], np.float32)[game_of_row]
@@ -213,15 +217,15 @@ def _played(
     yield from sought(_NAME, ["outcome"], table)
 
 
-def _illegal_move(source: _Text, found: Scanned, move: int, replay: Replay) -> Reject:
+def _illegal_move(source: _Text, found: Scanned, move: int, why: Illegal) -> Reject:
     place = found.places[move]
     word = source.data[place : place + 40].split()[0].decode(errors="replace")
     if found.actions[move] == NEVER_CLOSED:
         fault = f"the bracket {word[0]} is never closed"
-    elif replay.illegal == Illegal.OFF_BOARD:
+    elif why == Illegal.OFF_BOARD:
         fault = f"{word} is not a move in SAN or UCI"
     else:
-        fault = f"move {word} {ILLEGAL_REASONS[Illegal(replay.illegal)]}"
+        fault = f"move {word} {ILLEGAL_REASONS[why]}"
     return source.reject(place, word, f"{fault}; the game is kept up to there")
 
 
