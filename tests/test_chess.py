@@ -18,6 +18,7 @@ from loader.cli import main
 from loader.dataset.origins import Origins
 from tests import chess_reference as plain
 from tests.helpers import ROOT, TRITON, convert, files, fresh, records, small_shards, whole
+from tests.test_docs import follow
 
 CASTLES = ["e4", "e5", "Nf3", "Nf6", "Bc4", "Bc5", "O-O", "O-O"]
 PROMOTES = "7k/P7/8/8/8/8/1p6/7K w - - 300 200"
@@ -231,6 +232,23 @@ def test_the_triton_kernels_compile_for_a_real_card(made, tmp_path):
     assert len(kernels) == 2 * len(wanted), done.stderr  # for each batch
     assert all(0 < each["registers"] <= 128 and not each["spills"] for each in kernels), kernels
     assert [each["stores"] for each in kernels[1::2]] == [["v4.b32"]] * 2  # of 16 bytes each
+
+
+@pytest.mark.filterwarnings("error::loader.LoaderWarning")
+def test_the_guide(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    games = [plain.random_game(chess.STARTING_FEN, seed, 6) for seed in range(30)]
+    tags = '[WhiteElo "1500"][BlackElo "1500"][TimeControl "60+0"]'
+    timed = [" ".join(f"{move} {{[%clk 0:00:50]}}" for move in end.move_stack) for end in games]
+    text = "".join(f"{tags} {moves} 1-0\n" for moves in timed).encode()
+    (tmp_path / "lichess.pgn.zst").write_bytes(pa.compress(text, "zstd", asbytes=True))
+    scope = follow("docs/chess.md")
+    assert scope["total"] == len(loader.Dataset("games", "val")) > 0
+    board = chess.Board()
+    for move in scope["game"]:
+        board.push_san(move)  # It raises if the network's move is illegal.
+    assert len(board.move_stack) == 4
+    assert whole("run").outcome.tolist() == [1]
 
 
 def test_real_files_give_lc0s_sums(real_data, tmp_path):

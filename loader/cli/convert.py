@@ -34,7 +34,7 @@ def register(command: Command) -> None:
         metavar="F",
         help=f"fail if a larger share of rows is bad (default: {MAX_BAD}; 0 is strict)",
     )
-    add("--game", metavar="NAME", help="keep only gomoku, go, othello or breakthrough")
+    add("--game", metavar="NAME", help="keep only gomoku, go, othello, breakthrough or chess")
     add("--size", type=int, metavar="N", help="keep only this board size")
     add("--read-as", metavar="GAME", help="what the records are, whatever they claim")
     add("--where", metavar="EXPR", help='keep the positions for which it holds: "ply >= 10"')

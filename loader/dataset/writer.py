@@ -39,7 +39,7 @@ class Writer:
 
     Args:
         path: A folder, or an s3:// or gs:// URL.
-        game: "gomoku", "go", "othello" or "breakthrough", or a `GameSpec`.
+        game: "gomoku", "go", "othello", "breakthrough" or "chess", or a `GameSpec`.
         size: How many cells the board has along each side. By default 15 for Gomoku, 19 for Go.
         flush_positions: Flush when so many positions wait.
         flush_seconds: Flush when a game has waited so long. None is never.

@@ -58,8 +58,9 @@ def encode_moves(
 
     Args:
         games: For each game, the list of its moves from the start, as numbers or as names such as
-            "h8". Leave out Othello's passes. An illegal move raises a `UsageError`.
-        game: "gomoku", "go", "othello" or "breakthrough".
+            "h8". Leave out Othello's passes. Chess takes SAN or UCI, and a FEN may come first. An
+            illegal move raises a `UsageError`.
+        game: "gomoku", "go", "othello", "breakthrough" or "chess".
         size: The board's size. By default 15 for Gomoku, 19 for Go and 8 for the others.
         encoding: The name of a built-in encoding, such an encoding with options, or an `Encoding`.
         history: How many boards to show, from 1 to 8. The planes of older boards are zero.
@@ -119,8 +120,9 @@ def legal_moves(
 
     Args:
         games: For each game, the list of its moves from the start, as numbers or as names such as
-            "h8". Leave out Othello's passes. An illegal move raises a `UsageError`.
-        game: "gomoku", "go", "othello" or "breakthrough".
+            "h8". Leave out Othello's passes. Chess takes SAN or UCI, and a FEN may come first. An
+            illegal move raises a `UsageError`.
+        game: "gomoku", "go", "othello", "breakthrough" or "chess".
         size: The board's size. By default 15 for Gomoku, 19 for Go and 8 for the others.
         encoding: The encoding of the model's inputs. It matters only if it turns the board for one
             side, as `breakthrough-perspective` does. The moves are then numbered on that board.
