@@ -57,10 +57,8 @@ class _Header(NamedTuple):
 
 
 def read(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Event]:
-    data, line = (
-        b"",
-        text.first_line(stream),
-    )  # what is left to scan, and the line on which that begins
+    data = b""  # what is left to scan
+    line = text.first_line(stream)  # on which that begins
     try:
         pieces = text.pieces(stream, name, MAX_GAME_BYTES)
         piece = next(pieces, None)
