@@ -172,3 +172,16 @@ def played(tmp_path_factory):
             loader.convert(file, folder / name, workers=0, holdout=0.25, max_bad=0, size=size)
         made[name] = SimpleNamespace(file=file, dataset=folder / name, games=samples, size=size)
     return made
+
+
+@pytest.fixture(scope="session")
+def chess_games(tmp_path_factory):
+    """A dataset of synthetic random play, by our own rules."""
+    folder, chance = tmp_path_factory.mktemp("chess"), random.Random(0)
+    with loader.Writer(folder, "chess") as writer:
+        for _ in range(10):
+            moves = []
+            while len(moves) < 60 and (legal := loader.legal_moves([moves], "chess")[0]).any():
+                moves.append(chance.choice(legal.nonzero().flatten().tolist()))
+            writer.add_game(moves)
+    return folder

@@ -12,7 +12,7 @@ import pytest
 import loader
 from loader.dataset import claim
 from loader.storage import locate
-from tests.helpers import ROOT, ROWS, cli, convert, files, samples, small_shards, whole
+from tests.helpers import ROOT, ROWS, convert, files, fresh, samples, small_shards, whole
 
 # A real conversion that, before its third shard, waits for a line on standard input.
 STALLING = """
@@ -83,12 +83,17 @@ def test_the_same_on_s3(corpus, dataset, s3, stalled):
     assert len(s3.contents(bucket, "out")) == len(files(dataset))
 
 
-def test_a_full_disk(corpus, tmp_path):
+@pytest.mark.parametrize("room", [0, 10**9], ids=["temporary file", "first shard"])
+def test_a_full_disk(corpus, tmp_path, room):
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
 
     convert(corpus, tmp_path / "clean")
-    done = cli("convert", corpus, tmp_path / "out", "--workers=0", preexec_fn=limit)
+    code = (
+        "from loader import cli; from loader.conversion import runner; "
+        f"runner._BYTES_IN_MEMORY = {room}; exit(cli.main())"
+    )
+    done = fresh("-c", code, "convert", corpus, tmp_path / "out", "--workers=0", preexec_fn=limit)
     assert (done.returncode, "Traceback" in done.stderr) == (4, False)
     assert not (tmp_path / "out").exists()
     convert(corpus, tmp_path / "out")

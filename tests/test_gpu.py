@@ -1,7 +1,6 @@
 """These need a CUDA device, and neither Ray nor webdataset."""
 
 import itertools
-import random
 
 import pytest
 import torch
@@ -32,19 +31,6 @@ def assert_same_as_cpu(path, backend, **options):
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_planes(dataset, dtype, channels_last, backend):
     assert_same_as_cpu(dataset, backend, dtype=dtype, channels_last=channels_last)
-
-
-@pytest.fixture(scope="module")
-def chess_games(tmp_path_factory):
-    """Synthetic random play, by our own rules."""
-    folder, chance = tmp_path_factory.mktemp("chess"), random.Random(0)
-    with loader.Writer(folder, "chess") as writer:
-        for _ in range(10):
-            moves = []
-            while len(moves) < 60 and (legal := loader.legal_moves([moves], "chess")[0]).any():
-                moves.append(chance.choice(legal.nonzero().flatten().tolist()))
-            writer.add_game(moves)
-    return folder
 
 
 @pytest.mark.parametrize("name", ENCODINGS)

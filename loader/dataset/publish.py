@@ -59,6 +59,7 @@ class Destination:
         self.folder, self._overwrite = folder, overwrite
         self.claim = claim.Claim(folder)
         self._found: bytes | None = None  # the manifest that `prepare` allowed to be replaced
+        self._build: str | None = None  # the one that `prepare` allowed to be written
         self._has_writers = False  # whose files may be there before a commit lists them
 
     def check_ours(self, to_add: bool = False) -> None:
@@ -116,6 +117,9 @@ class Destination:
                     # Complete shards stay, for the same command to keep.
                     with contextlib.suppress(StorageError):
                         self._delete_partial_files()
+                        if self._build:  # Its folder is empty if the first shard failed.
+                            self.claim.confirm()
+                            (self.folder / self._build).prune()
                     raise
         finally:
             if not existed:
@@ -125,7 +129,7 @@ class Destination:
     def prepare(self, build: str) -> None:
         """Check that `build` may be published here, and clear what failed conversions left."""
         self.claim.check_not_being_deleted(build)
-        self._found = self._manifest_bytes()
+        self._build, self._found = build, self._manifest_bytes()
         try:
             manifest = read_manifest(self.folder)
             published = [each.id for each in manifest.builds]
