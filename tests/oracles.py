@@ -3,6 +3,7 @@
 A game is a list of samples (boards newest first, side to move, move), with our numbering.
 """
 
+import itertools
 import random
 
 import numpy as np
@@ -12,6 +13,7 @@ from sgfmill import sgf, sgf_grammar
 
 from tests import reference
 
+_GO_STONES = {"b": 1, "w": -1, None: 0}
 _STONES = {"x": 1, "o": -1, "-": 0, "b": -1, "w": 1, ".": 0}  # OpenSpiel's "b" moves first.
 
 
@@ -35,8 +37,9 @@ def _go_game(game):
             board.apply_setup(*node.get_setup_stones())
         colour, point = node.get_move()
         if colour:
-            values = [[{"b": 1, "w": -1, None: 0}[stone] for stone in row] for row in board.board]
-            seen.append(np.array(values, np.int8)[::-1].T)  # sgfmill counts rows from the bottom.
+            stones = map(_GO_STONES.get, itertools.chain.from_iterable(board.board))
+            rows = np.fromiter(stones, np.int8).reshape(size, size)
+            seen.append(rows[::-1].T)  # sgfmill counts rows from the bottom.
             move = point[1] * size + size - 1 - point[0] if point else size * size
             samples.append(sample(seen, 1 if colour == "b" else -1, move))
             if point:

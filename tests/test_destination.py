@@ -83,6 +83,7 @@ def test_the_same_on_s3(corpus, dataset, s3, stalled):
     assert len(s3.contents(bucket, "out")) == len(files(dataset))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("room", [0, 10**9], ids=["temporary file", "first shard"])
 def test_a_full_disk(corpus, tmp_path, room):
     def limit():

@@ -232,6 +232,7 @@ def test_the_default_share_of_bad_rows(corpus, tmp_path, bad, passes):
     assert (tmp_path / "out").exists() == passes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_strict_mode_from_the_command_line(tmp_path, workers):
     source = tmp_path / "\x1b[31m[bold]rows"

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import loader
-from tests.helpers import ROOT, fresh, slow
+from tests.helpers import ROOT, fresh
 from tests.runs import add_numbered, games_in_order, numbered_games
 
 POOLS = """
@@ -188,7 +188,8 @@ def flush_from_a_handler_at_every_line(path, files, every=1):
     return steps
 
 
-@pytest.mark.parametrize("files", [WRITING, *slow(("commits.py", "disk.py", "threading.py"))])
+@pytest.mark.slow
+@pytest.mark.parametrize("files", [WRITING, ("commits.py", "disk.py", "threading.py")])
 def test_a_signal_handler_flushes_at_every_line(tmp_path, files):
     assert flush_from_a_handler_at_every_line(tmp_path, files) > 60
 

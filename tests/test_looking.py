@@ -11,7 +11,7 @@ import pytest
 import loader
 from loader.cli import main
 from loader.dataset.split import Split
-from tests.helpers import ROWS, convert, slow, whole
+from tests.helpers import ROWS, convert, whole
 
 GAMES = ["gomoku", "go", "othello", "breakthrough"]
 
@@ -55,7 +55,8 @@ def test_info_counts_stones(dataset, games, run):
     assert json.loads(run("info", dataset, "--json"))["stones"] == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("game", [GAMES[0], *slow(*GAMES[1:])])
+@pytest.mark.slow
+@pytest.mark.parametrize("game", GAMES)
 def test_pictures(played, game, tmp_path, run):
     assert "held out" in run("info", played[game].dataset, "--png", tmp_path / "info.png")
     run("show", played[game].dataset, 5, "--split", "val", "--png", tmp_path / "show.png")

@@ -62,6 +62,7 @@ def steps(weights, global_batch, world_size=1, epoch=0, state=None, count=None, 
     ].state_dict()
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(st.lists(st.integers(0, 3000), min_size=1, max_size=4).filter(any), st.integers(1, 700))
 def test_each_batch_is_within_a_sample_of_the_proportions(quotas, batch):
@@ -184,6 +185,7 @@ def test_every_backend(weights, way):
     assert_same(made, loader.Feed(weights, 16, **options))
 
 
+@pytest.mark.slow
 def test_through_dataloaders(weights):
     def make():
         return loader.Feed(weights, 700, encoding="cells", augment=True)

@@ -266,6 +266,7 @@ RUNS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SAMPLES)
 def test_long_runs_of_any_character_take_linear_time(name):
     """At this length a quadratic pattern takes many seconds, and a linear one milliseconds."""

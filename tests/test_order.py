@@ -81,6 +81,7 @@ def test_a_step_is_the_same_at_any_world_size(dataset):
     torch.testing.assert_close(steps(7, backend="torch"), alone)
 
 
+@pytest.mark.slow
 def test_the_order_does_not_depend_on_hash_seeds(dataset):
     code = "import loader, sys; print(next(iter(loader.Feed(sys.argv[1], 9, augment=True))).move)"
     here = next(iter(loader.Feed(dataset, 9, augment=True))).move

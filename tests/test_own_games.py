@@ -80,6 +80,7 @@ def played_in_spiel(name, count):
     return kind, [own_games.spiel_game(name, seed, board_of, **parameters) for seed in range(count)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SPIEL)
 def test_games_of_open_spiel(name, tmp_path, large_tiles):
     kind, games = played_in_spiel(name, 25 if name == "hex" else 2)

@@ -120,6 +120,7 @@ def test_the_dataset_describes_its_columns(tmp_path, capsys):
     assert np.array_equal(dense, games[0]["policy"][1:3] / 64)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kinds", "pad_to"),
     [

@@ -139,6 +139,7 @@ def test_pruned_conversions_are_not_written_again(corpus, copy):
     assert (stored(copy), games_in_order(copy)[-1]) == (before, 3)
 
 
+@pytest.mark.slow
 def test_a_prune_that_is_killed_at_every_step(run, tmp_path, monkeypatch):
     monkeypatch.setattr(pruning, "_DELETIONS", 1)
     loader.prune(run, 27)

@@ -91,6 +91,7 @@ def test_two_byte_characters_swallow_nothing():
             assert read(f"(;PB[{name}]SZ[9];B[aa])".encode(charset))[1].size == 9
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @pytest.mark.parametrize("charset", CHARSETS)
 @given(data=st.data())
@@ -312,6 +313,7 @@ SAMPLES = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=1500)
 @given(st.sampled_from(sorted(SAMPLES)), st.data())
 def test_mutated_records_never_crash(name, data):

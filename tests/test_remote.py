@@ -108,6 +108,7 @@ def test_a_flaky_server_changes_nothing(dataset, scheme):
     assert met.keys() == {None, "503", "drop", "cut", "stall"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", SCHEMES_THAT_WAIT)
 @pytest.mark.parametrize(("trouble", "most_tries"), [("503", 6), ("stall", 2)])
 def test_a_dead_server_is_a_timely_error(dataset, scheme, trouble, most_tries):

@@ -13,7 +13,6 @@ from loader.dataset.build import describe_build, new_manifest, write_shard
 from loader.dataset.publish import Destination
 from loader.dataset.snapshot import Snapshot
 from loader.storage import locate
-from tests.helpers import slow
 
 OLD, STALLED, NEW = "a" * 16, "b" * 16, "c" * 16
 CALLS = ("read", "size", "walk", "names", "write", "replace", "move_to", "delete", "prune")
@@ -115,8 +114,9 @@ def check_every_step(publish, root, before, successor, wakes):
     assert (False, True) in outcomes
 
 
-@pytest.mark.parametrize("wakes", ["midway", *slow("afterwards", "with its claim renewed")])
-@pytest.mark.parametrize("builds", [(OLD, NEW), *slow((None, NEW), (OLD, OLD), (OLD, STALLED))])
+@pytest.mark.slow
+@pytest.mark.parametrize("wakes", ["midway", "afterwards", "with its claim renewed"])
+@pytest.mark.parametrize("builds", [(OLD, NEW), (None, NEW), (OLD, OLD), (OLD, STALLED)])
 def test_a_stall_at_every_step(publish, tmp_path, builds, wakes):
     before, successor = builds
     check_every_step(publish, locate(tmp_path), before, successor, wakes)

@@ -138,6 +138,7 @@ def test_ridge_scores_solve_the_normal_equations():
     assert not scores[30:].any()
 
 
+@pytest.mark.slow
 def test_fit_othello(played, tmp_path):
     done = job("fit_othello", played["othello"].dataset, "--out", tmp_path, "--stages=4")
     assert done.returncode == 0, done.stderr

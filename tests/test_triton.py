@@ -24,7 +24,6 @@ from tests.helpers import (
     assert_same,
     first_block,
     records,
-    slow,
     whole,
     write_dataset,
 )
@@ -83,7 +82,8 @@ def test_it_equals_the_plain_reference(played, few, game, large_tiles):
         assert np.array_equal(planes, reference.planes(history, side))
 
 
-@pytest.mark.parametrize("game", ["go", *slow("gomoku")])
+@pytest.mark.slow
+@pytest.mark.parametrize("game", ["go", "gomoku"])
 @pytest.mark.parametrize(("dtype", "history"), list(zip(DTYPES, (8, 1, 2, 5, 7), strict=True)))
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_every_form_of_planes(few, game, dtype, history, channels_last):

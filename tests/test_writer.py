@@ -15,7 +15,7 @@ from loader.cli import main
 from loader.dataset import commits
 from loader.storage import DiskPath, NoConditionalWrites
 from loader.storage.s3 import S3Path
-from tests.helpers import ROOT, convert, files, indices, python, samples, slow, wait_until
+from tests.helpers import ROOT, convert, files, indices, python, samples, wait_until
 from tests.runs import add_numbered, die_at_step, in_forks, numbered_games, write_games
 
 V1 = ROOT / "tests/fixtures/v1"
@@ -79,7 +79,8 @@ loader.Writer(sys.argv[1], "gomoku").add_game([0, 1, 2], policy=[{3: 1}] * 3, we
     assert numbered_games(tmp_path) == [1, 2, 3, 4, 5]
 
 
-@pytest.mark.parametrize("start", ["nothing", *slow("the first release's")])
+@pytest.mark.slow
+@pytest.mark.parametrize("start", ["nothing", "the first release's"])
 def test_a_kill_at_every_step(tmp_path, monkeypatch, start):
     monkeypatch.setattr(commits, "SUMMARY_COMMITS", 2)
     with loader.Writer(tmp_path / "warm", "gomoku") as writer:  # Or every fork would load kernels.
