@@ -30,6 +30,8 @@ from loader.games import BLACK, Game
 from loader.threads import OrderedMap
 
 _WORD = 64  # bits
+# Each change from ordinary to streaming stores and back stalls some processors, so few are made.
+_BITS_A_BURST = 1 << 18
 _SAMPLES_A_THREAD = 512  # For fewer, starting a thread costs more than it saves.
 # Moves bit t of a byte to bit 2t, by reading its binary digits in base 4. With the channels last, a
 # cell's values alternate between the two sides, so one side's boards are two places apart.
@@ -189,14 +191,14 @@ def _write(
 ) -> None:
     """Fill flat `planes` from uint8 (B, 2, K·H·W) history bits, and rows `colour` of `colours`.
 
-    `bits` collects one sample's values as bits. A sample rarely ends on a whole word, so its last
-    few bits stay in `bits[0]`, and are written with the next sample's.
+    `bits` collects some samples' values as bits, which are then written together. They rarely end
+    on a whole word, so the last few bits move to `bits[0]`, and are written with the next samples'.
     """
     layers, flat = history.shape[2], history.ravel()
     area, piece_values = layers // kinds, 2 * HISTORY_LENGTH * layers
     sample = np.zeros(2 * layers + _WORD, np.uint8)  # The zeros after it may be read too.
-    bits = np.zeros((piece_values + area) // _WORD + 4, np.uint64)
-    used = written = 0  # `used` bits are left over from the sample before.
+    bits = np.zeros((_BITS_A_BURST + piece_values + area) // _WORD + 4, np.uint64)
+    used = written = 0  # `used` bits wait to be written.
     for i in range(len(history)):
         copy_items(sample, 0, flat, 2 * layers * i, 2 * layers)
         if channels_last:
@@ -208,10 +210,12 @@ def _write(
         else:
             _append_pieces_by_plane(bits, used, sample, layers)
             _append(bits, used + piece_values, colours, colour[i])
-        words, used = divmod(used + piece_values + area, _WORD)
-        for word in range(words):
-            stream_bits(planes, written + word * _WORD, bits[uint64(word)], one)
-        bits[0], written = bits[words], written + words * _WORD
+        used += piece_values + area
+        if used >= _BITS_A_BURST or i == len(history) - 1:
+            words, used = divmod(used, _WORD)
+            for word in range(words):
+                stream_bits(planes, written + word * _WORD, bits[uint64(word)], one)
+            bits[0], written = bits[words], written + words * _WORD
     fence()
     for bit in range(used):  # The last sample's leftover bits do not fill a word.
         planes[written + bit] = one if bits[0] >> uint64(bit) & uint64(1) else 0
