@@ -194,6 +194,16 @@ def test_a_batch_takes_at_most_three_kernels(few_for, launches, name, large_tile
     assert 2 <= len(launched) <= 3, launched
 
 
+@pytest.mark.slow
+def test_targets_take_no_more_launches(tmp_path, launches, large_tiles):
+    targets = {"extras": {"komi": 7.5}, "cell_extras": {"own": np.ones((2, 5, 5), np.int8)}}
+    with loader.Writer(tmp_path, "go", 5, unroll=1) as writer:
+        writer.add_game([0, 1], policy=[{0: 1}, {1: 1}], **targets)
+    (batch,), launched = launches(loader.Feed(tmp_path, 2, augment=True, **TRITON))
+    assert {"komi", "own", "next_policy"} <= batch.extras.keys()
+    assert launched == ["gather_samples", "write_planes"]
+
+
 @pytest.mark.parametrize(
     ("size", "inputs_launches"), [(8, 3), pytest.param(9, 5, marks=pytest.mark.slow)]
 )
