@@ -134,6 +134,8 @@ def uci_move(move: int, played: Moves) -> str:
         ('a2a4', 'a7a5')
     """
     game = Chess.describe(8)
+    if isinstance(played, str) and rules_of(game).is_start(played):
+        raise UsageError("Give a FEN as the first item of a list: uci_move(move, [fen]).")
     replay = checked_replay(game, [*as_list(played, "played"), move], "[*played, move]")
     if not replay.played:
         raise UsageError(f"move must be the number of a move, not {move!r:.60}.")

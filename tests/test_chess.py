@@ -134,6 +134,7 @@ def test_one_number_has_several_names():
     ("call", "said"),
     [
         (lambda: loader.uci_move(103, ["e4"]), r"\[1\] = 103 is not legal in that position"),
+        (lambda: loader.uci_move(207, PROMOTES), "as the first item of a list"),
         (lambda: loader.uci_move(1858, []), "1858 is not a move"),
         (lambda: loader.legal_moves([[PROMOTES, "a8"]], "chess"), r"games\[0\]\[1\] = 'a8' is not"),
         (lambda: loader.legal_moves([["8/8/8 w"]], "chess"), r"\[0\] = '8/8/8 w' does not have"),
@@ -144,6 +145,14 @@ def test_one_number_has_several_names():
 def test_mistakes_are_named(call, said):
     with pytest.raises(loader.UsageError, match=said):
         call()
+
+
+def test_an_outcome_that_the_last_board_contradicts(tmp_path):
+    mate = ["7k/8/6K1/8/8/8/8/R7 w - - 0 1", "Ra8#"]
+    with loader.Writer(tmp_path, "chess") as writer, pytest.warns(loader.LoaderWarning) as said:
+        writer.add_game(mate, outcome=-1)
+        writer.add_game(mate, outcome=1)
+    assert ["for Black" in str(warning.message) for warning in said] == [True]
 
 
 def test_a_writer_takes_a_policy_by_name(tmp_path):

@@ -19,6 +19,7 @@ from tests.chess_reference import CROWDED, boards_of, move_number, random_game
 TAGS = '[Event "Club"]\n[White "Ann"]\n[Black "Bo"]\n[WhiteElo "1900"]\n[Result "1/2-1/2"]\n\n'
 MOVES = "1. e4 d5 2. e5 f5 3. exf6 Nc6 4. Bb5 Bg4 5. Nf3 Qd6 6. O-O O-O-O 7. fxg7 a6 8. gxh8=Q"
 CLEAN = f"{TAGS}{MOVES} 1/2-1/2\n\n"
+NULL_MOVES = ("--", "Z0", "--?", "Z0!!", "null")
 
 
 class Read:
@@ -57,6 +58,10 @@ SPELLINGS = {
     "numbers for Black": lambda pgn: pgn.replace(" d5", " 1... d5").replace(" f5", " 2. ... f5"),
     "zeros": lambda pgn: pgn.replace("O-O-O", "0-0-0").replace("O-O", "0-0"),
     "marks": lambda pgn: pgn.replace("Nc6", "Nc6!? $14 N +/- = ±").replace("Bb5", "Bb5$1"),
+    "glued": lambda pgn: pgn.replace("c6", "c6+=").replace("g4", "g4-/+").replace("f3", "f3+-"),
+    "glyphs": lambda pgn: pgn.replace("c6", "c6² [#] ↑").replace("b5", "b5N").replace("a6", "a6N"),
+    "a repeated tag": lambda pgn: pgn.replace("[Result", '[White "Ann"]\n[Result'),
+    "a wrapped tag": lambda pgn: pgn.replace('"Bo"', '"B\nand\no"'),
     "e.p.": lambda pgn: pgn.replace("exf6", "exf6 e.p.", 1).replace("exf6 N", "exf6e.p. N"),
     "comments": lambda pgn: pgn.replace("Bg4", 'Bg4{1-0 ( ;\n\n[%csl Ga4] [A "b"]\n[x] e4}'),
     "a first comment": lambda pgn: "{ 1. d4 } " + pgn.replace("1. e4", "{ 1. d4 } 1. e4"),
@@ -136,6 +141,18 @@ def test_the_time_control_and_the_first_clock(control, first_clock, stated):
     assert (*read["base_time"], *read["increment"], *read["clock"]) == stated
 
 
+def test_the_base_time_is_no_clock_in_the_middle_of_a_game():
+    tags = '[TimeControl "5400"][FEN "k7/8/8/8/8/8/8/K7 w - - 0 60"]'
+    read = Read(f"{tags} 60. Kb1 {{[%clk 0:00:35]}} Kb8 {{[%clk 0:00:40]}} 61. Kc1 *")
+    assert read["clock"] == [None, None, 35]
+
+
+def test_a_double_forfeit_is_no_castling():
+    moves = "1. e4 e5 2. Nf3 Nf6 3. Bc4 Bc5 0-0"
+    read = Read(f'[Result "0-0"] {moves}\n[Result "0-0"] {moves} 0-0 0-0\n[Result "*"] {moves}')
+    assert (read.sizes, read.rejects) == ([6, 8, 7], [])
+
+
 def test_what_is_not_stated_is_not_known():
     tags = '[WhiteElo "0"][BlackElo "1500?"]'
     read = Read(
@@ -161,6 +178,7 @@ def test_mate_and_stalemate_decide_where_no_result_is_given():
         ("1. e4 (1. d4 (1. c4)\n e5 1-0", [1], 2, "the bracket ( is never closed"),
         ("1. e4 e5) 2. d4 1-0", [2], 2, ") is not a move"),
         ("1. e4 e5 00 *", [2], 2, "00 is not a move"),
+        ("1. e4 e5 2. Nf3 Nf6 3. Bc4 Bc5 4. O-O-", [6], 2, "O-O- is not a move"),
         ("1. e5 *", [], 2, "move e5"),
         ('[FEN "8/8 w"]\n1. e4 *', [], 1, "the FEN does not have eight ranks"),
         pytest.param("Nf3 Nf6 Ng1 Ng8 " * 2501, [], 1, "limit of 10,000 moves", id="long"),
@@ -177,7 +195,11 @@ def test_a_bad_game_is_reported_and_loses_no_other(middle, sizes, line, said):
 @pytest.mark.parametrize(
     ("middle", "sizes", "note"),
     [
-        *[(f"1. e4 e5 2. {null} d5 3. d4 1-0", [2], "null move: 1") for null in ("--", "Z0")],
+        *[(f"1. e4 e5 2. {null} d5 3. d4 1-0", [2], "null move: 1") for null in NULL_MOVES],
+        ('[Variant "Atomic"]\n[White "A"]\n[White "A"]\n1. e4 1-0', [], "variants of chess"),
+        ('[Variant "Atomic"]\n[Site "A\nB"]\n[White "A"]\n1. e4 1-0', [], "variants of chess"),
+        ('[Variant "Atomic"]\n[White "A"]\n\n[Site "B"]\n[White "A"]\n1. e4 *', [1], "no moves"),
+        ('[Variant "fromPosition"]\n1. e4 *', [1], "no known result"),
         ('[Variant "Atomic"]\n1. e4 e5 1-0', [], "variants of chess passed over: 1"),
         ('[FEN "rk5r/8/8/8/8/8/8/RK5R w KQkq - 0 1"] 1. Ra2 *', [], "Chess960 and other"),
         ('[Event "A"]\n[FEN "k7/8/8/8/8/8/8/K7 w - - 0 1"]', [], "no moves passed over: 1"),
@@ -209,6 +231,7 @@ def test_an_endless_game_is_refused(monkeypatch):
     ("content", "wanted", "game"),
     [
         ('[Event "a"]\n1. c4 c5 2. Nc3 *', {}, "chess"),
+        ('[Event "a"]\n1. c4 c5 2. ♘f3 *', {}, "chess"),
         ('[Event "a"]\n1. c4 c5 2. d6 *', {}, "othello"),
         ('[Event "a"]\n1. c4 c5 2. d3 *', {"game": "chess"}, "chess"),
         ('[Event "a"]\n1. a2-a3 a7-a6 *', {}, "breakthrough"),

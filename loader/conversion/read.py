@@ -156,7 +156,10 @@ def _left_out(corpus: Corpus, options: BuildOptions, counted: Counter[str]) -> d
     if not corpus.positions:
         flag = "--fraction" if counted[BY_FRACTION] else "--where"
         read = corpus.ordinals + corpus.forgotten
-        raise UsageError(f"{flag} keeps none of the {read:,} positions. Loosen it.")
+        remedy = "Loosen it"
+        if flag == "--where":
+            remedy += ", and check that the records state what it tests"
+        raise UsageError(f"{flag} keeps none of the {read:,} positions. {remedy}.")
     left_out = {}
     if options.where:
         left_out[BY_WHERE] = counted[BY_WHERE]

@@ -1,6 +1,7 @@
 """Checking a game that a user's program played, and turning it into positions with targets."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -21,7 +22,7 @@ from loader.dataset.policy import policy_columns
 from loader.dataset.replays import positions_of
 from loader.dataset.schema import POLICY_TOTAL, Turns
 from loader.dataset.table import Arrays, Positions, index_dtype
-from loader.errors import UsageError, is_number
+from loader.errors import LoaderWarning, UsageError, is_number
 from loader.games import Game, rules_of
 from loader.games.moves import checked_replay, move_numbers
 from loader.games.rules import Replay
@@ -30,6 +31,10 @@ from loader.games.rules import Replay
 _ROUNDING = 2**-7
 # A smaller share of a policy would be stored as zero, so it may be on any move, or negative.
 _NEGLIGIBLE = 0.5 / POLICY_TOTAL
+_CONTRADICTED = (
+    "A game's outcome names the side that has lost on its last board, and is stored as given. "
+    "outcome is for Black, so a win for White is -1."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +65,8 @@ def played_positions(
     key = game_digests(game, table, np.array([count]))[0, 0]
     columns = {name: np.array(unknown) for name, unknown in game.unknown_extras.items()}
     if outcome is not None:
+        if outcome * replay.score < 0:
+            warnings.warn(_CONTRADICTED, LoaderWarning, stacklevel=3)
         dtype = np.int8 if outcome in (-1, 0, 1) else np.float32
         columns["outcome"] = (outcome * table["to_play"]).astype(dtype)
         columns["has_outcome"] = np.ones(count, np.bool_)

@@ -116,8 +116,8 @@ class Writer:
 
         Args:
             moves: From the start, as numbers or names. Othello's passes are left out.
-            outcome: For Black (side 1), from −1 to 1. None goes by the last board in Othello and
-                Breakthrough, and is otherwise unknown.
+            outcome: For Black (side 1), from −1 to 1. None goes by the last board in Othello,
+                Breakthrough and chess, and is otherwise unknown.
             policy: For each move, the counts or probabilities of the search before it: an array
                 (moves, num_moves), or a list of such rows or of dicts from move to count.
                 In a list, None stands for a move that had no search.

@@ -49,7 +49,10 @@ def parse_fen(text: str) -> Start:
     fields = _FEN.fullmatch(" ".join(text.split()))
     ranks = fields["board"].translate(_GAPS).split("/") if fields else []
     if not fields or list(map(len, ranks)) != [SIZE] * SIZE:
-        raise StartError("does not have eight ranks of eight cells, a side to move and its rights")
+        raise StartError(
+            "does not have eight ranks of eight cells and a side to move, followed by at most the "
+            "castling rights, an en passant square and two counts"
+        )
     letters = "".join(ranks)
     if letters.count("K") != 1 or letters.count("k") != 1:
         raise StartError("does not have one king of each side")

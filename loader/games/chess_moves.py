@@ -87,7 +87,7 @@ _PLAIN_NUMBERS = _number_moves(0)
 _QUEENING_NUMBERS = _number_moves(QUEEN)  # The rook's is the next, and then the bishop's.
 _KINDS, _SMALL_KINDS = _by_letter(LETTERS), _by_letter(LETTERS.lower())
 _FILES, _RANKS = _by_letter(" abcdefgh"), _by_letter(" 12345678")
-_IS_REMARK = _by_letter(" +#!?") > 0
+_IS_REMARK = _by_letter(" +#!?-=/") > 0
 _IS_LINK = _by_letter(" x-:") > 0
 _IS_CASTLE = _by_letter(" O0o") > 0
 _DASH, _EQUALS, _SLASH, _E, _P = b"-=/ep"
@@ -99,6 +99,8 @@ def parse_move(text: np.ndarray, length: int) -> int:
     end = length
     while end > 0 and _IS_REMARK[text[end - 1]]:
         end -= 1
+    if end == length - 1 and text[end] == _DASH:  # O-O- is cut short, while O-O-+ has a mark.
+        return NOT_A_MOVE
     if end > 2 and text[end - 2] == _E and text[end - 1] == _P:  # as in exd6ep
         end -= 2
     if end < 2:
@@ -127,6 +129,8 @@ def parse_move(text: np.ndarray, length: int) -> int:
     end -= kind > 0
     if end:
         return NOT_A_MOVE
+    if promotion == KNIGHT and (kind > PAWN or 0 < target % SIZE < SIZE - 1):
+        promotion = 0  # This N marks a novelty.
     if not (kind or (file and rank)):  # With its whole start, as in UCI, it may be any piece.
         kind = PAWN
     if kind == PAWN and not file:

@@ -31,7 +31,7 @@ _VARIANTS = "games of Chess960 and other variants of chess passed over"
 _NULL_MOVES = "chess games that are kept only up to a null move"
 _EMPTY = "chess games with no moves passed over"
 
-_ORDINARY = ("", "?", "-", "standard", "chess", "normal", "classical", "from position")
+_ORDINARY = ("", "?", "-", "standard", "chess", "normal", "classical", "fromposition")
 _SCORES = {"1-0": WHITE, "0-1": BLACK, "1/2-1/2": 0, "1/2": 0, "½-½": 0}  # for Black
 _FINAL_SCORES = {
     chess_scanner.UNFINISHED: math.nan,
@@ -134,7 +134,7 @@ def _counted(amounts: dict[str, int]) -> Iterator[Count]:
 def _header(tags: list[bytes], final_score: float) -> _Header | None:
     """From the values of `TAGS`. None if the game is not ordinary chess."""
     _, result, variant, fen, control, black, white, black_elo, white_elo = tags
-    if _common_value(variant).lower() not in _ORDINARY:
+    if _common_value(variant).lower().replace(" ", "") not in _ORDINARY:
         return None
     try:
         start = parse_fen(_common_value(fen) or USUAL_FEN)
@@ -203,7 +203,9 @@ def _played(
     turn = np.arange(len(table)) - starts[game_of_row]
     numbers = np.array([header.numbers for header in headers], np.float32)[game_of_row]
     comments = found.comments[firsts[game_of_row] + turn]
-    table = table.keep_scratch().with_columns(**_stated(table["to_play"], turn, numbers, comments))
+    ply = np.array([header.start.ply for header in headers])[game_of_row] + turn
+    stated = _stated(table["to_play"], turn, ply, numbers, comments)
+    table = table.keep_scratch().with_columns(**stated)
     yield from _counted({NO_RESULT.what: int((~table["has_outcome"][turn == 0]).sum())})
     lines = source.lines(found.begins[is_kept]).tolist()
     spans = [
@@ -228,12 +230,17 @@ def _illegal_move(source: _Text, found: Scanned, move: int, why: Illegal) -> Rej
 
 
 def _stated(
-    to_play: np.ndarray, turn: np.ndarray, numbers: np.ndarray, comments: np.ndarray
+    to_play: np.ndarray,
+    turn: np.ndarray,
+    ply: np.ndarray,
+    numbers: np.ndarray,
+    comments: np.ndarray,
 ) -> Arrays:
     """The columns of `STATED` and their flags, for n positions of whole games in order.
 
     Args:
         turn: int64 (n,): how many positions of its game come before each.
+        ply: int64 (n,): the same, counting the moves before a FEN too.
         numbers: float32 (n, 4): its game's `_Header.numbers`.
         comments: float32 (n, 3): as `Scanned.comments`, for the move that is played in it.
     """
@@ -243,7 +250,8 @@ def _stated(
     # before, and the clock of the mover's own last move. Before that, it shows the base time, or
     # half of it for a player who goes "berserk" in a tournament on Lichess.
     is_as_commented = (clock_after == base_time / 2) | np.isnan(clock_after)
-    first_clock = np.where(is_as_commented, clock_after, base_time)
+    starting_time = np.where(is_as_commented, clock_after, base_time)
+    first_clock = np.where(ply < 2, starting_time, math.nan)
     for_mover = np.where(turn > 0, to_play * WHITE, np.float32(math.nan))
     values = {
         "elo": np.where(to_play == BLACK, black_elo, white_elo),
@@ -270,7 +278,9 @@ _TAG = re.compile(r'\[\s*+[A-Za-z]\w*+\s++["“]')
 _FIRST_MOVE = re.compile(
     r"(?<![\w.-])(1\.\s*+(?!d4 d5 [01*])[a-h][34]|[a-h]2[a-h][34]|[bg]1[acfh]3)(?![\w-])"
 )
-_PIECES_MOVE = re.compile(r"(?:\d\.|[a-h][1-8]\s)\s*+([KQRN]([a-h][1-8]?)?[x-]?[a-h][1-8]|O-O)\b")
+_PIECES_MOVE = re.compile(
+    r"(?:\d\.|[a-h][1-8]\s)\s*+([KQRN♔-♞]([a-h][1-8]?)?[x-]?[a-h][1-8]|O-O)\b"
+)
 _CHESS_TAG = re.compile(r'\[(ECO|Variant) "|\[FEN "[^"]*K[^"]*"')
 
 

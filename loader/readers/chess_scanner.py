@@ -26,12 +26,12 @@ _WORDS = {
     "1-0": WHITE_WINS,
     "0-1": BLACK_WINS,
     **dict.fromkeys(("1/2-1/2", "1/2", "½-½", "½"), DRAW),
-    **dict.fromkeys(("--", "Z0", "0000", "@@@@"), _NULL_MOVE),
-    **dict.fromkeys(("N", "TN", "D", "ep", "mate", "resigns"), _REMARK),
+    **dict.fromkeys(("--", "Z0", "0000", "@@@@", "null"), _NULL_MOVE),
+    **dict.fromkeys(("N", "TN", "D", "ep", "mate", "resigns", "[#]"), _REMARK),
 }
 # What word processors and figurine fonts put in a game's moves, and what it stands for.
 _PLAIN = {
-    **dict.fromkeys("\u00a0\u2009\u200b\u202f\ufeff“”±∓⩲⩱∞□", " "),
+    **dict.fromkeys("\u00a0\u2009\u200b\u202f\ufeff“”±∓⩲⩱∞□²³µ↑→⇄⇆", " "),
     **dict.fromkeys("\u2010\u2011\u2013\u2014\u2212", "-"),
     **dict(zip("♔♕♖♗♘♙♚♛♜♝♞♟…×½", "KQRBNPKQRBNP.x½", strict=True)),
 }
@@ -106,12 +106,15 @@ _IS_SPACE = _is_one_of(_SPACES)
 _ENDS_WORD = _is_one_of(_SPACES + b"{}()[;$")
 _HIDES_LINE = _is_one_of(b";%")
 _IS_MARK = _is_one_of(b"+-=/!?#~")
+_IS_JUDGEMENT = _is_one_of(b"!?")
 _IS_DIGIT = _is_one_of(b"0123456789")
 _IS_LETTER = np.array([bytes([byte]).isalpha() for byte in range(256)])
 _NEWLINE, _BLANK, _QUOTE, _BACKSLASH, _PERCENT, _DOLLAR = b'\n "\\%$'
 _OPEN_TAG, _CLOSE_TAG, _OPEN_COMMENT, _CLOSE_COMMENT, _OPEN_LINE, _CLOSE_LINE = b"[]{}()"
 _ZERO, _ONE, _POINT, _COMMA, _COLON, _PLUS, _MINUS, _HASH = b"01.,:+-#"
 _CLK, _EVA, _EN_PASSANT = _packed(b"clk"), _packed(b"eva"), _packed(b"e.p")
+_FORFEIT = _packed(b"0-0")  # the result if both players lose
+_EVENT, _RESULT = TAGS.index("event"), TAGS.index("result")
 
 
 @kernel
@@ -139,6 +142,8 @@ def _scan(
             break
         used, other_lines = min(at, size), other_lines + passed_over
         null_moves += has_null_move
+        if end > m and result == UNFINISHED and _three_bytes(text, moves[1, end - 1]) == _FORFEIT:
+            end -= _three_bytes(text, tags[g, _RESULT, 0] + 1) == _FORFEIT  # It is no castling.
         if end == m:
             empty_games += 1
             continue
@@ -178,8 +183,10 @@ def _read_tags(text: np.ndarray, at: int, size: int, values: np.ndarray) -> int:
     """Note in int64 (len(TAGS), 2) `values` where they are. Return the place after the last tag."""
     for tag in range(len(values)):
         values[tag, 0] = values[tag, 1] = 0
+    has_blank_line = False
     while at < size:
         byte, after = _character(text, at)
+        has_blank_line |= byte == _NEWLINE and text[after] == _NEWLINE
         if _HIDES_LINE[byte]:
             after = _end_of_line(text, at)
         elif byte == _OPEN_COMMENT:  # Some exports have one among their tags.
@@ -191,8 +198,8 @@ def _read_tags(text: np.ndarray, at: int, size: int, values: np.ndarray) -> int:
             if name == 0:
                 break
             tag, start = _which_tag(text, name)
-            if tag >= 0 and values[tag, 0]:  # It is the next game's, and this one has no moves.
-                break
+            if tag >= 0 and values[tag, 0] and (tag == _EVENT or has_blank_line):
+                break  # It is the next game's, and this one has no moves.
             end, after = _end_of_value(text, start)
             if tag >= 0:
                 values[tag, 0], values[tag, 1] = start, end
@@ -302,6 +309,8 @@ def _read_word(text: np.ndarray, at: int, word: np.ndarray) -> tuple[int, int]:
 @helper
 def _kind_of_word(word: np.ndarray, length: int) -> int:
     """For a word that does not parse as a move. It is `_MOVE` if it is nothing else either."""
+    while length and _IS_JUDGEMENT[word[length - 1]]:
+        length -= 1
     packed, is_number, is_marks = 0, word[0] != _ZERO, True
     for at in range(length):
         packed = packed << 8 | word[at] if at < 7 else -1
@@ -383,8 +392,14 @@ def _end_of_value(text: np.ndarray, at: int) -> tuple[int, int]:
     """The end of a tag's value with its quotes, and the place after the tag.
 
     Programs often fail to escape the quotes inside a value, so only one before "]" ends it.
+    A value may be wrapped. If a blank line or a "[" comes first, it ends with its own line.
     """
-    while text[at] != _NEWLINE:
+    end_of_line = 0  # until that is reached
+    while True:
+        if text[at] == _NEWLINE and not end_of_line:
+            end_of_line = at
+        if end_of_line and _ends_wrapped_value(text, at):
+            return end_of_line, end_of_line
         is_quote = text[at] == _QUOTE and text[at - 1] != _BACKSLASH
         at += 1
         if is_quote:
@@ -393,7 +408,12 @@ def _end_of_value(text: np.ndarray, at: int) -> tuple[int, int]:
                 at += 1
             if text[at] == _CLOSE_TAG:
                 return end, at + 1
-    return at, at
+
+
+@helper
+def _ends_wrapped_value(text: np.ndarray, at: int) -> bool:
+    is_blank_line = text[at] == _NEWLINE and text[at + 1] == _NEWLINE
+    return bool(is_blank_line or text[at] == _OPEN_TAG or text[at] == 0)  # Zeros end the text.
 
 
 @helper
