@@ -8,7 +8,7 @@ from loader.dataset.schema import HISTORY_LENGTH
 from loader.errors import UsageError, check_int
 from loader.games import BLACK, WHITE, Chess, rules_of
 from loader.games.cells import MAX_SIZE, cell_name, checked_cell, named_cell
-from loader.games.moves import Moves, as_list, checked_replay
+from loader.games.moves import Moves, checked_replay, moves_of
 from loader.readers.divided.parse import EMPTY_LINE, SIZE
 from loader.readers.divided.rows import board_lines, stones_of
 
@@ -134,9 +134,7 @@ def uci_move(move: int, played: Moves) -> str:
         ('a2a4', 'a7a5')
     """
     game = Chess.describe(8)
-    if isinstance(played, str) and rules_of(game).is_start(played):
-        raise UsageError("Give a FEN as the first item of a list: uci_move(move, [fen]).")
-    replay = checked_replay(game, [*as_list(played, "played"), move], "[*played, move]")
+    replay = checked_replay(game, [*moves_of(game, played, "played"), move], "[*played, move]")
     if not replay.played:
         raise UsageError(f"move must be the number of a move, not {move!r:.60}.")
     return rules_of(game).move_name(replay.moves[-1], replay.to_play[-1], replay.boards[-1])

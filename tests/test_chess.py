@@ -165,6 +165,8 @@ def test_a_writer_takes_a_policy_by_name(tmp_path):
         ):
             with pytest.raises(loader.UsageError, match=said):
                 writer.add_game([PROMOTES, "a8=Q+", "Kh7"], **wrong)
+        with pytest.raises(loader.UsageError, match="as the first item of a list"):
+            writer.add_game(PROMOTES)
         writer.add_game([PROMOTES])
         writer.add_game([PROMOTES, "a8=Q+", "Kh7"], policy=policy)
     found = [

@@ -35,27 +35,14 @@ pytestmark = pytest.mark.filterwarnings("error::loader.LoaderWarning")
 
 
 @pytest.fixture(scope="module")
-def few(played, tmp_path_factory):
+def few(played, chess_games, tmp_path_factory):
     """For each game, 45 positions in blocks of 10, since the interpreter is slow."""
+    datasets = {name: game.dataset for name, game in played.items()} | {"chess": chess_games}
     made = {}
-    for name, game in played.items():
-        rules, table = first_block(game.dataset)
+    for name, path in datasets.items():
+        rules, table = first_block(path)
         made[name] = write_dataset(tmp_path_factory.mktemp(name), rules, table.slice(0, 45), 10)
     return made
-
-
-@pytest.fixture
-def few_for(few, request, tmp_path):
-    """For an encoding's name, 45 positions of a game that it suits."""
-
-    def dataset(name):
-        game = ENCODINGS[name].game or "go"
-        if game in few:
-            return few[game]
-        rules, table = first_block(request.getfixturevalue(f"{game}_games"))
-        return write_dataset(tmp_path, rules, table.slice(0, 45), 10)
-
-    return dataset
 
 
 def assert_same_as_numba(path, batch_size, steps=None, **options):
@@ -113,8 +100,8 @@ def test_rows_of_a_whole_block_are_shuffled_alike(dataset, tmp_path, large_tiles
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(set(ENCODINGS) - {"planes"}))
-def test_other_encodings(few_for, name):
-    assert_same_as_numba(few_for(name), 16, 1, encoding=name, augment=True)
+def test_other_encodings(few, name):
+    assert_same_as_numba(few[ENCODINGS[name].game or "go"], 16, 1, encoding=name, augment=True)
 
 
 def test_othello_features_of_any_board():
@@ -187,8 +174,8 @@ def launches(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(set(ENCODINGS) - {"boards", "cells"}))
-def test_a_batch_takes_at_most_three_kernels(few_for, launches, name, large_tiles):
-    feed = loader.Feed(few_for(name), 45, encoding=name, legal=True, **TRITON)
+def test_a_batch_takes_at_most_three_kernels(few, launches, name, large_tiles):
+    feed = loader.Feed(few[ENCODINGS[name].game or "go"], 45, encoding=name, legal=True, **TRITON)
     batches, launched = launches(feed)
     assert (len(batches), launched[0]) == (1, "gather_samples")
     assert 2 <= len(launched) <= 3, launched

@@ -19,7 +19,7 @@ from loader.dataset.schema import Turns
 from loader.dataset.shapes import Shapes
 from loader.dataset.snapshot import Snapshot
 from loader.errors import UsageError, check_fraction, check_int, check_positive, warn
-from loader.games.moves import Moves, as_list, named_game
+from loader.games.moves import Moves, moves_of, named_game
 from loader.games.spec import GameSpec
 from loader.storage import TIMEOUT, PathLike, StoreOptions, locate, require_writable
 
@@ -132,7 +132,7 @@ class Writer:
                 turn with the board. No sign is ever changed.
         """
         played = PlayedGame(
-            moves=as_list(moves, "moves"),
+            moves=moves_of(self._game, moves, "moves"),
             outcome=outcome,
             policy=policy,
             value=value,

@@ -58,6 +58,13 @@ def as_list(moves: Any, where: str) -> list[Any]:
     raise UsageError(f"{where} must be a list of moves, not {moves!r:.60}.")
 
 
+def moves_of(game: Game, moves: Any, where: str) -> list[Any]:
+    """`as_list` for one game's moves. It would cut a starting position apart at its spaces."""
+    if isinstance(moves, str) and rules_of(game).is_start(moves):
+        raise UsageError(f"In {where}, give the starting position as the first item of a list.")
+    return as_list(moves, where)
+
+
 def move_numbers(game: Game, moves: list[Any]) -> np.ndarray:
     """int64 (m,), from moves given as numbers or names. What is no move of this game gets −1."""
     try:

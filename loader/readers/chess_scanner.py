@@ -142,8 +142,11 @@ def _scan(
             break
         used, other_lines = min(at, size), other_lines + passed_over
         null_moves += has_null_move
-        if end > m and result == UNFINISHED and _three_bytes(text, moves[1, end - 1]) == _FORFEIT:
-            end -= _three_bytes(text, tags[g, _RESULT, 0] + 1) == _FORFEIT  # It is no castling.
+        if end > m and result == UNFINISHED:
+            last_word = _three_bytes(text, moves[1, end - 1])
+            stated_result = _three_bytes(text, tags[g, _RESULT, 0] + 1)  # after its quote
+            if last_word == stated_result == _FORFEIT:  # It is no castling.
+                end -= 1
         if end == m:
             empty_games += 1
             continue
