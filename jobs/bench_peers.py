@@ -21,6 +21,7 @@ import torch
 import loader
 from jobs.peers import trial, work
 from jobs.peers.ranks import on_every_rank
+from jobs.training.launch import leave_group
 from loader.bench.limit import BATCHES_A_CALL
 from loader.bench.timing import Entry, hardware, time_in_turns
 from loader.bench.workloads import Workloads
@@ -222,7 +223,9 @@ def main() -> None:
         report = compare(options, samples)
     finally:
         on_every_rank(clean_up, samples)
-    if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
+    is_first = not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
+    leave_group()
+    if is_first:
         print_table(report)
         if options.json:
             Path(options.json).write_text(json.dumps(report, indent=2) + "\n")

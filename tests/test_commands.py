@@ -80,7 +80,14 @@ def test_bench_convert(tree_file):
 def test_peers_are_checked_and_reported_by_rank(dataset, tmp_path):
     options = ["--positions=2000", "--seconds=0.05", "--rounds=1", "--json", tmp_path / "a.json"]
     options += ["--plot", tmp_path / "a.png", "--peers", "NumPy memmap, compact"]
-    torchrun(["-m", "jobs.bench_peers"], dataset, *options, agents=1)
+    (tmp_path / "peers.py").write_text("""
+import atexit, runpy, sys, torch.distributed as dist
+sys.path.insert(0, ".")
+atexit.register(lambda: sys.stdout.write(f"in a group: {dist.is_initialized()} "))
+runpy.run_module("jobs.bench_peers", run_name="__main__", alter_sys=True)
+""")
+    said = torchrun([tmp_path / "peers.py"], dataset, *options, agents=1, fresh=True)
+    assert said.count("in a group: False") == 2
     report = json.loads((tmp_path / "a.json").read_text())
     assert list(report["loaders"]) == ["board-loader", "NumPy memmap, compact"]
     assert report["limit"] > 0

@@ -31,8 +31,7 @@ def launch(train: Train, out: Path, workers: int | None, device_type: str | None
         torch.cuda.set_device(device)
     join_group("nccl" if device.type == "cuda" else "gloo")
     train(device)
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    leave_group()
 
 
 def join_group(backend: str) -> None:
@@ -46,6 +45,12 @@ def join_group(backend: str) -> None:
             "to the host of rank 0 and MASTER_PORT to a free port there, or use torchrun."
         )
     dist.init_process_group(backend, rank=rank, world_size=world_size)
+
+
+def leave_group() -> None:
+    """End any process group. Its threads can abort a process that exits while they still run."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def is_spare_rank() -> bool:
