@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
 import torch
@@ -13,41 +13,23 @@ from torch.utils import _pytree
 from loader.errors import AbsentError, OutOfRangeError, UsageError
 
 _SEARCH = "Write the games with Writer.add_game({}=...), or convert self-play files that have one."
+# The extras that any game may have, each with the way to get it. A weight is never absent.
+_REMEDIES = {
+    "policy": _SEARCH.format("policy"),
+    "value": _SEARCH.format("value"),
+    "has_value": _SEARCH.format("value"),
+    "legal": "Make the Feed or the Dataset with legal=True.",
+    "dataset": "Only a mixture has: Feed({path: weight, ...}).",
+}
 
 
-class _Extra:
-    """A descriptor that makes `batch.NAME` read `batch.extras["NAME"]`.
-
-    It is not a property, because a property would stop a program from assigning to `batch.NAME`.
-
-    Args:
-        remedy: Advice for the error that is raised if the batch has no such extra.
-        default: Makes the value for a batch that has no such extra, in place of that error.
-    """
-
-    def __init__(self, remedy: str = "", default: Callable[[Batch], Tensor] | None = None) -> None:
-        self._remedy = remedy
-        self._default = default
-
-    def __set_name__(self, _owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, batch: Batch | None, _owner: type | None = None) -> Tensor:
-        if batch is None:
-            return self  # type: ignore[return-value]
-        if self._name in batch.extras:
-            return batch.extras[self._name]
-        if self._default:
-            return self._default(batch)
-        raise AbsentError(f"This batch has no {self._name}. {self._remedy}")
-
-
-@dataclass(kw_only=True, eq=False, repr=False)
+@dataclass(init=False, kw_only=True, eq=False, repr=False)
 class Batch:
     """B samples on one device, as `Feed`, `Dataset` and `collate` return them.
 
     A batch never changes while you hold it, or any view of its tensors. `batch[rows]` selects
-    samples by a slice, a mask or indices.
+    samples by a slice, a mask or indices. Assigning a tensor (B, ...) to `batch.weight`, or to a
+    name of your own, stores it in `extras`, so it is sliced and moved with the rest.
 
     Attributes:
         inputs: The model's inputs. By default these are float32 planes (B, 17, N, N).
@@ -57,8 +39,8 @@ class Batch:
         has_outcome: bool (B,). Whether the outcome is known.
         mask: bool (B,). False for the repeated positions that pad an epoch's last step.
         index: int64 (B,). The position's number in its split.
-        extras: Further tensors (B, ...) by name. The attributes below read from this dict. If one
-            is absent, reading it raises an error that says how to get it.
+        extras: Further tensors (B, ...) by name. Each is an attribute too, as those below are. If
+            one of those is absent, reading it raises an error that says how to get it.
         policy: float32 (B, num_moves). The search's probabilities, which sum to 1.
         value: float32 (B,). The search's value for the side to move.
         has_value: bool (B,). Whether the value is known.
@@ -81,17 +63,70 @@ class Batch:
     has_outcome: Tensor
     mask: Tensor
     index: Tensor
-    extras: dict[str, Tensor] = field(default_factory=dict)
-
-    policy = _Extra(_SEARCH.format("policy"))
-    value = _Extra(_SEARCH.format("value"))
-    has_value = _Extra(_SEARCH.format("value"))
-    weight = _Extra(default=lambda batch: torch.ones_like(batch.outcome))
-    legal = _Extra("Make the Feed or the Dataset with legal=True.")
-    dataset = _Extra("Only a mixture has: Feed({path: weight, ...}).")
+    extras: dict[str, Tensor]
 
     # If it could be iterated or had a length, frameworks would take it for a list of samples.
     __iter__: ClassVar[None] = None
+
+    def __init__(
+        self,
+        *,
+        inputs: Tensor,
+        move: Tensor,
+        to_play: Tensor,
+        outcome: Tensor,
+        has_outcome: Tensor,
+        mask: Tensor,
+        index: Tensor,
+        extras: dict[str, Tensor] | None = None,
+    ) -> None:
+        # A dataclass's own would call `__setattr__` for each field, which slows small batches.
+        self.__dict__.update(
+            inputs=inputs,
+            move=move,
+            to_play=to_play,
+            outcome=outcome,
+            has_outcome=has_outcome,
+            mask=mask,
+            index=index,
+            extras={} if extras is None else extras,
+        )
+
+    def __getattr__(self, name: str) -> Tensor:
+        if name == "extras":  # Pickle and copy look for hooks before they fill a batch.
+            raise AttributeError(name)
+        if name in self.extras:
+            return self.extras[name]
+        if name == "weight":
+            return torch.ones_like(self.outcome)
+        remedy = _REMEDIES.get(name) or f"Its extras are: {', '.join(self.extras) or 'none'}."
+        raise AbsentError(f"This batch has no {name}. {remedy}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIELDS:
+            object.__setattr__(self, name, value)
+            return
+        if hasattr(Batch, name):
+            raise UsageError(f"batch.{name} is part of every batch. Choose another name.")
+        if not isinstance(value, Tensor) or value.shape[:1] != self.move.shape[:1]:
+            is_tensor = isinstance(value, Tensor)
+            found = f"shape {tuple(value.shape)}" if is_tensor else f"type {type(value).__name__}"
+            raise UsageError(
+                f"batch.{name} is sliced and moved with the batch, so it must be a tensor with a "
+                f"row for each of the {len(self.move)} samples, not a value of {found}. Keep "
+                "anything else beside the batch."
+            )
+        # A new dict, since a copy of this batch may share the old one.
+        self.extras = {**self.extras, name: value}
+
+    def __delattr__(self, name: str) -> None:
+        if name in self.extras:
+            self.extras = {other: each for other, each in self.extras.items() if other != name}
+        else:
+            object.__delattr__(self, name)
+
+    def __dir__(self) -> list[str]:
+        return list({*super().__dir__(), *self.extras, "weight"})
 
     def __getitem__(self, rows: Any) -> Batch:
         """Select some of the samples.
