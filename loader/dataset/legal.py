@@ -16,9 +16,21 @@ _MOST_MOVES_AS_BITS = 1024  # In a game with more, few are legal at once, and a 
 def legal_bits(table: Positions, game: Game, variant: str | None = None) -> np.ndarray:
     """The column `legal`: uint8 (n, bytes), with a bit for each move.
 
+    It has the label and every move that the policy gives weight, even against the rule. The game
+    may have been played under another, and a loss would be infinite on a target that is masked.
+
     Args:
         variant: One of `Rules.variants`, or None for the game's usual rule.
     """
+    bits = _bits_by_rule(table, game, variant)
+    _add_labels(bits, table["move"])
+    if "policy" in table.columns:
+        _add_policies(bits, table["policy_moves"], table["policy"], table["policy_count"])
+    return bits
+
+
+def _bits_by_rule(table: Positions, game: Game, variant: str | None = None) -> np.ndarray:
+    """A new uint8 (n, bytes), with a bit for each move that the rule or the stored list allows."""
     if not game.has_rules:
         return _stored_bits(table, game.num_moves)
     if game.empty_cells_are_legal and game.layout == "moves" and not variant:
@@ -34,8 +46,8 @@ def legal_bits(table: Positions, game: Game, variant: str | None = None) -> np.n
 
 
 def legal_mask(table: Positions, game: Game) -> np.ndarray:
-    """bool (n, num_moves)."""
-    return np.unpackbits(legal_bits(table, game), 1, game.num_moves, "little").view(np.bool_)
+    """bool (n, num_moves): by the rule alone, whatever the labels and policies are."""
+    return np.unpackbits(_bits_by_rule(table, game), 1, game.num_moves, "little").view(np.bool_)
 
 
 def legal_columns(mask: np.ndarray) -> Arrays:
@@ -59,6 +71,33 @@ def _stored_bits(table: Positions, num_moves: int) -> np.ndarray:
     else:
         bits = _listed(table["legal_moves"], table["legal_count"], len(every_move))
     return np.where(table["has_legal"][:, None], bits, every_move)
+
+
+@kernel
+def _add_labels(bits: np.ndarray, labels: np.ndarray) -> None:
+    """In uint8 (n, bytes) `bits`, set the bit of each of the unsigned (n,) `labels`."""
+    for i in range(len(labels)):
+        bits[i, uint64(labels[i] >> 3)] |= 1 << (labels[i] & 7)
+
+
+@kernel
+def _add_policies(
+    bits: np.ndarray, moves: np.ndarray, weights: np.ndarray, count: np.ndarray
+) -> None:
+    """Do the same for each of the (e,) `moves` that has weight. Row i owns the next `count[i]`."""
+    end = 0
+    for i in range(len(count)):
+        start, end = end, end + count[i]
+        # Nearly every row has them all, which a loop with no branch and no write sees soonest.
+        has_all = uint64(1)
+        for entry in range(start, end):
+            move = moves[uint64(entry)]
+            has_all &= uint64(bits[i, uint64(move >> 3)]) >> uint64(move & 7)
+        if has_all:
+            continue
+        for entry in range(start, end):
+            if weights[entry]:
+                bits[i, moves[entry] >> 3] |= 1 << (moves[entry] & 7)
 
 
 @kernel
