@@ -13,6 +13,7 @@ from loader.encodings import ENCODINGS
 from loader.games import Breakthrough, rules_of
 from tests import oracles, reference
 from tests.helpers import TRITON, assert_same, first_block, whole, write_dataset
+from tests.test_docs import examples
 from tests.test_games import members
 
 SIZES = {"gomoku": 20, "go": 9, "othello": 8, "breakthrough": 8}
@@ -181,6 +182,118 @@ def test_an_illegal_move_is_named(games, game, message):
     for function in (loader.encode_moves, loader.legal_moves):
         with pytest.raises(loader.UsageError, match=message):
             function(games, game)
+
+
+def in_frame(move, size, frame):
+    """The number that a move on size×size has in the frame."""
+    return frame * frame if move == size * size else move // size * frame + move % size
+
+
+@pytest.mark.parametrize(
+    ("name", "pad_to"), [("gomoku", 32), ("go", 9), ("go", 13), ("othello", 9)]
+)
+def test_with_pad_to_the_feeds_labels_replay_its_games(played, name, pad_to, tmp_path):
+    size, labels = SIZES[name], []
+    with loader.Writer(tmp_path, name, size) as writer:
+        for game in played[name].games[1:5]:
+            moves = [move for *_, move in game]
+            moves += [81, 81] * (name == "go")
+            writer.add_game(moves)
+            labels.append([in_frame(move, size, pad_to) for move in moves])
+    fed = whole(tmp_path, legal=True, pad_to=pad_to)
+    assert fed.move.tolist() == [move for moves in labels for move in moves]
+    lists = [moves[:n] for moves in labels for n in range(len(moves))]
+    assert torch.equal(loader.encode_moves(lists, name, size, pad_to=pad_to), fed.inputs)
+    assert torch.equal(loader.legal_moves(lists, name, size, pad_to=pad_to), fed.legal)
+
+
+@pytest.mark.parametrize("function", [loader.encode_moves, loader.legal_moves])
+@pytest.mark.parametrize(
+    ("name", "size", "names", "numbers"),
+    [
+        ("go", 5, ["c3", "pass", "b1"], [22, 100, 10]),
+        ("gomoku", 5, ["c3", "e5", "b1"], [22, 44, 10]),
+        ("othello", 8, ["f5", "d6", "c3"], [54, 35, 22]),
+    ],
+)
+def test_with_pad_to_numbers_in_any_form_equal_names(function, name, size, names, numbers):
+    wanted = function([names], name, size, pad_to=10)
+    mixed = [np.int16(numbers[0]), torch.tensor(numbers[1]), names[2]]
+    forms = [[numbers], np.array([numbers]), torch.tensor([numbers]), [mixed], [iter(numbers)]]
+    for games in (*forms, [list(torch.tensor(numbers))]):
+        assert torch.equal(function(games, name, size, pad_to=10), wanted)
+    assert torch.equal(function([names, numbers], name, size, pad_to=10)[1:], wanted)
+
+
+@pytest.mark.parametrize(
+    ("games", "game", "size", "message"),
+    [
+        ([[], [0, 5]], "go", 5, r"games\[1\]\[1\] = 5 .*\[0, 5\] of the 10×10.*legal_moves"),
+        ([["a1", torch.tensor(50)]], "gomoku", 5, r"\[1\] = 50 is .*\[5, 0\].*outside the board"),
+        ([[25]], "go", 5, "outside the board"),  # the pass of the board, and not of the frame
+        ([[99]], "othello", 8, "outside the board"),
+        ([["c3", 22]], "go", 5, r"games\[0\]\[1\] = 22 \(c3\) is on an occupied"),
+        ([[44, 44]], "gomoku", 5, r"games\[0\]\[1\] = 44 \(e5\) is on an occupied"),
+        ([[64]], "othello", 8, r"= 64 \(g5\) flips no disc\.$"),
+        ([[54, 100]], "othello", 8, "Passes are implied"),
+        ([[101]], "go", 5, r"= 101 is not a move.*pad_to=10.*0 to 100"),
+        ([[100]], "gomoku", 5, r"= 100 is not a move.*0 to 99"),
+        ([[-1]], "go", 5, "= -1 is not a move"),
+        ([["a1", -2]], "go", 5, "= -2 is not a move"),
+        ([["f1"]], "go", 5, r"= 'f1' is not a move on the board\.$"),
+    ],
+)
+def test_with_pad_to_an_error_quotes_the_frames_number(games, game, size, message):
+    for function in (loader.encode_moves, loader.legal_moves):
+        with pytest.raises(loader.UsageError, match=message):
+            function(games, game, size, pad_to=10)
+
+
+class WithMarks(loader.Encoding):
+    needs = ("heat", "prior")
+
+    def encode(self, planes, heat, prior):
+        return torch.cat([planes, heat[:, None], prior[:, :-1].view_as(heat)[:, None]], 1)
+
+
+def test_with_pad_to_extras_are_the_frames_too(tmp_path):
+    rng = np.random.default_rng(0)
+    with loader.Writer(tmp_path, "go", 3) as writer:
+        heat, prior = rng.random((3, 3, 3)), rng.random((3, 10))
+        writer.add_game([4, 9, 7], cell_extras={"heat": heat}, move_extras={"prior": prior})
+    options = {"encoding": WithMarks(), "pad_to": 5}
+    fed = whole(tmp_path, **options)
+    lists = [fed.move[:n] for n in range(3)]
+    assert torch.equal(
+        loader.encode_moves(lists, "go", 3, extras=fed.extras, **options), fed.inputs
+    )
+
+
+def test_the_docs_padded_self_play_stores_what_the_network_saw(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    (example,) = (code for code in examples("docs/live-games.md") if "add_game" in code)
+    exec(example, scope := {"torch": torch, "loader": loader})
+    moves, fed = scope["moves"], whole("padded", pad_to=7)
+    assert fed.move.tolist() == moves
+    lists = [moves[:n] for n in range(len(moves))]
+    assert torch.equal(loader.encode_moves(lists, "go", 5, pad_to=7), fed.inputs)
+    torch.testing.assert_close(fed.policy, torch.stack(scope["policies"]), rtol=0, atol=1e-4)
+
+
+def test_the_docs_table_of_places_serves_a_board_that_is_not_square(tmp_path):
+    places = [*torch.arange(16).view(4, 4)[:2, :3].flatten().tolist(), 16]
+    moves, boards = [6, 16, 4], np.zeros((3, 2, 3), int)
+    boards[1:, 1, 2] = 1
+    spec = loader.GameSpec("strip", (2, 3), 7)
+    with loader.Writer(tmp_path, spec) as writer:
+        writer.add_game([places.index(move) for move in moves], boards=boards)
+    fed = whole(tmp_path, pad_to=4, history=1)
+    assert fed.move.tolist() == moves
+    live = loader.encode_batch(boards[:, None], fed.to_play, game=spec, pad_to=4)
+    assert torch.equal(live, fed.inputs)
+    with pytest.raises(loader.UsageError, match=r"\(B, T, 2, 3\).*without their padding"):
+        loader.encode_batch(np.zeros((1, 1, 4, 4), int), [1], game=spec, pad_to=4)
 
 
 class LastMove(loader.Encoding):

@@ -88,6 +88,7 @@ def encode_batch(
         game: Give the planes that a feed of this game gives, with its K kinds of piece and its
             `second_player_view`. The boards are then (H, W), and as `Writer.add_game` takes them.
         pad_to: Lay each board at [0, 0] of a frame of so many cells each way, as `Feed` does.
+            Give the boards without their padding, since their shape says where the board ends.
 
     Returns:
         float32 (B, 17, N, N), or (B, 16·K + 1, H, W) for a `game`, on the boards' device.
@@ -98,7 +99,7 @@ def encode_batch(
         torch.Size([4, 17, 15, 15])
     """
     boards, side = _as_tensor(history, "history"), _as_tensor(to_play, "to_play")
-    described = _game_of(boards, game)
+    described = _game_of(boards, game, pad_to)
     kinds = described.piece_kinds if described else 1
     if side.shape != boards.shape[:1]:
         raise UsageError(
@@ -132,7 +133,7 @@ def encode_batch(
     return torch.nn.functional.pad(planes, (0, size - width, 0, size - height))
 
 
-def _game_of(boards: Tensor, game: GameSpec | str | None) -> Game | None:
+def _game_of(boards: Tensor, game: GameSpec | str | None, pad_to: int | None) -> Game | None:
     """The game that the user named, if any. The boards must have its shape, or else be square."""
     described, shape = None, tuple(boards.shape)
     if isinstance(game, GameSpec):
@@ -142,7 +143,10 @@ def _game_of(boards: Tensor, game: GameSpec | str | None) -> Game | None:
     wanted = described.shape if described else 2 * shape[-1:]
     if boards.ndim != 4 or shape[1] == 0 or shape[2:] != wanted:
         board = "{}, {}".format(*wanted) if described else "N, N"
-        raise UsageError(f"history must be (B, T, {board}) with T ≥ 1, not {shape}.")
+        message = f"history must be (B, T, {board}) with T ≥ 1, not {shape}."
+        if shape[2:] == (pad_to, pad_to) != wanted:
+            message += " Give the boards without their padding, which pad_to adds."
+        raise UsageError(message)
     return described
 
 

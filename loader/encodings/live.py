@@ -68,8 +68,9 @@ def encode_moves(
         dtype: The dtype of the planes: float32, float16, bfloat16, uint8 or bool.
         channels_last: Give the planes in torch's `channels_last` memory format.
         pad_to: Lay each board at [0, 0] of a frame of so many cells each way, as `Feed` does.
+            Numbers in `games` are then the frame's, as in `batch.move`, and so is the pass.
         extras: What the encoding `needs`, by name: one number for all games, or an array (B, ...)
-            as a batch would have it.
+            as a batch would have it, with any padding.
 
     Returns:
         The inputs, (B, ...). With the default encoding they are (B, 17, N, N).
@@ -83,7 +84,7 @@ def encode_moves(
     bind = _bind_cached if isinstance(encoding, Hashable) else _bind
     bound, cell_maps = bind(encoding, output)
     boards = min(check_int("history", history, 1, HISTORY_LENGTH), bound.history_length)
-    bits, columns = _positions(games, described)
+    bits, columns = _positions(games, described, None if pad_to is None else output.game)
     count, to_play = len(bits), columns["to_play"]
     needed = _needed(bound, columns, extras)
     if not count:  # Encoding one empty game gives the shape and the dtype.
@@ -116,7 +117,9 @@ def legal_moves(
     rule: str | None = None,
     pad_to: int | None = None,
 ) -> Tensor:
-    """Find the legal moves in the present position of each of B games, as `batch.legal` has them.
+    """Find the legal moves in the present position of each of B games.
+
+    They are those of `batch.legal`, except that a batch also allows its own label and policy.
 
     Args:
         games: For each game, the list of its moves from the start, as numbers or as names such as
@@ -128,7 +131,8 @@ def legal_moves(
             side, as `breakthrough-perspective` does. The moves are then numbered on that board.
         device: Where to put the result.
         rule: "renju" also rules out Black's forbidden points in Gomoku.
-        pad_to: Number the moves in a frame of so many cells each way, as `Feed` does.
+        pad_to: Number the moves in a frame of so many cells each way, as `Feed` does. That holds
+            for the numbers in `games` too, and for the pass.
 
     Returns:
         bool (B, num_moves).
@@ -141,7 +145,7 @@ def legal_moves(
     described = _with_rules(game, size)
     frame = described if pad_to is None else described.framed(checked_pad_to(pad_to))
     _, frames = find_encoding(encoding, frame).frames(frame)
-    bits, columns = _positions(games, described)
+    bits, columns = _positions(games, described, None if pad_to is None else frame)
     rules, to_play = rules_of(described), columns["to_play"].astype(np.int8)
     stones = stone_bits_of(bits, rules.boards_for_legal)
     if rule is None:
@@ -221,8 +225,11 @@ def _needed(bound: BackendEncoding, columns: Arrays, extras: Mapping[str, Any] |
     return needed
 
 
-def _positions(games: Iterable[Moves], game: Game) -> tuple[np.ndarray, Arrays]:
-    """Replay the games. Return history bits, and (B,) columns: `to_play` and `Replay.columns`."""
+def _positions(games: Iterable[Moves], game: Game, frame: Game | None) -> tuple[np.ndarray, Arrays]:
+    """Replay the games. Return history bits, and (B,) columns: `to_play` and `Replay.columns`.
+
+    Moves that are numbers are those of `frame`, if there is one. The bits are not padded to it.
+    """
     listed: list[Any] = [games] if isinstance(games, str) else as_list(games, "games")
     for number, moves in enumerate(listed):
         if type(moves) is not list:
@@ -233,7 +240,7 @@ def _positions(games: Iterable[Moves], game: Game) -> tuple[np.ndarray, Arrays]:
                 )
             listed[number] = as_list(moves, f"games[{number}]")
     if game.layout == "moves":
-        return _from_stones(listed, game)
+        return _from_stones(listed, game, frame)
 
     rules = rules_of(game)
     boards = np.zeros((len(listed), HISTORY_LENGTH, game.num_cells), np.int8)
@@ -242,7 +249,7 @@ def _positions(games: Iterable[Moves], game: Game) -> tuple[np.ndarray, Arrays]:
         name: np.empty(len(listed), values.dtype) for name, values in _first_columns(game).items()
     }
     for number, moves in enumerate(listed):
-        replay = checked_replay(game, moves, f"games[{number}]")
+        replay = checked_replay(game, moves, f"games[{number}]", frame)
         to_play[number], passes = rules.next_turn(replay)
         present = 1 + passes  # Each forced pass repeats the present board in the history.
         earlier = replay.boards[::-1][: HISTORY_LENGTH - present]
@@ -259,16 +266,18 @@ def _first_columns(game: Game) -> Columns:
     return checked_replay(game, [], "games").columns or {}
 
 
-def _from_stones(games: list[list[Any]], game: Game) -> tuple[np.ndarray, Arrays]:
+def _from_stones(
+    games: list[list[Any]], game: Game, frame: Game | None
+) -> tuple[np.ndarray, Arrays]:
     """Do what `_positions` does, for a game in which stones stay where they are put.
 
     A list of moves is already such a game's stored form, so no game has to be replayed.
     """
     count = np.fromiter(map(len, games), np.int64, len(games))
-    cells = move_numbers(game, list(itertools.chain.from_iterable(games)))
+    cells = move_numbers(game, list(itertools.chain.from_iterable(games)), frame)
     wrong = _first_illegal(cells, count, game.num_cells)
     if wrong >= 0:  # Replaying that game raises the error that names the move.
-        checked_replay(game, games[wrong], f"games[{wrong}]")
+        checked_replay(game, games[wrong], f"games[{wrong}]", frame)
     depth = np.minimum(count, HISTORY_LENGTH).astype(np.uint8)
     to_play = 1 - 2 * (count % 2)  # Black (1) after an even number of moves, else White (−1)
     columns: Arrays = {

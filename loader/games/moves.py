@@ -1,6 +1,7 @@
 """Checking what a user's program gives us: the name of a game, and a list of moves."""
 
 import array
+import functools
 import operator
 import re
 from collections.abc import Iterable, Mapping, Set
@@ -65,24 +66,42 @@ def moves_of(game: Game, moves: Any, where: str) -> list[Any]:
     return as_list(moves, where)
 
 
-def move_numbers(game: Game, moves: list[Any]) -> np.ndarray:
-    """int64 (m,), from moves given as numbers or names. What is no move of this game gets −1."""
+def move_numbers(game: Game, moves: list[Any], frame: Game | None = None) -> np.ndarray:
+    """int64 (m,), from moves given as numbers or names. What is no move of this game gets −1.
+
+    With the `frame` that the game is padded to, the numbers given are the frame's. Those returned
+    are always the game's own.
+    """
+    own = _own_numbers(game, frame)
     try:
         numbers = np.asarray(array.array("q", moves), np.int64)  # Unlike NumPy, it takes no floats.
     except (TypeError, OverflowError):
         rules = rules_of(game)
-        return np.array([_move_number(rules, move) for move in moves], np.int64)
-    return np.where((numbers >= 0) & (numbers < game.num_moves), numbers, -1)
+        return np.array([_move_number(rules, move, own) for move in moves], np.int64)
+    return np.where((numbers >= 0) & (numbers < len(own)), own.take(numbers, mode="clip"), -1)
 
 
-def _move_number(rules: Rules, move: Any) -> int:
+@functools.lru_cache(maxsize=64)
+def _own_numbers(game: Game, frame: Game | None) -> np.ndarray:
+    """int64 (the frame's num_moves,): the game's own number for each, or −1 outside its board."""
+    frame = frame or game
+    own = np.full(frame.num_moves, -1, np.int64)
+    own[game.places_in(frame)[1]] = np.arange(game.num_moves)
+    return own
+
+
+def _move_number(rules: Rules, move: Any, own: np.ndarray) -> int:
     if isinstance(move, str):
         return rules.named_move(move)
+    number = _whole_number(move)
+    return int(own[number]) if number is not None and 0 <= number < len(own) else -1
+
+
+def _whole_number(move: Any) -> int | None:
     try:
-        number = operator.index(move)
+        return operator.index(move)
     except TypeError:
-        return -1
-    return number if 0 <= number < rules.game.num_moves else -1
+        return None
 
 
 def checked_numbers(game: Game, moves: list[Any], where: str) -> np.ndarray:
@@ -102,37 +121,56 @@ def check_length(moves: list[Any], where: str) -> None:
         raise UsageError(f"{where} has {len(moves):,} moves, and the limit is {MAX_MOVES:,}.")
 
 
-def checked_replay(game: Game, moves: list[Any], where: str) -> Replay:
-    """Replay the moves, or raise an error that names the first illegal one as `where`[index]."""
+def checked_replay(game: Game, moves: list[Any], where: str, frame: Game | None = None) -> Replay:
+    """Replay the moves, or raise an error that names the first illegal one as `where`[index].
+
+    `frame` is as for `move_numbers`.
+    """
     check_length(moves, where)
     rules = rules_of(game)
     first = 1 if moves and isinstance(moves[0], str) and rules.is_start(moves[0]) else 0
-    numbers = move_numbers(game, moves[first:])
+    numbers = move_numbers(game, moves[first:], frame)
     actions = np.where(numbers < 0, -1, rules.actions(numbers))
     try:
         replay = rules.replay_from(moves[0], actions) if first else rules.replay(actions)
     except StartError as error:
         raise UsageError(f"In {game}, {where}[0] = {moves[0]!r:.100} {error}.") from None
     if replay.illegal:
-        _refuse(rules, where, moves, first + replay.played, Illegal(replay.illegal))
+        _refuse(rules, where, moves, first + replay.played, Illegal(replay.illegal), frame)
     if rules.names_depend_on_side:
         # The replay saw only numbers, so it takes the name of the other side's move for this one's.
         for turn, (move, side) in enumerate(zip(moves, replay.to_play.tolist(), strict=True)):
             if not isinstance(move, str):
                 continue
             if rules.standard_name(move) != rules.move_name(numbers[turn], side):
-                _refuse(rules, where, moves, turn, Illegal.NO_PAWN_MOVE)
+                _refuse(rules, where, moves, turn, Illegal.NO_PAWN_MOVE, frame)
     return replay
 
 
-def _refuse(rules: Rules, where: str, moves: list[Any], turn: int, why: Illegal) -> NoReturn:
-    move = moves[turn]
-    number = _move_number(rules, move)
-    shown = f"{move!r:.40}"
+def _refuse(
+    rules: Rules, where: str, moves: list[Any], turn: int, why: Illegal, frame: Game | None
+) -> NoReturn:
+    game, move = rules.game, moves[turn]
+    given, number = _whole_number(move), _move_number(rules, move, _own_numbers(game, frame))
+    shown = f"{move if given is None else given!r:.40}"
     has_one_name = not (rules.names_depend_on_side or rules.names_depend_on_board)
-    if not isinstance(move, str) and number >= 0 and has_one_name:
-        shown = f"{number} ({rules.move_name(number)})"
-    message = f"In {rules.game}, {where}[{turn}] = {shown} {ILLEGAL_REASONS[why]}."
-    if rules.passes_are_implied and move in ("pass", rules.game.num_cells):
+    if given is not None and number >= 0 and has_one_name:
+        shown += f" ({rules.move_name(number)})"
+    message = f"In {game}, {where}[{turn}] = {shown} {ILLEGAL_REASONS[why]}."
+    if rules.passes_are_implied and move in ("pass", (frame or game).num_cells):
         message += " Passes are implied, so leave them out."
+    elif frame and given is not None and number < 0:
+        message += _about_the_frame(frame, given)
     raise UsageError(message)
+
+
+def _about_the_frame(frame: Game, number: int) -> str:
+    """The rest of the message for a number that is no move on the board inside this frame."""
+    size = frame.size
+    said = f" With pad_to={size}, numbers are the frame's, from 0 to {frame.num_moves - 1}"
+    if 0 <= number < frame.num_cells:
+        said += (
+            f", and this is the cell {list(divmod(number, size))} of the {size}×{size} frame, "
+            "which is outside the board"
+        )
+    return f"{said}. Choose among legal_moves(..., pad_to={size}), or give names such as 'a1'."
