@@ -6,7 +6,7 @@ trainer never loads Ray and a conversion never loads torch.
 
 import lazy_loader
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Batch",
     "BreakthroughAttacks",
