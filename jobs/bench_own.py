@@ -93,7 +93,7 @@ def write(
 
 
 def batches(path: Path) -> Batches:
-    return epochs(loader.Feed(path, BATCH, augment=True))
+    return epochs(loader.Feed(path, BATCH, augment=True, pad_last=True, world_size=1))
 
 
 def batch_bytes(path: Path) -> int:

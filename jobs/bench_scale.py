@@ -38,8 +38,7 @@ def one_rank_of_eight(dataset: str) -> str:
     process, snapshot = psutil.Process(), Snapshot.open(locate(dataset))
     before = peak = process.memory_info().rss
     feed = Feed(dataset, 1024, augment=True, rank=3, world_size=8)
-    for epoch in range(2):  # The first also reads compiled code.
-        feed.set_epoch(epoch)
+    for _ in range(2):  # The first epoch also reads compiled code.
         read = process.io_counters().read_chars
         for step, _batch in enumerate(feed):
             if step % 10 == 0:
@@ -69,7 +68,9 @@ def five_billion(dataset: str) -> str:
         for place in (0, 2_500_000_000):
             started = time.perf_counter()
             feed = Feed(folder, 1024, augment=True, rank=700, world_size=1024)
-            feed.load_state_dict(feed.state_dict() | {"epoch": 3, "place": place})
+            state = feed.state_dict()
+            state["place"] = state["parts"][0]["served"] = place
+            feed.load_state_dict(state)
             next(iter(feed))
             seconds.append(time.perf_counter() - started)
     return (
@@ -156,7 +157,7 @@ def main() -> None:
     parser.add_argument("dataset")
     parser.add_argument("--minio", metavar="PROGRAM")
     options = parser.parse_args()
-    next(iter(Feed(options.dataset, 1024, augment=True)))  # Fills Numba's cache.
+    next(iter(Feed(options.dataset, 1024, augment=True, world_size=1)))  # Fills Numba's cache.
     for measure in (one_rank_of_eight, five_billion):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
             print(fresh.submit(measure, options.dataset).result(), flush=True)

@@ -71,7 +71,8 @@ def from_a_deque(buffer: collections.deque[tuple[np.ndarray, np.ndarray, float]]
 
 def feeding(folder: str, window: int) -> Iterator[str]:
     def feed(name: str) -> Any:
-        return epochs(loader.Feed(f"{folder}/{name}", BATCH, window=window, augment=True))
+        options: dict[str, Any] = {"augment": True, "pad_last": True, "world_size": 1}
+        return epochs(loader.Feed(f"{folder}/{name}", BATCH, window=window, **options))
 
     batch = loader.Dataset(f"{folder}/targets")[:20_000]
     policies = batch.policy.view(-1, SIZE, SIZE).numpy()
@@ -130,10 +131,10 @@ def opening(folder: str, counts: list[int]) -> Iterator[str]:
     """Medians of 15 rounds, in each of which the runs take turns."""
 
     def first_batch(path: str) -> object:
-        return next(iter(loader.Feed(path, 256, window=10_000)))
+        return next(iter(loader.Feed(path, 256, window=10_000, world_size=1)))
 
     def refreshing(path: str) -> float:
-        feed = loader.Feed(path, 256, window=10_000)
+        feed = loader.Feed(path, 256, window=10_000, world_size=1)
         feed.refresh()
         with loader.Writer(path, "gomoku", SIZE, flush_positions=1) as writer:
             for game in games(10):

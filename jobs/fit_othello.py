@@ -37,7 +37,7 @@ def load(dataset: str, split: str, stages: int) -> list[Stage]:
     ]
     parts = []
     for batch, classic in zip(*feeds, strict=True):
-        known, extras = batch.mask & batch.has_outcome, batch.extras
+        known, extras = batch.has_outcome, batch.extras
         columns = (batch.inputs.int(), classic.inputs, extras["disc_difference"], extras["stage"])
         parts.append([column[known].numpy() for column in columns])
     indices, features, target, stage = map(np.concatenate, zip(*parts, strict=True))

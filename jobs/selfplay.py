@@ -54,11 +54,10 @@ class Player:
 
 
 def loss_of(network: Network, batch: loader.Batch) -> torch.Tensor:
-    """The mean over the batch's samples, without its padding."""
     scores, value = network(batch.inputs)
     policy = F.cross_entropy(scores.masked_fill(~batch.legal, -1e4), batch.policy, reduction="none")
     error = (value - (batch.outcome + batch.value) / 2).square()
-    return ((policy + error) * batch.weight * batch.mask).sum() / batch.mask.sum()
+    return ((policy + error) * batch.weight).mean()
 
 
 def train_epoch(network: Network, optimizer: torch.optim.Optimizer, feed: loader.Feed) -> float:
@@ -88,7 +87,7 @@ def validation_loss(network: Network, games: Path, window: int, commit: int) -> 
     )
     if not feed.num_positions:
         return None
-    total = sum(float(loss_of(network, batch) * batch.mask.sum()) for batch in feed)
+    total = sum(float(loss_of(network, batch) * len(batch.move)) for batch in feed)
     return total / feed.num_positions
 
 
@@ -192,8 +191,7 @@ def learn(options: argparse.Namespace, out: Path, keep: Keep) -> None:
     while trainer.curve[-1]["seconds"] < 60 * options.minutes:
         ray.get(ray.wait(playing, timeout=0)[0])  # An actor's error is raised here.
         try:
-            # With max_new, a trainer that has fallen behind does not overuse its window.
-            trainer.feed.refresh(wait_for=options.wait_for, timeout=30, max_new=options.window)
+            trainer.feed.refresh(wait_for=options.wait_for, timeout=30)
         except TimeoutError:
             continue
         loss = train_epoch(trainer.network, trainer.optimizer, trainer.feed)

@@ -63,7 +63,6 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
 
     saved, meter = time.monotonic(), Meter(feed, epochs)
     for epoch in range(feed.epoch, epochs):
-        feed.set_epoch(epoch)
         for batch in feed:
             meter.received()
             # All that varies from step to step follows from the feed's state, so resuming is exact.
@@ -77,7 +76,7 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
 
             with torch.autocast(device.type, enabled=scaler.is_enabled()):
                 scores = together(cut_history(batch.inputs, boards))
-            loss = (F.cross_entropy(scores, batch.move, reduction="none") * batch.mask).mean()
+            loss = F.cross_entropy(scores, batch.move)
             optimizer.zero_grad()
             scaler.scale(loss).backward()
             scaler.step(optimizer)

@@ -45,7 +45,7 @@ def steps(dataset: str, split: str, epoch: int) -> Iterator[tuple[dict[str, Tens
     for feed in feeds:
         feed.set_epoch(epoch)
     for attacks, pawns in zip(*feeds, strict=True):
-        used = pawns.mask & pawns.has_outcome & ~pawns.extras["decided"]
+        used = pawns.has_outcome & ~pawns.extras["decided"]
         indices = pawns.inputs[used]
         theirs = (indices >= _MOVERS_INPUTS).sum(1, keepdim=True)
         ours = (indices >= 0).sum(1, keepdim=True) - theirs

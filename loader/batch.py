@@ -37,14 +37,14 @@ class Batch:
         to_play: int64 (B,). 1 for Black, −1 for White.
         outcome: float32 (B,). For the side to move: 1 a win, −1 a loss, 0 a draw or unknown.
         has_outcome: bool (B,). Whether the outcome is known.
-        mask: bool (B,). False for the repeated positions that pad an epoch's last step.
+        mask: bool (B,). False for the repeats that fill up a last step, as with `pad_last`.
         index: int64 (B,). The position's number in its split.
         extras: Further tensors (B, ...) by name. Each is an attribute too, as those below are. If
             one of those is absent, reading it raises an error that says how to get it.
         policy: float32 (B, num_moves). The search's probabilities, which sum to 1.
         value: float32 (B,). The search's value for the side to move.
         has_value: bool (B,). Whether the value is known.
-        weight: float32 (B,). The sample's weight in a loss. It is 1 if the data has no weights.
+        weight: float32 (B,). The sample's weight in a loss: 1 by default, and 0 for a repeat.
         legal: bool (B, num_moves). The legal moves, with `legal=True`.
         dataset: int64 (B,). Which dataset of a mixture the sample is from.
 
@@ -98,7 +98,7 @@ class Batch:
         if name in self.extras:
             return self.extras[name]
         if name == "weight":
-            return torch.ones_like(self.outcome)
+            return self.mask.to(self.outcome.dtype)
         remedy = _REMEDIES.get(name) or f"Its extras are: {', '.join(self.extras) or 'none'}."
         raise AbsentError(f"This batch has no {name}. {remedy}")
 

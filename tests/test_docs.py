@@ -197,7 +197,7 @@ def test_the_encodings_page(played, tmp_path, monkeypatch):
     scope = {}
     for example in examples("docs/encodings.md"):
         exec(example, scope)
-    assert scope["hidden"].shape == (256, 320)
+    assert scope["hidden"].shape == (len(scope["usable"]), 320)
 
 
 @pytest.mark.cluster
@@ -219,43 +219,6 @@ def test_the_lightning_recipe(sizes, tmp_path):
         [sys.executable, "recipe.py"], capture_output=True, text=True, timeout=200
     )
     assert f"trained on {2 * sizes['train']} positions" in done.stdout, done.stderr
-    assert "repeated" not in done.stderr
-
-
-@pytest.mark.cluster
-@pytest.mark.filterwarnings("ignore")
-def test_the_lightning_recipe_resumes(sizes):
-    import lightning
-
-    scope = {}
-
-    def fit(checkpoint=None, batch_size=256, **options):
-        recipe = examples("docs/frameworks.md")[0].replace("256", str(batch_size))
-        exec(recipe.partition("lightning.Trainer(")[0], scope)
-
-        class Recording(scope["Model"]):
-            def training_step(self, batch):
-                steps.append(batch.index.tolist())
-                return super().training_step(batch)
-
-        steps = []
-        trainer = lightning.Trainer(max_epochs=2, logger=False, accelerator="cpu", **options)
-        trainer.fit(Recording(), ckpt_path=checkpoint)
-        return steps
-
-    saver = lightning.pytorch.callbacks.ModelCheckpoint(
-        ".", "{step}", every_n_train_steps=1, save_top_k=-1
-    )
-    unbroken = fit(callbacks=saver)
-    for step in (3, len(unbroken) // 2, len(unbroken) // 2 + 1):
-        assert fit(f"step={step}.ckpt", enable_checkpointing=False) == unbroken[step:]
-
-    at_the_end = lightning.pytorch.callbacks.ModelCheckpoint(".", "{epoch}", save_top_k=-1)
-    fit(callbacks=at_the_end)
-    for size in (100, 700):
-        whole_run = fit(batch_size=size, enable_checkpointing=False)
-        resumed = fit("epoch=0.ckpt", size, enable_checkpointing=False)
-        assert resumed == whole_run[len(whole_run) // 2 :]
 
 
 def listed(section):

@@ -171,13 +171,19 @@ def test_no_thread_is_left(dataset, backend, how):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_sigkill_leaves_nothing(copy):
     before = files(copy)
-    code = "import sys, loader\nfor _ in loader.Feed(sys.argv[1], 500): input('fed')"
+    code = """
+import sys, torch, loader
+feed = loader.Feed(sys.argv[1], 500)
+next(iter(torch.utils.data.DataLoader(feed, None, num_workers=1)))
+for _ in feed: input('fed')
+"""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", code, copy], **pipes) as process:
         assert process.stdout.read(3) == b"fed"
         maps = Path(f"/proc/{process.pid}/maps").read_text()
-        shared = re.findall(r"/dev/shm/\S+", maps)
+        opened = [os.readlink(file) for file in Path(f"/proc/{process.pid}/fd").iterdir()]
         process.kill()
+    shared = re.findall(r"/dev/shm/\S+", maps) + [name for name in opened if "memfd" in name]
     assert shared
     assert not any(map(os.path.exists, shared))
     assert files(copy) == before

@@ -28,7 +28,8 @@ from tests.helpers import (
 )
 from tests.runs import write_games
 
-V1, V2, V3 = (ROOT / f"tests/fixtures/v{number}" for number in (1, 2, 3))
+FIXTURES = ROOT / "tests/fixtures"
+V1, V2, V3, V4 = (FIXTURES / f"v{number}" for number in (1, 2, 3, 4))
 
 
 def test_version_1_datasets():
@@ -78,7 +79,7 @@ def test_a_version_1_checkpoint(tmp_path):
         "train", V1 / "gomoku", "--out", tmp_path, "--blocks=1", "--channels=2", "--epochs=2"
     )
     assert "epoch 2/2" in done.stdout, done.stderr
-    torch.save(saved | {"feed": saved["feed"] | {"version": 4}}, tmp_path / "checkpoint.pt")
+    torch.save(saved | {"feed": saved["feed"] | {"version": 5}}, tmp_path / "checkpoint.pt")
     done = job("train", V1 / "gomoku", "--out", tmp_path, "--blocks=1", "--channels=2")
     assert "Upgrade" in done.stderr
     torch.save(saved | {"version": 2}, tmp_path / "checkpoint.pt")
@@ -157,6 +158,33 @@ def test_a_version_3_game_of_a_users_own():
     batches = list(feed)
     assert indices(batches) == saved["indices"]
     assert [own_games.symmetries_in(b, wanted, ["weight"]) for b in batches] == saved["symmetries"]
+
+
+def saved_states():
+    return [case for v in (V3, V4) for case in json.loads((v / "states.json").read_text())]
+
+
+@pytest.mark.filterwarnings("ignore::loader.LoaderWarning")
+@pytest.mark.parametrize("case", saved_states(), ids=lambda case: case["name"])
+def test_a_saved_state_finishes_its_epoch_with_the_same_samples(case):
+    """Each has the (index, move) pairs that the release which saved it went on to serve."""
+
+    def make():
+        paths = {FIXTURES / path: weight for path, weight in case["paths"].items()}
+        path = paths if len(paths) > 1 else next(iter(paths))
+        return loader.Feed(path, 2, seed=7, augment=True, **case["options"])
+
+    def rest(feed):
+        return [[*pair] for b in feed for pair in torch.stack([b.index, b.move], 1).tolist()]
+
+    feed, again = make(), make()
+    feed.load_state_dict(case["state"])
+    again.load_state_dict(json.loads(json.dumps(feed.state_dict())))
+    assert rest(feed) == case["rest"]
+    assert not case["state"]["place"] or rest(again) == case["rest"]
+    feed.refresh() if "reuse" in case["options"] else list(feed)
+    assert feed.epoch == case["state"]["epoch"] + 1
+    assert feed.epoch_size == (0 if "reuse" in case["options"] else make().epoch_size)
 
 
 def test_only_what_needs_version_3_has_it(tmp_path):

@@ -47,7 +47,7 @@ def test_policies_in_a_mixture_and_resident_blocks(dataset, tmp_path, backend):
 
 
 def test_a_graph_can_be_captured_while_the_feeds_threads_work(dataset):
-    batches = iter(loader.Feed(dataset, 64, device="cuda"))
+    batches = iter(loader.Feed(dataset, 64, device="cuda", pad_last=True))
     inputs, graph = next(batches).inputs, torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         total = inputs.sum()

@@ -2,13 +2,11 @@
 
 import collections
 import dataclasses
-import itertools
-import warnings
 
 import pytest
 import torch
 from torch.utils import _pytree
-from torch.utils.data import DataLoader, default_convert
+from torch.utils.data import default_convert
 
 import loader
 from loader.cli import main
@@ -18,7 +16,7 @@ from tests.servers import torchrun
 
 @pytest.fixture
 def batch(dataset):
-    return list(loader.Feed(dataset, 4096, legal=True))[-1]
+    return list(loader.Feed(dataset, 4096, legal=True, pad_last=True))[-1]
 
 
 def test_slicing_and_masking(batch):
@@ -51,7 +49,7 @@ def test_it_is_a_pytree(batch):
     compiled = torch.compile(
         lambda b: b.legal.sum() + b.weight.sum(), backend="eager", fullgraph=True
     )
-    assert compiled(batch) == batch.legal.sum() + 4096
+    assert compiled(batch) == batch.legal.sum() + ROWS - 4096
 
 
 def test_its_repr_is_short(batch):
@@ -65,28 +63,6 @@ def test_an_absent_attribute_says_how_to_get_it(dataset):
         assert not hasattr(batch, name)
         with pytest.raises(loader.UsageError, match=remedy):
             getattr(batch, name)
-    batch.weight = batch.value = 3  # as a program could before these had a meaning
-    assert (batch.weight, batch.value) == (3, 3)
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-def test_epochs_that_are_cut_short_warn_but_a_look_does_not(dataset, workers):
-    feed = loader.Feed(dataset, 64, encoding="cells")
-    source = DataLoader(feed, batch_size=None, num_workers=workers) if workers else feed
-
-    def warned(steps, set_epoch=False):
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", loader.LoaderWarning)
-            try:
-                for epoch in range(3):
-                    feed.set_epoch(epoch) if set_epoch else None
-                    list(itertools.islice(source, steps))
-            except loader.LoaderWarning as warning:
-                return str(warning)
-        return ""
-
-    assert warned(1) == warned(12, set_epoch=True) == ""
-    assert "cut short" in warned(12)
 
 
 def test_encode_takes_a_deque():

@@ -18,6 +18,7 @@ from loader.readers.events import Diagnostic, ParsedGames, Reject
 from loader.readers.records import ReadOptions
 from tests import reference
 from tests.helpers import cli, convert, expected_samples, python, samples, whole
+from tests.own_games import BACKENDS
 
 
 def read(lines, name):
@@ -52,7 +53,8 @@ def test_the_synthetic_corpus_equals_the_reference(dataset, games):
 
 
 @pytest.mark.slow
-def test_the_real_rows_equal_their_known_order(real_data, tmp_path):
+@pytest.mark.filterwarnings("error::loader.LoaderWarning")  # So no backend falls back.
+def test_the_real_rows_equal_their_known_order(real_data, tmp_path, large_tiles):
     sample = real_data / "divided-sample"
     with open(sample / "expected.tsv") as file:
         rows = list(csv.DictReader(file, delimiter="\t"))
@@ -63,11 +65,11 @@ def test_the_real_rows_equal_their_known_order(real_data, tmp_path):
     done = cli("convert", sample / "divided", tmp_path)
     assert re.search(r"files +25\n.*history +100.0%", done.stdout, re.DOTALL)
     assert "warning" not in done.stderr
-    for backend in ("numba", "torch"):
+    for way in BACKENDS:
         fed = [
             (planes.tobytes(), move)
-            for b in loader.Feed(tmp_path, 256, backend=backend)
-            for planes, move in zip(b.inputs[b.mask].numpy(), b.move[b.mask].tolist(), strict=True)
+            for b in loader.Feed(tmp_path, 256, **way)
+            for planes, move in zip(b.inputs.cpu().numpy(), b.move.tolist(), strict=True)
         ]
         assert sorted(fed) == sorted(expected)
 

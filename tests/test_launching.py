@@ -6,16 +6,13 @@ import re
 import signal
 import subprocess
 import sys
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import psutil
 import pytest
 
-import loader
 from jobs.training import launch
-from loader.feed import ranks
 from tests.helpers import ROOT, ROWS, cli, job, python, wait_until
 from tests.servers import free_port
 
@@ -65,19 +62,10 @@ def test_a_ray_job_is_not_misled_by_the_batch_script_that_started_ray(monkeypatc
     on_ray_train.assert_called_once()
 
 
-@pytest.mark.parametrize("world_size", ["", "4"])
-def test_a_lone_feed_says_once_that_its_rank_is_from_slurm(dataset, monkeypatch, world_size):
-    ranks._warn_once.cache_clear()
-    monkeypatch.setenv("WORLD_SIZE", world_size)
-    monkeypatch.setenv("SLURM_PROCID", "1")
-    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        next(iter(loader.Feed(dataset, 4, world_size=1)))
-        assert not caught
-        for _ in range(2):
-            next(iter(loader.Feed(dataset, 4)))
-    assert ["rank 1 of 4" in str(each.message) for each in caught] == [True]
+def test_training_refuses_a_rank_that_every_task_inherited(dataset, tmp_path):
+    task = {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2", "RANK": "0", "WORLD_SIZE": "2"}
+    code, said = refusal(job("train", dataset, "--out", tmp_path, *TINY, env=os.environ | task))
+    assert (code, "inherited one RANK" in said) == (2, True)
 
 
 def test_a_private_ray_in_an_awkward_place(tree_file, tmp_path):

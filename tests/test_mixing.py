@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import loader
-from loader.feed.sampling import served_by_step
+from loader.feed.sampling import Batching, served_by_step
 from tests.helpers import ROOT, ROWS, TRITON, assert_same, convert, small_shards, whole
 
 V1 = ROOT / "tests/fixtures/v1"
@@ -67,7 +67,7 @@ def steps(weights, global_batch, world_size=1, epoch=0, state=None, count=None, 
 @given(st.lists(st.integers(0, 3000), min_size=1, max_size=4).filter(any), st.integers(1, 700))
 def test_each_batch_is_within_a_sample_of_the_proportions(quotas, batch):
     total, nothing = sum(quotas), (0,) * len(quotas)
-    served = itertools.pairwise(served_by_step(tuple(quotas), nothing, batch))
+    served = itertools.pairwise(served_by_step(tuple(quotas), nothing, Batching(batch)))
     for place, (before, after) in zip(range(0, total, batch), served, strict=False):
         size, counts = (
             min(batch, total - place),
@@ -210,12 +210,65 @@ def test_damage_in_one_part_is_not_silent(dataset, copy):
         list(loader.Feed({dataset: 1, copy: 1}, 500))
 
 
+def every_position(*paths, split="train"):
+    sizes = [len(loader.Dataset(path, split)) for path in paths]
+    return [(part, index) for part, size in enumerate(sizes) for index in range(size)]
+
+
+def whole_epoch(feed):
+    return sorted(sample for batch in feed for sample in drawn(batch))
+
+
+def test_a_list_serves_each_position_once(weights):
+    feed = loader.Feed(list(weights), 700, encoding="cells")
+    assert whole_epoch(feed) == whole_epoch(feed) == every_position(*weights)
+
+
+def test_a_mixture_validates_on_each_position_once(dataset, tmp_path):
+    paths = [tmp_path / "large", tmp_path / "small"]
+    for path, holdout in zip(paths, (0.1, 0.02), strict=True):
+        convert(dataset, path, holdout=holdout, holdout_by="position")
+    feed = loader.Feed(dict.fromkeys(paths, 1), 64, split="val")
+    assert whole_epoch(feed) == whole_epoch(feed) == every_position(*paths, split="val")
+    weighted = loader.Feed(dict.fromkeys(paths, 1), 64, split="val", epoch_size=100)
+    assert Counter(part for part, _ in whole_epoch(weighted)) == {0: 50, 1: 50}
+
+
+@pytest.mark.parametrize("exists", [True, False])
+def test_the_other_parts_share_the_epoch_of_an_empty_run(weights, tmp_path, exists):
+    _, few, played = weights
+    run, parts = tmp_path / "run", {tmp_path / "run": 6, few: 3, played: 1}
+    if exists:
+        loader.Writer(run, "gomoku").close()
+    feed = loader.Feed(parts, 64, window={run: 50}, epoch_size=100)
+    reusing = loader.Feed(parts, 64, window={run: 50}, reuse=2)
+    assert Counter(part for part, _ in whole_epoch(feed)) == {1: 75, 2: 25}
+    assert (reusing.refresh(), list(reusing)) == ({run: 0, played: 1}, [])
+    with loader.Writer(run, "gomoku") as writer:
+        writer.add_game(range(30))
+    for each in (feed, reusing):
+        each.refresh()
+        assert Counter(part for part, _ in whole_epoch(each)) == {0: 60, 1: 30, 2: 10}
+
+
+def test_a_mistyped_path_is_not_taken_for_an_empty_run(weights, tmp_path):
+    *_, played = weights
+    for options in ({}, {"window": {played: 5}}, {"window": 5}, {"reuse": 2}):
+        with pytest.raises(loader.UsageError, match="typo"):
+            next(iter(loader.Feed({played: 1, tmp_path / "typo": 1}, 4, **options)))
+
+
+def with_each_part(state, **changes):
+    return state | {"parts": [part | changes for part in state["parts"]]}
+
+
 def test_mixtures_and_states_that_cannot_work(dataset, weights):
     for path, options, message in [
         ({dataset: 1, V1 / "go": 1}, {}, "one game and one board size"),
         ({dataset: 0}, {}, "positive"),
         ({}, {}, "1 to 256 parts"),
-        ([dataset], {}, "a weight"),
+        ([dataset, dataset], {}, "listed twice"),
+        ({dataset}, {}, "as a list"),
         (weights, {"epoch_size": 3}, "would get none"),
         (weights, {"window": {"elsewhere": 5}}, "not a path of this feed"),
         ({dataset: 1}, {"window": 5}, "Say which"),
@@ -224,10 +277,11 @@ def test_mixtures_and_states_that_cannot_work(dataset, weights):
             loader.Feed(path, 4, **options)
     state = steps(weights, 10, count=2)[1]
     for feed, bad, message in [
-        (loader.Feed(dataset, 4), state, "weights.*in the same order"),
-        (loader.Feed(weights, 4), state | {"epoch_size": -1}, "epoch_size"),
-        (loader.Feed(weights, 4), state | {"taken": [20, 1, 0]}, "do not agree"),
-        (loader.Feed(weights, 4), state | {"sizes": [1, 1, 10]}, "sizes"),
+        (loader.Feed(dataset, 4), state, "the same parts, in the same order"),
+        (loader.Feed(weights, 4), state | {"place": 21}, "do not agree"),
+        (loader.Feed(weights, 4), state | {"parts": [{}] * 3}, "lacks 'commit'"),
+        (loader.Feed(weights, 4), with_each_part(state, quota=-1), "quota"),
+        (loader.Feed(weights, 4), with_each_part(state, size=10), "size"),
     ]:
         with pytest.raises(loader.UsageError, match=message):
             feed.load_state_dict(bad)

@@ -10,13 +10,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.data import DataLoader
 
 import loader
 from loader.dataset.split import Split
 from loader.feed.order import Order, Pieces, _share
 from loader.hashing import hash_all, permute_all
 from tests import reference
-from tests.helpers import ROWS, convert, indices, python, small_shards, whole
+from tests.helpers import ROWS, convert, indices, python, served, small_shards, whole
 
 
 def ranks(path, batch_size, world_size, **options):
@@ -30,13 +31,15 @@ def ranks(path, batch_size, world_size, **options):
     ("batch_size", "world_size"), [(1000, 1), (37, 3), (9, 7), (64, 8), (4000, 2)]
 )
 @pytest.mark.parametrize("shuffle", [True, False])
-def test_each_position_comes_once(dataset, batch_size, world_size, shuffle):
+@pytest.mark.parametrize("pad_last", [True, False])
+def test_each_position_comes_once(dataset, batch_size, world_size, shuffle, pad_last):
     truth, seen = whole(dataset, encoding="boards"), []
-    for feed in ranks(dataset, batch_size, world_size, shuffle=shuffle, encoding="boards"):
+    options = {"shuffle": shuffle, "pad_last": pad_last, "encoding": "boards"}
+    for feed in ranks(dataset, batch_size, world_size, **options):
         batches = list(feed)
         assert len(batches) == len(feed) == -(-ROWS // (batch_size * world_size))
-        assert all(batch.mask.all() for batch in batches[:-1])
-        assert all(len(batch.mask) == batch_size for batch in batches)
+        assert all(batch.mask.all() for batch in (batches[:-1] if pad_last else batches))
+        assert all(len(b.mask) == batch_size for b in (batches if pad_last else batches[:-2]))
         for batch in batches[0], batches[-1]:  # Padding is made of real samples.
             assert torch.equal(batch.inputs, truth.inputs[batch.index])
             assert torch.equal(batch.move, truth.move[batch.index])
@@ -235,3 +238,47 @@ def test_half_an_environment_is_an_error(dataset, monkeypatch, environment, caus
         monkeypatch.setenv(name, value)
     with pytest.raises(loader.UsageError, match=f"WORLD_SIZE.*{cause}"):
         len(loader.Feed(dataset, 4))
+
+
+SRUN = {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "4"}
+MPI = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "4"}
+EXPORTED = {"RANK": "0", "WORLD_SIZE": "4", "LOCAL_RANK": "0"}
+
+
+@pytest.mark.parametrize(
+    ("environment", "cause"),
+    [
+        (SRUN, "task 1 of 4"),
+        (MPI, "task 1 of 4"),
+        ({"PMI_RANK": "0", "PMI_SIZE": "2"}, "task 0 of 2"),
+        (SRUN | {"RANK": "1"}, "task 1 of 4"),
+        (SRUN | EXPORTED, "RANK='0' but SLURM_PROCID='1'"),
+        (MPI | EXPORTED, "RANK='0' but OMPI_COMM_WORLD_RANK='1'"),
+    ],
+)
+def test_a_share_that_may_not_be_meant_is_refused(dataset, monkeypatch, environment, cause):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    feed = loader.Feed(dataset, 500)
+    batches = iter(feed)  # A process group may yet be made.
+    with pytest.raises(loader.UsageError, match=f"{cause}.*rank=.*world_size="):
+        next(batches)
+    with pytest.raises(loader.UsageError, match=cause):
+        next(iter(DataLoader(feed, batch_size=None, num_workers=1)))
+    assert served(loader.Feed(dataset, 500, world_size=1)) == list(range(ROWS))
+
+
+@pytest.mark.parametrize(
+    "environment",
+    [
+        SRUN | {"WORLD_SIZE": "4"},
+        SRUN | {"WORLD_SIZE": "4", "RANK": "1"},
+        SRUN | {"WORLD_SIZE": "4", "RANK": "3", "TORCHELASTIC_RUN_ID": "none"},
+        SRUN | {"WORLD_SIZE": "8", "RANK": "3"},  # Each task has started two ranks.
+        {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1"},
+    ],
+)
+def test_a_share_that_is_asked_for_is_served(dataset, monkeypatch, environment):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    assert len(served(loader.Feed(dataset, 500))) == ROWS // int(environment.get("WORLD_SIZE", 1))

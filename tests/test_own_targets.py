@@ -170,7 +170,8 @@ class WithKomi(loader.Encoding):
 def test_live_games_get_the_inputs_of_training(tmp_path, large_tiles):
     _, game = built_in_game("go", 4, 12, 0)
     write(tmp_path, "go", [{"moves": game["moves"], "extras": {"komi": 7}}], size=4)
-    lists = [game["moves"][:turn] for turn in range(12)]
+    names = [loader.cell_name(move, 4) for move in game["moves"]]
+    lists = [names[:turn] for turn in range(12)]
     options = {"encoding": WithKomi(), "pad_to": 6}
     live = loader.encode_moves(lists, "go", 4, extras={"komi": 7}, **options)
     assert live[:2, 17].sum((1, 2)).tolist() == [7 * 16, -7 * 16]

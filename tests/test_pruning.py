@@ -228,7 +228,7 @@ def test_a_prune_cannot_take_the_window_of_an_epoch_that_refresh_has_started(run
     assert feed.refresh() == 12
     write_games(run, [13, 14, 15])
     loader.prune(run, 6)
-    assert (served(feed), feed.state_dict()["commits"]) == (list(range(30, 36)), [12])
+    assert (served(feed), feed.commit) == (list(range(30, 36)), 12)
 
 
 @pytest.mark.parametrize("in_memory", [True, False])
@@ -297,7 +297,7 @@ def test_states_after_a_prune(run):
     with pytest.raises(loader.UsageError, match="from 18 on, and those below 30 were pruned"):
         loaded(middle)
     feed = loaded(end)
-    assert (list(feed), feed.refresh(), feed.epoch_size) == ([], 15, 15)
+    assert (feed.refresh(), feed.epoch, feed.epoch_size) == (15, 1, 12)
     loader.prune(run, 12)
     with pytest.raises(loader.UsageError, match=r"Commit 10 .* was pruned.*without the feed's"):
         loaded(end)

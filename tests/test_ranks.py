@@ -1,6 +1,7 @@
 """How the ranks of one job agree on their options, and on the commits of a growing dataset."""
 
 import contextlib
+import re
 from collections import Counter
 
 import pytest
@@ -8,30 +9,51 @@ import torch
 
 import loader
 from loader.feed import ranks
+from tests.helpers import ROOT
 from tests.servers import torchrun
 from tests.test_window import grow, seen
 
 
 @pytest.mark.cluster
-def test_ranks_that_differ_are_told(dataset, tmp_path):
+def test_a_rank_that_waits_for_the_others_says_so(tmp_path):
     grow(tmp_path / "run", 1)
     (tmp_path / "train.py").write_text("""
 import os, sys, time, warnings, torch.distributed as dist, loader
 from loader.feed import ranks
 ranks._PATIENCE = 0.1
-early = loader.Feed(sys.argv[1], 8, seed=5)
 dist.init_process_group("gloo")
-warnings.simplefilter("always")
 warnings.showwarning = lambda message, *_: os.write(1, f"{message}\\n".encode())
-for feed in (early, loader.Feed(sys.argv[1], 8, seed=42 + dist.get_rank())):
-    iter(feed)
-dist.barrier()
-time.sleep(2 * dist.get_rank())
-loader.Feed(sys.argv[2], 8)
+time.sleep(dist.get_rank())
+loader.Feed(sys.argv[1], 8)
 dist.destroy_process_group()
 """)
-    said = torchrun([tmp_path / "train.py"], dataset, tmp_path / "run", agents=1)
-    assert (said.count("another seed"), "waits for the other ranks" in said) == (1, True)
+    assert "waits for the other ranks" in torchrun(
+        [tmp_path / "train.py"], tmp_path / "run", agents=1
+    )
+
+
+@pytest.mark.cluster
+def test_ranks_that_no_longer_share_an_order_get_an_error_and_others_do_not(dataset):
+    said = torchrun([ROOT / "tests/two_ranks.py"], dataset, agents=1)
+    errors = dict(line.split(":", 1) for line in said.splitlines())
+    expected = {
+        "own_seeds": "seed=.*same seed",
+        "own_seeds_before_the_group": "same seed",
+        "own_seeds_through_workers": "same seed",
+        "own_batch_sizes": "same batch_size",
+        "one_more_loop": "world_size=1.*set_epoch",
+        "one_more_loop_before_a_barrier": "world_size=1.*set_epoch",
+        "one_more_loop_through_workers": "world_size=1.*set_epoch",
+        "a_state_on_one_rank": "epoch [03] while",
+        "one_more_loop_and_set_epoch": "^$",
+        "a_lone_look": "^$",
+        "a_lone_feed": "^$",
+        "different_speeds": "^$",
+        "in_step_through_workers": "^$",
+    }
+    assert errors.keys() == expected.keys()
+    for case, pattern in expected.items():
+        assert re.search(pattern, errors[case]), (case, errors[case])
 
 
 @pytest.mark.cluster
@@ -50,13 +72,13 @@ for case in ("plain", "mixture", "absent"):
         store.wait([case])
         with loader.Writer(path, "gomoku") as writer:
             writer.add_game([1, 2])
-    meet = loader.Feed._meet_other_ranks
-    loader.Feed._meet_other_ranks = lambda feed: (store.set(case, ""), meet(feed))
+    meet = loader.Feed._agree_on_commits
+    loader.Feed._agree_on_commits = lambda feed: (store.set(case, ""), meet(feed))
     if case == "mixture":
         feed = loader.Feed({path: 1, f"{folder}/plain": 1}, 3000, reuse=1)
     else:
         feed = loader.Feed(path, 3000, window=10 if case == "absent" else None)
-    loader.Feed._meet_other_ranks = meet
+    loader.Feed._agree_on_commits = meet
     for _ in range(2):
         plans = [None, None]
         dist.all_gather_object(plans, feed.state_dict())

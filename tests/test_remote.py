@@ -260,8 +260,8 @@ def test_a_hub_redirects_once_a_shard_and_alone_sees_the_token(dataset):
         assert not hub.refusals
         assert len(hub.at_hub) <= 7 < 100 < len(hub.at_store)
         hub.valid.clear()  # The signatures expire.
-        with pytest.warns(loader.LoaderWarning, match="repeated"):
-            assert_same(remote, feed(dataset))
+        remote.set_epoch(0)
+        assert_same(remote, feed(dataset))
         assert len(hub.at_hub) <= 13
     assert (set(hub.at_hub), set(hub.at_store)) == ({"Bearer secret"}, {None})
     assert "secret" not in f"{remote!r} {remote.state_dict()}"

@@ -3,7 +3,6 @@
 import itertools
 import json
 import pickle
-import warnings
 from copy import deepcopy
 
 import pytest
@@ -60,8 +59,9 @@ def test_the_saved_place_serves_once_and_another_epoch_drops_it(make):
     feed = make(state=state)
     iter(feed)  # Frameworks do this to see whether it is iterable.
     assert indices(itertools.islice(feed, 1)) == indices(make(1))[4:5]
-    with pytest.warns(loader.LoaderWarning, match="starts again"):
-        assert indices(feed) == indices(make(1))
+    assert indices(feed) == indices(make(1))[4:]
+    feed.set_epoch(1)
+    assert indices(feed) == indices(make(1))
     feed.load_state_dict(state)
     feed.set_epoch(2)
     assert indices(feed) == indices(make(2))
@@ -93,24 +93,12 @@ def test_states_that_do_not_fit_are_refused(make, corpus, tmp_path):
     for feed, bad, message in [
         (loader.Feed(tmp_path, 4), state, "another dataset"),
         (make(seed=1), state, "seed=0"),
-        (make(), state | {"version": 4}, "Upgrade"),
+        (make(), state | {"version": 5}, "Upgrade"),
         (make(), state | {"place": ROWS + 1}, "place"),
         (make(), {"epoch": 1}, "not a feed's state"),
     ]:
         with pytest.raises(loader.LoaderError, match=message):
             feed.load_state_dict(bad)
-
-
-def test_repeating_a_whole_shuffled_epoch_warns_once(make):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        feed, unshuffled = make(), make(shuffle=False)
-        next(iter(feed))
-        for each in (feed, unshuffled, unshuffled):
-            list(each)
-        assert not caught
-        assert indices(feed) == indices(feed)
-    assert ["set_epoch" in str(warning.message) for warning in caught] == [True]
 
 
 @pytest.mark.parametrize("duplicate", [deepcopy, lambda feed: pickle.loads(pickle.dumps(feed))])
@@ -138,8 +126,8 @@ def test_a_dataloader_gives_the_feeds_batches(make, workers):
     for _ in range(2):  # The second load reaches workers that already run.
         seventh = list(make(7, rank=1, world_size=2))
         assert_same(batches, seventh[1:])
-        with warnings.catch_warnings(action="ignore"):
-            assert_same(batches, seventh)
+        feed.set_epoch(7)
+        assert_same(batches, seventh)
         feed.set_epoch(8)
         assert_same(batches, make(8, rank=1, world_size=2))
         feed.load_state_dict(state)
@@ -148,6 +136,7 @@ def test_a_dataloader_gives_the_feeds_batches(make, workers):
 @pytest.mark.slow
 def test_spawned_workers_learn_the_rank_from_their_parent(make, monkeypatch):
     monkeypatch.setattr("loader.feed.ranks.detected_rank", lambda: (1, 3))
+    monkeypatch.setenv("WORLD_SIZE", "3")
     batches = DataLoader(make(), batch_size=None, num_workers=2, multiprocessing_context="spawn")
     assert_same(batches, make(rank=1, world_size=3))
 
@@ -158,7 +147,7 @@ def test_the_parent_has_no_state_while_workers_hold_it(make):
     with pytest.raises(loader.LoaderError, match="StatefulDataLoader"):
         feed.state_dict()
     feed.set_epoch(1)
-    assert feed.state_dict() == make(1).state_dict()
+    assert_same(make(state=feed.state_dict()), make(1))
 
 
 @pytest.mark.parametrize("workers", WORKERS, ids=str)
@@ -200,14 +189,6 @@ def test_a_feed_that_was_pickled_before_its_rank_was_known(make, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "3")
     batches = DataLoader(feed, batch_size=None, num_workers=2, multiprocessing_context="fork")
     assert_same(batches, make(rank=1, world_size=3))
-
-
-@pytest.mark.filterwarnings("ignore:Epoch 0 is being repeated")
-def test_a_peek_does_not_freeze_the_state(make):
-    feed = make()
-    for step, _ in enumerate(feed, 1):
-        assert feed.state_dict() == state_after(make(), step)
-        next(iter(feed))
 
 
 def test_an_error_never_passes_for_the_end_of_the_epoch(copy):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import loader
+from loader.feed import weighting
 from tests.helpers import assert_same, convert, indices
 from tests.own_games import BACKENDS, write
 
@@ -35,13 +36,41 @@ def counts_of_epoch(feed, size):
 def test_a_position_comes_as_often_as_its_weight(tmp_path, weights):
     feed = loader.Feed(weighted(tmp_path, weights), 50, sample_by="surprise")
     assert (feed.num_positions, feed.epoch_size) == (len(weights), round(weights.sum()))
-    passes = []
-    for epoch in range(300):
-        feed.set_epoch(epoch)
-        passes.append(counts_of_epoch(feed, len(weights)))
-    assert ((passes == np.floor(weights)) | (passes == np.ceil(weights))).all()
+    passes = [counts_of_epoch(feed, len(weights)) for _ in range(300)]
+    scaled = weights * feed.epoch_size / weights.sum().round(6)
+    assert ((passes == np.floor(scaled)) | (passes == np.ceil(scaled))).all()
     assert abs(np.mean(passes, 0) - weights).max() < 0.11
     assert len({each.tobytes() for each in passes}) == 300
+
+
+@pytest.mark.parametrize("epoch_size", [None, 7, 3000])
+@pytest.mark.parametrize("scale", [1e-12, 1 / 2.4, 1, 1.7])
+def test_in_proportion_at_any_scale(tmp_path, scale, epoch_size):
+    path = weighted(tmp_path, np.array([1, 1, 0, 0.4]) * scale)
+    feed = loader.Feed(path, 1000, sample_by="surprise", epoch_size=epoch_size, encoding="cells")
+    counts = sum(counts_of_epoch(feed, 4) for _ in range(1 if epoch_size == 3000 else 150))
+    assert counts[2] == 0
+    assert counts / counts.sum() == pytest.approx(np.array([1, 1, 0, 0.4]) / 2.4, abs=0.05)
+
+
+def test_huge_weights_with_an_epoch_size(tmp_path):
+    path = weighted(tmp_path, np.array([3e30, 1e30, 1]))
+    feed = loader.Feed(path, 600, sample_by="surprise", epoch_size=1200)
+    assert counts_of_epoch(feed, 3) == pytest.approx([900, 300, 0], abs=40)
+
+
+def test_probabilities_cost_no_pass_over_all_weights_for_each_sample(tmp_path, monkeypatch):
+    def counted(values, *arguments, real=weighting.permute_all):
+        visited.append(len(values))
+        return real(values, *arguments)
+
+    weights, visited = np.arange(800) / np.arange(800).sum(), []
+    monkeypatch.setattr(weighting, "permute_all", counted)
+    assert loader.Feed(weighted(tmp_path, weights), 8, sample_by="surprise").epoch_size == 800
+    feed = loader.Feed(tmp_path, 50, sample_by="surprise", epoch_size=100)
+    counts = sum(counts_of_epoch(feed, 800) for _ in range(24))
+    assert sum(visited) == counts.sum() == 2400
+    assert abs(counts - 2400 * weights).max() < 3
 
 
 def test_any_world_size_any_backend_and_any_resume(run):
@@ -63,7 +92,6 @@ def test_any_world_size_any_backend_and_any_resume(run):
     feed = loader.Feed(run, 12, **options)
     before = list(itertools.islice(feed, 7))
     state, after = json.loads(json.dumps(feed.state_dict())), []
-    assert state["version"] == 3
     for rank in range(5):
         other = loader.Feed(run, 3, rank=rank, world_size=5, augment=True, commit=4)  # no sample_by
         other.load_state_dict(state)

@@ -142,7 +142,7 @@ def test_a_visit_to_a_groups_suicide_in_go(tmp_path):
         with pytest.raises(loader.UsageError, match="weight on e5"):
             writer.add_game(moves, policy=[None] * 10 + [{"c3": 3, "e5": 1}], weight=weight)
     batch = whole(tmp_path, legal=True)
-    assert (batch.policy[0, 1], batch.legal[0, 1]) == (0.25, False)
+    assert (batch.policy[0, 1], batch.legal[0, 1]) == (0.25, True)
 
 
 @pytest.mark.parametrize("nothing", [None, {}, [0] * 225])

@@ -197,7 +197,8 @@ def test_targets_take_no_more_launches(tmp_path, launches, large_tiles):
 def test_one_launch_makes_several_batches(few, launches, monkeypatch, size, inputs_launches):
     """Inputs are made for two batches at a time, unless that would leave the second unaligned."""
     monkeypatch.setattr(triton_backend, "_INPUT_BYTES", 2 * 9 * 17 * 64 * 4)
-    fused, numba = (loader.Feed(few["othello"], size, augment=True, **way) for way in (TRITON, {}))
+    options = {"augment": True, "pad_last": True}
+    fused, numba = (loader.Feed(few["othello"], size, **options, **way) for way in (TRITON, {}))
     batches, launched = launches(fused)
     assert launched == ["gather_samples", *inputs_launches * ["write_planes"]]
     assert [batch.inputs.data_ptr() % 16 for batch in batches] == [0] * len(numba)
@@ -226,7 +227,7 @@ def test_a_caller_that_changes_its_stream_gets_batches_made_on_that(few, monkeyp
     served = [next(batches), next(batches)]
     stream = 2
     served += batches
-    assert made_on == [1, 1, 2]  # The first is the trial.
+    assert made_on == [1, 1, 2, 2]  # The first is the trial, and the last the short step.
     assert_same([batch.to("cpu") for batch in served], loader.Feed(few["othello"], 8))
 
 

@@ -5,7 +5,6 @@ import json
 import random
 import shutil
 import threading
-import warnings
 from collections import Counter
 
 import pytest
@@ -46,7 +45,7 @@ def test_window_and_reuse(tmp_path, monkeypatch):
         batches = list(feed)
         assert len(read) == min(games, 6)  # Only what is new is read.
         counts, window = seen(batches), range(max(total - 55, 0), total)
-        assert (counts.total(), set(counts)) == (55 * games, set(window))
+        assert (counts.total(), set(counts)) == (round(5.5 * min(10 * games, 55)), set(window))
         assert max(counts.values()) - min(counts.values()) <= 1
         for batch in batches:
             assert torch.equal(batch.inputs, loader.Dataset(tmp_path / "run")[batch.index].inputs)
@@ -70,9 +69,9 @@ def test_a_state_names_its_commit(tmp_path):
     feed.refresh()
     grow(tmp_path, 4)
     feed.refresh()
-    epoch = list(feed)
-    feed.load_state_dict(feed.state_dict() | {"place": 0, "taken": None})
     states = [json.dumps(feed.state_dict())] + [json.dumps(feed.state_dict()) for _ in feed]
+    feed.set_epoch(1)
+    epoch = list(feed)
     grow(tmp_path, 5)
     feed.refresh()
     following = list(feed)
@@ -121,19 +120,21 @@ def test_a_state_loads_with_another_function_for_the_window(tmp_path):
     assert seen(after) == Counter(range(20, 80))
 
 
-def test_a_trainer_that_starts_late(tmp_path):
+@pytest.mark.parametrize("window", [50, lambda total: total / 6], ids=["number", "function"])
+def test_a_trainer_that_starts_late(tmp_path, window):
     grow(tmp_path, 30)
-    with pytest.warns(loader.LoaderWarning, match=r"each position 24 times.*max_new=50"):
-        loader.Feed(tmp_path, 16, window=50, reuse=4).refresh()
-    with pytest.warns(loader.LoaderWarning, match="each position 24 times"):
-        next(iter(loader.Feed(tmp_path, 16, window=50, reuse=4)))
-    feed = loader.Feed(tmp_path, 16, window=50, reuse=4)
-    with warnings.catch_warnings(action="error", category=loader.LoaderWarning):
-        feed.refresh(wait_for=300, timeout=0, max_new=50)
-        assert seen(feed) == dict.fromkeys(range(250, 300), 4)
-        grow(tmp_path, 1)
-        feed.refresh(max_new=50)  # What was passed over does not count later.
-        assert seen(feed).total() == 40
+    four_times = dict.fromkeys(range(250, 300), 4)
+    assert seen(loader.Feed(tmp_path, 16, window=window, reuse=4)) == four_times
+    feed = loader.Feed(tmp_path, 16, window=window, reuse=4)
+    feed.refresh(wait_for=300, timeout=0)
+    assert seen(feed) == four_times
+    grow(tmp_path, 1)
+    feed.refresh()  # What was passed over does not count later.
+    assert seen(feed).total() == 40
+    for max_new in (3, 70):
+        grow(tmp_path, 8)
+        feed.refresh(max_new=max_new)
+        assert seen(feed).total() == 4 * max_new
 
 
 def test_a_window_on_held_out_games_that_are_yet_to_come(tmp_path):
@@ -151,13 +152,18 @@ def test_a_window_on_held_out_games_that_are_yet_to_come(tmp_path):
     )
 
 
-def test_a_window_on_shuffled_data_warns(copy):
-    with pytest.warns(loader.LoaderWarning, match="random share of those 6,000.*not the newest"):
-        loader.Feed(copy, 8, window=100)
+def test_a_window_on_a_conversion_is_for_a_run_that_began_with_it(copy, dataset):
+    feed, refreshed, resumed = (loader.Feed(copy, 8, window=100) for _ in "abc")
+    for mistaken in (feed, loader.Feed({copy: 1, dataset: 1}, 8, window={copy: 100})):
+        with pytest.raises(loader.UsageError, match=r"no newest positions.*epoch_size.*refresh"):
+            next(iter(mistaken))
+    assert seen(loader.Feed(copy, 500, window=10_000)) == Counter(range(6000))
+    refreshed.refresh()
+    resumed.load_state_dict(feed.state_dict())
+    assert seen(refreshed) == seen(resumed) == Counter(range(5900, 6000))
     grow(copy, 6)
-    with warnings.catch_warnings(action="error", category=loader.LoaderWarning):
-        loader.Feed(copy, 8, window=100).refresh()
-        loader.Feed(copy, 8, window=10_000).refresh()
+    feed.refresh()
+    assert seen(feed) == seen(loader.Feed(copy, 8, window=100)) == Counter(range(5960, 6060))
 
 
 def test_a_long_run_is_opened_at_its_end_and_forgets_its_start(tmp_path, monkeypatch):
@@ -189,8 +195,8 @@ def test_a_run_is_replayed_from_its_commits(tmp_path, dataset):
         numbers.append(feed.refresh())
         batches += feed
     shares = Counter(part for batch in batches for part in batch.dataset[batch.mask].tolist())
-    assert (numbers, shares) == ([3, 4, 9], {0: 270, 1: 90})
-    assert len({i for b in batches for i in b.index[b.mask & (b.dataset == 1)].tolist()}) == 90
+    assert (numbers, shares) == ([3, 4, 9], {0: 255, 1: 85})
+    assert len({i for b in batches for i in b.index[b.mask & (b.dataset == 1)].tolist()}) == 85
     again = make()
     assert_same(
         [batch for commit in numbers for batch in (again.refresh(commit=commit), *again)[1:]],
@@ -220,18 +226,18 @@ def test_resuming_a_mixture_whose_other_part_was_appended_to(tmp_path, copy, win
         resumed.refresh(commit={run: 6})
 
 
-@pytest.mark.parametrize("set_epoch", [False, True])
-def test_resuming_a_loop_that_refreshes_at_its_end(tmp_path, set_epoch):
+@pytest.mark.parametrize("refreshes", [False, True])
+def test_a_state_from_the_end_of_an_epoch_leads_to_the_next(tmp_path, refreshes):
     grow(tmp_path, 4)
     feed, resumed = (loader.Feed(tmp_path, 8, window=30, reuse=2) for _ in "ab")
     list(feed)
     resumed.load_state_dict(feed.state_dict())
-    assert list(resumed) == []
     grow(tmp_path, 1)
-    for each in (feed, resumed):
-        each.set_epoch(each.epoch + set_epoch)
+    for each in (feed, resumed) if refreshes else ():
+        next(iter(each))
         each.refresh()
     assert_same(resumed, feed)
+    assert (resumed.epoch, resumed.epoch_size) == (1, 20 if refreshes else 60)
 
 
 def test_epochs_after_an_older_state_say_that_they_leave_out_newer_commits(tmp_path):
@@ -239,8 +245,9 @@ def test_epochs_after_an_older_state_say_that_they_leave_out_newer_commits(tmp_p
     state = loader.Feed(tmp_path, 8).state_dict()
     grow(tmp_path, 2)
     (feed := loader.Feed(tmp_path, 8)).load_state_dict(state)
+    list(feed)
     with pytest.warns(loader.LoaderWarning, match="has grown since.*refresh"):
-        feed.set_epoch(1)
+        list(feed)
     assert (feed.num_positions, feed.refresh(), feed.num_positions) == (10, 3, 30)
 
 

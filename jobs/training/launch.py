@@ -11,7 +11,7 @@ import torch.distributed as dist
 import loader
 from loader.conversion import cluster
 from loader.errors import warn
-from loader.feed.ranks import detected_rank, has_torch_rank
+from loader.feed.ranks import detected_rank, has_torch_rank, inherited_rank
 
 Train = Callable[[torch.device], None]
 
@@ -39,6 +39,8 @@ def join_group(backend: str) -> None:
     rank, world_size = detected_rank()
     if world_size == 1 or dist.is_initialized():
         return
+    if doubt := inherited_rank():
+        raise loader.UsageError(doubt)
     if not (os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")):
         raise loader.UsageError(
             f"This is rank {rank} of {world_size}, and it cannot find the others. Set MASTER_ADDR "

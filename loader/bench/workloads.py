@@ -29,11 +29,14 @@ from loader.feed.assembler import Assembler
 from loader.feed.backends import BACKENDS
 from loader.feed.backends.base import Backend
 from loader.feed.backends.triton_backend import TritonBackend
-from loader.feed.sampling import Sampling
+from loader.feed.sampling import Batching, Sampling
 from loader.feed.sources import BlockSource, in_groups
 from loader.storage import locate
 
 Batches = Generator[Any, None, None]
+
+# A rate counts whole batches, so every batch must be full.
+_OPTIONS: dict[str, Any] = {"augment": True, "pad_last": True, "world_size": 1}
 
 
 class _WithoutTheLaunch(TritonBackend):
@@ -64,7 +67,7 @@ class Workloads:
         self.game = self.split.game
 
     def feed(self, batch_size: int, **options: Any) -> Batches:
-        return epochs(loader.Feed(self.dataset, batch_size, augment=True, world_size=1, **options))
+        return epochs(loader.Feed(self.dataset, batch_size, **_OPTIONS, **options))
 
     def mixture(self, batch_size: int) -> Batches:
         """A feed that mixes the dataset with itself."""
@@ -72,11 +75,11 @@ class Workloads:
         path, _, query = self.dataset.partition("?")
         respelt = f"{path}/?{query}" if query else f"{path}/"
         parts = {self.dataset: 0.7, respelt: 0.3}
-        return epochs(loader.Feed(parts, batch_size, augment=True, world_size=1))
+        return epochs(loader.Feed(parts, batch_size, **_OPTIONS))
 
     def host_side(self, batch_size: int) -> Batches:
         """The host's work for a feed on CUDA. The batches' tensors are never filled."""
-        feed = loader.Feed(self.dataset, batch_size, augment=True, world_size=1)
+        feed = loader.Feed(self.dataset, batch_size, **_OPTIONS)
         feed._cache.backend_type = _WithoutTheLaunch
         return epochs(feed)
 
@@ -123,6 +126,7 @@ class Workloads:
     def raw(self, batch_size: int) -> Batches:
         """Samples that are shuffled and gathered on the host, but not encoded."""
         source = BlockSource(self.split, self.backend("numba"))
+        batching = Batching(batch_size, last="pad")
         for epoch in itertools.count():
             sampling = Sampling(
                 seed=0,
@@ -131,9 +135,9 @@ class Workloads:
                 starts=(epoch * source.positions,),
                 quotas=(source.positions,),
                 served=(0,),
-                steps=range(0, source.positions, batch_size),
+                steps=batching.steps(source.positions),
                 single_pass=True,
-                batch_size=batch_size,
+                batching=batching,
             )
             with pipeline.gathered([source], sampling) as segments:
                 for samples, length in segments:
@@ -207,8 +211,7 @@ def _stock_pipeline(shards: list[str]) -> Any:
 
 def epochs(feed: "loader.Feed") -> Batches:
     """Yield the feed's batches, epoch after epoch."""
-    for epoch in itertools.count():
-        feed.set_epoch(epoch)
+    while True:
         yield from feed
 
 

@@ -57,16 +57,16 @@ def demo(rows: int, keep: Path | None) -> None:
         write_corpus(divided, rows, shown=True)
         print(loader.convert(divided, shards, progress=True), flush=True)
 
-        sample = next(iter(loader.Feed(shards, 1, encoding="boards")))
+        sample = next(iter(loader.Feed(shards, 1, encoding="boards", world_size=1)))
         game, move, history = Gomoku.describe(15), int(sample.move), sample.inputs[0].numpy()
         label = rules_of(game).move_name(move)
         print(f"\nA synthetic position. Black (X) is to play, and the label (*) is {label}.")
         print(diagram(history, game, {move: "*"}))
 
-        feed = loader.Feed(shards, 1024, augment=True)
+        feed = loader.Feed(shards, 1024, augment=True, world_size=1)
         shape = tuple(next(iter(feed)).inputs.shape)  # This also compiles, outside the timing.
         started = time.perf_counter()
-        positions = sum(int(batch.mask.sum()) for batch in feed)
+        positions = sum(len(batch.move) for batch in feed)
         rate = positions / (time.perf_counter() - started)
         print(
             f"\nFed an epoch of {positions:,} synthetic positions as {shape}: {rate:,.0f} a second."

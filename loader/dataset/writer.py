@@ -115,7 +115,8 @@ class Writer:
         """Check a game and add its positions. If this raises, only this game is not added.
 
         Args:
-            moves: From the start, as numbers or names. Othello's passes are left out.
+            moves: From the start, as numbers or names. Othello's passes are left out. Numbers are
+                the board's own, never those of a `pad_to` frame.
             outcome: For Black (side 1), from −1 to 1. None goes by the last board in Othello,
                 Breakthrough and chess, and is otherwise unknown.
             policy: For each move, the counts or probabilities of the search before it: an array

@@ -2,172 +2,129 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from fractions import Fraction
+from typing import NamedTuple
 
-from loader.dataset.split import Split
 from loader.errors import UsageError
-from loader.feed.parts import EpochOptions, Parts
+from loader.feed.parts import Parts
 
 
-@dataclass(frozen=True)
-class EpochData:
-    """What an epoch draws on, and how much. The tuples have an entry for each part.
+class Draw(NamedTuple):
+    """What an epoch takes of one part: a range of that part's endless stream of passes.
 
     Attributes:
-        options: Those that it was planned with. A loaded state's may differ from the feed's.
-        fingerprint: A short text that differs if any position of any part does.
-        commits: The commit at which the part is read.
-        totals: How many positions it has had up to there, the pruned ones included.
-        sizes: How many of its newest positions are used.
-        lengths: How many samples a pass through those has. It differs only with `sample_by`.
+        commit: The commit at which the part is read.
+        fingerprint: A short text that differs if any position up to that commit does.
+        indices: The positions that are used, which are the newest.
         in_memory: Whether those are shuffled in memory, and not block by block.
-        quotas: How many samples the epoch takes of it.
-        offsets: Epoch e starts at offset + e × quota in the part's stream of passes.
-        fresh: How many new positions the last refresh took in. Before any, all are new.
-        refreshed: Whether a refresh chose these commits.
-        loaded: Whether it is from a state.
+        sample_by: The extra by which they are drawn, if any.
+        scales_weights: False only in an epoch from a state of version 3. See `weighting`.
+        pass_length: How many samples a pass has. Without `sample_by`, one for each position.
+        start: Where in the stream the epoch starts.
+        quota: How many samples the epoch takes.
+        is_counted: Whether `window` or `reuse` applies to this part.
     """
 
-    options: EpochOptions
+    commit: int
     fingerprint: str
-    commits: tuple[int, ...]
-    totals: tuple[int, ...]
-    sizes: tuple[int, ...]
-    lengths: tuple[int, ...]
-    in_memory: tuple[bool, ...]
-    quotas: tuple[int, ...]
-    offsets: tuple[int, ...]
-    fresh: int
-    refreshed: bool
-    loaded: bool = False
+    indices: range
+    in_memory: bool
+    sample_by: str | None
+    scales_weights: bool
+    pass_length: int
+    start: int
+    quota: int
+    is_counted: bool
 
     @property
-    def epoch_size(self) -> int:
-        return sum(self.quotas)
+    def order(self) -> tuple[object, ...]:
+        """What decides the order of a pass, besides the seed and the pass's number."""
+        weighting = self.sample_by, self.scales_weights, self.pass_length
+        return self.commit, self.indices, self.in_memory, weighting
 
     @property
-    def single_pass(self) -> bool:
-        """Whether epoch e is simply pass e through the stored blocks of one dataset."""
-        return self.options.is_plain and not self.in_memory[0]
-
-    def indices(self, part: int) -> range:
-        """The positions of that part that are used."""
-        return range(self.totals[part] - self.sizes[part], self.totals[part])
-
-    def order_of(self, part: int) -> tuple[object, ...]:
-        """What decides the order of a pass through that part, besides the seed and its number."""
-        return self.commits[part], self.sizes[part], self.in_memory[part], self.options.sample_by
-
-    def starts(self, epoch: int) -> tuple[int, ...]:
-        """Where that epoch starts in each part's stream."""
-        if self.single_pass:
-            return (epoch * self.epoch_size,)
-        pairs = zip(self.offsets, self.quotas, strict=True)
-        return tuple(offset + epoch * quota for offset, quota in pairs)
+    def is_one_stored_pass(self) -> bool:
+        """Whether it is exactly one pass, block by block."""
+        is_one_pass = 0 < self.quota == self.pass_length and self.start % self.quota == 0
+        return is_one_pass and not self.in_memory
 
 
-def plan_epoch(
-    parts: Parts,
-    commits: Sequence[int],
-    *,
-    options: EpochOptions | None = None,
-    sizes: Sequence[int] | None = None,
-    lengths: Sequence[int] | None = None,
-    offsets: Sequence[int] | None = None,
-    fresh: int | None = None,
-    refreshed: bool = False,
-) -> EpochData:
-    """What an epoch takes at these commits. What is not given is as for the feed's first epoch."""
-    options = options or parts.options
-    pairs = list(zip(parts.parts, commits, strict=True))
-    totals = [part.total(commit) for part, commit in pairs]
-    if sizes is None:
-        sizes = [part.window_size(total) for part, total in zip(parts.parts, totals, strict=True)]
-    if lengths is None and options.sample_by:
-        indices = [range(total - size, total) for total, size in zip(totals, sizes, strict=True)]
-        lengths = parts.pass_lengths(options.sample_by, commits, indices)
-    lengths = lengths or sizes
-    if fresh is None:
-        fresh = sum(totals[i] for i in options.counted)
-    in_memory = [
-        window is not None or bool(options.sample_by) or part.is_mixed_poorly(commit)
-        for (part, commit), window in zip(pairs, options.windows, strict=True)
-    ]
-    quotas = _quotas(options, _samples_in_epoch(options, lengths, fresh))
-    if options.epoch_size and any(quotas) and not all(quotas):
-        raise UsageError(
-            f"In an epoch of {sum(quotas):,} samples, {parts.parts[quotas.index(0)].root} would "
-            "get none. Raise epoch_size or that weight."
-        )
-    return EpochData(
-        options=options,
-        fingerprint=parts.fingerprint(commits),
-        commits=tuple(commits),
-        totals=tuple(totals),
-        sizes=tuple(sizes),
-        lengths=tuple(lengths),
-        in_memory=tuple(in_memory),
-        quotas=quotas,
-        offsets=tuple(offsets or [0] * len(pairs)),
-        fresh=fresh,
-        refreshed=refreshed,
-    )
+Draws = tuple[Draw, ...]  # one for each part
 
 
-def following_on(old: EpochData, new: EpochData, epoch: int) -> EpochData:
-    """`new`, with its streams going on from where `old` would start that epoch.
+def plan_epoch(parts: Parts, commits: Sequence[int], epoch: int, fresh: int | None) -> Draws:
+    """That epoch of a feed which has had these commits and its own options from the start.
 
-    A part whose positions are the same goes on with its pass. Any other starts a new pass.
+    Args:
+        fresh: How many positions count as new for `reuse`. With None, all that are used.
     """
-    offsets = []
-    for i in range(len(new.commits)):
-        start = old.offsets[i] + epoch * old.quotas[i]
-        if old.order_of(i) != new.order_of(i):
-            next_pass = start // max(old.lengths[i], 1) + 1
-            start = next_pass * new.lengths[i]
-        offsets.append(start - epoch * new.quotas[i])
-    return replace(new, offsets=tuple(offsets))
+    used = [part.newest(commit) for part, commit in zip(parts.parts, commits, strict=True)]
+    if fresh is None:
+        fresh = sum(len(used[i]) for i in parts.counted)
+    lengths = [len(indices) for indices in used]
+    shares: list[float] = list(lengths)
+    by_position = parts.sample_weights(commits, used)
+    for i, weights in by_position.items():
+        lengths[i], shares[i] = weights.natural_length, weights.total
+
+    # An empty part leaves its share to the others.
+    shares = [share if n else 0 for share, n in zip(parts.weights or shares, lengths, strict=True)]
+    size = parts.epoch_size or sum(lengths)
+    if parts.reuse:
+        size = samples_for_reuse(parts.reuse, fresh, shares, parts.counted)
+    quotas = shared_out(size, shares)
+
+    draws = []
+    for i, (part, commit, quota) in enumerate(zip(parts.parts, commits, quotas, strict=True)):
+        if parts.epoch_size and lengths[i] and not quota:
+            raise UsageError(
+                f"In an epoch of {size:,} samples, {part.root} would get none. "
+                "Raise epoch_size or that weight."
+            )
+        wants_memory = part.window is not None or parts.sample_by is not None
+        draw = Draw(
+            commit=commit,
+            fingerprint=part.fingerprint(commit),
+            indices=used[i],
+            in_memory=wants_memory or part.is_mixed_poorly(commit),
+            sample_by=parts.sample_by,
+            scales_weights=True,
+            pass_length=by_position[i].pass_length(quota) if i in by_position else lengths[i],
+            start=epoch * quota,
+            quota=quota,
+            is_counted=parts.expects_growth and i in parts.counted,
+        )
+        draws.append(draw)
+    return tuple(draws)
 
 
-def with_own_options(parts: Parts, old: EpochData, epoch: int) -> EpochData:
-    """The data from that epoch on, if `old` is from a state with other options than the feed's."""
-    if not old.loaded:
-        return old
-    fresh = old.fresh if old.refreshed else None
-    new = plan_epoch(parts, old.commits, fresh=fresh, refreshed=old.refreshed)
-    # The sizes show a change in a window's function, which the options cannot.
-    if (new.options, new.sizes) == (old.options, old.sizes):
-        return replace(old, loaded=False)
-    return following_on(old, new, epoch)
+def following_on(parts: Parts, old: Draw, place: int, new: Draw) -> int:
+    """Where in its stream `new` takes over, when `old` has got to that place in its own."""
+    if new.order != old.order:
+        next_pass = place // max(old.pass_length, 1) + 1
+        return next_pass * new.pass_length
+    if parts.has_whole_epochs and 0 < new.quota == new.pass_length:
+        passes_begun = math.ceil(Fraction(place, new.pass_length))
+        return passes_begun * new.pass_length
+    return place
 
 
-def list_blocks(parts: Parts, data: EpochData) -> list[Split]:
-    """For each part that has positions, the epoch's blocks, as far as they have not been pruned."""
-    return [
-        part.starting_at(data.commits[i], data.indices(i).start, exactly=not data.in_memory[i])
-        for i, part in enumerate(parts.parts)
-        if data.sizes[i]
-    ]
+def samples_for_reuse(
+    reuse: float, fresh: int, shares: Sequence[float], counted: Sequence[int]
+) -> int:
+    """How long an epoch must be for the `counted` parts to give `reuse` × `fresh` samples."""
+    of_counted = sum(shares[i] for i in counted)
+    return round(reuse * fresh / (of_counted / sum(shares))) if of_counted else 0
 
 
-def _samples_in_epoch(options: EpochOptions, lengths: Sequence[int], fresh: int) -> int:
-    if not all(lengths):
-        return 0
-    if options.reuse:
-        weights = options.weights or (1,)
-        share = sum(weights[i] for i in options.counted) / sum(weights)
-        return round(options.reuse * fresh / share)
-    return options.epoch_size or sum(lengths)
-
-
-def _quotas(options: EpochOptions, size: int) -> tuple[int, ...]:
-    """An epoch's samples shared out by weight, with the largest remainders rounded up."""
-    weights = list(map(Fraction, options.weights or (1,)))
-    total = sum(weights)
-    shares = [size * weight / total for weight in weights]
-    quotas = list(map(math.floor, shares))
-    by_remainder = sorted(range(len(shares)), key=lambda i: quotas[i] - shares[i])
+def shared_out(size: int, shares: Sequence[float]) -> list[int]:
+    """So many samples divided in proportion to `shares`, with the largest remainders rounded up."""
+    total = sum(map(Fraction, shares))
+    if not total:
+        return [0] * len(shares)
+    exact = [size * Fraction(share) / total for share in shares]
+    quotas = list(map(math.floor, exact))
+    by_remainder = sorted(range(len(exact)), key=lambda i: quotas[i] - exact[i])
     for i in by_remainder[: size - sum(quotas)]:
         quotas[i] += 1
-    return tuple(quotas)
+    return quotas

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -20,24 +19,23 @@ from loader.errors import (
     check_choice,
     check_int,
     check_positive,
-    warn,
 )
-from loader.feed import growth, pipeline, ranks
+from loader.feed import growth, pipeline, ranks, wrappers
 from loader.feed.added_columns import checked_legal
 from loader.feed.advice import Advice
+from loader.feed.agreement import Agreement, Loop
 from loader.feed.backends import choose_backend
 from loader.feed.backends.base import default_threads
-from loader.feed.cursor import Cursor, positions_seen, refreshed_cursor
-from loader.feed.epochs import EpochData, plan_epoch, with_own_options
-from loader.feed.iteration import Iteration
-from loader.feed.parts import Parts, Window
-from loader.feed.sampling import Sampling, served_by_step
+from loader.feed.iteration import Batches, Iteration, counted
+from loader.feed.parts import Parts, Paths, Window
+from loader.feed.sampler import Sampler
+from loader.feed.sampling import Batching, Sampling, served_after
+from loader.feed.saved_state import MAX_EPOCH, pack_state, unpack_state
 from loader.feed.source_cache import SourceCache
-from loader.feed.state import MAX_EPOCH, pack_state, refuse_if_pruned, unpack_state
-from loader.feed.workers import SharedCursor
-from loader.feed.wrappers import refuse_wrong_wrappers
+from loader.feed.state import State, at_epoch, first_state, loop_start, refreshed, reopened, used_up
+from loader.feed.workers import SharedState
 from loader.games import Game
-from loader.storage import TIMEOUT, PathLike, StoreOptions
+from loader.storage import TIMEOUT, StoreOptions
 
 _TRIES_AGAINST_PRUNES = 5
 
@@ -45,11 +43,12 @@ _TRIES_AGAINST_PRUNES = 5
 class Feed(IterableDataset[Batch]):
     """An iterable of `Batch` in which, over all ranks, each position comes once an epoch.
 
-    It reads, shuffles and encodes on threads of its own, so it needs no DataLoader. docs/feed.md
-    lists what it promises.
+    Each loop over it is the next epoch. It reads, shuffles and encodes on threads of its own, so it
+    needs no DataLoader. docs/feed.md lists what it promises.
 
     Args:
-        path: A dataset's folder or URL or, for a mixture, a dict from several to their weights.
+        path: A dataset's folder or URL. For a mixture, a list of several, or a dict from several to
+            their weights.
         batch_size: Samples a step on this rank.
         split: "train" or "val".
         encoding: What `inputs` holds, by name or as an object with options; see docs/encodings.md.
@@ -57,10 +56,11 @@ class Feed(IterableDataset[Batch]):
         shuffle: If False, positions come in the order of their index.
         augment: Apply one of the game's symmetries to each sample, label included.
         seed: With the epoch, decides the order and the symmetries. Use one for all ranks.
-        drop_last: Drop the last, partial step rather than pad it.
+        drop_last: Drop an epoch's last step if it is short.
+        pad_last: Fill that step up with repeats, whose `mask` is False and whose `weight` is 0.
         device: Where the batches are made.
         dtype: The planes' type: float32, float16, bfloat16, uint8 or bool.
-        rank, world_size: By default from torch.distributed, else from the launcher's environment.
+        rank, world_size: By default from torch.distributed, else from WORLD_SIZE and RANK.
         channels_last: Give the planes in that memory format.
         backend: "numba" (the default on the CPU), "triton" (the default on CUDA) or "torch".
         threads: How many threads encode, with Numba. By default torch's own number, up to four.
@@ -76,22 +76,23 @@ class Feed(IterableDataset[Batch]):
         commit: Open a growing dataset at this commit, and not at its newest.
         pad_to: Lay each board at [0, 0] of a frame of so many cells each way, so that a mixture may
             have several sizes. Moves are numbered in the frame, and `extras["on_board"]` is added.
-        sample_by: The name of an extra. A position comes as often as that says, on average, in each
-            pass through the data. The data is then held in memory.
+        sample_by: The name of an extra. Each position comes in proportion to it. The data is then
+            held in memory.
 
     Example:
         >>> feed = loader.Feed("data/shards", 64, augment=True)
         >>> for epoch in range(2):
-        ...     feed.set_epoch(epoch)
         ...     for batch in feed:
         ...         pass  # Train on batch.inputs and batch.move.
-        >>> batch.inputs.shape, batch.move.shape
-        (torch.Size([64, 17, 15, 15]), torch.Size([64]))
+        >>> feed.epoch, batch.inputs.shape[1:]
+        (1, torch.Size([17, 15, 15]))
     """
+
+    batch_sampler = None  # Lightning reads it of anything that has a `sampler`.
 
     def __init__(
         self,
-        path: PathLike | Mapping[Any, float],
+        path: Paths,
         batch_size: int,
         *,
         split: str = "train",
@@ -101,6 +102,7 @@ class Feed(IterableDataset[Batch]):
         augment: bool = False,
         seed: int = 0,
         drop_last: bool = False,
+        pad_last: bool = False,
         device: torch.device | str | int = "cpu",
         dtype: torch.dtype = torch.float32,
         rank: int | None = None,
@@ -127,6 +129,9 @@ class Feed(IterableDataset[Batch]):
         self._shuffle = check_bool("shuffle", shuffle)
         self._augment = check_bool("augment", augment)
         self._drop_last = check_bool("drop_last", drop_last)
+        self._pad_last = check_bool("pad_last", pad_last)
+        if self._drop_last and self._pad_last:
+            raise UsageError("drop_last and pad_last both keep every batch full. Give one of them.")
         self._threads = None if threads is None else check_int("threads", threads, 1)
         device = checked_device(device)
         self._ranks = ranks.Ranks(rank, world_size, device)
@@ -149,14 +154,23 @@ class Feed(IterableDataset[Batch]):
         commits = self._parts.opened_commits()
         if commit is not None:
             commits = self._parts.commits_from_argument(commit, commits)
-        first = Cursor.first(plan_epoch(self._parts, commits), ranks_agree=commit is not None)
-        self._cache.check(self._parts, first.data)
-        self._cursor = SharedCursor(first)
-        self._advice = Advice(self._cursor, self._parts, self._shuffle)
-        self._seeds_compared = False
+        first = first_state(self._parts, commits)
+        self._cache.check(self._parts, first.draws)
+
+        same_on_all_ranks = {"batch_size": self._batch_size, "shuffle": self._shuffle}
+        if self._shuffle or sample_by:
+            same_on_all_ranks["seed"] = self._seed
+        data = f"{self._parts.name_for_ranks()}/{split}"
+        self._agreement = Agreement(self._ranks, data, same_on_all_ranks)
+        self._shared = SharedState(first, self._agreement.worker_made_batch)
+        self.sampler = Sampler(self._shared, self._parts)
+        self._advice = Advice(self._parts)
+        self._commits_are_agreed = commit is not None
+        self._loaded_workers_own = False  # whether its next loop is from this very worker's state
         if ranks.group_size():
-            self._meet_other_ranks()
-        self._advice.planned(self._data, ranks_are_apart=commit is not None and self.world_size > 1)
+            self._agree_on_commits()
+        ranks_are_apart = commit is not None and self.world_size > 1
+        self._advice.planned(self._state, ranks_are_apart)
 
     @property
     def game(self) -> str:
@@ -177,7 +191,7 @@ class Feed(IterableDataset[Batch]):
     def input_shape(self) -> tuple[int, ...]:
         """The shape of one sample's inputs, such as (17, 15, 15)."""
         self._require_dataset()
-        return self._cache.input_shape(self._parts, self._data)
+        return self._cache.input_shape(self._parts, self._state.draws)
 
     @property
     def num_moves(self) -> int:
@@ -187,17 +201,17 @@ class Feed(IterableDataset[Batch]):
     @property
     def num_positions(self) -> int:
         """How many positions an epoch draws on: those of the split, its window, or all parts."""
-        return sum(self._data.sizes)
+        return sum(len(draw.indices) for draw in self._state.draws)
 
     @property
     def epoch_size(self) -> int:
         """How many samples this epoch has, over all ranks."""
-        return self._data.epoch_size
+        return sum(self._state.quotas)
 
     @property
     def commit(self) -> Any:
         """The commit that this epoch draws on or, if several parts can grow, a dict by path."""
-        return self._parts.commits_as_argument(self._data.commits)
+        return self._parts.commits_as_argument(self._state.commits)
 
     @property
     def splits(self) -> tuple[str, ...]:
@@ -207,13 +221,13 @@ class Feed(IterableDataset[Batch]):
 
     @property
     def batch_size(self) -> int:
-        """How many samples a step has on this rank."""
+        """How many samples a full step has on this rank."""
         return self._batch_size
 
     @property
     def epoch(self) -> int:
-        """The present epoch, counted from 0."""
-        return self._cursor.get().epoch
+        """The epoch that is being served or was last, from 0, or the one that was set or loaded."""
+        return self._state.epoch
 
     @property
     def rank(self) -> int:
@@ -227,7 +241,7 @@ class Feed(IterableDataset[Batch]):
 
     def __len__(self) -> int:
         """How many steps a whole epoch has. It is the same on every rank."""
-        return len(range(0, self._end(self._data), self._global_batch))
+        return self._batching.steps(self.epoch_size)
 
     def __repr__(self) -> str:
         roots = ", ".join(str(part.root) for part in self._parts.parts)
@@ -239,36 +253,35 @@ class Feed(IterableDataset[Batch]):
         )
 
     def __iter__(self) -> Iterator[Batch]:
-        """Start the epoch again; or, once after `load_state_dict`, go on from that state."""
-        refuse_wrong_wrappers(lambda: self.world_size)
-        if self._parts.can_grow and not self._cursor.get().ranks_agree:
+        """Loop over the next epoch, or over the rest of a loaded state's.
+
+        A loop uses up its epoch with its second batch, or with the epoch's last.
+        """
+        wrappers.refuse_wrong_wrappers(lambda: self.world_size)
+        if self._parts.can_grow and not self._commits_are_agreed:
             self._ranks.require_group()
-        self._meet_other_ranks()
-        if not get_worker_info():
-            # Frameworks call iter() to see if they can, so only the first batch uses up a state.
-            self._cursor.set(self._cursor.get().rewound())
-            return Iteration(self._batches(None), self._cursor)
-        if self._cache.device.type != "cpu":
-            raise UsageError(
-                f"A DataLoader worker cannot make batches on {self._cache.device}. Iterate the "
-                "feed itself, which is faster, or make it with device='cpu'."
-            )
-        # A worker must use up a loaded state now, even if it is never asked for a batch.
-        return Iteration(self._batches(self._begin()), self._cursor)
+        self._agree_on_commits()
+        iteration = Iteration(self._begin_loop, self._shared)
+        if get_worker_info():
+            if self._cache.device.type != "cpu":
+                raise UsageError(
+                    f"A DataLoader worker cannot make batches on {self._cache.device}. Iterate the "
+                    "feed itself, which is faster, or make it with device='cpu'."
+                )
+            iteration.begin()  # Even if this worker is never asked for a batch.
+        return iteration
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the order and the symmetries of the next iteration.
+        """Make the next loop that epoch, with its order and its symmetries.
 
         Args:
-            epoch: Counted from 0. Setting the present epoch changes nothing, so it keeps the place
-                that `load_state_dict` gave.
+            epoch: Counted from 0. Setting the epoch of a loaded state keeps the place in it.
         """
-        refuse_wrong_wrappers(lambda: self.world_size)  # Accelerate calls this before it iterates.
-        epoch, cursor = check_int("epoch", epoch, 0, MAX_EPOCH), self._cursor.get()
-        self._advice.epoch_set(self, changed=epoch != cursor.epoch)
-        if epoch != cursor.epoch:
-            data = with_own_options(self._parts, cursor.data, cursor.epoch + 1)
-            self._cursor.set(cursor.at_epoch(epoch, data))
+        # Accelerate calls this before it iterates.
+        wrappers.refuse_wrong_wrappers(lambda: self.world_size)
+        if not wrappers.is_accelerate_starting_a_loop():
+            epoch, state = check_int("epoch", epoch, 0, MAX_EPOCH), self._shared.get()
+            self._shared.set(at_epoch(state, self._parts, epoch), is_jump=epoch != state.epoch)
 
     def refresh(
         self,
@@ -280,14 +293,14 @@ class Feed(IterableDataset[Batch]):
         """Start the next epoch on the newest commit. Call it on every rank.
 
         After a state from the middle of an epoch was loaded, it changes nothing, so that the next
-        iteration finishes that epoch.
+        loop finishes that epoch.
 
         Args:
             wait_for: First wait until there are so many new positions. To the first call, all are.
             timeout: Seconds after which that wait ends with an error.
             commit: Take this commit, at once, and not the newest.
-            max_new: Count at most so many new positions towards `reuse`. Give the window's size,
-                so that a trainer which starts late does not go through it many times over.
+            max_new: Count at most so many new positions towards `reuse`. By default, those that
+                are in the window.
 
         Returns:
             The commit that the epoch draws on, as `feed.commit` gives it.
@@ -295,25 +308,22 @@ class Feed(IterableDataset[Batch]):
         wanted = check_int("wait_for", wait_for)
         if timeout not in (None, 0):
             check_positive("timeout", timeout)
-        most_new = None if max_new is None else check_int("max_new", max_new, 1)
-        parts, cursor = self._parts, self._cursor.get()
-        old = cursor.data
-        if cursor.resumes and cursor.has_begun and cursor.samples_served < self._end(old):
+        max_new = None if max_new is None else check_int("max_new", max_new, 1)
+        parts, state = self._parts, self._shared.get()
+        if state.loaded and state.has_begun and state.steps_left(self._batching):
             return self.commit
 
         if commit is None:
             self._ranks.require_group()
-            refreshed = self._on_newest_commits(cursor, wanted, timeout, most_new)
+            state = self._on_newest_commits(state, wanted, timeout, max_new)
         else:
-            commits = parts.commits_from_argument(commit, old.commits)
+            commits = parts.commits_from_argument(commit, state.commits)
             for number in parts.watched:
                 parts.parts[number].look(for_commits=False)
-            refreshed = self._on_commits(cursor, commits, most_new)
-        self._cursor.set(refreshed)
-        self._advice.planned(
-            refreshed.data, ranks_are_apart=commit is not None and self.world_size > 1
-        )
-        self._advice.refreshed(refreshed.data)
+            state = self._on_commits(state, commits, max_new)
+        self._shared.set(state)
+        self._commits_are_agreed = True
+        self._advice.planned(state, ranks_are_apart=commit is not None and self.world_size > 1)
         return self.commit
 
     def state_dict(self) -> dict[str, Any]:
@@ -322,10 +332,11 @@ class Feed(IterableDataset[Batch]):
         Returns:
             A few JSON-safe values for `load_state_dict`. They are the same on all ranks.
         """
-        return pack_state(self._cursor.get_exact(), self._identity(), self._worker())
+        saved = pack_state(self._shared.for_saving(), self._identity(), self._worker())
+        return saved | {"sampler_lead": self.sampler.lead}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next iteration go on from a saved state, at any world size and batch size.
+        """Make the next loop go on from a saved state, at any world size and batch size.
 
         Args:
             state: What `state_dict` returned, for a feed of the same data, split and seed. It
@@ -333,16 +344,13 @@ class Feed(IterableDataset[Batch]):
                 epoch that has begun then ends as it was planned, and this feed's values hold from
                 the next.
         """
-        epoch, data, served = unpack_state(state, self._parts, self._identity(), self._worker())
-        before = self._cursor.get()
-        finished = 0 < self._end(data) <= sum(served)
-        loaded = before.at_state(epoch, data, served, finished)
-        if not loaded.has_begun:
-            loaded = loaded._replace(data=with_own_options(self._parts, data, epoch))
-        if not finished:
-            refuse_if_pruned(loaded.data, self._parts)
-        self._cursor.load(loaded, of_this_worker="worker" in state)
-        self._advice.state_loaded(before, loaded)
+        loaded = unpack_state(state, self._parts, self._identity(), self._worker(), self._batching)
+        self.sampler.lead = check_int("The state's sampler_lead", state.get("sampler_lead", 0))
+        self._advice.state_loaded(self._shared.get(), loaded)
+        self._loaded_workers_own = "worker" in state
+        # One worker may have no step left while the others have some.
+        self._shared.load(reopened(loaded) if self._loaded_workers_own else loaded)
+        self._commits_are_agreed = True
 
     @property
     def _game(self) -> Game:
@@ -357,16 +365,16 @@ class Feed(IterableDataset[Batch]):
             )
 
     @property
-    def _data(self) -> EpochData:
-        return self._cursor.get().data
+    def _state(self) -> State:
+        """The state that the properties describe."""
+        state = self._shared.latest()
+        return loop_start(state, self._parts) if state.loaded else state
 
     @property
-    def _global_batch(self) -> int:
-        return self._batch_size * self.world_size
-
-    def _end(self, data: EpochData) -> int:
-        """Once so many samples have been served, the epoch has no step left."""
-        return data.epoch_size - (self._global_batch - 1 if self._drop_last else 0)
+    def _batching(self) -> Batching:
+        if self._drop_last:
+            return Batching(self._batch_size, self.world_size, "drop")
+        return Batching(self._batch_size, self.world_size, "pad" if self._pad_last else "short")
 
     def _identity(self) -> dict[str, Any]:
         """What the order depends on, besides the data and the epoch."""
@@ -374,98 +382,85 @@ class Feed(IterableDataset[Batch]):
 
     def _worker(self) -> list[int] | None:
         worker = get_worker_info()
-        return [worker.id, worker.num_workers, self._global_batch] if worker else None
+        return [worker.id, worker.num_workers, self._batching.global_batch] if worker else None
 
-    def _meet_other_ranks(self) -> None:
-        """Agree on the commits and compare the seeds, once there is a process group to do it in."""
-        parts, cursor = self._parts, self._cursor.get()
-        if not self._ranks.are_a_group():
+    def _agree_on_commits(self) -> None:
+        """Take the commits that all ranks see, once there is a process group to ask."""
+        if self._commits_are_agreed or not self._ranks.are_a_group():
             return
-        if not cursor.ranks_agree:
-            commits = growth.agree_at_start(parts, self._ranks, cursor.data.commits)
-            self._cursor.set(cursor.on_agreed_data(cursor.epoch, plan_epoch(parts, commits)))
-        if self._shuffle and not self._seeds_compared:
-            self._seeds_compared = True
-            ranks.warn_of_another_seed(self._data.fingerprint, self._seed)
+        state = self._shared.get()
+        commits = growth.agree_at_start(self._parts, self._ranks, state.commits)
+        agreed = first_state(self._parts, commits, state.epoch)
+        if agreed.draws != state.draws:
+            self._shared.set(used_up(agreed) if state.used_up else agreed)
+        self._commits_are_agreed = True
 
-    def _on_commits(self, cursor: Cursor, commits: list[int], most_new: int | None) -> Cursor:
-        """The cursor of the next epoch, with its windows read, so that no prune can take them."""
-        refreshed = refreshed_cursor(self._parts, cursor, commits, most_new)
-        sampling = self._sampling(refreshed, stride=1)
-        if sampling.steps and any(refreshed.data.in_memory):
-            self._cache.sources(self._parts, refreshed.data, sampling)
-        return refreshed
+    def _on_commits(self, state: State, commits: list[int], max_new: int | None) -> State:
+        """The state of the next epoch, with its windows read, so that no prune can take them."""
+        state = refreshed(state, self._parts, commits, max_new)
+        sampling = self._sampling(state, stride=1)
+        if sampling.steps and any(draw.in_memory for draw in state.draws):
+            self._cache.sources(self._parts, state.draws, sampling)
+        return state
 
     def _on_newest_commits(
-        self, cursor: Cursor, wanted: int, timeout: float | None, most_new: int | None
-    ) -> Cursor:
+        self, state: State, wanted: int, timeout: float | None, max_new: int | None
+    ) -> State:
         """`_on_commits` for the newest commits that all ranks see, and again if a prune wins."""
         for _ in range(_TRIES_AGAINST_PRUNES):
-            commits = growth.wait_for_positions(
-                self._parts,
-                self._ranks,
-                cursor.data.commits,
-                seen=positions_seen(self._parts, cursor),
-                wanted=wanted,
-                timeout=timeout,
-            )
+            commits = growth.wait_for_positions(self._parts, self._ranks, state, wanted, timeout)
             failure = None
             try:
-                refreshed = self._on_commits(cursor, commits, most_new)
+                following = self._on_commits(state, commits, max_new)
             except PrunedError as error:
                 failure = error
             failures = self._ranks.from_every_rank(failure)
             if not any(failures):
-                return refreshed
+                return following
         raise next(filter(None, failures))
 
-    def _sampling(self, cursor: Cursor, stride: int) -> Sampling:
-        """The rest of the cursor's epoch, of which this process takes one step in `stride`."""
-        data = cursor.data
+    def _sampling(self, state: State, stride: int) -> Sampling:
+        """The rest of the state's epoch, of which this process takes one step in `stride`."""
+        filled = [i for i, draw in enumerate(state.draws) if draw.indices]
         return Sampling(
             seed=self._seed,
             shuffle=self._shuffle,
             augment=self._augment,
-            starts=data.starts(cursor.epoch),
-            quotas=data.quotas,
-            served=cursor.served,
-            steps=range(cursor.samples_served, self._end(data), self._global_batch * stride),
-            single_pass=data.single_pass,
-            batch_size=self._batch_size,
+            starts=tuple(state.draws[i].start for i in filled),
+            quotas=tuple(state.draws[i].quota for i in filled),
+            served=tuple(state.served[i] for i in filled),
+            steps=(state.steps_left(self._batching) + stride - 1) // stride,
+            single_pass=len(state.draws) == 1 and state.draws[0].is_one_stored_pass,
+            batching=self._batching,
+            stride=stride,
             rank=self.rank,
-            world_size=self.world_size,
         )
 
-    def _begin(self) -> Cursor:
-        cursor, resumed = self._cursor.begin(self._global_batch)
-        has_steps = cursor.samples_served < self._end(cursor.data)
-        self._advice.iteration_began(cursor, resumed, has_steps)
-        return cursor
+    def _begin_loop(self) -> Batches:
+        before, state = self._shared.begin(lambda state: loop_start(state, self._parts))
+        has_steps = state.steps_left(self._batching) > 0
+        if state.has_begun and not has_steps:
+            state = used_up(state)
+        self._advice.loop_began(self, state, has_steps)
 
-    def _batches(self, begun: Cursor | None) -> Generator[Batch, None, None]:
-        """One iteration. It begins with its first batch, unless it has `begun` already."""
-        begun = begun or self._begin()
-        data, global_batch, end = begun.data, self._global_batch, self._end(begun.data)
-        if not all(data.sizes):
-            warn(f"{self!r} has no positions yet. Call feed.refresh(wait_for=N) to wait for some.")
-        elif end <= 0 < data.epoch_size:
-            warn(f"drop_last leaves no step: an epoch of {self!r} is less than one global batch.")
         worker = get_worker_info()
-        stride = worker.num_workers if worker else 1  # Workers take the steps in turn.
-        sampling = self._sampling(begun, stride)
+        if worker and not self._loaded_workers_own:  # Workers take the steps in turn.
+            served = served_after(state.quotas, state.served, self._batching, worker.id)
+            state = state._replace(served=served)
+        self._loaded_workers_own = False
+        self._shared.advance(state, self._shared.jumps)
+        return self._batches(state, Loop(state.epoch, self._shared.jumps, before.is_chosen))
+
+    def _batches(self, state: State, loop: Loop) -> Batches:
+        """This process's batches from that state on."""
+        worker = get_worker_info()
+        sampling = self._sampling(state, stride=worker.num_workers if worker else 1)
+        self._ranks.require_certainty()
         if not sampling.steps:
             return
-        self._ranks.warn_of_a_missing_group()
-
-        sources = self._cache.sources(self._parts, data, sampling)
+        self._parts.refuse_unclear_paths()
+        if state.fresh is None and self._shared.before_load is None:
+            self._parts.refuse_windows_on_fixed_data(state.commits)
+        sources = self._cache.sources(self._parts, state.draws, sampling)
         made = pipeline.batches(sources, sampling, self._threads or default_threads())
-        every_step = served_by_step(data.quotas, begun.served, global_batch)
-        before_next_step = itertools.islice(every_step, stride, None, stride)
-        try:
-            for count, step in enumerate(sampling.steps, 1):
-                batch, finished = next(made), step + global_batch >= end
-                if self._cursor.advance(begun, next(before_next_step), finished):
-                    self._advice.step_served(begun.epoch, count, finished)
-                yield batch
-        finally:
-            made.close()
+        yield from counted(made, sampling, state, loop, self._shared, self._agreement)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from loader.errors import TimedOutError, printable, warn
 from loader.feed.parts import Parts
 from loader.feed.ranks import Ranks, first_of_all_ranks
+from loader.feed.state import State, new_positions
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0  # seconds between looks
 _BETWEEN_REPORTS = 30.0
@@ -65,30 +66,24 @@ def agree_at_start(parts: Parts, ranks: Ranks, commits: Sequence[int]) -> list[i
 
 
 def wait_for_positions(
-    parts: Parts,
-    ranks: Ranks,
-    present: Sequence[int],
-    *,
-    seen: int,
-    wanted: int,
-    timeout: float | None,
+    parts: Parts, ranks: Ranks, state: State, wanted: int, timeout: float | None
 ) -> list[int]:
-    """The newest commits, once they hold `wanted` more positions than `seen`.
+    """The newest commits, once they hold `wanted` positions that are new to the state.
 
     Every rank makes this call, and all get the same result. Parts that are not watched stay at the
-    `present` commits. The first rank says on stderr that it is waiting.
+    state's commits. The first rank says on stderr that it is waiting.
     """
     shown = ranks.rank_and_size()[0] == 0
     started, report_at = time.monotonic(), 0.0
     for looks in itertools.count(1):
-        commits = list(present)
+        commits = list(state.commits)
         for i in parts.watched:
             commits[i] = parts.parts[i].look()
         waited = time.monotonic() - started
         timed_out = timeout is not None and waited >= timeout
         commits, timed_out = agree_on_commits(parts, ranks, commits, timed_out)
-        fresh = parts.counted_positions(commits) - seen
-        if fresh >= wanted or not wanted:
+        fresh = sum(new_positions(state, parts, commits).values())
+        if fresh >= wanted:
             break
 
         progress = f"{fresh:,} of {wanted:,} new positions in {_names(parts)} after {waited:.0f} s"
@@ -107,7 +102,7 @@ def wait_for_positions(
 
 
 def _names(parts: Parts) -> str:
-    counted = (parts.parts[i] for i in parts.options.counted)
+    counted = (parts.parts[i] for i in parts.counted)
     return " and ".join(
         str(part.root) if part.snapshot else f"{part.root} (no dataset yet)" for part in counted
     )

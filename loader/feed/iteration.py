@@ -1,28 +1,73 @@
-"""The iterator that a feed hands out."""
+"""One loop over a feed: the iterator that it hands out, and the counting of its batches."""
 
+import contextlib
+import itertools
 import os
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 
 from torch.utils.data import get_worker_info
 
 from loader.batch import Batch
 from loader.errors import UsageError, warn
-from loader.feed.workers import SharedCursor
+from loader.feed.agreement import Agreement, Loop
+from loader.feed.sampling import Sampling, served_by_step
+from loader.feed.state import State, reopened, used_up
+from loader.feed.workers import SharedState, is_set_to_later_epoch
+
+Batches = Generator[Batch, None, None]
+
+
+def counted(
+    batches: Batches,
+    sampling: Sampling,
+    state: State,
+    loop: Loop,
+    shared: SharedState,
+    agreement: Agreement,
+) -> Batches:
+    """Hand out a loop's batches, and move the feed on from `state` with each."""
+    batching, stride, worker = sampling.batching, sampling.stride, get_worker_info()
+    every_step = served_by_step(state.quotas, state.served, batching)
+    before_next_step = itertools.islice(every_step, stride, None, stride)
+    has_last_step = (state.steps_left(batching) - 1) % stride == 0
+    last = sampling.steps if has_last_step else None
+    look, check = shared.batches_in_a_look, agreement.check_of(loop)
+    reports = worker and worker.id == 0 and batching.world_size > 1
+    with contextlib.closing(batches), shared.open_loop():
+        for count, batch in enumerate(batches, 1):
+            state = state._replace(served=next(before_next_step))
+            if not state.used_up and (count > look or count == last):
+                state = used_up(state)
+            if check and state.used_up:
+                check.step()
+            if reports:
+                shared.send((shared.loop_name, loop))
+            if count == last and "weight" in batch.extras:  # Only this step can have repeats.
+                batch.extras["weight"] = batch.weight * batch.mask
+            shared.advance(state, loop.jumps)
+            yield batch
 
 
 class Iteration(Iterator[Batch]):
-    """One iteration's batches. It refuses to go on after an error or a fork.
+    """One loop's batches. It refuses to go on after an error or a fork.
 
-    Its two state methods are for torchdata alone. A StatefulDataLoader without workers loads its
-    state only when it is iterated, so after the user's `set_epoch`. If that state is of a finished
-    iteration, it starts a new one, which must be of the epoch that the user set.
+    Frameworks call `iter` before they load a state or set an epoch, or just to see that they can.
+    So the loop begins only when it is first used. The two state methods are for torchdata alone.
+
+    Args:
+        begin: Begins the loop, and returns its batches.
     """
 
-    def __init__(self, batches: Generator[Batch, None, None], cursor: SharedCursor) -> None:
-        self._batches, self._cursor = batches, cursor
+    def __init__(self, begin: Callable[[], Batches], shared: SharedState) -> None:
+        self._begin, self._shared = begin, shared
+        self._batches: Batches | None = None
         self._exhausted = False
         self._failure = ""  # the name of the error that ended it
         self._process = 0  # the id of the one that took the first batch
+
+    def begin(self) -> Batches:
+        self._batches = self._batches or self._begin()
+        return self._batches
 
     def __next__(self) -> Batch:
         self._process = self._process or os.getpid()
@@ -37,7 +82,7 @@ class Iteration(Iterator[Batch]):
                 "feed.load_state_dict(feed.state_dict()) and iterate again."
             )
         try:
-            return next(self._batches)
+            return next(self._batches or self.begin())
         except StopIteration:
             self._exhausted = True
             raise
@@ -47,24 +92,35 @@ class Iteration(Iterator[Batch]):
 
     def close(self) -> None:
         """End the threads now. Dropping the iterator does the same."""
-        self._batches.close()
+        if self._batches:
+            self._batches.close()
 
     def state_dict(self) -> dict[str, bool]:
-        if self._cursor.get().data.refreshed:  # It would load too late for the next refresh.
+        if self._shared.get().fresh is not None:  # It would load too late for the next refresh.
             raise UsageError(
                 "A StatefulDataLoader cannot resume a feed that is refreshed. Iterate the feed "
                 "itself, and save feed.state_dict()."
             )
+        self.begin()  # The feed's state, which is saved next, must be of this loop.
         return {"exhausted": self._exhausted}
 
     def load_state_dict(self, state: dict[str, bool]) -> None:
-        loaded, before = self._cursor.get(), self._cursor.before_load
-        if state["exhausted"]:
-            if not get_worker_info():  # A worker's next iteration asks the main process anyway.
-                self._cursor.set(loaded.at_epoch(before.epoch, before.data))
-        elif before.epoch > loaded.epoch:
+        """A StatefulDataLoader loads a state only as it is iterated, so after any `set_epoch`.
+
+        If the saved loop had ended, it then starts another. Otherwise it finishes that loop.
+        """
+        loaded = self._shared.get()
+        before = self._shared.before_load or loaded
+        was_set_later = is_set_to_later_epoch(before, loaded)
+        if was_set_later and not state["exhausted"]:
             warn(
-                "A StatefulDataLoader loads its state only when iterated, so this pass finishes "
+                "A StatefulDataLoader loads its state only when iterated, so this loop finishes "
                 f"epoch {loaded.epoch}, though the feed was set to epoch {before.epoch}. Go on "
                 "from the epoch in which it was saved."
             )
+        if get_worker_info():  # It has begun its loop already.
+            return
+        if not state["exhausted"]:
+            self._shared.set(reopened(loaded))
+        elif was_set_later:
+            self._shared.set(before)

@@ -9,8 +9,8 @@ is why a rank reads only its own lanes.
 That is even only for positions that were shuffled when stored. Others are held in memory, and come
 in a plain `Permutation`.
 
-Stored feed states depend on both orders. Changing one takes a new `state.VERSION`, with the present
-order kept for the old versions.
+Stored feed states depend on both orders. Changing one takes a new `saved_state.VERSION`, with the
+present order kept for the old versions.
 """
 
 from typing import NamedTuple

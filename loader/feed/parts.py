@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from loader.dataset.commits import SUMMARY_COMMITS
@@ -12,7 +11,7 @@ from loader.dataset.schema import Role, column, served_name
 from loader.dataset.snapshot import Snapshot
 from loader.dataset.split import Split
 from loader.errors import NoDatasetError, PrunedError, UsageError, check_int, check_positive
-from loader.feed.weighting import Weights, has_weights, read_weights
+from loader.feed.weighting import MAX_COUNT, Weights, has_weights, read_weights
 from loader.games import Game
 from loader.storage import PathLike, ReadablePath, StoreOptions, locate
 
@@ -23,26 +22,7 @@ _MOST_APPENDED_IN_MEMORY = 1 << 22
 _MOST_UNUSED_SHARDS = 2 * SUMMARY_COMMITS  # that stay listed once a window has left them behind
 
 Window = int | Callable[[int], float]
-
-
-@dataclass(frozen=True)
-class EpochOptions:
-    """The arguments of `Feed` that shape an epoch, in a form that a state can hold.
-
-    Attributes:
-        weights: None unless the feed is a mixture.
-        windows: For each part: a number, "a function" or None.
-        counted: The numbers of the parts whose new positions count for `wait_for` and `reuse`.
-        is_plain: Whether the feed is of one dataset, with none of these arguments.
-    """
-
-    weights: tuple[float, ...] | None
-    epoch_size: int | None
-    windows: tuple[int | str | None, ...]
-    reuse: float | None
-    sample_by: str | None
-    counted: tuple[int, ...]
-    is_plain: bool
+Paths = PathLike | Sequence[PathLike] | Mapping[Any, float]
 
 
 class Part:
@@ -146,9 +126,15 @@ class Part:
             return min(max(int(wanted), 1), total)
         return min(self.window, total)
 
-    def window_size(self, total: int) -> int:
-        """How many of those are left."""
-        return min(self.wanted_size(total), max(total - self.pruned, 0))
+    def newest(self, commit: int) -> range:
+        """The positions in its window at that commit, as far as they have not been pruned."""
+        total = self.total(commit)
+        return range(min(max(total - self.wanted_size(total), self.pruned), total), total)
+
+    def fingerprint(self, commit: int) -> str:
+        """A short text that differs if any position up to that commit does."""
+        split = self.at(commit)
+        return split.fingerprint if split and split.indices.stop else "-"
 
     def is_mixed_poorly(self, commit: int) -> bool:
         """Whether shuffling its blocks is not enough, so that it must be shuffled in memory."""
@@ -173,16 +159,18 @@ class Parts:
     """All parts of a feed, with the options that say how much an epoch takes of each.
 
     Attributes:
+        weights: Each part's share of an epoch, or None if the shares go by the parts' sizes.
         expects_growth: Whether `window` or `reuse` was given, so that a part need not exist yet.
         watched: The numbers of the parts in which `refresh` looks for new commits.
+        counted: The numbers of the parts whose new positions count for `wait_for` and `reuse`.
     """
 
-    options: EpochOptions
     watched: list[int]
+    counted: list[int]
 
     def __init__(
         self,
-        path: PathLike | Mapping[Any, float],
+        path: Paths,
         split: str,
         epoch_size: int | None,
         window: Window | Mapping[Any, Window] | None,
@@ -190,32 +178,41 @@ class Parts:
         sample_by: str | None,
         store: StoreOptions,
     ) -> None:
-        if isinstance(path, list | tuple | set):
-            raise UsageError("For several datasets, give each a weight: Feed({path: weight, ...}).")
-        self.is_mixture = isinstance(path, Mapping)
-        weights = dict(path) if isinstance(path, Mapping) else {path: 1}
-        if not 0 < len(weights) <= MAX_PARTS:
-            raise UsageError(f"A mixture has 1 to {MAX_PARTS} parts, not {len(weights)}.")
-        self._weights = tuple(check_positive(f"The weight of {k}", w) for k, w in weights.items())
-        self._epoch_size = None if epoch_size is None else check_int("epoch_size", epoch_size, 1)
-        self._reuse = None if reuse is None else check_positive("reuse", reuse)
-        if self._epoch_size and self._reuse:
+        paths = _listed(path)
+        self.is_mixture = isinstance(path, Mapping | list | tuple)
+        self.epoch_size = None if epoch_size is None else check_int("epoch_size", epoch_size, 1)
+        self.reuse = None if reuse is None else check_positive("reuse", reuse)
+        if self.epoch_size and self.reuse:
             raise UsageError("epoch_size and reuse both set an epoch's length. Give one of them.")
         if sample_by is not None and not (isinstance(sample_by, str) and sample_by.isprintable()):
             raise UsageError(f"sample_by must be the name of an extra, not {sample_by!r:.60}.")
-        self._sample_by = sample_by or None
+        self.sample_by = sample_by or None
+        self.weights: tuple[float, ...] | None = None
+        if isinstance(path, Mapping):
+            self.weights = tuple(check_positive(f"The weight of {k}", w) for k, w in path.items())
+        if split == "val" and not (self.epoch_size or self.reuse):
+            self.weights = None  # A metric should count every held-out position once.
 
         self.expects_growth = window is not None or reuse is not None
-        self._window = (
-            _by_part("window", window, list(weights)) if isinstance(window, Mapping) else window
-        )
+        self._window = _by_part("window", window, paths) if isinstance(window, Mapping) else window
         self.has_named_windows = isinstance(window, Mapping)
         named = self._window if isinstance(self._window, dict) else {}
         self.parts = []
-        for i, key in enumerate(weights):
+        for i, each in enumerate(paths):
             may_be_absent = self.expects_growth and (i in named or not named)
-            self.parts.append(Part(key, split, may_be_absent, store))
+            self.parts.append(Part(each, split, may_be_absent, store))
         self.set_growing([part.can_grow for part in self.parts])
+
+    @property
+    def has_whole_epochs(self) -> bool:
+        """Whether an epoch is one pass through each part."""
+        is_weighted = self.weights is not None and len(self.weights) > 1
+        return not (is_weighted or self.epoch_size or self.reuse)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is one dataset, with none of the options."""
+        return not (self.is_mixture or self.expects_growth or self.epoch_size or self.sample_by)
 
     def set_growing(self, can_grow: Sequence[bool]) -> None:
         """Say which parts can grow. That decides to which ones a single window applies."""
@@ -231,17 +228,26 @@ class Parts:
             part.window = size if size is None or callable(size) else check_int("window", size, 1)
             part.can_grow = can_grow[i]
         self.watched = sorted({*growing, *windows}) or list(range(len(self.parts)))
-        self.options = EpochOptions(
-            weights=self._weights if self.is_mixture else None,
-            epoch_size=self._epoch_size,
-            windows=tuple("a function" if callable(p.window) else p.window for p in self.parts),
-            reuse=self._reuse,
-            sample_by=self._sample_by,
-            counted=tuple(sorted(windows) or self.watched),
-            is_plain=not (
-                self.is_mixture or self.expects_growth or self._epoch_size or self._sample_by
-            ),
-        )
+        self.counted = sorted(windows) or self.watched
+
+    def refuse_unclear_paths(self) -> None:
+        """Refuse to go on without a part whose path may be mistyped."""
+        for part in self.parts:
+            if not (part.snapshot or self.has_named_windows):
+                raise NoDatasetError(
+                    f"{part.root} holds no dataset. If writers are yet to make it, name it in "
+                    "window={path: N}, and the other parts share the epoch until they have."
+                )
+
+    def refuse_windows_on_fixed_data(self, commits: Sequence[int]) -> None:
+        for part, commit in zip(self.parts, commits, strict=True):
+            total = part.total(commit)
+            if not part.can_grow and part.wanted_size(total) < total:
+                raise UsageError(
+                    f"{part.root} was shuffled when it was converted, so it has no newest "
+                    "positions for a window. For short epochs, give epoch_size. If writers will "
+                    "add to it, call feed.refresh() before each epoch."
+                )
 
     def games(self) -> dict[Game, ReadablePath]:
         """The different games of the parts that exist, each with the first part that has it."""
@@ -251,20 +257,28 @@ class Parts:
                 games.setdefault(part.snapshot.game, part.root)
         return games
 
-    def pass_lengths(
-        self, name: str, commits: Sequence[int], indices: Sequence[range]
-    ) -> list[int]:
-        """How many samples a pass through each part's `indices` has, with `sample_by=name`."""
-        used = list(zip(self.parts, commits, indices, strict=True))
-        splits = [split for part, commit, some in used if some and (split := part.at(commit))]
+    def sample_weights(self, commits: Sequence[int], used: Sequence[range]) -> dict[int, Weights]:
+        """With `sample_by`, the weights of the `used` positions of each part that has any."""
+        name = self.sample_by
+        if not name:
+            return {}
+        filled = [i for i, indices in enumerate(used) if indices]
+        splits = [split for i in filled if (split := self.parts[i].at(commits[i]))]
         found = [has_weights(split, name) for split in splits]
-        if len(splits) == len(used) and not any(found) and name != "weight":
+        if len(filled) == len(used) and not any(found) and name != "weight":
             extras = {n for split in splits for n in split.types if column(n).role is Role.EXTRA}
             raise UsageError(
                 f"sample_by is {name!r}, but the data has no such extra. It has: "
                 f"{', '.join(sorted(map(served_name, extras))) or 'none'}."
             )
-        return [part.weights(name, at, some).pass_length if some else 0 for part, at, some in used]
+        weights = {i: self.parts[i].weights(name, commits[i], used[i]) for i in filled}
+        for i, each in weights.items():
+            if each.largest > MAX_COUNT and not (self.epoch_size or self.reuse):
+                raise UsageError(
+                    f"{name!r} is {each.largest:g} for a position of {self.parts[i].root}. Only "
+                    f"weights from 0 to {MAX_COUNT:,} can set an epoch's length. Give epoch_size."
+                )
+        return weights
 
     @property
     def can_grow(self) -> bool:
@@ -295,14 +309,6 @@ class Parts:
             return commits[self.watched[0]]
         return {self.parts[i].path: commits[i] for i in self.watched}
 
-    def counted_positions(self, commits: Sequence[int]) -> int:
-        return sum(self.parts[i].total(commits[i]) for i in self.options.counted)
-
-    def fingerprint(self, commits: Sequence[int]) -> str:
-        """A short text that differs if any position of any part does."""
-        splits = (part.at(commit) for part, commit in zip(self.parts, commits, strict=True))
-        return " ".join(s.fingerprint if s and s.indices.stop else "-" for s in splits)
-
     def name_for_ranks(self) -> str:
         """A text that is the same on all ranks, whatever their paths, and whenever they looked."""
         return " ".join(
@@ -311,6 +317,19 @@ class Parts:
             else "+".join(build.id for build in part.snapshot.manifest.builds)
             for part in self.parts
         )
+
+
+def _listed(path: Any) -> list[Any]:
+    """The path of each part."""
+    if isinstance(path, set | frozenset):
+        raise UsageError("A set has no fixed order, so give the datasets as a list.")
+    paths = list(path) if isinstance(path, Mapping | list | tuple) else [path]
+    if not 0 < len(paths) <= MAX_PARTS:
+        raise UsageError(f"A mixture has 1 to {MAX_PARTS} parts, not {len(paths)}.")
+    for number, each in enumerate(paths):
+        if each in paths[:number]:
+            raise UsageError(f"{each} is listed twice. To draw on it more, give it a weight.")
+    return paths
 
 
 def _by_part(name: str, values: Mapping[Any, Any], paths: list[Any]) -> dict[int, Any]:

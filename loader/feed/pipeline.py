@@ -24,10 +24,11 @@ def batches(
     sources: Sequence[BlockSource], sampling: Sampling, threads: int
 ) -> Generator[Batch, None, None]:
     """The batches of one iteration. `sources` has one for each part, all with one backend."""
-    backend, size = sources[0].backend, sampling.batch_size
+    backend, size = sources[0].backend, sampling.batching.batch_size
 
     def prepare(group: tuple[Any, int, int]) -> Any:
-        return backend.prepare(*group, size)
+        segment, start, stop = group
+        return backend.prepare(segment, start, stop, min(size, stop - start))  # It may be short.
 
     with gathered(sources, sampling) as segments, contextlib.ExitStack() as stack:
         groups = _groups(segments, size * backend.batches_in_group(size))
@@ -62,7 +63,7 @@ def gathered(
     def gather(segment: Segment) -> tuple[Any, int]:
         return backend.gather(segment), len(segment)
 
-    steps = min(max(backend.segment_samples // sampling.batch_size, 1), _MOST_STEPS)
+    steps = min(max(backend.segment_samples // sampling.batching.batch_size, 1), _MOST_STEPS)
     wanted = _reads_then_plan(sampling.plans(sources, steps), sources)
     reads = max(source.reads_at_once for source in sources)
     ahead = max(source.reads_ahead for source in sources)

@@ -1,7 +1,6 @@
 """Finding out which part of a distributed job this process is."""
 
 import contextlib
-import functools
 import os
 import threading
 from collections import Counter
@@ -39,10 +38,11 @@ class Ranks:
         self._given = _checked(rank, world_size)
         self._device = device
         self._of_parent = (0, 1)  # as they were where this was pickled
+        self._doubt_of_parent = ""
         self._unpickled_in = 0  # a process id
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_of_parent": self.rank_and_size()}
+        return vars(self) | {"_of_parent": self.rank_and_size(), "_doubt_of_parent": self._doubt()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _unpickled_in=os.getpid())
@@ -81,13 +81,28 @@ class Ranks:
                 "commit=."
             )
 
-    def warn_of_a_missing_group(self) -> None:
-        """A program that knows nothing of ranks may well be started by `srun -n 4`."""
-        if self._given or self._in_spawned_worker() or group_size() or has_torch_rank():
-            return
+    def require_certainty(self) -> None:
+        """Refuse to serve a share that the program may not have meant to take.
+
+        This waits until the first batch, since a process group may be made after the feed.
+        """
+        if doubt := self._doubt():
+            raise UsageError(doubt)
+
+    def _doubt(self) -> str:
+        if self._in_spawned_worker():
+            return self._doubt_of_parent
+        if self._given or group_size():
+            return ""
         rank, world_size = detected_rank()
-        if world_size > 1:
-            _warn_once(rank, world_size)
+        if world_size > 1 and not os.environ.get("WORLD_SIZE"):
+            return (
+                f"SLURM or MPI started this as task {rank} of {world_size}, which does not say "
+                "whether the tasks train together. If they do, initialise torch.distributed, or "
+                f"pass rank={rank} and world_size={world_size}. If each is a run of its own, pass "
+                "world_size=1."
+            )
+        return inherited_rank()
 
     def _in_spawned_worker(self) -> bool:
         return bool(get_worker_info()) and self._unpickled_in == os.getpid()
@@ -126,6 +141,24 @@ def has_torch_rank() -> bool:
     return bool(os.environ.get("RANK") and os.environ.get("WORLD_SIZE"))
 
 
+def inherited_rank() -> str:
+    """An error's text if a batch script has exported one RANK to all tasks, or else ""."""
+    if not has_torch_rank() or dist.is_torchelastic_launched():  # torchrun numbers ranks itself.
+        return ""
+    rank, world_size = os.environ["RANK"], os.environ["WORLD_SIZE"]
+    for rank_name, size_name in _LAUNCHERS:
+        task = os.environ.get(rank_name)
+        if task and os.environ.get(size_name) == world_size and task != rank:
+            return (
+                f"The environment has RANK={rank!r} but {rank_name}={task!r}, so every task may "
+                "have inherited one RANK, and would read the same share. Do not export RANK from "
+                "the batch script, or pass rank= and world_size=."
+            )
+        if os.environ.get(size_name):
+            break
+    return ""
+
+
 def _variable_for_rank(world_size: str) -> str:
     """Where the rank is, if a batch script has exported WORLD_SIZE and left RANK to a launcher."""
     for rank_name, size_name in _LAUNCHERS:
@@ -161,33 +194,21 @@ def group_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 0
 
 
+def group_store() -> Any:
+    """Our own keys in the process group's store, or None if it has none."""
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # torchrun may keep its store.
+    with contextlib.suppress(AttributeError, RuntimeError):  # torch does not make the store public.
+        store = dist.distributed_c10d._get_default_store()
+        return dist.PrefixStore(f"board-loader/{restarts}", store)
+    return None
+
+
 def first_of_all_ranks(question: str, answer: str) -> str:
     """The answer of the rank that came here first. It uses the group's store, and never waits.
 
     A rank's nth call with a question is compared with the other ranks' nth.
     """
     _times_asked[question] += 1
-    key = f"board-loader/{question}/{_times_asked[question]}"
-    with contextlib.suppress(AttributeError, RuntimeError):  # torch does not make the store public.
-        store = dist.distributed_c10d._get_default_store()
-        return store.compare_set(key, "", answer).decode()
+    if store := group_store():
+        return store.compare_set(f"{question}/{_times_asked[question]}", "", answer).decode()
     return answer
-
-
-def warn_of_another_seed(data: str, seed: int) -> None:
-    """`seed + rank` is a common habit."""
-    first = int(first_of_all_ranks(f"seed/{data}", str(seed)))
-    if first != seed:
-        warn(
-            f"This feed has seed {seed}, and another rank has another seed, {first}. So an epoch "
-            "repeats some positions and misses others. Give all ranks the same seed."
-        )
-
-
-@functools.cache
-def _warn_once(rank: int, world_size: int) -> None:
-    warn(
-        f"SLURM or MPI says that this is rank {rank} of {world_size}, so this feed gives only that "
-        "share of the data, though there is no process group. Initialise torch.distributed, or "
-        "pass rank and world_size (world_size=1 for all of the data)."
-    )

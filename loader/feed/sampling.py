@@ -9,7 +9,7 @@ the simplest case: it has one part, and an epoch is one pass.
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -38,32 +38,62 @@ class _Ranges(NamedTuple):
     real: np.ndarray  # bool (r,): False for padding
 
 
-def served_by_step(quotas: Counts, served: Counts, global_batch: int) -> Iterator[Counts]:
+class Batching(NamedTuple):
+    """How an epoch is cut into steps, and what becomes of a last step that is not full."""
+
+    batch_size: int
+    world_size: int = 1
+    last: Literal["short", "pad", "drop"] = "short"
+
+    @property
+    def global_batch(self) -> int:
+        return self.batch_size * self.world_size
+
+    def steps(self, samples: int) -> int:
+        full, rest = divmod(samples, self.global_batch)
+        return full + 1 if rest and self.last != "drop" else full
+
+    def step_size(self, left: int) -> int:
+        """How many of the samples that are left the next step serves, over all ranks."""
+        size, ranks = min(left, self.global_batch), self.world_size
+        would_starve_a_rank = self.last == "short" and 0 < left - size < ranks
+        if would_starve_a_rank and left >= 2 * ranks:
+            return left - ranks
+        return size
+
+    def repeats(self, size: int) -> int:
+        """How many repeated samples fill up a step that serves `size`."""
+        least = self.global_batch if self.last == "pad" else self.world_size
+        return max(least - size, 0)
+
+
+def served_by_step(quotas: Counts, served: Counts, batching: Batching) -> Iterator[Counts]:
     """What has been served now, and after each further step. It stays at `quotas` in the end."""
-    if len(quotas) == 1:  # There is nothing to share out, and this runs for every batch.
-        yield from zip(range(served[0], quotas[0], global_batch), strict=True)
-    else:
-        while served != quotas:
-            yield served
-            taken = _shares_of_step(quotas, served, global_batch)
-            served = tuple(before + count for before, count in zip(served, taken, strict=True))
+    total, full = sum(quotas), batching.global_batch
+    if len(quotas) == 1:  # This runs for every batch, and only the last two steps can be short.
+        for place in range(served[0], total - 2 * full, full):
+            yield (place,)
+            served = (place + full,)
+    while served != quotas:
+        yield served
+        taken = _shares_of_step(quotas, served, batching.step_size(total - sum(served)))
+        served = tuple(before + count for before, count in zip(served, taken, strict=True))
     yield from itertools.repeat(quotas)
 
 
-def served_after(quotas: Counts, served: Counts, global_batch: int, steps: int) -> Counts:
-    return next(itertools.islice(served_by_step(quotas, served, global_batch), steps, None))
+def served_after(quotas: Counts, served: Counts, batching: Batching, steps: int) -> Counts:
+    return next(itertools.islice(served_by_step(quotas, served, batching), steps, None))
 
 
-def _shares_of_step(quotas: Counts, served: Counts, global_batch: int) -> list[int]:
-    """How many samples the next step takes of each part.
+def _shares_of_step(quotas: Counts, served: Counts, size: int) -> list[int]:
+    """How many of its `size` samples the next step takes of each part.
 
     A part's fair share is size × quota / total. Each part gets that rounded down. The few samples
     that are left go, one at a time, to the part that is furthest behind in the epoch as a whole.
     Parts that are still below their fair share of this step come first, so that every batch is
     within one sample of the proportions.
     """
-    total, place = sum(quotas), sum(served)
-    size, parts = min(global_batch, total - place), range(len(quotas))
+    total, place, parts = sum(quotas), sum(served), range(len(quotas))
     counts = [min(quotas[i] * size // total, quotas[i] - served[i]) for i in parts]
 
     def need(i: int) -> tuple[bool, int, int]:
@@ -85,11 +115,12 @@ class Sampling:
     Attributes:
         starts: Where the epoch begins in each part's stream.
         quotas: How many samples the epoch takes of each part.
-        served: How many of those were served before the first of `steps`.
-        steps: For each step of this process, how many samples all ranks serve before it. A
-            DataLoader worker passes over the steps of the other workers.
-        single_pass: Whether the last step is padded by `Order`, with samples from blocks that the
-            rank has just read. Otherwise it is padded with the epoch's first samples.
+        served: How many of those were served before this process's first step.
+        steps: How many steps this process takes.
+        stride: It takes one step in so many, since DataLoader workers take them in turn.
+        single_pass: Whether the epoch is one pass through the stored blocks of one dataset. Any
+            repeats are then from blocks that the rank has just read. Otherwise they are the
+            epoch's first samples.
     """
 
     seed: int
@@ -98,23 +129,19 @@ class Sampling:
     starts: Counts
     quotas: Counts
     served: Counts
-    steps: range
+    steps: int
     single_pass: bool
-    batch_size: int
+    batching: Batching
+    stride: int = 1
     rank: int = 0
-    world_size: int = 1
-
-    @property
-    def global_batch(self) -> int:
-        return self.batch_size * self.world_size
 
     def plans(self, sources: Sequence[BlockSource], length: int) -> Iterator[Plan]:
-        """A plan for every `length` steps. `sources` has one for each part."""
+        """A plan for each segment of up to `length` steps. `sources` has one for each part."""
         sizes = [source.positions for source in sources]
         orders: dict[tuple[int, int], Order | Permutation] = {}  # of the passes in use
         for before, after in self._segments(length):
             ranges = self._ranges(before, after, sizes)
-            ranges, pieces = _dealt(ranges, self.rank, self.world_size)
+            ranges, pieces = _dealt(ranges, self.rank, self.batching.world_size)
             earlier_orders, orders = orders, {}
             plans, numbers_of_plans = [], _grouped_by_pass(ranges, len(sources))
             for numbers in numbers_of_plans:
@@ -128,16 +155,24 @@ class Sampling:
             yield _interleaved(plans, numbers_of_plans, pieces.take, ranges.real)
 
     def _segments(self, length: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """What is served before and after each of `length` steps: both int64 (steps, parts)."""
-        stride = self.steps.step // self.global_batch
-        counts = served_by_step(self.quotas, self.served, self.global_batch)
+        """What is served before and after each step of a segment: both int64 (steps, parts).
+
+        A segment's batches all have one size, so a short step is a segment of its own.
+        """
+        batching, stride = self.batching, self.stride
+        counts = served_by_step(self.quotas, self.served, batching)
         served = next(counts)
-        remaining = self.steps
-        while remaining:
-            steps, remaining = len(remaining[:length]), remaining[length:]
+        for first in range(0, self.steps, length):
+            steps = min(length, self.steps - first)
             rows = [served, *itertools.islice(counts, steps * stride)]
             table, served = np.array(rows, np.int64), rows[-1]
-            yield table[:-1:stride], table[1::stride]
+            before, after = table[:-1:stride], table[1::stride]
+            is_full = (after - before).sum(1) == batching.global_batch
+            full = steps if batching.last == "pad" else int(is_full.sum())
+            if full:
+                yield before[:full], after[:full]
+            for step in range(full, steps):
+                yield before[step : step + 1], after[step : step + 1]
 
     def _ranges(self, before: np.ndarray, after: np.ndarray, sizes: list[int]) -> _Ranges:
         """The samples of some global batches, padding included."""
@@ -147,7 +182,7 @@ class Sampling:
         part = np.tile(np.arange(parts), steps)
         start, stop = (before + epoch_starts).ravel(), (after + epoch_starts).ravel()
         real = np.ones(len(part), np.bool_)
-        padding = steps * self.global_batch - int((stop - start).sum())
+        padding = self.batching.repeats(int((after[-1] - before[-1]).sum()))
         if padding and not self.single_pass:
             part, real = np.append(part, 0), np.append(real, False)
             start = np.append(start, epoch_starts[0])

@@ -16,10 +16,11 @@ from loader.feed import pipeline
 from loader.feed.added_columns import AddedColumns
 from loader.feed.assembler import Assembler, input_shape
 from loader.feed.backends.base import Backend
-from loader.feed.epochs import EpochData, list_blocks
-from loader.feed.parts import Parts
+from loader.feed.epochs import Draw, Draws
+from loader.feed.parts import Part, Parts
 from loader.feed.sampling import Sampling
 from loader.feed.sources import BlockSource, WindowSource
+from loader.feed.weighting import Weights
 from loader.games import Game
 
 _TRIAL_POSITIONS = 4096
@@ -43,46 +44,55 @@ class SourceCache:
     channels_last: bool
     resident: bool
     backend_type: type[Backend]
-    kept: list[BlockSource] = dataclasses.field(default_factory=list)
+    kept: dict[int, BlockSource] = dataclasses.field(default_factory=dict)  # by part
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"kept": []}  # Blocks and devices stay with this process.
+        return vars(self) | {"kept": {}}  # Blocks and devices stay with this process.
 
-    def sources(self, parts: Parts, data: EpochData, sampling: Sampling) -> list[BlockSource]:
-        """One for each part, all of which must have positions."""
-        splits = list_blocks(parts, data)
-        for number, split in enumerate(splits):
-            if split.indices.start > data.indices(number).start:
+    def sources(self, parts: Parts, draws: Draws, sampling: Sampling) -> list[BlockSource]:
+        """One for each part that has positions."""
+        splits = _splits(parts, draws)
+        for number, split in splits.items():
+            if split.indices.start > draws[number].indices.start:
                 raise PrunedError(
                     f"This epoch draws on positions of {split.root} that have been pruned. Call "
                     "feed.refresh(), and let prune keep more positions than a feed's window."
                 )
-        output, added, types = self._columns(parts, splits, data)
+        output, added, types = self._columns(parts, splits, draws)
         output = output.resolved()
 
         def for_a_trial(number: int, backend: Backend) -> BlockSource:
             """It holds only the end of a window, since reading all of that would take long."""
-            if not data.in_memory[number]:
+            if not draws[number].in_memory:
                 return BlockSource(splits[number], backend, added[number])
-            indices = data.indices(number)[-_TRIAL_POSITIONS:]
-            return WindowSource(splits[number], backend, added[number], indices, None, None)
+            indices = draws[number].indices[-_TRIAL_POSITIONS:]
+            draw = draws[number]._replace(indices=indices, pass_length=len(indices))
+            return WindowSource(splits[number], backend, added[number], draw, None, None)
 
         def first_batch(backend: Backend) -> Batch:
-            one_step = dataclasses.replace(sampling, steps=sampling.steps[:1])
-            sources = [for_a_trial(number, backend) for number in range(len(splits))]
-            (batch,) = pipeline.batches(sources, one_step, threads=1)
+            sources = [for_a_trial(number, backend) for number in splits]
+            (batch,) = pipeline.batches(sources, dataclasses.replace(sampling, steps=1), threads=1)
             return batch
 
-        backend = self.kept[0].backend if self.kept else None
+        backend = next((source.backend for source in self.kept.values()), None)
         if not backend or (backend.output, backend.assembler.types) != (output, types):
-            self.kept = []
+            self.kept = {}
             assembler = Assembler(find_encoding(self.encoding, output.game).bound(output), types)
             backend = self.backend_type(assembler, self.history).verified(first_batch)
-        self.kept = [
-            self._source(parts, number, split, added[number], data, backend)
-            for number, split in enumerate(splits)
-        ]
-        return self.kept
+        kept: dict[int, BlockSource] = {}
+        for number, split in splits.items():
+            draw, earlier = draws[number], self.kept.get(number)
+            if draw.in_memory:
+                weights = _weights(parts.parts[number], draw)
+                kept[number] = WindowSource(split, backend, added[number], draw, weights, earlier)
+            elif _still_serves(earlier, split, backend):
+                kept[number] = self.kept[number]
+            else:
+                kept[number] = BlockSource(split, backend, added[number])
+                if self.resident or (not sampling.single_pass and split.bytes <= _SMALL_PART):
+                    kept[number].make_resident()
+        self.kept = kept
+        return list(kept.values())
 
     def output(self, parts: Parts) -> OutputSpec:
         """What the batches are to be. Games that cannot share a batch are an error."""
@@ -103,70 +113,61 @@ class SourceCache:
         find_encoding(self.encoding, output.game)
         return output
 
-    def check(self, parts: Parts, data: EpochData) -> None:
+    def check(self, parts: Parts, draws: Draws) -> None:
         """Raise now what the first batch would raise of these options, or of a lost commit."""
-        splits = list_blocks(parts, data)
-        if all(data.sizes):
-            self._columns(parts, splits, data)
+        if splits := _splits(parts, draws):
+            self._columns(parts, splits, draws)
 
-    def input_shape(self, parts: Parts, data: EpochData) -> tuple[int, ...]:
+    def input_shape(self, parts: Parts, draws: Draws) -> tuple[int, ...]:
         """The shape of one sample's inputs. It may depend on the columns that there are."""
         game = self.output(parts).game
         encoding = find_encoding(self.encoding, game)
         if not encoding.needs:
             return input_shape(encoding, OutputSpec(game, self.device), {})
-        if not all(data.sizes):
+        if not (splits := _splits(parts, draws)):
             raise UsageError(
                 "The encoding needs extras, and there are no positions yet to show what those "
                 "are like. Call feed.refresh(wait_for=1) first."
             )
-        output, _, types = self._columns(parts, list_blocks(parts, data), data)
+        output, _, types = self._columns(parts, splits, draws)
         return input_shape(encoding, output, types)
 
     def _columns(
-        self, parts: Parts, splits: list[Split], data: EpochData
-    ) -> tuple[OutputSpec, list[AddedColumns], dict[str, ColumnType]]:
+        self, parts: Parts, splits: dict[int, Split], draws: Draws
+    ) -> tuple[OutputSpec, dict[int, AddedColumns], dict[str, ColumnType]]:
         """The output, what is added to each part's blocks, and the types that all then have."""
-        output = self.output(parts)
-        added = [
-            AddedColumns(
+        output, added = self.output(parts), {}
+        for number, split in splits.items():
+            added[number] = AddedColumns(
                 split.game,
                 self.legal,
                 dataset=number if parts.is_mixture else None,
                 frame=output.game if self.pad_to else None,
                 board_number=output.boards.index(split.game) if self.pad_to else 0,
-                sampled_by=data.options.sample_by,
+                sampled_by=draws[number].sample_by,
             )
-            for number, split in enumerate(splits)
-        ]
-        for each, split in zip(added, splits, strict=True):
-            each.check(split)
-        types = joined_types(a.types(split.types) for a, split in zip(added, splits, strict=True))
+            added[number].check(split)
+        types = joined_types(added[number].types(split.types) for number, split in splits.items())
         return output, added, types
 
-    def _source(
-        self,
-        parts: Parts,
-        number: int,
-        split: Split,
-        added: AddedColumns,
-        data: EpochData,
-        backend: Backend,
-    ) -> BlockSource:
-        earlier = self.kept[number] if self.kept else None
-        if data.in_memory[number]:
-            indices, name = data.indices(number), data.options.sample_by
-            part, commit = parts.parts[number], data.commits[number]
-            weights = part.weights(name, commit, indices) if name else None
-            return WindowSource(split, backend, added, indices, weights, earlier)
-        if earlier and not isinstance(earlier, WindowSource):
-            same_data = earlier.split.indices == split.indices
-            if same_data and earlier.backend is backend:
-                return earlier
-        source = BlockSource(split, backend, added)
-        if self.resident or (not data.single_pass and split.bytes <= _SMALL_PART):
-            source.make_resident()
-        return source
+
+def _splits(parts: Parts, draws: Draws) -> dict[int, Split]:
+    """By the number of each part that has positions: the epoch's blocks that were not pruned."""
+    return {
+        number: part.starting_at(draw.commit, draw.indices.start, exactly=not draw.in_memory)
+        for number, (part, draw) in enumerate(zip(parts.parts, draws, strict=True))
+        if draw.indices
+    }
+
+
+def _weights(part: Part, draw: Draw) -> Weights | None:
+    return part.weights(draw.sample_by, draw.commit, draw.indices) if draw.sample_by else None
+
+
+def _still_serves(earlier: BlockSource | None, split: Split, backend: Backend) -> bool:
+    if earlier is None or isinstance(earlier, WindowSource):
+        return False
+    return earlier.split.indices == split.indices and earlier.backend is backend
 
 
 def _cannot_mix(one: Game, other: Game, roots: Mapping[Game, object], is_padded: bool) -> str:

@@ -14,6 +14,7 @@ from loader.dataset.table import Positions
 from loader.errors import UsageError
 from loader.feed.added_columns import AddedColumns
 from loader.feed.backends.base import Backend
+from loader.feed.epochs import Draw
 from loader.feed.gather import Blocks
 from loader.feed.order import Order, Permutation
 from loader.feed.weighting import WeightedPermutation, Weights
@@ -121,14 +122,14 @@ class WindowSource(BlockSource):
         split: Split,
         backend: Backend,
         added: AddedColumns,
-        indices: range,
+        draw: Draw,
         weights: Weights | None,
         earlier: BlockSource | None,
     ) -> None:
-        """Hold these last `indices` of it. What `earlier` holds is not read again."""
+        """Hold the positions that `draw` uses. What `earlier` holds is not read again."""
         super().__init__(split, backend, added)
-        self._indices, self._weights = indices, weights
-        self.positions = weights.pass_length if weights else len(indices)
+        self._indices, self.positions = draw.indices, draw.pass_length
+        self._weights, self._scales_weights = weights, draw.scales_weights
         self._joined: list[Blocks] = []  # each a single block, made of consecutive stored ones
         self._end = int(split.block_firsts[split.block_of(self._indices.start)])  # of what is held
         self._tail: Positions | None = None  # the last of `_joined`, if more may be joined to it
@@ -136,7 +137,7 @@ class WindowSource(BlockSource):
             dropped = int(earlier.firsts.searchsorted(self._indices.start, "right")) - 1
             self._joined = earlier._joined[dropped:]
             self._end, self._tail = earlier._end, earlier._tail
-        if self._end < indices.stop:
+        if self._end < self._indices.stop:
             self._read_the_rest()
         self._hold(self._joined)
         sizes = np.concatenate([block.size for block in self._joined])
@@ -144,7 +145,8 @@ class WindowSource(BlockSource):
 
     def order(self, seed: int, pass_number: int, shuffle: bool) -> Permutation:
         if self._weights:
-            return WeightedPermutation(self._weights, self.firsts, seed, pass_number, shuffle)
+            weighting = self._weights, self.positions, self._scales_weights
+            return WeightedPermutation(*weighting, self.firsts, seed, pass_number, shuffle)
         return Permutation(self._indices, self.firsts, seed, pass_number, shuffle)
 
     def _goes_on_from(self, earlier: "WindowSource") -> bool:

@@ -1,15 +1,18 @@
 """`sample_by`: passes in which each position comes in proportion to a weight.
 
-A position of weight w comes ⌊w⌋ times. The fractions that are left over add up to some number.
-That is rounded, and so many positions come once more. Every pass therefore has the same length,
-which keeps a feed's place a single number.
+Every pass has the same length, which keeps a feed's place a single number. The weights are scaled
+so that they add up to it. A position whose weight is then w comes ⌊w⌋ times, and once more with
+probability w − ⌊w⌋. Whole weights need no scaling, and so are exact counts.
 
-Those positions are found by systematic sampling. The fractions are laid end to end in a shuffled
-order, and a position is taken if one of a row of points, each 1 apart, falls within its stretch.
-All of that is in integers, so every machine finds the same. Stored feed states depend on it.
+The positions that come once more are found by systematic sampling. The fractions are laid end to
+end in a shuffled order, and a position is taken if one of a row of points, each 1 apart, falls
+within its stretch. Sums are taken in a fixed order, so every machine finds the same. Stored feed
+states depend on it. Those of version 3 finish their epoch with weights that are not scaled.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -20,29 +23,70 @@ from loader.feed.order import Permutation, Pieces, Runs, find_all
 from loader.hashing import derive_key, permute_all
 from loader.threads import OrderedMap
 
-MAX_WEIGHT = 1_000_000
-_ONE = 1 << 24  # Weights are counted in parts of this size.
+MAX_COUNT = 1_000_000  # the largest weight that is taken for a number of samples
+_ONE = 1 << 24  # Fractions are counted in parts of this size.
 _READS, _BLOCKS_A_READ = 8, 16
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Weights:
-    """The values of the column `name` at these `indices`, as int64 (n,) multiples of 1 / `_ONE`."""
+    """The float64 (n,) `values` of the column `name` at these `indices`."""
 
     name: str
     indices: range
-    parts: np.ndarray
+    values: np.ndarray
+    # The latest result of `first_copies`, by its arguments. Short epochs share one pass.
+    _latest: dict[tuple[object, ...], np.ndarray] = field(default_factory=dict)
+
+    @cached_property
+    def total(self) -> float:
+        return float(np.cumsum(self.values)[-1])  # `sum` adds in an order that may vary.
+
+    @cached_property
+    def largest(self) -> float:
+        return float(self.values.max())
+
+    @cached_property
+    def are_counts(self) -> bool:
+        return self.largest <= MAX_COUNT and bool((self.values == np.floor(self.values)).all())
 
     @property
-    def pass_length(self) -> int:
-        """How many samples a pass has: the weights' sum, rounded, and at least 1."""
-        whole, fractions = np.divmod(self.parts, _ONE)
-        return max(int(whole.sum()) + (int(fractions.sum()) + _ONE // 2) // _ONE, 1)
+    def natural_length(self) -> int:
+        """The weights' sum, rounded. If that is no sensible length, the number of positions."""
+        length = math.floor(self.total + 0.5)
+        is_sensible = self.are_counts or (length > 1 and self.largest <= MAX_COUNT)
+        return length if is_sensible else len(self.values)
 
-    def counts(self, key: np.uint64) -> np.ndarray:
-        """int64 (n,): how often each position comes in the pass that has this key."""
-        counts, fractions = np.divmod(self.parts, _ONE)
-        if more := self.pass_length - int(counts.sum()):
+    def pass_length(self, quota: int) -> int:
+        """How many samples a pass has, for epochs that take `quota` of them.
+
+        Drawing a pass takes work for each position. Unless the weights are counts or the pass is
+        an epoch, it therefore has at least as many samples as there are positions.
+        """
+        if self.are_counts or quota == self.natural_length:
+            return self.natural_length
+        return max(self.natural_length, len(self.values))
+
+    def first_copies(self, length: int, key: np.uint64, scaled: bool) -> np.ndarray:
+        """int64 (n,): how many samples the earlier positions have in the pass with this key."""
+        arguments = (length, None if self.are_counts else key, scaled)
+        if (firsts := self._latest.get(arguments)) is None:
+            counts = self._counts(length, key, scaled)
+            firsts = np.cumsum(counts) - counts
+            self._latest.clear()
+            self._latest[arguments] = firsts
+        return firsts
+
+    def _counts(self, length: int, key: np.uint64, scaled: bool) -> np.ndarray:
+        """int64 (n,): how often each position comes."""
+        if scaled and not (self.are_counts and self.total == length):
+            rest, whole = np.modf(self.values / self.total * length)
+            # Rounding the running sum, and not each fraction, loses none of the tiny ones.
+            fractions = np.diff(np.rint(np.cumsum(rest) * _ONE).astype(np.int64), prepend=0)
+            counts, fractions = whole.astype(np.int64), np.minimum(fractions, _ONE)
+        else:
+            counts, fractions = np.divmod(np.rint(self.values * _ONE).astype(np.int64), _ONE)
+        if more := length - int(counts.sum()):
             order = permute_all(np.arange(len(counts)), len(counts), key)
             ends = np.cumsum(fractions[order])
             room = min(_ONE, int(ends[-1]) - (more - 1) * _ONE)  # So that the last point fits.
@@ -57,11 +101,19 @@ class WeightedPermutation(Permutation):
     copies = 16  # So many copies of a position draw their symmetries apart from each other.
 
     def __init__(
-        self, weights: Weights, firsts: np.ndarray, seed: int, pass_number: int, shuffle: bool
+        self,
+        weights: Weights,
+        length: int,
+        scaled: bool,
+        firsts: np.ndarray,
+        seed: int,
+        pass_number: int,
+        shuffle: bool,
     ) -> None:
-        super().__init__(range(weights.pass_length), firsts, seed, pass_number, shuffle)
-        counts = weights.counts(derive_key("fractions", seed, pass_number))
-        self._first_index, self._first_copies = weights.indices.start, np.cumsum(counts) - counts
+        super().__init__(range(length), firsts, seed, pass_number, shuffle)
+        key = derive_key("fractions", seed, pass_number)
+        self._first_index = weights.indices.start
+        self._first_copies = weights.first_copies(length, key, scaled)
 
     def runs(self, pieces: Pieces) -> Runs:
         position, copy = find_all(self.shuffled(pieces), self._first_copies)
@@ -80,9 +132,9 @@ def has_weights(split: Split, name: str) -> bool:
 
 def read_weights(split: Split, name: str, indices: range, earlier: Weights | None) -> Weights:
     """The weights of the split's last `indices`. Those that `earlier` has are not read again."""
-    known = np.empty(0, np.int64)
+    known = np.empty(0, np.float64)
     if earlier and earlier.name == name and indices.start in earlier.indices:
-        known = earlier.parts[indices.start - earlier.indices.start :][: len(indices)]
+        known = earlier.values[indices.start - earlier.indices.start :][: len(indices)]
     parts = [known]
     if (first := indices.start + len(known)) < indices.stop:
         blocks = np.arange(split.block_of(first), len(split.block_sizes))
@@ -94,7 +146,7 @@ def read_weights(split: Split, name: str, indices: range, earlier: Weights | Non
         with OrderedMap(read, groups, "read", min(_READS, len(groups)), io=True) as results:
             parts += results
     weights = Weights(name, indices, np.concatenate(parts))
-    if not weights.parts.any():
+    if not weights.total:
         raise UsageError(f"{name!r} is 0 for all {len(indices):,} positions used of {split.root}.")
     return weights
 
@@ -107,10 +159,10 @@ def _read(split: Split, name: str, blocks: np.ndarray, first: int) -> np.ndarray
         weights[~table[flag_of(stored)]] = 1
     start = max(first, int(split.block_firsts[blocks[0]]))
     weights = weights[start - split.block_firsts[blocks[0]] :]
-    if not (is_valid := (weights >= 0) & (weights <= MAX_WEIGHT)).all():
+    if not (is_valid := (weights >= 0) & (weights <= np.finfo(np.float32).max)).all():
         row = is_valid.argmin()
         raise UsageError(
-            f"sample_by takes weights from 0 to {MAX_WEIGHT:,}, and {name!r} is {weights[row]:g} "
+            f"sample_by takes finite weights of 0 or more, and {name!r} is {weights[row]:g} "
             f"at position {start + row:,} of {split.root}."
         )
-    return np.rint(weights * _ONE).astype(np.int64)
+    return weights

@@ -1,170 +1,266 @@
-"""Keeping a feed's cursor right when DataLoader workers iterate copies of the feed.
+"""Keeping a feed's state right when DataLoader workers loop over copies of the feed.
 
-A new worker goes by the cursor in its copy. A persistent worker cannot do that after its first
-iteration, so the main process also writes its cursor to shared memory. The workers use the same
-memory to report what they have done.
+A DataLoader never calls the feed in the main process, and what a copy counts does not come back.
+So the processes share a small record. In each loop, the first worker to arrive writes down where
+the loop starts, and the others read that. The main process reads the state that they leave.
 """
 
-import multiprocessing
+import contextlib
 import os
-import pickle
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils.data import get_worker_info
 
 from loader.errors import UsageError
-from loader.feed.cursor import Cursor
-from loader.feed.parts import MAX_PARTS
-from loader.feed.sampling import served_after
+from loader.feed.channel import SharedFile, call_in_main_process
+from loader.feed.state import State, used_up
+from loader.feed.wrappers import prefetch_factor
 
-NO_EPOCH = -1
-_MAX_WORKERS = 1024
-_SHARED = np.dtype(
-    [
-        ("cursor", np.uint8, 256 * MAX_PARTS),  # that of the main process, pickled
-        # Reports from workers since that cursor was written:
-        ("workers_began", np.int64),  # 1 if they began an iteration
-        ("workers_finished", np.int64),  # 1 if one of them served an epoch's last step
-        ("workers_resumed", np.int64),  # if they went on from the loaded state, their number
-        ("resumed_at", np.int64, _MAX_WORKERS),  # each one's `jumps` when it last did so
-        # For `Advice`, since any process may iterate and only one is to warn:
-        ("finished_epoch", np.int64),
-        ("begun_epoch", np.int64),
-        ("warned", np.int64),
-    ]
-)
+_LOOPS_KEPT = 64  # for workers that have yet to arrive
+
+_every_shared_state: "weakref.WeakValueDictionary[int, SharedState]" = weakref.WeakValueDictionary()
 
 
-class SharedCursor:
-    """The one place where a feed's cursor is kept, in the main process and in each worker.
+@dataclass
+class _Loop:
+    """One loop through a DataLoader."""
+
+    name: tuple[int, ...]
+    before: State
+    start: State
+    jumps: int
+    arrived: set[int] = field(default_factory=set)  # the workers' ids
+
+
+@dataclass
+class _Record:
+    state: State
+    jumps: int
+    is_from_workers: bool = False
+    loops: list[_Loop] = field(default_factory=list)
+
+
+class SharedState:
+    """The one place where a feed's state is kept, in the main process and in each worker.
+
+    Args:
+        on_message: Is called in the main process with what a worker gives to `send`.
 
     Attributes:
-        before_load: The cursor that the latest `load` replaced.
+        jumps: How often the state was set to another epoch or place. A loop that began before the
+            latest jump no longer moves the feed.
+        before_load: The state that the latest `load` replaced, if there has been one.
     """
 
-    def __init__(self, cursor: Cursor) -> None:
-        self._cursor = self.before_load = cursor
-        # In a worker: whether it has iterated before, and what it has loaded since.
-        self._is_persistent = self._loaded_state = self._loaded_own_state = False
-        self._allocate()
+    def __init__(self, state: State, on_message: Callable[[Any], None]) -> None:
+        self._state = self._latest = state
+        self.on_message, self.jumps = on_message, 0
+        self.before_load: State | None = None
+        self._open_loops = 0
+        self._workers_have_looped = False
+        self._file: SharedFile[_Record] | None = None  # made when a process is first started
+        self._owner = self._id_in_owner = 0  # that process's id, and this object's there
+        self._prefetch_factor = 0
+        # In a worker:
+        self._loops = 0
+        self._was_set = False  # since its last loop
+        _every_shared_state[id(self)] = self
 
     def __getstate__(self) -> dict[str, Any]:
-        self.get()  # A worker that is being spawned must get this process's own memory.
+        self.get()
+        if not get_spawning_popen():  # A plain copy must not steer the original.
+            return vars(self) | {"_file": None, "_open_loops": 0}
+        self.prepare_for_workers()
         return vars(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if not self._memory.is_shared():  # A plain copy, which must not steer the original.
-            self._allocate()
+        _every_shared_state[id(self)] = self
 
-    @property
-    def shared(self) -> np.ndarray:
-        """The shared memory, as one record of type `_SHARED`."""
-        return self._memory.numpy().view(_SHARED).reshape(())
+    def get(self) -> State:
+        """The state from which the next loop follows. A look has not changed it."""
+        if file := self._own_file():
+            with file.locked() as record:
+                if record.is_from_workers:
+                    self._state = self._latest = record.state
+                    self._workers_have_looped = True
+        return self._state
 
-    def get(self) -> Cursor:
-        """The cursor, with all that workers have reported. Only they know how much they served."""
-        if get_worker_info():
-            return self._cursor
-        if self._owner != os.getpid():  # Ranks that inherited one feed each have their own workers.
-            self._allocate()
-        if self.shared["workers_resumed"]:
-            self._cursor = self._cursor._replace(resumes=False)
-        if self.shared["workers_finished"]:
-            self._cursor = self._cursor._replace(has_trained=True)
-        return self._cursor
+    def latest(self) -> State:
+        """The state that counts every batch handed out here, a look's included."""
+        self.get()
+        return self._latest
 
-    def get_exact(self) -> Cursor:
-        """The same, or an error if workers have served samples that it does not count."""
-        cursor = self.get()
-        if self.shared["workers_began"] and not get_worker_info():
+    def for_saving(self) -> State:
+        """`latest`, or an error if workers have served samples that it does not count."""
+        state = self.latest()
+        if self._workers_have_looped and not get_worker_info():
             raise UsageError(
                 "DataLoader workers have been iterating this feed, so this process does not know "
                 "how far they are. Iterate the feed itself, which needs no workers to be fast, or "
                 "save the state of a torchdata StatefulDataLoader."
             )
-        return cursor
+        return state
 
-    def set(self, cursor: Cursor) -> None:
-        """Replace the cursor with one made from `get()`, and pass it on to persistent workers."""
-        self._cursor = cursor
-        if not get_worker_info():
-            self._publish()
-
-    def load(self, cursor: Cursor, of_this_worker: bool) -> None:
-        """`set` for a loaded state. A StatefulDataLoader loads each worker's own state in it."""
-        self.before_load = self._cursor
-        self.set(cursor)
-        if get_worker_info():
-            self._loaded_state, self._loaded_own_state = True, of_this_worker
-
-    def begin(self, global_batch: int) -> tuple[Cursor, bool]:
-        """Start an iteration.
-
-        Returns:
-            The cursor before this process's first step, and whether a loaded state has put the
-            iteration past the start of its epoch.
-        """
-        worker = get_worker_info()
-        steps_of_others = worker.id if worker and not self._loaded_own_state else 0
-        cursor = self._cursor_of_worker(worker.id, worker.num_workers) if worker else self.get()
-        cursor = cursor.begun()
-        served = served_after(cursor.data.quotas, cursor.served, global_batch, steps_of_others)
-        self.set(cursor.advanced(served, finished=False))
-        return self._cursor, cursor.samples_served > 0
-
-    def advance(self, begun: Cursor, served: tuple[int, ...], finished: bool) -> bool:
-        """Count a step of the iteration that began at `begun`. False if the feed has moved on."""
-        if begun.jumps != self._cursor.jumps:
-            return False
-        self._cursor = self._cursor.advanced(served, finished)
-        if finished and get_worker_info():
-            self.shared["workers_finished"] = 1
-        return True
-
-    def _cursor_of_worker(self, worker: int, workers: int) -> Cursor:
-        cursor, shared = self._cursor, self.shared
-        was_loaded_here, is_persistent = self._loaded_state, self._is_persistent
-        self._loaded_state = self._loaded_own_state = False
-        self._is_persistent = True
-        if is_persistent or (cursor.resumes and not was_loaded_here):
-            self._require_parent_as_owner()
-        shared["workers_began"] = 1
-        if was_loaded_here:
-            return cursor
-        if is_persistent:
-            cursor = pickle.loads(shared["cursor"].tobytes())
-        if not cursor.resumes:
-            return cursor
-
-        # A loaded state serves one iteration, and the main process may not have noticed that yet.
-        used_by_this_worker = shared["resumed_at"][worker] == cursor.jumps
-        used_by_another_loader = shared["workers_resumed"] not in (0, workers)
-        if used_by_this_worker or used_by_another_loader:
-            return cursor._replace(resumes=False)
-        shared["resumed_at"][worker] = cursor.jumps
-        shared["workers_resumed"] = workers
-        return cursor
-
-    def _require_parent_as_owner(self) -> None:
-        parent = multiprocessing.parent_process()
-        if parent and parent.pid != self._owner:
-            raise UsageError(
-                "This feed was made in another process than its DataLoader. "
-                "Make it there, or call set_epoch there before the first iteration."
-            )
-
-    def _allocate(self) -> None:
-        # torch unlinks the memory at once, so not even SIGKILL leaves it behind.
-        self._memory = torch.zeros(_SHARED.itemsize, dtype=torch.uint8, device="cpu")
-        self._memory.share_memory_()
-        self._owner = os.getpid()
-        self.shared["finished_epoch"] = self.shared["begun_epoch"] = NO_EPOCH
+    def set(self, state: State, is_jump: bool = True) -> None:
+        self._state = self._latest = state
+        self.jumps += is_jump
+        self._was_set = bool(get_worker_info())
         self._publish()
 
+    def load(self, state: State) -> None:
+        self.before_load = self.get()
+        self.set(state)
+
+    def advance(self, state: State, jumps: int) -> None:
+        """Take the state of a loop that began after so many jumps, if there has been no other."""
+        if jumps != self.jumps:
+            return
+        self._latest = state
+        if state.used_up:
+            is_news = self._state.loaded or not self._state.used_up
+            is_news = is_news or self._state.epoch != state.epoch
+            self._state = state
+            if is_news:
+                self._publish_used_up(state)
+
+    def begin(self, loop_start: Callable[[State], State]) -> tuple[State, State]:
+        """Start a loop. Returns the state before it, and where it starts."""
+        worker = get_worker_info()
+        if not worker:
+            before = self.get()
+            start = self._latest = loop_start(before)
+            self._publish()
+            return before, start
+
+        self._loops += 1
+        if self._was_set or not self._file:
+            before, start = self._state, used_up(loop_start(self._state))
+            self._report_own_loop(start)
+        else:
+            loop = self._join_loop(self._file, worker, loop_start)
+            before, start, self.jumps = loop.before, loop.start, loop.jumps
+        self._state = self._latest = start
+        self._was_set = False
+        return before, start
+
+    @contextlib.contextmanager
+    def open_loop(self) -> Iterator[None]:
+        """Within this block a loop is running. A look from inside it leaves its place alone."""
+        is_inner = self._open_loops > 0
+        self._open_loops += 1
+        try:
+            yield
+        finally:
+            self._open_loops -= 1
+            if is_inner and self._open_loops and self._state.used_up and not self._state.loaded:
+                self._latest = self._state
+
+    @property
+    def loop_name(self) -> tuple[int, int]:
+        """In a worker: what tells its present loop from all others."""
+        return os.getpid(), self._loops
+
+    @property
+    def batches_in_a_look(self) -> int:
+        """How many batches this process is asked for when the user takes only one."""
+        worker = get_worker_info()
+        if not worker:
+            return 1
+        return self._prefetch_factor + 1 if worker.id == 0 else self._prefetch_factor
+
+    def prepare_for_workers(self) -> None:
+        """Call this before starting a process, which may be a worker."""
+        if get_worker_info():
+            return
+        state = self.get()
+        self._file = self._file or SharedFile(_Record(state, self.jumps))
+        self._owner, self._id_in_owner = os.getpid(), id(self)
+        self._prefetch_factor = prefetch_factor()
+
+    def send(self, message: Any) -> None:
+        """From a worker to `on_message`."""
+        if self._file:
+            call_in_main_process(_deliver, self._id_in_owner, message)
+
+    def _own_file(self) -> SharedFile[_Record] | None:
+        """The file, if this is the main process of the workers that share it."""
+        if self._file and get_worker_info():
+            return None
+        if self._file and self._owner != os.getpid():  # Each rank has workers of its own.
+            self._file = None
+        return self._file
+
     def _publish(self) -> None:
-        shared, data = self.shared, pickle.dumps(self._cursor)
-        shared["cursor"][: len(data)] = np.frombuffer(data, np.uint8)
-        shared["workers_began"] = shared["workers_finished"] = shared["workers_resumed"] = 0
+        self._workers_have_looped = False
+        if file := self._own_file():
+            with file.locked() as record:
+                record.state, record.jumps, record.is_from_workers = self._state, self.jumps, False
+
+    def _publish_used_up(self, state: State) -> None:
+        if not (self._file and get_worker_info()):
+            self._publish()
+            return
+        with self._file.locked() as record:
+            if record.jumps == self.jumps and record.state.loaded:
+                record.state, record.is_from_workers = state, True
+
+    def _report_own_loop(self, start: State) -> None:
+        """For a state that was set in the worker, as a StatefulDataLoader does."""
+        if self._file:
+            with self._file.locked() as record:
+                if not is_set_to_later_epoch(record.state, start):
+                    record.state, record.is_from_workers = start, True
+
+    def _join_loop(
+        self, file: SharedFile[_Record], worker: Any, loop_start: Callable[[State], State]
+    ) -> _Loop:
+        """The loop that another worker of this DataLoader has begun, or else a new one."""
+        name = (worker.seed - worker.id, worker.num_workers, self._loops)
+        with file.locked() as record:
+            begun = [it for it in record.loops if it.name == name and worker.id not in it.arrived]
+            loop = begun[-1] if begun else self._new_loop(record, name, loop_start)
+            loop.arrived.add(worker.id)
+            if not begun:
+                record.loops = [*record.loops, loop][-_LOOPS_KEPT:]
+            if len(loop.arrived) == worker.num_workers:
+                record.loops.remove(loop)
+        return loop
+
+    def _new_loop(
+        self, record: _Record, name: tuple[int, ...], loop_start: Callable[[State], State]
+    ) -> _Loop:
+        """Begin a loop, and note in the record what it uses up.
+
+        Workers make batches ahead, and may be stopped before they hear that a second one was taken.
+        So the loop uses up its epoch at once, unless that would cost a loaded state.
+        """
+        # A jump since the workers were started is for the loop after this one.
+        is_overtaken = self._loops == 1 and record.jumps != self.jumps
+        before, jumps = (self._state, self.jumps) if is_overtaken else (record.state, record.jumps)
+        start = loop_start(before) if before.loaded else used_up(loop_start(before))
+        if not is_overtaken:
+            record.state, record.is_from_workers = before if before.loaded else start, True
+        return _Loop(name, before, start, jumps)
+
+
+def is_set_to_later_epoch(state: State, loaded: State) -> bool:
+    """Whether the user has chosen an epoch after that of a state which is loaded late."""
+    return state.epoch > loaded.epoch and not state.used_up
+
+
+def _deliver(to: int, message: Any) -> None:
+    if shared := _every_shared_state.get(to):
+        shared.on_message(message)
+
+
+def _before_fork() -> None:
+    for shared in list(_every_shared_state.values()):
+        shared.prepare_for_workers()
+
+
+os.register_at_fork(before=_before_fork)

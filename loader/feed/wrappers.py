@@ -1,4 +1,4 @@
-"""Refusing the wrappers that would batch or shard a feed a second time.
+"""What wraps a feed, and refusing the wrappers that would batch or shard it a second time.
 
 Neither torch nor Accelerate tells a dataset how it is used, so this looks at the objects that are
 calling the feed. Should those libraries change, users get their own errors instead.
@@ -6,13 +6,15 @@ calling the feed. Should those libraries change, users get their own errors inst
 
 import inspect
 from collections.abc import Callable, Iterator
+from types import FrameType
 
-from torch.utils.data import default_collate, default_convert
+from torch.utils.data import DataLoader, default_collate, default_convert
 
 from loader.errors import UsageError
 
 _WRAPPING_MODULES = ("torch.utils.data", "accelerate.")
 _MODULES_IN_BETWEEN = ("loader.", "torchdata.", "multiprocessing.", "torch.")
+_DEFAULT_PREFETCH_FACTOR = 2
 
 
 def refuse_wrong_wrappers(world_size: Callable[[], int]) -> None:
@@ -34,13 +36,36 @@ def refuse_wrong_wrappers(world_size: Callable[[], int]) -> None:
         )
 
 
+def is_accelerate_starting_a_loop() -> bool:
+    """Its DataLoaders then set the epoch to their count of the loops that ran to their end."""
+    callers = ((_module(frame), frame.f_code.co_name) for frame in _frames())
+    return ("accelerate.data_loader", "__iter__") in callers
+
+
+def prefetch_factor() -> int:
+    """How many batches the DataLoader that is starting a worker asks of it ahead."""
+    for frame in _frames():
+        is_loop = frame.f_code.co_name == "__iter__"
+        if is_loop and isinstance(caller := frame.f_locals.get("self"), DataLoader):
+            return caller.prefetch_factor or _DEFAULT_PREFETCH_FACTOR
+    return _DEFAULT_PREFETCH_FACTOR
+
+
 def _wrappers() -> Iterator[object]:
     """The libraries' objects on the stack, from the feed outwards."""
+    for frame in _frames():
+        if _module(frame).startswith(_WRAPPING_MODULES):
+            yield frame.f_locals.get("self")
+        elif not _module(frame).startswith(_MODULES_IN_BETWEEN):
+            return  # The user's own code may make anything of the batches.
+
+
+def _frames() -> Iterator[FrameType]:
     frame = inspect.currentframe()
     while frame:
-        module = frame.f_globals.get("__name__", "")
-        if module.startswith(_WRAPPING_MODULES):
-            yield frame.f_locals.get("self")
-        elif not module.startswith(_MODULES_IN_BETWEEN):
-            return  # The user's own code may make anything of the batches.
+        yield frame
         frame = frame.f_back
+
+
+def _module(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "")

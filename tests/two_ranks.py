@@ -1,0 +1,148 @@
+"""For torchrun: ways in which two ranks may use a feed. Prints each one's name and first error."""
+
+import itertools
+import os
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+import loader
+
+RANK = int(os.environ["RANK"])
+
+
+def make(batch_size=250, **options):
+    return loader.Feed(sys.argv[1], batch_size, encoding="cells", **options)
+
+
+def workers(feed):
+    options = {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "fork"}
+    return DataLoader(feed, batch_size=None, collate_fn=lambda batch: batch.move, **options)
+
+
+def train(batches):
+    """In step with the other rank, as under DDP. An error on either ends the loop on both."""
+    batches = iter(batches)
+    for _ in range(12):
+        failed = torch.zeros(1)
+        try:
+            next(batches)
+        except loader.UsageError:
+            dist.all_reduce(failed + 1)
+            raise
+        dist.all_reduce(failed)
+        if failed:
+            raise loader.UsageError("")
+
+
+def own_seeds():
+    list(make(seed=42 + RANK))
+
+
+def own_seeds_before_the_group():
+    list(early)
+
+
+def own_seeds_through_workers():
+    list(workers(make(seed=RANK)))
+
+
+def own_batch_sizes():
+    list(make(100 + RANK))
+
+
+def one_more_loop(wrap=lambda feed: feed, then=lambda feed: None):
+    feed = make()
+    batches = wrap(feed)
+    train(batches)
+    if RANK == 0:
+        list(batches)
+    then(feed)
+    train(batches)
+
+
+def one_more_loop_before_a_barrier():
+    feed = make()
+    list(feed)
+    if RANK == 0:
+        list(feed)
+    dist.barrier()
+    list(feed)
+
+
+def one_more_loop_through_workers():
+    one_more_loop(wrap=workers)
+
+
+def a_state_on_one_rank():
+    feed, saved = make(), make(world_size=1)
+    saved.set_epoch(3)
+    if RANK == 0:
+        feed.load_state_dict(saved.state_dict())
+    train(feed)
+
+
+def one_more_loop_and_set_epoch():
+    one_more_loop(then=lambda feed: feed.set_epoch(7))
+
+
+def a_lone_look():
+    if RANK == 0:
+        next(iter(make(8, seed=1)))
+    feed = make()
+    for _ in range(3):
+        if RANK == 0:
+            next(iter(feed))
+        train(feed)
+
+
+def a_lone_feed():
+    if RANK == 0:
+        list(make(seed=1, world_size=1))
+    train(make())
+
+
+def different_speeds():
+    feed = make()
+    for _ in range(2):
+        for _ in range(4):
+            time.sleep(0.05 * RANK)
+            list(itertools.islice(feed, 5))
+        dist.barrier()
+
+
+def in_step_through_workers():
+    batches = workers(make())
+    for _ in range(3):
+        train(batches)
+
+
+early = make(seed=RANK)
+dist.init_process_group("gloo")
+for case in (
+    own_seeds,
+    own_seeds_before_the_group,
+    own_seeds_through_workers,
+    own_batch_sizes,
+    one_more_loop,
+    one_more_loop_before_a_barrier,
+    one_more_loop_through_workers,
+    a_state_on_one_rank,
+    one_more_loop_and_set_epoch,
+    a_lone_look,
+    a_lone_feed,
+    different_speeds,
+    in_step_through_workers,
+):
+    said, of_both = "", [None, None]
+    try:
+        case()
+    except loader.UsageError as error:
+        said = str(error)
+    dist.all_gather_object(of_both, said)
+    if RANK == 0:
+        print(f"{case.__name__}:{max(of_both)}", flush=True)
+dist.destroy_process_group()
