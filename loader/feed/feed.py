@@ -148,7 +148,9 @@ class Feed(IterableDataset[Batch]):
         )
 
         store = StoreOptions(timeout, retry_for, token)
-        self._parts = Parts(path, split, epoch_size, window, reuse, sample_by, store)
+        self._parts = Parts(
+            path, split, epoch_size, window, reuse, sample_by, commit is not None, store
+        )
         if self._parts.games():
             self._cache.output(self._parts)  # This refuses options that do not fit the game.
         commits = self._parts.opened_commits()

@@ -7,6 +7,7 @@ from typing import Any
 
 from loader.dataset.commits import SUMMARY_COMMITS
 from loader.dataset.manifest import read_manifest
+from loader.dataset.recovery import recover
 from loader.dataset.schema import Role, column, served_name
 from loader.dataset.snapshot import Snapshot
 from loader.dataset.split import Split
@@ -30,13 +31,16 @@ class Part:
 
     It reads only as many of the newest commits as the feed needs.
 
+    Args:
+        is_fixed: Whether the user named the commit, so that opening it must change nothing.
+
     Attributes:
         can_grow: Whether it had a log, or was absent, when the feed was made.
         pruned: How many of its positions are gone, as of the last look.
     """
 
     def __init__(
-        self, path: PathLike, split: str, may_be_absent: bool, store: StoreOptions
+        self, path: PathLike, split: str, may_be_absent: bool, is_fixed: bool, store: StoreOptions
     ) -> None:
         self.path, self.root, self.split_name = path, locate(path, store), split
         self.may_be_absent = may_be_absent
@@ -45,6 +49,8 @@ class Part:
         self.pruned = 0
         self._split: Split | None = None  # the latest that `at` gave
         self._weights: Weights | None = None  # the latest that `weights` gave
+        if not is_fixed:
+            recover(self.root)
         try:
             self._open()
         except NoDatasetError:
@@ -58,6 +64,8 @@ class Part:
 
     def look(self, for_commits: bool = True) -> int:
         """Look in the store for prunes and new commits. Returns the newest commit that is known."""
+        if for_commits:
+            recover(self.root)
         if not self.snapshot:
             with contextlib.suppress(NoDatasetError):
                 self._open()
@@ -176,6 +184,7 @@ class Parts:
         window: Window | Mapping[Any, Window] | None,
         reuse: float | None,
         sample_by: str | None,
+        is_fixed: bool,
         store: StoreOptions,
     ) -> None:
         paths = _listed(path)
@@ -200,7 +209,7 @@ class Parts:
         self.parts = []
         for i, each in enumerate(paths):
             may_be_absent = self.expects_growth and (i in named or not named)
-            self.parts.append(Part(each, split, may_be_absent, store))
+            self.parts.append(Part(each, split, may_be_absent, is_fixed, store))
         self.set_growing([part.can_grow for part in self.parts])
 
     @property
