@@ -1,8 +1,7 @@
 """Learn small-board Gomoku by self-play: python -m jobs.selfplay --out DIR.
 
 Ray actors play with the newest network and add their games to DIR/games. This process learns from
-a window of those, and deletes the oldest (see --keep). It runs alone or through `ray job submit`.
-Started again, it goes on from DIR.
+a window of those. It runs alone or through `ray job submit`. Started again, it goes on from DIR.
 """
 
 import argparse
@@ -19,7 +18,6 @@ import torch.nn.functional as F
 
 import loader
 from jobs.training.arguments import count, positive
-from jobs.training.keeping import Keep, count_or_all, settle_keep
 from jobs.training.launch import is_spare_rank, lasting_folder
 from jobs.training.matches import fixed_opponent, match, searching
 from jobs.training.policy import load_checkpoint, save_checkpoint
@@ -32,6 +30,7 @@ CHECKPOINT = "selfplay.pt"
 GAMES_AT_ONCE = 64  # for each actor, so that the network sees whole batches
 BATCH_SIZE = 128
 HOLDOUT = 0.1  # the share of the games that is never trained on
+FEWEST_WINDOWS = 2  # that --keep takes: players add games while an epoch reads its window
 POINTS = 6  # of the curve, evenly spread over the run, after the one before any training
 
 
@@ -171,7 +170,7 @@ class Trainer:
         print(describe(point, options.match_games), flush=True)
 
 
-def learn(options: argparse.Namespace, out: Path, keep: Keep) -> None:
+def learn(options: argparse.Namespace, out: Path) -> None:
     import ray
 
     loader.Writer(out / "games", "gomoku", options.size).close()  # It refuses another board size.
@@ -198,8 +197,8 @@ def learn(options: argparse.Namespace, out: Path, keep: Keep) -> None:
         if trainer.seconds // period > trainer.curve[-1]["seconds"] // period:
             trainer.add_point(loss)
         trainer.save()
-        if keep != "all":
-            loader.prune(out / "games", keep)
+        if options.keep:
+            loader.prune(out / "games", options.keep)
 
 
 def main() -> None:
@@ -215,22 +214,25 @@ def main() -> None:
     add("--window", type=count, default=20_000, help="positions to learn from (default: 20000)")
     add(
         "--keep",
-        type=count_or_all,
-        metavar="N|all",
-        help="delete all but the newest N positions, for good (default: five windows in a new "
-        "run, and otherwise what the run kept before)",
+        type=count,
+        metavar="N",
+        help="delete all but the newest N positions, for good (default: keep every game)",
     )
     options = parser.parse_args()
+    if options.keep and options.keep < FEWEST_WINDOWS * options.window:
+        raise loader.UsageError(
+            f"Keeping {options.keep:,} positions is too few for a window of {options.window:,}. "
+            f"Give --keep {FEWEST_WINDOWS * options.window} or more, or leave it out."
+        )
     if not is_spare_rank():
         out = lasting_folder(options.out)
-        keep = settle_keep(out, options.keep, options.window)
-        if keep == "all":
-            print("Keeping every game. Give --keep N to delete old ones.", flush=True)
+        if options.keep:
+            print(f"Keeping the newest {options.keep:,} positions, deleting the rest.", flush=True)
         else:
-            print(f"Keeping the newest {keep:,} positions, and deleting older games.", flush=True)
+            print("Keeping every game. Give --keep N to delete old ones.", flush=True)
         torch.set_num_threads(1)  # The other cores are the actors'.
         with ray_runner(options.actors):
-            learn(options, out, keep)
+            learn(options, out)
 
 
 if __name__ == "__main__":

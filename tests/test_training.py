@@ -3,6 +3,8 @@
 import argparse
 import json
 import shutil
+import sys
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -11,7 +13,7 @@ import torch
 
 import loader
 from jobs import fit_othello, selfplay
-from jobs.training import keeping, matches, opponent, search
+from jobs.training import matches, opponent, search
 from jobs.training.evaluate import describe
 from jobs.training.policy import Policy, cut_history
 from tests import reference, warm
@@ -172,7 +174,7 @@ def test_selfplay_goes_on_after_a_kill(tmp_path):
     done = job("selfplay", *options, f"--minutes={(before['seconds'] + 1) / 60}")
     assert f"Going on from commit {before['feed']['commits'][0]}" in done.stdout, done.stderr
     assert torch.load(file)["feed"]["epoch"] > before["feed"]["epoch"]
-    assert "Keeping the newest 100,000 positions" in done.stdout
+    assert "Keeping every game" in done.stdout
     first, *_, last = json.loads((tmp_path / "curve.json").read_text())
     assert (first["positions"], first["loss"], first["val_loss"]) == (0, None, None)
     assert last.keys() == {"seconds", "positions", "loss", "val_loss", "wins", "opponent_wins"}
@@ -218,21 +220,20 @@ def test_the_validation_loss_is_the_mean_over_the_newest_held_out_positions(tmp_
     assert found == pytest.approx(expected, rel=1e-5)
 
 
-def test_a_run_keeps_what_it_was_last_told_to(tmp_path):
-    assert keeping.settle_keep(tmp_path, None, window=10) == 50
-    (tmp_path / "games").mkdir()
-    assert keeping.settle_keep(tmp_path, None, window=5) == 50
-    for told in ("all", 20):
-        assert keeping.settle_keep(tmp_path, told, window=10) == told
-        assert (tmp_path / "keep.txt").read_text() == f"{told}\n"
-        assert keeping.settle_keep(tmp_path, None, window=10) == told
-    with pytest.raises(loader.UsageError, match="--keep 22 or more"):
-        keeping.settle_keep(tmp_path, None, window=11)
-    (tmp_path / "keep.txt").write_text("")
-    with pytest.raises(loader.DataError, match="Give --keep"):
-        keeping.settle_keep(tmp_path, None, window=10)
-    (tmp_path / "keep.txt").unlink()
-    assert keeping.settle_keep(tmp_path, None, window=10) == "all"
+def test_selfplay_deletes_games_only_when_this_start_says_so(tmp_path, monkeypatch, capsys):
+    def start(*flags):
+        monkeypatch.setattr(sys, "argv", ["selfplay", f"--out={tmp_path}", "--window=10", *flags])
+        selfplay.main()
+        return learn.call_args.args[0].keep, "Keeping every game" in capsys.readouterr().out
+
+    learn = mock.Mock()
+    monkeypatch.setattr(selfplay, "learn", learn)
+    monkeypatch.setattr(selfplay, "ray_runner", mock.MagicMock())
+    monkeypatch.setattr(torch, "set_num_threads", mock.Mock())
+    (tmp_path / "keep.txt").write_text("50\n")  # Version 0.1 stored its default here.
+    assert [start(), start("--keep=20"), start()] == [(None, True), (20, False), (None, True)]
+    with pytest.raises(loader.UsageError, match="--keep 20 or more"):
+        start("--keep=19")
 
 
 def positions_with_fours():
