@@ -7,6 +7,7 @@ import numpy as np
 
 from loader.dataset.schema import COLUMNS, FLAG, TARGETS, Turns, stored_name
 from loader.dataset.table import Arrays
+from loader.dataset.whole_numbers import EXACT_IN_FLOAT32, EXACT_IN_FLOAT64, first_large
 from loader.errors import UsageError
 from loader.games import BLACK, WHITE, Game
 from loader.games.gomoku import Rule
@@ -179,10 +180,11 @@ def finite_numbers(name: str, values: Any) -> np.ndarray:
     """`as_array`, with only numbers that a batch can hold. Python's floats become float32."""
     array = as_array(name, values)
     if array.dtype.kind == "f":
-        is_valid = abs(array) <= _LARGEST_FLOAT
-        if not is_valid.all():
-            where = np.argwhere(~is_valid)[0].tolist() if array.ndim else ""
-            raise UsageError(f"{name}{where} is NaN, infinite or too large for a float32.")
+        if not _is_small(array):
+            if not (is_valid := abs(array) <= _LARGEST_FLOAT).all():
+                where = np.argwhere(~is_valid)[0].tolist() if array.ndim else ""
+                raise UsageError(f"{name}{where} is NaN, infinite or too large for a float32.")
+            check_not_rounded(name, values, array)
         if array.dtype == np.float64 and not hasattr(values, "dtype"):
             return array.astype(np.float32)
     if array.dtype == np.uint64:  # NumPy would join it with a signed type as float64.
@@ -190,6 +192,33 @@ def finite_numbers(name: str, values: Any) -> np.ndarray:
             raise UsageError(f"{name} has a number that is too large for an int64.")
         return array.astype(np.int64)
     return array
+
+
+def _is_small(array: np.ndarray) -> bool:
+    """Whether these floats are all numbers, and in the range where a float32 has every int."""
+    return float(abs(array).max(initial=0)) <= EXACT_IN_FLOAT32
+
+
+def check_not_rounded(name: str, values: Any, array: np.ndarray) -> None:
+    """Refuse a whole number that a float32 lacks. `array` is the given `values` as floats."""
+    if array.dtype != np.float64 or _is_small(array):
+        return
+    # Where a list had an int of this size, making the array may have rounded it already.
+    is_suspect = (abs(array) >= EXACT_IN_FLOAT64) & (abs(array) <= 2.0**64)
+    if isinstance(values, list | tuple) and is_suspect.any():
+        for given in np.array(_without_tensors(values), object)[is_suspect]:
+            number = given.item() if hasattr(given, "item") else given
+            if isinstance(number, int) and number != float(np.float32(number)):
+                _refuse_rounding(name, number)
+    if large := first_large(array):
+        _refuse_rounding(name, large)
+
+
+def _refuse_rounding(name: str, number: int) -> NoReturn:
+    raise UsageError(
+        f"{name} has {number:,}, which would be rounded in a batch's float32. To keep it exact, "
+        "give an extra of your own that has only ints within int64. To round it, give float32."
+    )
 
 
 def _of_shape(name: str, array: np.ndarray, count: int, game: Game, turns: Turns) -> np.ndarray:
@@ -208,10 +237,17 @@ def _known_extra(game: Game, where: str, name: str, array: np.ndarray) -> Arrays
     """An extra that the game always has, such as komi, in its usual dtype and with its flag."""
     if array.ndim > 1:
         refuse_shape(where, array.shape, f"({len(array)},), or be one number")
-    if name == "rule" and not np.isin(array, list(Rule)).all():
-        rules = ", ".join(f"{int(rule)} ({rule.name.lower()})" for rule in Rule)
-        raise UsageError(f"{where} must be one of {rules}.")
-    columns = {name: array.astype(game.unknown_extras[name].dtype)}
+    columns = {name: in_usual_dtype(game, where, name, array)}
     if FLAG + name in game.unknown_extras:
         columns[FLAG + name] = np.array(True)
     return columns
+
+
+def in_usual_dtype(game: Game, where: str, name: str, array: np.ndarray) -> np.ndarray:
+    """The values of one of the game's `unknown_extras`, if its dtype can hold them."""
+    if name == "rule" and not np.isin(array, list(Rule)).all():
+        rules = ", ".join(f"{int(rule)} ({rule.name.lower()})" for rule in Rule)
+        raise UsageError(f"{where} must be one of {rules}.")
+    if large := first_large(array):
+        _refuse_rounding(where, large)
+    return array.astype(game.unknown_extras[name].dtype)

@@ -281,7 +281,10 @@ def joined_types(parts: Iterable[ColumnTypes]) -> dict[str, ColumnType]:
         if len(types) == 1 and name not in partial and name not in flags:
             joined[name] = types.pop()
         else:
-            # NumPy would join uint64 with a signed type as float64. Its values are below 2**63.
-            dtype = np.result_type(*(held.dtype.replace("uint64", "int64") for held in types))
-            joined[name] = ColumnType(dtype.name, shapes.pop())
+            joined[name] = ColumnType(joined_dtype(held.dtype for held in types), shapes.pop())
     return joined
+
+
+def joined_dtype(dtypes: Iterable[str]) -> str:
+    # NumPy would join uint64 with a signed type as float64. Its values are below 2**63.
+    return np.result_type(*(dtype.replace("uint64", "int64") for dtype in dtypes)).name

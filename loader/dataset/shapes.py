@@ -6,10 +6,12 @@ that says its shape is created in the log's folder, unless there is one already.
 
 import json
 import math
+from collections.abc import Iterable
 
 from loader.dataset.commits import SHAPE_PREFIX
 from loader.dataset.committing import writable
 from loader.dataset.given import ARGUMENTS
+from loader.dataset.number_kinds import NumberKinds
 from loader.dataset.schema import (
     COLUMNS,
     TARGETS,
@@ -37,9 +39,13 @@ class Shapes:
         self._uses: dict[str, Use] = {}  # by the name that users know
         for split in dataset.totals.splits.values():
             self._uses |= _uses(split.types, self._game)
+        self._numbers = NumberKinds(dataset)
 
-    def settle(self, types: ColumnTypes) -> None:
-        """Make these the columns' shapes for good, or raise a `UsageError` if any has another."""
+    def settle(self, types: ColumnTypes, large: Iterable[str] = ()) -> None:
+        """Make these the columns' shapes for good, or raise a `UsageError` if any has another.
+
+        Their kinds of number are settled too. `large` names the columns with large whole numbers.
+        """
         uses = _uses(types, self._game)
         # Those that are known come first, so that a game which they refuse settles nothing.
         for name in sorted(uses, key=lambda name: name not in self._uses):
@@ -47,6 +53,7 @@ class Shapes:
                 self._uses[name] = self._first_use(name, uses[name])
             if self._uses[name] != uses[name]:
                 raise UsageError(self._conflict(name, self._uses[name], uses[name]))
+        self._numbers.settle(types, large)
 
     def _file(self, name: str) -> WritablePath:
         return writable(self._log / f"{SHAPE_PREFIX}{stored_name(name)}.json")

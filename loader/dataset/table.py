@@ -17,8 +17,10 @@ from loader.dataset.schema import (
     column,
     flag_of,
     is_flag,
+    joined_dtype,
     joined_types,
 )
+from loader.dataset.whole_numbers import converted
 
 Arrays = dict[str, np.ndarray]
 
@@ -80,9 +82,10 @@ class Positions:
         columns = {}
         for name, wanted in types.items():
             values = self.columns[name] if name in self.columns else self._filler(name)
+            values = converted(name, values, wanted.dtype)
             if wanted.constant is None and not values.ndim:
-                values = np.full((len(self), *wanted.shape), values, wanted.dtype)
-            columns[name] = values.astype(wanted.dtype, copy=False)
+                values = np.full((len(self), *wanted.shape), values)
+            columns[name] = values
         return self._with(columns)
 
     def _with(self, columns: Arrays) -> Positions:
@@ -142,12 +145,20 @@ class Positions:
             if first.ndim == 0 and all(p is first or (not p.ndim and p == first) for p in parts):
                 columns[name] = first
             else:
-                columns[name] = np.concatenate([table[name] for table in tables])
+                columns[name] = _end_to_end(name, [table[name] for table in tables])
         scratch = {
             name: np.concatenate([table.scratch[name] for table in tables])
             for name in tables[0].scratch
         }
         return Positions(columns, scratch)
+
+
+def _end_to_end(name: str, parts: list[np.ndarray]) -> np.ndarray:
+    dtypes = {part.dtype for part in parts}
+    if len(dtypes) > 1:
+        dtype = joined_dtype(each.name for each in dtypes)
+        parts = [converted(name, part, dtype) for part in parts]
+    return np.concatenate(parts)
 
 
 def index_dtype(count: int) -> type[np.unsignedinteger]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from loader.compiled import kernel
-from loader.dataset.given import finite_numbers
+from loader.dataset.given import finite_numbers, in_usual_dtype
 from loader.dataset.layouts import history_bits, stone_bits_of
 from loader.dataset.schema import FLAG, HISTORY_LENGTH, served_dtype
 from loader.dataset.table import Arrays, Positions
@@ -205,8 +205,10 @@ def _needed(bound: BackendEncoding, columns: Arrays, extras: Mapping[str, Any] |
     count, given, needed = len(columns["to_play"]), extras or {}, {}
     for name in bound.needs:
         if name in given:
-            values = finite_numbers(f"extras[{name!r}]", given[name])
-            values = values.astype(bound.output.game.unknown_extras.get(name, values).dtype)
+            where = f"extras[{name!r}]"
+            values = finite_numbers(where, given[name])
+            if name in bound.output.game.unknown_extras:
+                values = in_usual_dtype(bound.output.game, where, name, values)
         elif name in columns:
             values = columns[name]
         elif name == "board_number":

@@ -14,6 +14,7 @@ from loader.batch import Batch
 from loader.dataset import blocks
 from loader.dataset.schema import HISTORY_LENGTH, TARGETS, ColumnType, joined_types, served_name
 from loader.dataset.table import Positions
+from loader.dataset.whole_numbers import check_joining
 from loader.encodings.base import DTYPES, OutputSpec, checked_device
 from loader.encodings.encode import stack_planes
 from loader.encodings.planes import Planes
@@ -98,6 +99,8 @@ def _collate_blocks(
         )
     game = games.pop()
     types = joined_types([AddedColumns(game).types(table.types) for _, table in tables])
+    for record, (_, table) in zip(records, tables, strict=True):
+        check_joining(table.columns, types, _name(record))
     output = OutputSpec(game, device, dtype).resolved()
     make_batch = _planes_batcher(kind, output, tuple(types.items()), default_threads())
     return make_batch(tables)
@@ -186,7 +189,15 @@ def _targets(records: list[Record], extras: list[str]) -> dict[str, np.ndarray]:
                     raise ValueError(f"its {name} has another shape than the first record's")
         except blocks.MALFORMED as error:
             raise _damaged(record, error) from error
-    return {served_name(name): np.stack(arrays) for name, arrays in stacked.items()}
+    targets = {}
+    for name, arrays in stacked.items():
+        values = np.stack(arrays)
+        if values.dtype == np.float64:  # as when one export has ints and another floats
+            for record, array in zip(records, arrays, strict=True):
+                check_joining({name: array}, {name: ColumnType.of(values)}, _name(record))
+            values = values.astype(np.float32)
+        targets[served_name(name)] = values
+    return targets
 
 
 def _array(value: Any) -> np.ndarray:
@@ -202,6 +213,10 @@ def _sent(array: np.ndarray, device: torch.device) -> Tensor:
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def _name(record: Record) -> str:
+    return f"record {record.get('__key__', '?')} of {record.get('__url__', 'the pipeline')}"
 
 
 def _damaged(record: Record, error: Exception) -> DataError:

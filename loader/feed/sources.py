@@ -11,6 +11,7 @@ import torch
 from loader.dataset.schema import fixed_bytes
 from loader.dataset.split import Split
 from loader.dataset.table import Positions
+from loader.dataset.whole_numbers import check_joining
 from loader.errors import UsageError
 from loader.feed.added_columns import AddedColumns
 from loader.feed.backends.base import Backend
@@ -81,6 +82,7 @@ class BlockSource:
 
     def _read(self, numbers: np.ndarray) -> Positions:
         table = self._added.add(self.split.read_blocks(numbers))
+        check_joining(table.columns, self.backend.assembler.types, self.split.root)
         return table.astype(self.backend.assembler.types)
 
     def _read_and_keep(self, numbers: np.ndarray) -> Blocks:
