@@ -147,12 +147,34 @@ def test_mistakes_are_named(call, said):
         call()
 
 
-def test_an_outcome_that_the_last_board_contradicts(tmp_path):
+def test_an_outcome_that_the_last_board_contradicts_is_refused(tmp_path):
     mate = ["7k/8/6K1/8/8/8/8/R7 w - - 0 1", "Ra8#"]
-    with loader.Writer(tmp_path, "chess") as writer, pytest.warns(loader.LoaderWarning) as said:
-        writer.add_game(mate, outcome=-1)
-        writer.add_game(mate, outcome=1)
-    assert ["for Black" in str(warning.message) for warning in said] == [True]
+    stalemate = ["7k/8/6K1/8/8/8/8/5Q2 w - - 0 1", "Qf7"]
+    with loader.Writer(tmp_path, "chess") as writer:
+        for moves, outcome in ((mate, 1), (mate, 0), (stalemate, -1)):
+            with pytest.raises(loader.UsageError, match=r"last board.*for Black"):
+                writer.add_game(moves, outcome)
+        for moves, outcome in ((mate, -1), (mate, -0.5), (stalemate, 0), (stalemate, -0.25)):
+            writer.add_game(moves, outcome)
+    assert whole(tmp_path).outcome.tolist() == [1, 0.5, 0, 0.25]
+
+
+@pytest.mark.parametrize("moves", [[PROMOTES], [], ""])
+def test_a_game_with_no_move_is_refused(tmp_path, moves):
+    with pytest.raises(loader.UsageError, match="has no move"):
+        loader.Writer(tmp_path, "chess").add_game(moves, outcome=1)
+
+
+def test_ply_counts_on_from_a_fen_as_in_pgn(tmp_path):
+    fen, moves = "7k/8/8/6K1/8/8/8/R7 b - - 3 40", ["Kg8", "Kg6", "Kh8"]
+    (tmp_path / "a.pgn").write_text(f'[FEN "{fen}"]\n\n40... Kg8 41. Kg6 Kh8 *\n')
+    convert(tmp_path / "a.pgn", tmp_path / "read")
+    with loader.Writer(tmp_path / "written", "chess") as writer:
+        writer.add_game([fen, *moves])
+        writer.add_game([fen, *moves], weight=[0, 0, 1])
+    for name, plies in (("read", [79, 80, 81]), ("written", [79, 80, 81, 81])):
+        data = loader.Dataset(tmp_path / name)
+        assert sorted(data.source(index).ply for index in data.indices) == plies
 
 
 def test_a_writer_takes_a_policy_by_name(tmp_path):
@@ -167,7 +189,6 @@ def test_a_writer_takes_a_policy_by_name(tmp_path):
                 writer.add_game([PROMOTES, "a8=Q+", "Kh7"], **wrong)
         with pytest.raises(loader.UsageError, match="as the first item of a list"):
             writer.add_game(PROMOTES)
-        writer.add_game([PROMOTES])
         writer.add_game([PROMOTES, "a8=Q+", "Kh7"], policy=policy)
     found = [
         {plain.NAMES[move]: row[move].item() for move in row.nonzero().flatten()}

@@ -80,6 +80,14 @@ def test_dicts_names_and_moves_that_are_history_only(tmp_path):
     assert [data.source(i).ply for i in range(2)] == [1, 3]
 
 
+def test_only_a_weight_of_0_drops_a_sample(tmp_path):
+    with loader.Writer(tmp_path, "go", 9) as writer:
+        writer.add_game([0, 1, 2], weight=[0, 1e-60, 1])
+        writer.add_game([3], weight=[0])
+    batch = whole(tmp_path)
+    assert batch.move.tolist() == [1, 2] and batch.weight.all()
+
+
 def test_show_export_and_convert_keep_targets(played, tmp_path, capsys):
     path = tmp_path / "run"
     searched(path, "go", [move for *_, move in played["go"].games[0][:9]])

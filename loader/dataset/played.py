@@ -1,7 +1,6 @@
 """Checking a game that a user's program played, and turning it into positions with targets."""
 
 import math
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -10,6 +9,7 @@ import numpy as np
 
 from loader.dataset.digests import game_digests
 from loader.dataset.given import (
+    check_not_rounded,
     checked_array,
     given_extras,
     given_legal,
@@ -22,7 +22,7 @@ from loader.dataset.policy import policy_columns
 from loader.dataset.replays import positions_of
 from loader.dataset.schema import POLICY_TOTAL, Turns
 from loader.dataset.table import Arrays, Positions, index_dtype
-from loader.errors import LoaderWarning, UsageError, is_number
+from loader.errors import UsageError, is_number
 from loader.games import Game, rules_of
 from loader.games.moves import checked_replay, move_numbers
 from loader.games.rules import Replay
@@ -31,10 +31,7 @@ from loader.games.rules import Replay
 _ROUNDING = 2**-7
 # A smaller share of a policy would be stored as zero, so it may be on any move, or negative.
 _NEGLIGIBLE = 0.5 / POLICY_TOTAL
-_CONTRADICTED = (
-    "A game's outcome names the side that has lost on its last board, and is stored as given. "
-    "outcome is for Black, so a win for White is -1."
-)
+_SMALLEST_WEIGHT = np.finfo(np.float32).tiny
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,18 +52,20 @@ class PlayedGame:
 def played_positions(
     game: Game, played: PlayedGame, unroll: int
 ) -> tuple[Positions, Origins] | None:
-    """The game's samples, each with the `unroll` moves after it, or None if it has none."""
+    """The game's samples, each with the `unroll` moves after it, or None if all weights are 0."""
     outcome = _checked_outcome(played.outcome)
     replay = _replay(game, played) if played.moves else None
     if not (replay and replay.played):
-        return None
+        raise UsageError(
+            "moves has no move, so the game has no sample. A sample is a position with the move "
+            "that was played in it. Give at least one, after any position to start from."
+        )
     table = positions_of(game, [replay], np.array([math.nan])).keep_scratch()
     count = len(table)
     key = game_digests(game, table, np.array([count]))[0, 0]
     columns = {name: np.array(unknown) for name, unknown in game.unknown_extras.items()}
     if outcome is not None:
-        if outcome * replay.score < 0:
-            warnings.warn(_CONTRADICTED, LoaderWarning, stacklevel=3)
+        _check_against_last_board(outcome, replay.score)
         dtype = np.int8 if outcome in (-1, 0, 1) else np.float32
         columns["outcome"] = (outcome * table["to_play"]).astype(dtype)
         columns["has_outcome"] = np.ones(count, np.bool_)
@@ -87,7 +86,7 @@ def played_positions(
     if len(rows) < count:
         table = table.take(rows)
     runs = runs_of(rows) if len(rows) < count else [(0, count)]
-    origins = Origins.of([Span(size, ply=ply) for ply, size in runs])
+    origins = Origins.of([Span(size, ply=replay.first_ply + turn) for turn, size in runs])
     return table, origins.changed(key=key)
 
 
@@ -142,6 +141,22 @@ def _checked_outcome(outcome: Any) -> float | None:
     return min(max(float(number), -1.0), 1.0)
 
 
+def _check_against_last_board(outcome: float, score: float) -> None:
+    """`score` is for Black, and NaN unless the game is over. A draw may count as part of a win."""
+    if score > 0 and outcome <= 0:
+        result = "a win for Black"
+    elif score < 0 and outcome >= 0:
+        result = "a win for White"
+    elif score == 0 and abs(outcome) == 1:
+        result = "a draw"
+    else:
+        return
+    raise UsageError(
+        f"outcome is {outcome:g}, but the last board is {result}. outcome is for Black, so a win "
+        "for White is -1. Leave it out to go by the last board."
+    )
+
+
 class _Targets:
     """Checks what the search says about each move of one game, in the order of the methods.
 
@@ -162,8 +177,9 @@ class _Targets:
         weights = checked_array("weight", weight, (self._count,))
         is_valid = (weights >= 0) & (weights <= np.finfo(np.float32).max)
         self._refuse("weight", ~is_valid, "is NaN, infinite or negative")
-        weights = weights.astype(np.float32)
+        check_not_rounded("weight", weight, weights)
         self.is_sample = weights > 0
+        weights = np.maximum(weights, self.is_sample * _SMALLEST_WEIGHT).astype(np.float32)
         self._is_used = np.convolve(self.is_sample, np.ones(self._unroll + 1))[: self._count] > 0
         return {"weight": weights}
 

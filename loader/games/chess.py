@@ -112,6 +112,7 @@ class Chess(Rules):
             score=float(turns.scores[0]),
             columns={name: values[: played + 1] for name, values in turns.columns.items()},
             first_player=first.state[_TO_PLAY],
+            first_ply=first.ply,
         )
 
     def legal(self, stones: np.ndarray, to_play: np.ndarray, columns: Columns) -> np.ndarray:

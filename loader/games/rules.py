@@ -69,6 +69,7 @@ class Replay(NamedTuple):
     # with a last value for the position after the last action.
     columns: Columns | None = None
     first_player: int = 0  # if the game began from a position of its own
+    first_ply: int = 0  # how many moves came before that position
 
 
 class Replays(NamedTuple):
