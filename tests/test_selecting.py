@@ -177,7 +177,7 @@ def test_info_breaks_positions_down(tmp_path, capsys):
         ("'n' in player and komi == 6.5", "a1 c3"),
         ("rank >= '1d'", "a1 b2 c3 d4"),
         ("rank != '3d'", "b2 d4 e5 g7"),
-        ("rating > 2000 or not player", "f6 h8 i9"),
+        ("rating > 2000 or not has_player", "f6 h8 i9"),
     ],
 )
 def test_where_for_files_and_datasets(go, tmp_path, where, kept):
@@ -287,28 +287,16 @@ def test_where_refuses_what_is_no_rank(tmp_path, rank):
         convert(tmp_path, tmp_path / "out", where=f"rank >= '{rank}'")
 
 
-@pytest.mark.parametrize(
-    ("where", "warned"),
-    [
-        ("komi < 1", "5 positions.*has_komi"),
-        ("outcome in (0, 1)", "2 positions.*has_outcome"),
-        ("0 <= score", "9 positions.*has_score"),
-        ("has_komi and komi < 7", None),
-        ("komi > 1", None),
-        ("rank >= '3 Dan' or rank == '9段' or rank < '30k'", None),
-    ],
-)
-def test_where_warns_when_it_keeps_a_value_that_is_unknown(go, tmp_path, where, warned):
-    for number, source in enumerate((tmp_path / "a.sgf", go)):
-        warnings = convert(source, tmp_path / str(number), where=where).warnings
-        assert [bool(re.search(warned, text)) for text in warnings] == [True] * bool(warned)
+def test_where_takes_ranks_as_people_write_them(go, tmp_path):
+    where = "rank >= '3 Dan' or rank == '9段' or rank < '30k'"
+    assert convert(go, tmp_path / "out", where=where).positions == {"train": 4}
 
 
-def test_where_warns_of_a_column_that_only_some_sources_have(go, tmp_path):
+def test_where_counts_a_column_that_only_some_sources_have(go, tmp_path):
     with loader.Writer(tmp_path / "run", "go", 9) as writer:
         writer.add_game([0, 1], value=[-0.5, 0.5])
-    (warning,) = convert([go, tmp_path / "run"], tmp_path / "out", where="value < 0.1").warnings
-    assert re.search("9 positions.*has_value", warning)
+    summary = convert([go, tmp_path / "run"], tmp_path / "out", where="value < 0.1")
+    assert (summary.positions, summary.counts["left_out_without_value"]) == ({"train": 1}, 9)
 
 
 def test_a_holdout_far_from_what_was_asked_warns(tmp_path):

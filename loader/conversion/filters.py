@@ -1,18 +1,14 @@
 """--where and --fraction: which of the positions that were read are kept."""
 
 from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from loader.conversion.options import BuildOptions
-from loader.conversion.where import (
-    OF_POSITIONS,
-    OF_THE_MOVER,
-    Names,
-    Where,
-    rank_number,
-    rating_number,
-)
+from loader.conversion.summary import UNKNOWN, WITHOUT
+from loader.conversion.where import Names, Operand, rank_number, rating_number
 from loader.dataset.layouts import layout_of
 from loader.dataset.origins import UNKNOWN_PLY, Origins
 from loader.dataset.schema import (
@@ -26,12 +22,14 @@ from loader.dataset.schema import (
     served_name,
     stored_name,
 )
+from loader.dataset.snapshot import Snapshot
 from loader.dataset.table import Positions
 from loader.games import BLACK, Game
+from loader.games.gomoku import Rule
 from loader.hashing import derive_key, hash_all
 
 BY_WHERE, BY_FRACTION = "left_out_by_where", "left_out_by_fraction"
-_KEPT_WITHOUT = "kept without "  # and a column's name
+_BUILT_IN_FLAGS = ("opening",)
 
 
 def kept_rows(
@@ -48,43 +46,17 @@ def kept_rows(
     Args:
         source_rows: int (n,): the positions' places in `origins`.
         keys: uint64 (n,): a number that only a position's content decides, for --fraction.
-        left_out: What each filter leaves out is added to this, with the counts for
-            `warnings_of_where`.
+        left_out: What each filter leaves out is added to this, under the names of a build's counts.
     """
-
-    def values(name: str) -> np.ndarray | Names:
-        if name == "stones":
-            return layout_of(game).stones(table)
-        if name == "ply":
-            plies = origins.plies(source_rows, table, game)
-            return np.where(plies == UNKNOWN_PLY, np.nan, plies)
-        if name == "player":
-            return of_the_mover("black", "white")
-        if name == "rank":
-            return of_the_mover("black_rank", "white_rank").map(rank_number)
-        if name == "rating":
-            return of_the_mover("black_rank", "white_rank").map(rating_number)
-        stored = stored_name(name)
-        described, held = column(stored), table.columns.get(stored)
-        if described.lengths or described.role is Role.INTERNAL or getattr(held, "ndim", 0) > 1:
-            return np.zeros(len(table))  # The driver refuses it, once it knows all the names.
-        if stored in table.columns:
-            found = table[stored]
-            return found.astype(np.float32) if found.dtype == np.float16 else found
-        # Other tables may have this column. Here it gets the value that joining them would give.
-        return table.astype({stored: ColumnType("f4")})[stored]
-
-    def of_the_mover(for_black: str, for_white: str) -> Names:
-        spans = origins.find(source_rows)
-        black, white = origins.spans[for_black][spans], origins.spans[for_white][spans]
-        return Names(np.where(table["to_play"] == BLACK, black, white), origins.texts)
-
     keep = np.ones(len(table), np.bool_)
     if options.where:
-        keep = options.where.holds(values)
+        operands = _Operands(game, table, origins, source_rows, options.where.flags)
+        truth = options.where.truth(operands.named)
+        keep = truth.is_true
         left_out[BY_WHERE] += len(keep) - int(keep.sum())
-        for name in _unguarded(options.where):
-            left_out[_KEPT_WITHOUT + name] += int((keep & (values(FLAG + name) == 0)).sum())
+        left_out[UNKNOWN] += int(truth.is_unknown.sum())
+        for name, is_missing in truth.missing.items():
+            left_out[WITHOUT + name] += int(is_missing.sum())
     if options.fraction < 1:
         drawn = hash_all(keys, derive_key("fraction")) < np.uint64(int(options.fraction * 2**64))
         left_out[BY_FRACTION] += int((keep & ~drawn).sum())
@@ -92,24 +64,73 @@ def kept_rows(
     return keep
 
 
-def _unguarded(where: Where) -> list[str]:
-    """The compared columns that hold 0 where they are unknown, and whose flag is not tested."""
-    columns = where.compared - ({*OF_POSITIONS, *OF_THE_MOVER} - {"outcome"})
-    return [
-        name
-        for name in sorted(columns)
-        if not (name.startswith(FLAG) or FLAG + name in where.names or column(name).filler)
-    ]
+@dataclass(frozen=True)
+class _Operands:
+    """What the names of --where stand for in one table. Other tables may have other columns."""
+
+    game: Game
+    table: Positions
+    origins: Origins
+    source_rows: np.ndarray
+    flags: frozenset[str]
+
+    def named(self, name: str) -> Operand:
+        everywhere = np.ones(len(self.table), np.bool_)
+        if name == "stones":
+            return Operand(layout_of(self.game).stones(self.table), everywhere)
+        if name == "ply":
+            plies = self.origins.plies(self.source_rows, self.table, self.game)
+            return Operand(plies, plies != UNKNOWN_PLY)
+        if name == "player":
+            players = self._of_the_mover("black", "white")
+            return Operand(players, players.map(bool))
+        if name in ("rank", "rating"):
+            ranks = self._of_the_mover("black_rank", "white_rank")
+            numbers = ranks.map(rank_number if name == "rank" else rating_number)
+            return Operand(numbers, ~np.isnan(numbers))
+        if name.startswith(FLAG):
+            return Operand(self._has(name.removeprefix(FLAG)), everywhere)
+        stored = stored_name(name)
+        # A flag is false where it is absent, and a weight is 1.
+        has_default = name in (*_BUILT_IN_FLAGS, *self.flags) or column(stored).filler
+        return Operand(self._column(stored), everywhere if has_default else self._has(name))
+
+    def _has(self, name: str) -> np.ndarray:
+        """bool (n,): which positions state this value."""
+        if name in ("ply", "player", "rank", "rating"):
+            return self.named(name).is_known
+        table = self.table
+        if name == self.game.score_column:  # A game that ended early has a winner, but no score.
+            return np.asarray(table["has_outcome"] & ((table[name] != 0) | (table["outcome"] == 0)))
+        if name == "rule" and name in self.game.unknown_extras:
+            return np.asarray(self._column(name) != Rule.UNKNOWN)
+        return np.asarray(self._column(stored_name(FLAG + name)) != 0)
+
+    def _column(self, stored: str) -> np.ndarray:
+        """(n,). If this table lacks it, the values that joining it with others would give."""
+        described, held = column(stored), self.table.columns.get(stored)
+        if described.lengths or described.role is Role.INTERNAL or getattr(held, "ndim", 0) > 1:
+            return np.zeros(len(self.table))  # The driver refuses it, once it knows all the names.
+        if held is not None:
+            return self.table[stored]
+        return self.table.astype({stored: ColumnType("f4")})[stored]
+
+    def _of_the_mover(self, for_black: str, for_white: str) -> Names:
+        spans, at = self.origins.spans, self.origins.find(self.source_rows)
+        black, white = spans[for_black][at], spans[for_white][at]
+        return Names(np.where(self.table["to_play"] == BLACK, black, white), self.origins.texts)
 
 
-def warnings_of_where(where: Where | None, counted: Counter[str]) -> list[str]:
-    """One for each column whose unknown values passed as 0. `counted` is from `kept_rows`."""
-    return [
-        f"--where keeps {count:,} positions whose {name} is unknown, and counts as 0. To leave "
-        f'them out, write "{FLAG}{name} and ...".'
-        for name in (_unguarded(where) if where else [])
-        if (count := counted[_KEPT_WITHOUT + name])
-    ]
+def with_flags(options: BuildOptions, datasets: Iterable[Snapshot]) -> BuildOptions:
+    """The options, with --where told which extras are flags. A table that lacks one cannot tell."""
+    if not options.where:
+        return options
+    builds = [build for dataset in datasets for build in dataset.builds]
+    types = {(name, held.dtype) for build in builds for name, held in build.columns.items()}
+    bools = {name for name, dtype in types if dtype == "bool"}
+    numbers = {name for name, dtype in types if dtype != "bool"}
+    flags = frozenset(map(served_name, bools - numbers))
+    return replace(options, where=replace(options.where, flags=flags))
 
 
 def extras_for_where(types: ColumnTypes) -> set[str]:

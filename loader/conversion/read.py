@@ -5,13 +5,16 @@ from collections import Counter
 from dataclasses import dataclass
 
 from loader.conversion.datasets import open_datasets
-from loader.conversion.filters import BY_FRACTION, BY_WHERE, extras_for_where, warnings_of_where
+from loader.conversion.filters import BY_FRACTION, BY_WHERE, extras_for_where, with_flags
 from loader.conversion.numbering import Corpus, number_positions
 from loader.conversion.options import BuildOptions
 from loader.conversion.read_task import EXAMPLES, ReadStats, read_items
 from loader.conversion.runner import Call, Handle, Runner, TaskResult, run_all
 from loader.conversion.shares import by_section, read_share, share_large_files
 from loader.conversion.sources import Sources, as_notes, no_data, split_into_tasks
+from loader.conversion.summary import describe_unknown
+from loader.dataset.number_kinds import check_merging
+from loader.dataset.snapshot import Snapshot
 from loader.errors import DataError, UsageError
 from loader.games import Game, rules_of
 from loader.readers import LOOKED_FOR
@@ -29,7 +32,7 @@ class ReadResult:
     games: int
     notes: list[str]
     rejected: int
-    left_out: dict[str, int]  # by each filter that was used
+    left_out: dict[str, int]  # the build's counts for the filters that were used
     reject_batches: list[Handle]
     warnings: list[str]
 
@@ -46,6 +49,10 @@ def read_sources(
     max_bad: float,
     shown: bool,
 ) -> ReadResult:
+    if options.where or len(sources.datasets) > 1:
+        admitted = [d for d in map(Snapshot.open, sources.datasets) if wanted.admits(d.game)]
+        check_merging(admitted)
+        options = with_flags(options, admitted)
     datasets = open_datasets(sources.datasets, wanted, options)
     results = _run_readers(runner, datasets.calls, sources, wanted, options, max_bad == 0, shown)
     stats: list[ReadStats] = [result.returned for result in results]
@@ -104,7 +111,7 @@ def read_sources(
         rejected=rejected,
         left_out=left_out,
         reject_batches=reject_batches,
-        warnings=doubts + bad_rows + diagnostics + warnings_of_where(options.where, filtered),
+        warnings=doubts + bad_rows + diagnostics,
     )
 
 
@@ -157,15 +164,15 @@ def _left_out(corpus: Corpus, options: BuildOptions, counted: Counter[str]) -> d
         flag = "--fraction" if counted[BY_FRACTION] else "--where"
         read = corpus.ordinals + corpus.forgotten
         remedy = "Loosen it"
-        if flag == "--where":
-            remedy += ", and check that the records state what it tests"
+        if unknown := describe_unknown(counted):
+            remedy += f", or test only what the records state: {unknown}"
         raise UsageError(f"{flag} keeps none of the {read:,} positions. {remedy}.")
     left_out = {}
     if options.where:
         left_out[BY_WHERE] = counted[BY_WHERE]
     if options.fraction < 1:
         left_out[BY_FRACTION] = counted[BY_FRACTION]
-    return left_out
+    return left_out | {name: counted[name] for name in sorted(counted) if counted[name]}
 
 
 def _examples(by_task: list[list[str]], total: int, kind: str) -> list[str]:

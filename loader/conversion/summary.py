@@ -1,5 +1,6 @@
 """What a conversion reports."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from loader.dataset.manifest import REJECTS, Build
@@ -7,6 +8,10 @@ from loader.errors import printable
 from loader.games import Game
 from loader.progress import size_text
 from loader.storage import ReadablePath
+
+# Counts of a build, stored only if they are above 0. Both are part of what --where left out.
+UNKNOWN = "left_out_unknown"  # the positions for which the condition is unknown
+WITHOUT = "left_out_without_"  # and a name: those of them that lack it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +32,9 @@ class Summary:
         rejects_file: The Parquet file that lists those, or None if there are none.
         duplicates_removed: How many positions `dedup` removed.
         full_history: How many positions have all eight boards, or all since their game began.
-        counts: The counts that the manifest stores, such as "games".
+        counts: The counts that the manifest stores, such as "games". If `where` was unknown for
+            some positions, "left_out_unknown" counts those, and "left_out_without_NAME" those of
+            them that lack NAME.
         notes: What was passed over or assumed.
         bytes: The size of the shards.
         seconds: How long the conversion took.
@@ -136,6 +143,12 @@ def _left_out_by_flag(counts: dict[str, int]) -> dict[str, int]:
     return {name.removeprefix(prefix): n for name, n in counts.items() if name.startswith(prefix)}
 
 
+def describe_unknown(counts: Mapping[str, int]) -> str:
+    """Such as "3 lack komi, 2 lack rank". A position that lacks both counts twice."""
+    names = sorted(name for name, count in counts.items() if name.startswith(WITHOUT) and count)
+    return ", ".join(f"{counts[name]:,} lack {name.removeprefix(WITHOUT)}" for name in names)
+
+
 def count_rows(
     positions: dict[str, int], counts: dict[str, int], rejects_file: str | None
 ) -> dict[str, str]:
@@ -149,6 +162,8 @@ def count_rows(
     }
     if filters := _left_out_by_flag(counts):
         rows["left out"] = ", ".join(f"{count:,} by --{flag}" for flag, count in filters.items())
+    if unknown := counts.get(UNKNOWN):
+        rows["unknown"] = f"{unknown:,} of those left out by --where: {describe_unknown(counts)}"
     if "boards_with_several_labels" in counts:
         rows["duplicates"] += (
             f"; {counts['boards_with_several_labels']:,} boards have several labels"

@@ -1,4 +1,7 @@
-"""The language of --where. Python's parser reads it, and nothing is ever passed to `eval`."""
+"""The language of --where. Python's parser reads it, and nothing is ever passed to `eval`.
+
+As in SQL, a condition is true, false or unknown.
+"""
 
 import ast
 import functools
@@ -7,18 +10,21 @@ import operator
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from decimal import Decimal
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from loader.dataset.schema import FLAG
+from loader.dataset.whole_numbers import EXACT_IN_FLOAT64, is_whole
 from loader.errors import UsageError
 from loader.games import BLACK, WHITE
 from loader.games.gomoku import Rule
 
 MAX_LENGTH = 10_000
 
-OF_POSITIONS = ("ply", "stones", "to_play", "outcome", "has_outcome")
-OF_THE_MOVER = ("player", "rank", "rating")
+OF_POSITIONS = ("ply", "has_ply", "stones", "to_play", "outcome", "has_outcome")
+OF_THE_MOVER = ("player", "has_player", "rank", "has_rank", "rating", "has_rating")
 
 _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Eq: operator.eq,
@@ -30,8 +36,9 @@ _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
 }
 _WORDS = {
     "to_play": {"black": BLACK, "white": WHITE},
-    "rule": {rule.name.lower(): int(rule) for rule in Rule},
+    "rule": {rule.name.lower(): int(rule) for rule in Rule if rule != Rule.UNKNOWN},
 }
+_WORDS_FOR_UNKNOWN = {"player": "", "rule": "unknown"}
 _RANK = re.compile(r"(p?)(\d{1,2}|[初一二三四五六七八九])\s?([kdp级級급段단])")
 # A record's rank may go on, as "5d?" does. In a condition, anything more is a mistake.
 _EXACT_RANK = re.compile(
@@ -54,26 +61,59 @@ class Names:
         return np.array([function(self.texts[number]) for number in used.tolist()])[inverse]
 
 
-Values = Callable[[str], np.ndarray | Names]  # (n,) by name, with NaN for what is not known
+class Operand(NamedTuple):
+    """What a name stands for in n positions."""
+
+    values: np.ndarray | Names  # (n,), and anything where it is not known
+    is_known: np.ndarray  # bool (n,)
+
+
+Values = Callable[[str], Operand]  # by name
+
+
+@dataclass(frozen=True)
+class Truth:
+    """A condition's value in n positions. Where it is neither true nor false, it is unknown."""
+
+    is_true: np.ndarray  # bool (n,)
+    is_false: np.ndarray  # bool (n,)
+    missing: dict[str, np.ndarray]  # bool (n,) by name: where it is unknown for want of that name
+
+    @property
+    def is_unknown(self) -> np.ndarray:
+        return ~(self.is_true | self.is_false)
+
+    def __invert__(self) -> "Truth":
+        return Truth(self.is_false, self.is_true, self.missing)
+
+    def __and__(self, other: "Truth") -> "Truth":
+        is_false = self.is_false | other.is_false
+        missing = {
+            name: (self.missing.get(name, False) | other.missing.get(name, False)) & ~is_false
+            for name in self.missing | other.missing
+        }
+        return Truth(self.is_true & other.is_true, is_false, missing)
+
+    def __or__(self, other: "Truth") -> "Truth":
+        return ~(~self & ~other)  # De Morgan's law holds for three values too.
 
 
 @dataclass(frozen=True)
 class Where:
     text: str  # in one spelling, since it is part of a build's identity
+    flags: frozenset[str] = frozenset()  # the extras that the source datasets hold as bools
 
     @staticmethod
     def parse(text: object) -> "Where":
         if not isinstance(text, str) or len(text) > MAX_LENGTH:
             raise UsageError(f"--where must be text of up to {MAX_LENGTH:,} characters.")
         try:
-            where = Where(ast.unparse(ast.parse(text.strip(), mode="eval")))
+            where = Where(ast.unparse(_tree(text.strip())))
             # Trying it on one made-up position finds every mistake before anything is read.
-            where.holds(
-                lambda name: Names(np.zeros(1, int), [""]) if name == "player" else np.zeros(1)
-            )
+            where.truth(_made_up)
         except UsageError:
             raise
-        except (SyntaxError, ValueError, RecursionError, MemoryError, OverflowError) as error:
+        except (SyntaxError, ValueError, RecursionError, MemoryError, ArithmeticError) as error:
             reason = error.msg if isinstance(error, SyntaxError) else "it is too deep or too large"
             raise UsageError(
                 f"--where {text[:200]!r} cannot be parsed ({reason}). "
@@ -85,12 +125,6 @@ class Where:
     def names(self) -> set[str]:
         return {node.id for node in ast.walk(ast.parse(self.text)) if isinstance(node, ast.Name)}
 
-    @functools.cached_property
-    def compared(self) -> set[str]:
-        """The names that stand in a comparison, as `komi` does in "komi < 1"."""
-        comparisons = (n for n in ast.walk(ast.parse(self.text)) if isinstance(n, ast.Compare))
-        return {n.id for each in comparisons for n in ast.walk(each) if isinstance(n, ast.Name)}
-
     def check_names(self, extras: Iterable[str]) -> None:
         known = [*OF_POSITIONS, *OF_THE_MOVER, *sorted(extras)]
         if unknown := self.names - {*known}:
@@ -99,9 +133,29 @@ class Where:
                 f"{', '.join(known)}. Text goes in quotes."
             )
 
-    def holds(self, values: Values) -> np.ndarray:
-        """bool (n,): for which positions the condition is true."""
+    def truth(self, values: Values) -> Truth:
         return _truth(ast.parse(self.text, mode="eval").body, functools.cache(values))
+
+
+def _tree(text: str) -> ast.Expression:
+    """The parsed text, in which no number was rounded to a whole one that it does not spell."""
+    tree = ast.parse(text, mode="eval")
+    for node in ast.walk(tree):
+        if not (isinstance(node, ast.Constant) and isinstance(node.value, float)):
+            continue
+        if not is_whole(np.array(node.value)):
+            continue
+        written = Decimal(str(ast.get_source_segment(text, node)))
+        if written != int(written):
+            raise UsageError(f"In --where, {written} has more digits than a float. Round it.")
+        if int(written) != node.value:
+            node.value = int(written)
+    return tree
+
+
+def _made_up(name: str) -> Operand:
+    values = Names(np.zeros(1, int), [""]) if name == "player" else np.zeros(1)
+    return Operand(values, np.ones(1, np.bool_))
 
 
 def rank_number(text: str) -> float:
@@ -121,7 +175,7 @@ def rating_number(text: str) -> float:
     return float(match[1]) if match else math.nan
 
 
-def _truth(node: ast.expr, values: Values) -> np.ndarray:
+def _truth(node: ast.expr, values: Values) -> Truth:
     if isinstance(node, ast.BoolOp):
         join = operator.and_ if isinstance(node.op, ast.And) else operator.or_
         return functools.reduce(join, (_truth(each, values) for each in node.values))
@@ -130,26 +184,40 @@ def _truth(node: ast.expr, values: Values) -> np.ndarray:
     if isinstance(node, ast.Compare):
         # A chain such as a < b < c holds if each of its links does.
         links = zip([node.left, *node.comparators], node.ops, node.comparators, strict=False)
-        results = (_compare(left, how, right, values) for left, how, right in links)
+        results = (_link(left, how, right, values) for left, how, right in links)
         return functools.reduce(operator.and_, results)
     if not isinstance(node, ast.Name):
         _refuse(node, "is not a condition. Use comparisons, and, or, not and in")
-    value = values(node.id)
-    return value.map(bool) if isinstance(value, Names) else np.nan_to_num(value) != 0
+    value = values(node.id).values
+    holds = value.map(bool) if isinstance(value, Names) else value != 0
+    return _where_known(holds, [node], values)
+
+
+def _link(left: ast.expr, how: ast.cmpop, right: ast.expr, values: Values) -> Truth:
+    is_in = isinstance(how, ast.In | ast.NotIn)
+    if is_in and isinstance(right, ast.Tuple | ast.List | ast.Set) and right.elts:
+        equals = (_link(left, ast.Eq(), each, values) for each in right.elts)
+        is_among: Truth = functools.reduce(operator.or_, equals)
+        return is_among if isinstance(how, ast.In) else ~is_among
+    return _where_known(_compare(left, how, right, values), [left, right], values)
+
+
+def _where_known(holds: np.ndarray, operands: list[ast.expr], values: Values) -> Truth:
+    """bool (n,) `holds`, made unknown wherever one of the operands is."""
+    names = [node.id for node in operands if isinstance(node, ast.Name)]
+    missing = {name: ~values(name).is_known for name in names}
+    is_known = ~functools.reduce(operator.or_, missing.values())
+    return Truth(holds & is_known, ~holds & is_known, missing)
 
 
 def _compare(left: ast.expr, how: ast.cmpop, right: ast.expr, values: Values) -> np.ndarray:
+    """bool (n,), which means nothing where a side is unknown."""
     whole = ast.Compare(left, [how], [right])
-    is_in = isinstance(how, ast.In | ast.NotIn)
-    if is_in and isinstance(right, ast.Tuple | ast.List | ast.Set) and right.elts:
-        if isinstance(how, ast.In):
-            return np.any([_compare(left, ast.Eq(), each, values) for each in right.elts], axis=0)
-        return np.all([_compare(left, ast.NotEq(), each, values) for each in right.elts], axis=0)
     if not (isinstance(left, ast.Name) or isinstance(right, ast.Name)):
         _refuse(whole, "must compare a name with a number, a text or another name")
 
     a, b = _operand(left, right, values), _operand(right, left, values)
-    if is_in and isinstance(a, str) and isinstance(b, Names):
+    if isinstance(how, ast.In | ast.NotIn) and isinstance(a, str) and isinstance(b, Names):
         return b.map(lambda text: (a in text) == isinstance(how, ast.In))
     if type(how) not in _COMPARISONS:
         _refuse(whole, "is not allowed. Use ==, or `in` with a list such as (1, 2)")
@@ -159,7 +227,26 @@ def _compare(left: ast.expr, how: ast.cmpop, right: ast.expr, values: Values) ->
         if not (isinstance(text, str) and isinstance(how, ast.Eq | ast.NotEq)):
             _refuse(whole, "must compare a player with a text in quotes, by == or != or `in`")
         return names.map(lambda name: compare(name, text))
-    return compare(a, b) & ~(np.isnan(a) | np.isnan(b))
+    return _compare_numbers(compare, np.asarray(a), np.asarray(b))
+
+
+def _compare_numbers(compare: Callable[..., Any], a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """bool (n,), for arrays that are (n,) or (). Their dtypes have no say in the result.
+
+    A whole number is compared exactly. Two others are compared as the float32 that a batch would
+    have, so that a stored 0.3 equals 0.3.
+    """
+    x, y = a.astype(np.float64), b.astype(np.float64)
+    holds: np.ndarray = compare(x, y)
+    if a.dtype.kind == b.dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            as_served = compare(x.astype(np.float32), y.astype(np.float32))
+        return np.where(is_whole(x) | is_whole(y), holds, as_served)
+    # Large ints that differ may be one float64. Python compares its own numbers exactly.
+    ties = (x == y) & (abs(x) >= EXACT_IN_FLOAT64)
+    if ties.any():
+        holds[ties] = compare(*(side[ties].astype(object) for side in np.broadcast_arrays(a, b)))
+    return holds
 
 
 def _operand(node: ast.expr, other: ast.expr, values: Values) -> Any:
@@ -168,7 +255,7 @@ def _operand(node: ast.expr, other: ast.expr, values: Values) -> Any:
     A text becomes a number where that side's values have names, as in rank >= '5d'.
     """
     if isinstance(node, ast.Name):
-        return values(node.id)
+        return values(node.id).values
     negative = isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub)
     literal = node.operand if negative else node  # type: ignore[attr-defined]
     value = literal.value if isinstance(literal, ast.Constant) else None
@@ -176,9 +263,11 @@ def _operand(node: ast.expr, other: ast.expr, values: Values) -> Any:
     if isinstance(value, int | float) and name == "rank":
         _refuse(node, "is no rank. Use a rank such as '5k', '3d' or '9p', or the name rating")
     if isinstance(value, int | float):
-        return -float(value) if negative else float(value)
+        return -value if negative else value
     if negative or not isinstance(value, str):
         _refuse(node, "is not a name, a number or a text")
+    if value.lower() == _WORDS_FOR_UNKNOWN.get(name):
+        _refuse(node, f"is no {name}. To find those that are unknown, write: not {FLAG}{name}")
     if name == "player":
         return value
     if name == "rank" and _EXACT_RANK.fullmatch(value.strip().lower()):
