@@ -24,6 +24,7 @@ from jobs.training.launch import launch
 from jobs.training.meter import Meter
 from jobs.training.policy import CHECKPOINT, Policy, cut_history, load_checkpoint, save_checkpoint
 from loader.cli import report_errors
+from loader.cli.common import Parser
 from loader.errors import printable
 
 DEFAULT_SAMPLES = 130_000  # Without --epochs, as many epochs as it takes to see so many.
@@ -131,7 +132,7 @@ def resume(out: Path, network: dict[str, Any], parts: dict[str, Any], rank: int)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(description=__doc__)
     add = parser.add_argument
     add("dataset")
     add("--out", type=Path, required=True, metavar="DIR")

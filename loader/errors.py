@@ -4,23 +4,32 @@ import contextlib
 import inspect
 import numbers
 import operator
+import re
 import sys
 import warnings
 from collections.abc import Iterable
 from typing import Any
+
+# After "://", a login ends at the last "@" before the path. A password may hold a "/" or a space
+# that should have been escaped. It then shows by the ":" before it, which no port follows.
+_LOGIN = re.compile(
+    r"(?P<kept>://|https?:/)([^/?#\s]*@|[^/?#\s:\[]*:(?!\d*([/?#\s'\",.:)]|$))[^@]*@)", re.I
+)
+_QUERY = re.compile(r"(?P<kept>https?:/[^?#\s]*)[?#][^\s\"]*?(?=[',.:)\]}]*([\s\"]|$))", re.I)
 
 
 class _Lines(Exception):
     """An exception whose arguments are the lines of its message.
 
     Control characters in a line are shown as escapes. A file's name can therefore go into a message
-    as it is, without being able to start a new line or to send commands to a terminal.
+    as it is, without being able to start a new line or to send commands to a terminal. So can a
+    URL, whose secrets are left out.
     """
 
     def __init__(self, *lines: object, message: str = "") -> None:
         if message:
             lines += tuple(message.split("\n"))
-        super().__init__(*lines)
+        super().__init__(*map(without_secrets, lines))
 
     def __str__(self) -> str:
         return "\n".join(map(printable, self.args))
@@ -222,6 +231,11 @@ def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:
         raise UsageError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}.")
 
 
+def without_secrets(text: object) -> str:
+    """Take the login out of each URL in a text, and the query out of each web server's."""
+    return _QUERY.sub(r"\g<kept>", _LOGIN.sub(r"\g<kept>", str(text)))
+
+
 def printable(text: object) -> str:
-    """Escape control characters, so that text from a file cannot send commands to a terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+    """Make a text safe to show: no URL has its secrets, and no character commands a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in without_secrets(text))

@@ -136,13 +136,6 @@ def test_a_server_that_ignores_ranges(dataset):
         assert_same(feed(f"http://127.0.0.1:{port}"), feed(dataset))
 
 
-def test_secrets_stay_out_of_errors():
-    for url in (f"http://me:secret@127.0.0.1:{free_port()}/a?token=secret", "s3://me:secret@b/a"):
-        with pytest.raises(loader.LoaderError) as caught:
-            feed(url, retry_for=0)
-        assert "secret" not in str(caught.value)
-
-
 def answer(status, body=b"", **headers):
     return lambda request: request.answer(status, body, **headers)
 

@@ -35,7 +35,7 @@ _FIRST_BATCH = """
 import sys, time
 from loader import Feed
 started = time.perf_counter()
-next(iter(Feed(sys.argv[1], 1024, augment=True, world_size=1)))
+next(iter(Feed(sys.stdin.read(), 1024, augment=True, world_size=1)))
 print(time.perf_counter() - started)
 """
 
@@ -306,5 +306,7 @@ def _waiting_share(workloads: Workloads, device: str, steps: int) -> float:
 
 def _first_batch_seconds(dataset: str) -> float:
     """Time the first batch in a new process, after its imports and with Numba's cache filled."""
-    command = [sys.executable, "-c", _FIRST_BATCH, dataset]
-    return float(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+    command = [sys.executable, "-c", _FIRST_BATCH]
+    # Not as an argument: a URL may hold a secret, and an error would quote the command.
+    done = subprocess.run(command, input=dataset, capture_output=True, text=True, check=True)
+    return float(done.stdout)

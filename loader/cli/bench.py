@@ -7,7 +7,7 @@ from typing import Any
 
 import loader
 from loader.cli.common import Command
-from loader.errors import UsageError, check_int, printable
+from loader.errors import UsageError, check_int, printable, without_secrets
 
 
 def register(command: Command) -> None:
@@ -37,7 +37,7 @@ def run(
             write_corpus(Path(scratch, "divided"), rows, shown=True)
             loader.convert(Path(scratch, "divided"), path, workers=0, progress=True)
         measured = measure(path, device, seconds, rounds, shown=True)
-    report = {"dataset": dataset or "synthetic"} | measured
+    report = {"dataset": without_secrets(dataset or "synthetic")} | measured
     print(json.dumps(report, indent=2) if as_json else _as_text(report))
 
 

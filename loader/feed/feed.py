@@ -27,7 +27,7 @@ from loader.feed.agreement import Agreement, Loop
 from loader.feed.backends import choose_backend
 from loader.feed.backends.base import default_threads
 from loader.feed.iteration import Batches, Iteration, counted
-from loader.feed.parts import Parts, Paths, Window
+from loader.feed.parts import Parts, Paths, Token, Window
 from loader.feed.sampler import Sampler
 from loader.feed.sampling import Batching, Sampling, served_after
 from loader.feed.saved_state import MAX_EPOCH, pack_state, unpack_state
@@ -66,7 +66,7 @@ class Feed(IterableDataset[Batch]):
         threads: How many threads encode, with Numba. By default torch's own number, up to four.
         timeout: Seconds of silence from a server after which a read is tried again.
         retry_for: Seconds for which a server's outage is waited out. By default ten minutes.
-        token: A bearer token for an http(s):// host. It is sent to no other host.
+        token: A bearer token for one https:// host. For a mixture on several, a dict by path.
         resident: Read the whole split once, and keep it in the device's memory.
         legal: Add `batch.legal`. With "renju", that also rules out Black's forbidden points.
         epoch_size: The samples of an epoch, over all ranks. Epochs go on through the data.
@@ -112,7 +112,7 @@ class Feed(IterableDataset[Batch]):
         threads: int | None = None,
         timeout: float = TIMEOUT,
         retry_for: float | None = None,
-        token: str | None = None,
+        token: Token = None,
         resident: bool = False,
         legal: bool | str = False,
         epoch_size: int | None = None,
@@ -147,9 +147,9 @@ class Feed(IterableDataset[Batch]):
             backend_type=choose_backend(backend, device),
         )
 
-        store = StoreOptions(timeout, retry_for, token)
+        store = StoreOptions(timeout, retry_for)
         self._parts = Parts(
-            path, split, epoch_size, window, reuse, sample_by, commit is not None, store
+            path, split, epoch_size, window, reuse, sample_by, commit is not None, store, token
         )
         if self._parts.games():
             self._cache.output(self._parts)  # This refuses options that do not fit the game.
@@ -212,7 +212,10 @@ class Feed(IterableDataset[Batch]):
 
     @property
     def commit(self) -> Any:
-        """The commit that this epoch draws on or, if several parts can grow, a dict by path."""
+        """The commit that this epoch draws on or, if several parts can grow, a dict by path.
+
+        A web server's URL comes without its password and query. `commit=` takes it so too.
+        """
         return self._parts.commits_as_argument(self._state.commits)
 
     @property

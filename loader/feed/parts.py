@@ -1,6 +1,7 @@
 """The datasets that a feed draws on, and the options that say how much to take of each."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -23,6 +24,7 @@ _MOST_APPENDED_IN_MEMORY = 1 << 22
 _MOST_UNUSED_SHARDS = 2 * SUMMARY_COMMITS  # that stay listed once a window has left them behind
 
 Window = int | Callable[[int], float]
+Token = str | Mapping[Any, str] | None
 Paths = PathLike | Sequence[PathLike] | Mapping[Any, float]
 
 
@@ -35,6 +37,7 @@ class Part:
         is_fixed: Whether the user named the commit, so that opening it must change nothing.
 
     Attributes:
+        path: Its key in a dict by path, which holds no secret.
         can_grow: Whether it had a log, or was absent, when the feed was made.
         pruned: How many of its positions are gone, as of the last look.
     """
@@ -42,7 +45,7 @@ class Part:
     def __init__(
         self, path: PathLike, split: str, may_be_absent: bool, is_fixed: bool, store: StoreOptions
     ) -> None:
-        self.path, self.root, self.split_name = path, locate(path, store), split
+        self.path, self.root, self.split_name = _key(path), locate(path, store), split
         self.may_be_absent = may_be_absent
         self.window: Window | None = None
         self.snapshot: Snapshot | None = None  # as far as its commits have been read
@@ -186,8 +189,10 @@ class Parts:
         sample_by: str | None,
         is_fixed: bool,
         store: StoreOptions,
+        token: Token,
     ) -> None:
         paths = _listed(path)
+        stores = [dataclasses.replace(store, token=each) for each in _tokens(token, paths)]
         self.is_mixture = isinstance(path, Mapping | list | tuple)
         self.epoch_size = None if epoch_size is None else check_int("epoch_size", epoch_size, 1)
         self.reuse = None if reuse is None else check_positive("reuse", reuse)
@@ -198,7 +203,9 @@ class Parts:
         self.sample_by = sample_by or None
         self.weights: tuple[float, ...] | None = None
         if isinstance(path, Mapping):
-            self.weights = tuple(check_positive(f"The weight of {k}", w) for k, w in path.items())
+            self.weights = tuple(
+                check_positive(f"The weight of {_key(k)}", w) for k, w in path.items()
+            )
         if split == "val" and not (self.epoch_size or self.reuse):
             self.weights = None  # A metric should count every held-out position once.
 
@@ -209,7 +216,7 @@ class Parts:
         self.parts = []
         for i, each in enumerate(paths):
             may_be_absent = self.expects_growth and (i in named or not named)
-            self.parts.append(Part(each, split, may_be_absent, is_fixed, store))
+            self.parts.append(Part(each, split, may_be_absent, is_fixed, stores[i]))
         self.set_growing([part.can_grow for part in self.parts])
 
     @property
@@ -335,16 +342,44 @@ def _listed(path: Any) -> list[Any]:
     paths = list(path) if isinstance(path, Mapping | list | tuple) else [path]
     if not 0 < len(paths) <= MAX_PARTS:
         raise UsageError(f"A mixture has 1 to {MAX_PARTS} parts, not {len(paths)}.")
-    for number, each in enumerate(paths):
-        if each in paths[:number]:
-            raise UsageError(f"{each} is listed twice. To draw on it more, give it a weight.")
+    keys = list(map(_key, paths))
+    for number, key in enumerate(keys):
+        if paths[number] in paths[:number]:
+            raise UsageError(f"{key} is listed twice. To draw on it more, give it a weight.")
+        if key in keys[:number]:
+            raise UsageError(
+                f"Two parts are both {key}, since a URL's password and query are no part of its "
+                "name. If they are different datasets, add a slash to the path of one."
+            )
     return paths
+
+
+def _key(path: PathLike) -> PathLike:
+    """The path as it was given or, on a web server, its URL without a password or a query."""
+    located = locate(path)
+    return str(located) if located.web_host else path
+
+
+def _tokens(token: Token, paths: list[Any]) -> list[str | None]:
+    """The token of each part."""
+    if isinstance(token, Mapping):
+        given = _by_part("token", token, paths)
+        return [given.get(i) for i in range(len(paths))]
+    if token is not None and len({locate(path).web_host for path in paths} - {None}) > 1:
+        raise UsageError(
+            "A token belongs to one host, and this mixture is on several. "
+            "Say which parts it is for: token={path: TOKEN}."
+        )
+    return [token] * len(paths)
 
 
 def _by_part(name: str, values: Mapping[Any, Any], paths: list[Any]) -> dict[int, Any]:
     """The argument `name`, a dict by path, as a dict by the part's number."""
-    by_text = {os.fspath(key): value for key, value in values.items()}
-    texts = list(map(os.fspath, paths))
+    by_text = {os.fspath(_key(key)): value for key, value in values.items()}
+    texts = [os.fspath(_key(path)) for path in paths]
     if unknown := by_text.keys() - set(texts):
-        raise UsageError(f"{name} names {min(unknown)}, which is not a path of this feed.")
+        shown = "something" if name == "token" else min(unknown)  # It may be the token itself.
+        raise UsageError(
+            f"{name} names {shown}, which is not a path of this feed. It has {', '.join(texts)}."
+        )
     return {i: by_text[text] for i, text in enumerate(texts) if text in by_text}

@@ -1,5 +1,6 @@
 """Disks, object stores and web servers behind one small interface."""
 
+import contextlib
 import os
 import re
 from urllib.parse import unquote, urlsplit
@@ -31,6 +32,7 @@ __all__ = [
 PathLike = str | os.PathLike[str]
 
 _DEFAULTS = StoreOptions()
+_BENT_URL = re.compile(r"""[\s'"]*https?:/""", re.I)
 
 
 def locate(path: PathLike, options: StoreOptions = _DEFAULTS) -> ReadablePath:
@@ -43,6 +45,11 @@ def locate(path: PathLike, options: StoreOptions = _DEFAULTS) -> ReadablePath:
         raise UsageError(f"Expected a path or a URL, not {path!r}.")
     match = re.match("([A-Za-z][A-Za-z0-9+]*)://", text)
     if not match:
+        if _BENT_URL.match(text):
+            raise UsageError(
+                "This path looks like a URL that has lost a slash, as in a pathlib.Path, or has "
+                "something in front. Give a URL as a str that starts with http:// or https://."
+            )
         return DiskPath(os.path.abspath(os.path.expanduser(text)))
     scheme = match[1].lower()
     if scheme == "file":
@@ -57,19 +64,28 @@ def locate(path: PathLike, options: StoreOptions = _DEFAULTS) -> ReadablePath:
 
 def _web_path(url: str, options: StoreOptions) -> ReadablePath:
     from loader.storage.client import Client
+    from loader.storage.hosts import host_of
     from loader.storage.web import WebPath
+    from loader.storage.web_access import Access
 
-    try:
-        return WebPath(urlsplit(url), Client(options), options.token)
-    except ValueError:  # The URL may hold a secret, so it is not quoted.
-        raise UsageError("The host in this http(s):// URL is not valid.") from None
+    server = path = ""
+    with contextlib.suppress(ValueError):  # Its text may quote a secret.
+        parts = urlsplit(url)
+        server, path = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}", parts.path
+    host = host_of(server)
+    if not host or server.endswith(":"):  # A password that starts with a slash looks so.
+        raise UsageError(
+            "The host or port in this http(s):// URL is not valid. If the URL has a password, "
+            "escape its special characters, as urllib.parse.quote(password, safe='') does."
+        )
+    return WebPath(server, path, Client(options), Access(url, host, options))
 
 
 def _bucket_path(scheme: str, address: str, options: StoreOptions) -> WritablePath:
     from loader.storage.bucket import Bucket
 
     path, _, query = address.partition("?")
-    if re.match("[^/]*[:@]", path):
+    if re.match("[^/]*[:@]", path) or "@" in unquote(query):
         raise UsageError(
             f"Credentials do not belong in a {scheme}:// URL, which ends up in logs. "
             "Put them in the environment or in the store's own configuration."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import CancelledError
 from typing import BinaryIO, NamedTuple, Self, TypeVar
 
@@ -35,7 +35,8 @@ class Listed(NamedTuple):
 class ReadablePath(ABC):
     """A file or folder on a disk, an object store or a web server.
 
-    It can be pickled, and used after a `fork`. Every fault is a `StorageError` that names the file.
+    It can be used after a `fork`, and pickled as far as `Secret` allows. Its text holds no secret.
+    Every fault is a `StorageError` that names the file.
     """
 
     path: str
@@ -51,6 +52,11 @@ class ReadablePath(ABC):
     @abstractmethod
     def read_range(self, offset: int, length: int) -> tuple[bytes, int]:
         """Return up to `length` bytes from `offset` on, and the size of the whole file."""
+
+    @property
+    def web_host(self) -> Hashable:
+        """A value that is equal for all paths on one web server, and None on any other store."""
+        return None
 
     def recheck(self, read: Callable[[], T]) -> T:
         """Call `read`, which reads this file and raises a `DataError` if it is damaged.

@@ -12,7 +12,15 @@ from urllib.parse import parse_qsl
 
 from loader.errors import DeniedError, HiddenError, MissingError, StorageError, UsageError
 from loader.storage.base import PARTIAL, Listed, NoConditionalWrites, WritablePath
-from loader.storage.client import Answer, Client, Part, part_of, process_lock, range_header
+from loader.storage.client import (
+    PROXY_LOGIN,
+    Answer,
+    Client,
+    Part,
+    part_of,
+    process_lock,
+    range_header,
+)
 from loader.storage.credentials import Login, environment, login_for
 from loader.storage.options import StoreOptions
 from loader.storage.retries import TransientError
@@ -394,7 +402,7 @@ class BucketPath(WritablePath):
         if refusal.is_expiry:
             return "Your credentials have expired. Renew them, then try again."
         if refusal.status == 407:
-            return "The proxy wants a login: give it as http://USER:PASSWORD@HOST:PORT."
+            return PROXY_LOGIN
         if refusal.concerns_credentials and self._credentials() is None:
             why = "The URL says anonymous=true" if self._bucket.anonymous else "None were found"
             return f"It wants credentials. {why}."

@@ -4,6 +4,7 @@ The stores' own clients are used only for credentials. pyarrow's have no conditi
 an answer's status and headers, and boto3 holds the GIL for too long to read a feed's blocks.
 """
 
+import base64
 import contextlib
 import functools
 import io
@@ -16,12 +17,13 @@ import threading
 import urllib.request
 from collections.abc import Mapping
 from typing import Any, NamedTuple
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote_to_bytes, urlsplit
 
 import urllib3
 from urllib3 import BaseHTTPResponse as Answer
 
 from loader.errors import StorageError, UsageError, warn
+from loader.storage.hosts import Host, host_of
 from loader.storage.options import StoreOptions
 from loader.storage.retries import Retries, TransientError
 from loader.threads import stop_event
@@ -30,7 +32,10 @@ _WEB_PAGE = re.compile(
     rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?<(!doctype html|html|head|body)", re.I
 )
 _CONTENT_RANGE = re.compile(r"bytes (?P<start>\d+|\*)[^/]*/(?P<size>\d+)")
+_QUERY = re.compile(r"\?\S+")
 _SHORT_BODY = 1 << 14  # bytes
+
+PROXY_LOGIN = "The proxy wants a login: put USER:PASSWORD@ before the host in its address."
 
 
 class Part(NamedTuple):
@@ -50,7 +55,7 @@ class Client:
         # The path of the first file that was read. Some stores answer 403 for a missing file. If
         # this one can still be read, then such an answer is not the fault of the credentials.
         self.witness: str | None = None
-        self.redirecting_hosts: set[str] = set()
+        self.redirecting_hosts: set[Host | None] = set()
         self._proxies: dict[tuple[str, str], str | None] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -76,10 +81,14 @@ class Client:
             ca_bundle: A file of the authorities to trust, in place of the system's.
         """
         parts = urlsplit(url)
-        origin = (parts.scheme, parts.netloc)
-        if origin not in self._proxies:
-            self._proxies[origin] = _proxy_for(parts.scheme, parts.netloc)
-        proxy = self._proxies[origin]
+        origin = (parts.scheme, parts.netloc.rpartition("@")[2])
+        if parts.scheme != "https" and _has_login(headers):
+            _require_loopback(where, url)
+            proxy = None  # It could read the login, and may be on another machine.
+        else:
+            if origin not in self._proxies:
+                self._proxies[origin] = _proxy_for(*origin)
+            proxy = self._proxies[origin]
         if body is not None:
             headers = {**headers, "Content-Length": str(len(body))}
         ca_bundle = ca_bundle if parts.scheme == "https" else None
@@ -97,13 +106,40 @@ class Client:
                 preload_content=not headers_only,
             )
             return _without_body(answer) if headers_only else answer
-        except urllib3.exceptions.LocationValueError:  # Its text may quote a secret.
-            raise UsageError(f"{where}: the server's address is not valid.") from None
         except urllib3.exceptions.HTTPError as error:
-            if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in error.args):
-                raise untrusted(where, error, ca_bundle) from error
-            through = f", through the proxy {urlsplit(proxy).hostname}" if proxy else ""
-            raise TransientError(f"{error}{through}") from error
+            failure = _failure(where, error, proxy, ca_bundle)
+        raise failure  # Out here, it is not chained to urllib3's error, which may hold the URL.
+
+
+def _has_login(headers: Mapping[str, str]) -> bool:
+    """Whether they hold a token or a password. S3's signature gives neither away."""
+    return any(
+        name.lower() == "authorization" and value.startswith(("Bearer ", "Basic "))
+        for name, value in headers.items()
+    )
+
+
+def _require_loopback(where: object, url: str) -> None:
+    host = host_of(url)
+    if not (host and host.is_private):
+        raise UsageError(
+            f"{where}: a token or password is never sent unencrypted to another machine. Use "
+            "https://, or a tunnel from localhost. If the data is public, leave the login out, "
+            "which a bucket's URL does with anonymous=true."
+        )
+
+
+def _failure(
+    where: object, error: Exception, proxy: str | None, ca_bundle: str | None
+) -> Exception:
+    """Our error for one of urllib3's."""
+    if isinstance(error, urllib3.exceptions.LocationValueError):  # Its text may quote a secret.
+        return UsageError(f"{where}: the server's address is not valid.")
+    if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in error.args):
+        return untrusted(where, error, ca_bundle)
+    reason = _QUERY.sub("", str(error))  # It may quote an answer that repeats the request.
+    through = f", through the proxy {urlsplit(proxy).hostname}" if proxy else ""
+    return TransientError(f"{reason}{through}")
 
 
 def untrusted(where: object, error: Exception, ca_bundle: str | None = None) -> StorageError:
@@ -177,10 +213,10 @@ def part_of(answer: Answer, offset: int, length: int | None, where: object) -> P
 def basic_login(url: str) -> str | None:
     """The value of an Authorization header for the user and password in a URL."""
     parts = urlsplit(url)
-    if not parts.username:
+    if not (parts.username or parts.password):
         return None
-    login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
-    return urllib3.make_headers(basic_auth=login)["authorization"]
+    login = unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
+    return f"Basic {base64.b64encode(login).decode()}"
 
 
 def process_lock(name: str) -> threading.RLock:

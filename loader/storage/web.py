@@ -4,21 +4,23 @@ import contextlib
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self, TypeVar
-from urllib.parse import SplitResult, urljoin, urlsplit
+from urllib.parse import urljoin, urlsplit
 
 from loader.errors import DeniedError, HiddenError, MissingError, StorageError
 from loader.storage.base import ReadablePath
 from loader.storage.client import (
+    PROXY_LOGIN,
     Answer,
     Client,
-    basic_login,
     part_of,
     process_lock,
     raise_if_transient,
     range_header,
 )
-from loader.storage.options import TOKEN_VARIABLE
+from loader.storage.hosts import Host, host_of
+from loader.storage.options import TOKEN_HOST_VARIABLE, TOKEN_VARIABLE
 from loader.storage.retries import TransientError
+from loader.storage.web_access import Access
 
 T = TypeVar("T")
 
@@ -35,25 +37,32 @@ class _Target(NamedTuple):
 
 
 class WebPath(ReadablePath):
-    """A file on a web server, which can be read but neither listed nor written."""
+    """A file on a web server, which can be read but neither listed nor written.
 
-    def __init__(self, url: SplitResult, client: Client, token: str | None) -> None:
-        self.path = url.path
-        self._url = url
+    Args:
+        server: The URL up to its path, without a login.
+    """
+
+    def __init__(self, server: str, path: str, client: Client, access: Access) -> None:
+        self.path = path
+        self._server = server
         self._client = client
-        self._token = token
+        self._access = access
         # Ranges are read straight from here, since hubs limit how often they redirect.
         self._target: _Target | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._url, self._client, self._token)
+        return type(self), (self._server, self.path, self._client, self._access)
 
     def __str__(self) -> str:
-        """The URL without its password and its query, either of which may be a secret."""
-        return f"{self._url.scheme}://{self._url.netloc.rpartition('@')[2]}{self.path}"
+        return f"{self._server}{self.path}"
+
+    @property
+    def web_host(self) -> Host | None:
+        return host_of(self._server)
 
     def at(self, path: str) -> Self:
-        return type(self)(self._url._replace(path=path), self._client, self._token)
+        return type(self)(self._server, path, self._client, self._access)
 
     def read(self) -> bytes:
         return self._client.retries.run(self, lambda: self._fetch({})[0].data)
@@ -122,17 +131,19 @@ class WebPath(ReadablePath):
 
     def _follow(self, headers: dict[str, str]) -> tuple[Answer, str]:
         """The answer at the end of any redirects, and its URL."""
-        url = f"{self}?{self._url.query}" if self._url.query else str(self)
+        url = f"{self}{self._access.query(self)}"
         for _ in range(_MOST_REDIRECTS + 1):
             answer = self._get_or_redirect(url, headers)
             location = answer.get_redirect_location()
             if not location:
                 return answer, url
-            try:
-                url = urljoin(url, location)
-            except ValueError:
-                raise StorageError(f"{self}: the server redirects to no valid address.") from None
+            url = self._joined(url, location)
         raise StorageError(f"{self}: the server's redirects do not end. Check the address.")
+
+    def _joined(self, url: str, location: str) -> str:
+        with contextlib.suppress(ValueError):  # Its text may quote a secret.
+            return urljoin(url, location)
+        raise StorageError(f"{self}: the server redirects to no valid address.")
 
     def _get_or_redirect(self, url: str, headers: dict[str, str]) -> Answer:
         """As `_get`, but a redirect is one that holds for every range of the file.
@@ -141,7 +152,7 @@ class WebPath(ReadablePath):
         that is known to redirect is first asked for no range. HEAD would not do for that, since
         other hosts sign for the method.
         """
-        host, known = urlsplit(url).netloc, self._client.redirecting_hosts
+        host, known = host_of(url), self._client.redirecting_hosts
         if "Range" in headers and host in known:
             answer = self._get(url, {}, headers_only=True)
             return self._get(url, headers) if answer.status in _GOOD else answer
@@ -153,9 +164,7 @@ class WebPath(ReadablePath):
         return answer
 
     def _get(self, url: str, headers: dict[str, str], headers_only: bool = False) -> Answer:
-        login = basic_login(self._url.geturl()) if self._url.username else None
-        if not login and self._token:
-            login = f"Bearer {self._token.strip()}"
+        login = self._access.login(self)
         if login and self._is_own_host(url):
             headers = headers | {"Authorization": login}
         answer = self._client.send(
@@ -165,10 +174,7 @@ class WebPath(ReadablePath):
         return answer
 
     def _is_own_host(self, url: str) -> bool:
-        """Whether `url` has the host and port that the user named, and is at least as secure."""
-        other = urlsplit(url)
-        host = self._url.netloc.rpartition("@")[2]
-        return other.netloc.lower() == host.lower() and other.scheme in (self._url.scheme, "https")
+        return host_of(url) == self.web_host
 
     def _refusal(self, status: int, url: str) -> StorageError:
         if status in (404, 410):
@@ -176,16 +182,20 @@ class WebPath(ReadablePath):
         if not self._is_own_host(url):
             return StorageError(
                 f"{self}: the server redirects to {urlsplit(url).hostname}, which answered "
-                f"{status}. A token or password is sent only to the host that you name."
+                f"{status}. A token or password is sent only to the scheme, host and port that "
+                "you name."
             )
         if status == 407:
-            remedy = "The proxy wants a login: give it as http://USER:PASSWORD@HOST:PORT."
+            remedy = PROXY_LOGIN
         elif status not in (401, 403):
             remedy = "Check the address."
-        elif self._token or self._url.username:
+        elif self._access.login(self):
             remedy = "Check that your token or password has not expired, and allows this."
         else:
-            remedy = f"If the dataset is private, give a token with token= or {TOKEN_VARIABLE}."
+            remedy = (
+                f"If the dataset is private, give a token with token=, or set {TOKEN_VARIABLE} and "
+                f"name the host in {TOKEN_HOST_VARIABLE}. A token needs https://."
+            )
         if status == 403:
             remedy += " Some servers answer so for a missing file, so check the address too."
         kind = DeniedError if status in (401, 403) else StorageError
