@@ -86,7 +86,7 @@ def test_a_pickle_has_no_secret_and_says_so_when_it_is_used(private, kind):
 
     loaded_feed, loaded_data = pickle.loads(pickle.dumps([feed, data]))
     for use in (lambda: list(loaded_feed), loaded_feed.refresh, lambda: loaded_data[0]):
-        with pytest.raises(loader.UsageError, match=rf"pickle.*{kind}.*load_state_dict"):
+        with pytest.raises(loader.StorageError, match=rf"pickle.*{kind}.*load_state_dict"):
             use()
     anew = private.opened(loader.Feed, kind, 2)
     anew.load_state_dict(loaded_feed.state_dict())
@@ -100,7 +100,7 @@ def test_a_pickle_takes_the_token_of_the_process_that_loads_it(private, monkeypa
     assert_clean(pickled)
     assert served(pickle.loads(pickled)) == list(range(6))
     monkeypatch.delenv("BOARD_LOADER_TOKEN_HOST")
-    with pytest.raises(loader.UsageError, match=r"pickle.*BOARD_LOADER_TOKEN"):
+    with pytest.raises(loader.StorageError, match=r"pickle.*BOARD_LOADER_TOKEN"):
         list(pickle.loads(pickled))
 
 

@@ -4,7 +4,7 @@ import os
 import re
 from urllib.parse import urlsplit
 
-from loader.errors import UsageError
+from loader.errors import StorageError, UsageError
 from loader.storage.client import basic_login
 from loader.storage.hosts import Host
 from loader.storage.options import TOKEN_HOST_VARIABLE, TOKEN_VARIABLE, StoreOptions, check_token
@@ -66,7 +66,7 @@ def _is_the_tokens_host(host: Host) -> bool:
     return host.name == named["name"] and named["port"] in (None, str(host.port))
 
 
-def _lost(where: object, kind: str) -> UsageError:
+def _lost(where: object, kind: str) -> StorageError:
     # Going on without it is not safe: a server may then answer 404, which ends a dataset's log.
     remedy = (
         f"Make a new Feed or Dataset with the {kind}. "
@@ -74,6 +74,6 @@ def _lost(where: object, kind: str) -> UsageError:
     )
     if kind == "token":
         remedy += f" Or set {TOKEN_VARIABLE}, and name the host in {TOKEN_HOST_VARIABLE}."
-    return UsageError(
+    return StorageError(
         f"{where}: this copy is from a pickle, which never holds the {kind}. {remedy}"
     )
