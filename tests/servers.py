@@ -212,8 +212,10 @@ def s3_with_policy(upstream):
 
     `keys` are the access keys that exist, with None for unsigned requests. `may_use(key)` and
     `may_list(prefix)` say what those may do. A missing key is a 404 only if it may be listed.
+    `denied` may hold "s3:DeleteObject" and "s3:DeleteObjectVersion".
     """
     policy = SimpleNamespace(keys={"test"}, may_use=lambda _: True, may_list=lambda _: True)
+    policy.denied = set()
 
     def guard(request):
         body = request.rfile.read(int(request.headers.get("Content-Length", 0)))
@@ -223,6 +225,9 @@ def s3_with_policy(upstream):
         if (signer and signer[1]) not in policy.keys:
             return s3_error(request, 403, "InvalidAccessKeyId" if signer else "AccessDenied")
         if not (policy.may_use(key) if key else policy.may_list(prefix or "")):
+            return s3_error(request, 403, "AccessDenied")
+        deletion = "s3:DeleteObjectVersion" if "versionId=" in url.query else "s3:DeleteObject"
+        if request.command == "DELETE" and deletion in policy.denied:
             return s3_error(request, 403, "AccessDenied")
         headers = {"Authorization": "public"} | dict(request.headers)  # or moto checks its ACLs
         with contextlib.closing(http.client.HTTPConnection(urlsplit(upstream).netloc)) as store:

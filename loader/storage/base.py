@@ -164,6 +164,17 @@ class WritablePath(ReadablePath):
     def prune(self) -> None:
         """Delete the folder, if it is there and empty."""
 
+    def erase(self) -> None:
+        """`delete`, and free the space even on a store that would keep the file as an old version.
+
+        A version that an earlier `delete` left under this name stays.
+        """
+        self.delete()
+
+    def check_deletable(self) -> None:
+        """Raise a `DeniedError` if a file could be written here, but not deleted again."""
+        # On a disk, the two take the same permission.
+
     def exists(self) -> bool:
         try:
             self.size()

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, ClassVar, NamedTuple, Self, TypeVar
 from urllib.parse import parse_qsl
 
-from loader.errors import DeniedError, HiddenError, MissingError, StorageError, UsageError
+from loader.errors import DeniedError, HiddenError, MissingError, StorageError, UsageError, warn
 from loader.storage.base import PARTIAL, Listed, NoConditionalWrites, WritablePath
 from loader.storage.client import (
     PROXY_LOGIN,
@@ -51,6 +51,7 @@ class Bucket(Client):
         self.region = given.get("region")
         self.anonymous = given.get("anonymous", "").lower() in ("1", "true")
         self.conditional_writes: bool | None = None  # None until the store has been probed
+        self.keeps_versions = False  # whether it has refused to delete one
         self.opened_at = time.time()
 
     def endpoint(self, default: str | None = None) -> str | None:
@@ -89,6 +90,7 @@ class Stat(NamedTuple):
 
     size: int
     writer: str | None  # its metadata under `WRITER`, if any
+    version: str | None  # by which it can be deleted for good, if the store says
 
 
 class Page(NamedTuple):
@@ -103,6 +105,8 @@ class BucketPath(WritablePath):
 
     scheme: ClassVar[str]
     _VARIABLES: ClassVar[tuple[str, ...]]  # prefixes of the environment variables for credentials
+    _TO_DELETE: ClassVar[str]  # the store's name for the permission
+    _TO_DELETE_VERSIONS: ClassVar[str]
 
     def __init__(self, path: str, bucket: Bucket) -> None:
         self.path, self._bucket = path.strip("/"), bucket
@@ -221,8 +225,26 @@ class BucketPath(WritablePath):
         self.delete()
 
     def delete(self) -> None:
-        with contextlib.suppress(MissingError):
-            self._call(lambda: self._delete(self._key))
+        self._delete_plainly()
+
+    def erase(self) -> None:
+        seen: set[str | None] = set()
+        # On S3, a file that was written twice shows its first version once the second is gone.
+        while (stat := self._stat_if_there()) and stat.version not in seen:
+            seen.add(stat.version)
+            if stat.version and not self._bucket.keeps_versions:
+                self._erase_version(stat.version)
+                continue
+            is_only_hidden = self._delete_plainly()
+            if not is_only_hidden or self._bucket.keeps_versions:
+                return
+            self._erase_version("null")  # S3's id for what was written before versioning began
+
+    def check_deletable(self) -> None:
+        scratch = self._scratch()
+        scratch.delete()  # If the store refuses this already, nothing is left behind.
+        scratch.write(b"")
+        scratch.delete()
 
     def prune(self) -> None:
         """Delete the empty object that other programs leave to mark a folder, if it is alone."""
@@ -251,7 +273,8 @@ class BucketPath(WritablePath):
     def _copy(self, target: Self) -> None: ...
 
     @abstractmethod
-    def _delete(self, key: str) -> None: ...
+    def _delete(self, key: str, version: str | None = None) -> bool:
+        """Return True if the store says that it has only hidden the object behind a marker."""
 
     @abstractmethod
     def _find_credentials(self, patiently: bool) -> Any:
@@ -268,6 +291,40 @@ class BucketPath(WritablePath):
 
     def _is_surely_absent(self) -> bool:
         return self._call(self._is_listed) is False
+
+    def _stat_if_there(self) -> Stat | None:
+        try:
+            return self._call(lambda: self._unless_hidden(self._stat))
+        except MissingError:
+            return None
+
+    def _delete_plainly(self) -> bool:
+        """As `_delete`, with retries, and naming no version."""
+        try:
+            return self._call(lambda: self._delete(self._key), permission=self._TO_DELETE)
+        except MissingError:
+            return False
+
+    def _erase_version(self, version: str) -> None:
+        """If the bucket's owner protects versions, fall back on a plain deletion, and say so."""
+        try:
+            with contextlib.suppress(MissingError):
+                self._call(lambda: self._delete(self._key, version))
+        except DeniedError as error:
+            self.delete()
+            with process_lock("versions"):
+                has_warned, self._bucket.keeps_versions = self._bucket.keeps_versions, True
+            if not has_warned:
+                warn(
+                    f"Deleting in {self.scheme}://{self._name} frees no space: the bucket keeps "
+                    f"old versions, and refused to delete one ({error.__cause__}). That needs the "
+                    f"permission {self._TO_DELETE_VERSIONS}, and no lock on the object. To free "
+                    "what is deleted now, add a lifecycle rule that expires noncurrent versions."
+                )
+
+    def _scratch(self) -> Self:
+        """A new name beside this file. Whoever finds a file of that name may delete it."""
+        return self.at(f"{self.path}.{secrets.token_hex(4)}{PARTIAL}")
 
     def _is_listed(self) -> bool | None:
         """Whether a listing shows this object, or None if no listing is allowed. One attempt."""
@@ -346,7 +403,7 @@ class BucketPath(WritablePath):
 
     def _probe(self) -> bool:
         """Whether the store refuses to create a scratch file twice. Some ignore the condition."""
-        scratch = self.at(f"{self.path}.{secrets.token_hex(4)}{PARTIAL}")
+        scratch = self._scratch()
 
         def attempt() -> bool:
             try:
@@ -364,10 +421,11 @@ class BucketPath(WritablePath):
             scratch.delete()
         return honoured
 
-    def _call(self, request: Callable[[], T], writing: bool = False) -> T:
+    def _call(self, request: Callable[[], T], writing: bool = False, permission: str = "") -> T:
         """Make a request with retries, and turn a `Refusal` into a `StorageError`.
 
         A 404 is a `MissingError`, except when `writing`: then it is the bucket that is missing.
+        A denial names the `permission` that the request needs, if that is given.
         """
 
         def attempt() -> T:
@@ -390,7 +448,9 @@ class BucketPath(WritablePath):
                 if refusal.status == 404 and not writing:
                     raise MissingError(f"{self}: no such file.") from refusal
                 remedy = self._remedy(refusal)
-                if refusal.is_denial and not writing:
+                if refusal.is_denial and permission:
+                    remedy += f" This needs the permission {permission}."
+                elif refusal.is_denial and not writing:
                     remedy += " Unless you may list the bucket, a missing file is refused so too."
                 kind = DeniedError if refusal.is_denial else StorageError
                 raise kind(f"{self}: the store refused ({refusal}). {remedy}") from refusal

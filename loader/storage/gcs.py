@@ -29,6 +29,7 @@ _EMULATOR_HOST = "STORAGE_EMULATOR_HOST"  # the one that Google's Python client 
 class GCSPath(BucketPath):
     scheme = "gs"
     _VARIABLES = ("GOOGLE_", "CLOUDSDK_", "GCE_")
+    _TO_DELETE = _TO_DELETE_VERSIONS = "storage.objects.delete"
 
     def _get(self, headers: dict[str, str]) -> Answer:
         # Without this, an object stored with a Content-Encoding comes unpacked, and not by range.
@@ -39,7 +40,8 @@ class GCSPath(BucketPath):
         answer = self._request("GET", f"storage/v1/{self._object()}")
         with parsing():
             described = json.loads(answer.data)
-            return Stat(int(described["size"]), (described.get("metadata") or {}).get(WRITER))
+            writer = (described.get("metadata") or {}).get(WRITER)
+            return Stat(int(described["size"]), writer, described.get("generation"))
 
     def _list(self, prefix: str, limit: int, page: str | None) -> Page:
         query = {"prefix": prefix, "maxResults": limit}
@@ -84,8 +86,10 @@ class GCSPath(BucketPath):
                     return
                 query = {"rewriteToken": progress["rewriteToken"]}
 
-    def _delete(self, key: str) -> None:
-        self._request("DELETE", f"storage/v1/{self._object(key)}")
+    def _delete(self, key: str, version: str | None = None) -> bool:
+        query = {"generation": version} if version else None
+        self._request("DELETE", f"storage/v1/{self._object(key)}", query)
+        return False
 
     def _is_anonymous(self) -> bool:
         uses_host = first_variable(_EMULATOR_HOST) and not self._bucket.endpoint()

@@ -50,6 +50,8 @@ class WrongRegion(Refusal):
 class S3Path(BucketPath):
     scheme = "s3"
     _VARIABLES = ("AWS_",)
+    _TO_DELETE = "s3:DeleteObject"
+    _TO_DELETE_VERSIONS = "s3:DeleteObjectVersion"
     _signed_get: _Signed | None = None
 
     def _get(self, headers: dict[str, str]) -> Answer:
@@ -70,7 +72,8 @@ class S3Path(BucketPath):
         with parsing():
             if "ETag" not in headers and headers.get("Content-Type", "").startswith("text/html"):
                 raise ValueError("it describes a web page")
-            return Stat(int(headers["Content-Length"]), headers.get(f"x-amz-meta-{WRITER}"))
+            writer, version = headers.get(f"x-amz-meta-{WRITER}"), headers.get("x-amz-version-id")
+            return Stat(int(headers["Content-Length"]), writer, version)
 
     def _list(self, prefix: str, limit: int, page: str | None) -> Page:
         query = {"list-type": 2, "prefix": prefix, "max-keys": limit, "encoding-type": "url"}
@@ -121,8 +124,9 @@ class S3Path(BucketPath):
         with parsing():  # A copy that fails midway has the status 200 too.
             _document(answer, "CopyObjectResult")
 
-    def _delete(self, key: str) -> None:
-        self._request("DELETE", key)
+    def _delete(self, key: str, version: str | None = None) -> bool:
+        answer = self._request("DELETE", key, {"versionId": version} if version else None)
+        return answer.headers.get("x-amz-delete-marker", "").lower() == "true"
 
     def _find_credentials(self, patiently: bool) -> Any:
         with self._credential_faults():
