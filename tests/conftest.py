@@ -18,6 +18,7 @@ for _name in list(os.environ):
         ("AWS_", "GOOGLE_", "STORAGE_EMULATOR_", "SLURM_", "BOARD_LOADER_", "RAY_ADDRESS")
     ):
         del os.environ[_name]
+os.environ.pop("XDG_STATE_HOME", None)  # So the journals of buckets go into that scratch HOME.
 # Compiled kernels would otherwise go into that scratch HOME, and be lost after every run.
 os.environ.setdefault("NUMBA_CACHE_DIR", str(Path(__file__).parent.parent / ".numba_cache"))
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each new process compiles our sources again.

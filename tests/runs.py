@@ -1,10 +1,12 @@
 """Small growing datasets whose games can be told apart, and ways to disturb them."""
 
 import dataclasses
+import fcntl
 import multiprocessing
 import os
 import signal
 from collections import Counter
+from unittest import mock
 
 import loader
 from loader.dataset.origins import Origins
@@ -71,6 +73,15 @@ def in_forks(*functions):
     return [process.exitcode for process in processes]
 
 
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def lying_locks():
+    """Inside this, every lock is granted, as on a network disk that keeps none."""
+    return mock.patch.object(fcntl, "flock", lambda *_: None)
+
+
 def die_at_step(step):
     """In a fork: be killed before the call with that number that changes the disk."""
     calls = iter(range(step))
@@ -78,7 +89,7 @@ def die_at_step(step):
 
         def counted(*arguments, real=getattr(os, name), **keywords):  # noqa: B008
             if next(calls, None) is None:
-                os.kill(os.getpid(), signal.SIGKILL)
+                die()
             return real(*arguments, **keywords)
 
         setattr(os, name, counted)

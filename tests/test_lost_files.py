@@ -14,6 +14,7 @@ from tests.runs import (
     add_numbered,
     as_in_format_2,
     games_in_order,
+    in_forks,
     is_commit,
     numbered_games,
     remove,
@@ -145,8 +146,19 @@ def test_a_writer_that_was_open_takes_no_lost_number(tmp_path, loss):
         with pytest.raises(loader.DataError, match="board-loader repair"):
             idle.flush()
         assert main(["repair", str(tmp_path)]) == 0
-        assert games_in_order(tmp_path) == [*TEN, 11]  # even if that writer had died
     assert games_in_order(tmp_path) == [*TEN, 11]
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_repair_commits_a_dead_writers_games(run, loss):
+    def play():
+        writer = loader.Writer(run, "gomoku")
+        remove(run, LOSSES[loss])
+        add_numbered(writer, 11)  # Its flush at exit fails.
+
+    assert in_forks(play) == [0]
+    assert main(["repair", str(run)]) == 0
+    assert loader.Dataset(run, commit=11)[::3].weight.tolist() == [*TEN, 11]
 
 
 def remove_commit_and_games(path, number):

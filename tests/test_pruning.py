@@ -18,9 +18,12 @@ from loader.storage import DiskPath
 from tests.helpers import ROOT, ROWS, assert_same, convert, served, small_shards
 from tests.runs import (
     add_numbered,
+    as_in_format_2,
     die_at_step,
     games_in_order,
     in_forks,
+    is_commit,
+    remove,
     stored,
     write_games,
 )
@@ -57,7 +60,7 @@ def check_a_prune(path):
 
 def test_a_prune_keeps_the_newest_positions_and_their_indices(run):
     check_a_prune(run)
-    assert len([folder for folder in run.iterdir() if folder.is_dir()]) == 2
+    assert len([folder for folder in run.iterdir() if folder.is_dir()]) == 3
 
 
 def test_the_same_in_a_bucket(run, s3):
@@ -157,10 +160,51 @@ def test_a_prune_that_is_killed_at_every_step(run, tmp_path, monkeypatch):
     assert step > 30
 
 
+def build_folders(path):
+    return {name[:16] for name in stored(path) if "/" in name and not name.startswith("commits-")}
+
+
+def check_a_killed_prune_and_a_lost_log(path, monkeypatch, lost):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(pruning, "_for_each", lambda *_: 1 / 0)
+        loader.prune(path, 6)
+    remove(path, lost)
+    assert main(["repair", str(path)]) == 0
+    assert loader.prune(path, 6) == 0
+    assert (games_in_order(path), len(build_folders(path))) == ([9, 10], 2)
+
+
+@pytest.mark.parametrize("with_copies", [True, False])
+def test_a_killed_prune_and_a_lost_log_leave_no_shards(run, monkeypatch, with_copies):
+    if not with_copies:
+        as_in_format_2(run)
+    check_a_killed_prune_and_a_lost_log(
+        run, monkeypatch, lambda name: "/0000" in name and not is_commit(9, 10)(name)
+    )
+
+
+def test_nor_do_they_in_a_bucket(run, s3, monkeypatch):
+    check_a_killed_prune_and_a_lost_log(
+        f"s3://{s3.bucket(run)}/run", monkeypatch, lambda name: "/0000" in name
+    )
+
+
+def test_a_prune_deletes_the_shards_that_earlier_prunes_left(run, tmp_path):
+    folders, backup = build_folders(run), shutil.copytree(run, tmp_path / "backup")
+    loader.prune(run, 6)
+    for name in folders - build_folders(run):
+        shutil.copytree(backup / name, run / name)
+    (run / name / "notes.txt").write_text("mine")
+    assert loader.prune(run, 6) == 0
+    assert (len(build_folders(run)), os.listdir(run / name)) == (3, ["notes.txt"])
+
+
 @pytest.mark.parametrize("moment", ["before its commit", "after its commit", "its answer is lost"])
 @pytest.mark.parametrize("prune_ends", [True, False])
 def test_a_writer_that_stalls_while_its_number_is_pruned(run, monkeypatch, moment, prune_ends):
     def stalled(file, data, real=DiskPath.create):
+        if not is_commit(11)(file.path):
+            return real(file, data)
         monkeypatch.setattr(DiskPath, "create", real)
         created = moment != "before its commit" and real(file, data)
         write_games(run, [12, 13])

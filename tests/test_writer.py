@@ -16,7 +16,7 @@ from loader.dataset import commits
 from loader.storage import DiskPath, NoConditionalWrites
 from loader.storage.s3 import S3Path
 from tests.helpers import ROOT, convert, files, indices, python, samples, wait_until
-from tests.runs import add_numbered, die_at_step, in_forks, numbered_games, write_games
+from tests.runs import add_numbered, die_at_step, in_forks, is_commit, numbered_games, write_games
 
 V1 = ROOT / "tests/fixtures/v1"
 
@@ -91,25 +91,26 @@ def test_a_kill_at_every_step(tmp_path, monkeypatch, start):
         writer = loader.Writer(path, "gomoku")
         for number in (2, 3):
             add_numbered(writer, number)
+            (tmp_path / f"added-{step}-{number}").touch()
             writer.flush()
-            (tmp_path / f"flushed-{step}-{number}").touch()
 
     for step in range(1000):
         path = tmp_path / str(step)
         if start != "nothing":
             shutil.copytree(V1 / "gomoku", path)
         (code,) = in_forks(write_until_killed)
-        flushed = {int(file.name[-1]) for file in tmp_path.glob(f"flushed-{step}-*")}
+        added = {int(file.name[-1]) for file in tmp_path.glob(f"added-{step}-*")}
         if (path / "manifest.json").exists():
             assert main(["verify", str(path)]) == 0
         with loader.Writer(path, "gomoku") as writer:
             add_numbered(writer, 4)
         found = Counter(w for w in loader.Dataset(path)[:].weight.tolist() if w > 1)
         assert set(found.values()) == {3}
-        assert flushed | {4} <= found.keys()
+        assert added | {4} == found.keys()
+        assert not list(path.glob("journals/*"))
         if code == 0:
             break
-    assert (step > 25, flushed) == (True, {2, 3})
+    assert (step > 25, added) == (True, {2, 3})
 
 
 def race(path, writers, games):
@@ -137,7 +138,9 @@ def test_racing_writers_on_s3(s3):
 
 @pytest.mark.parametrize("lands", [False, True])
 def test_a_flush_that_fails_can_be_repeated(tmp_path, monkeypatch, lands):
-    def fail(file, data):
+    def fail(file, data, real=DiskPath.create):
+        if not is_commit(1)(file.path):
+            return real(file, data)
         monkeypatch.undo()
         if lands:  # Only the answer is lost.
             file.create(data)
@@ -174,8 +177,8 @@ def test_failed_flushes_leave_no_folders_behind(tmp_path, monkeypatch):
         monkeypatch.setattr(os, "fsync", sync)
 
     with loader.Writer(tmp_path, "gomoku", flush_seconds=None) as writer:
-        empty = set(tmp_path.iterdir())
         add_numbered(writer, 1)
+        empty = set(tmp_path.iterdir())
         for syncs, folders in [(0, 0), (1, 0), (3, 1), (0, 1), (0, 1)]:
             fill_after(syncs)
             with pytest.raises(loader.StorageError, match="No space"):
@@ -258,7 +261,7 @@ def test_places_that_a_writer_refuses(tmp_path):
     with pytest.raises(loader.UsageError, match="--overwrite"):
         convert(V1 / "gomoku.txt", tmp_path / "run")
     convert(V1 / "gomoku.txt", tmp_path / "run", overwrite=True)
-    assert files(tmp_path / "run") == files(V1 / "gomoku")
+    assert samples(tmp_path / "run") == samples(V1 / "gomoku")
     with pytest.raises(loader.DataError, match="replaced"):
         writer.close()
-    writer._buffer._games.clear()  # Or it would try again when the tests end.
+    writer._buffer._at_exit.cancel()  # Or it would try again when the tests end.

@@ -155,10 +155,12 @@ def show(dataset: str, index: int, split: str, png: str | None) -> None:
     from loader.dataset.layouts import boards, known_boards
     from loader.dataset.origins import Tracer
     from loader.dataset.policy import dense_policy
+    from loader.dataset.recovery import recover
     from loader.dataset.schema import column, served_name
     from loader.games import rules_of
     from loader.games.gomoku import Rule
 
+    recover(locate(dataset))
     opened = _open(dataset).split(split)
     game, position = opened.game, opened.read_position(index)
     history = boards(position, game)[0, : known_boards(position)[0]]
@@ -232,8 +234,10 @@ def verify(dataset: str) -> None:
 def export(dataset: str, out: str, form: str) -> None:
     """Write one record or row for each position, as WebDataset tars or as Parquet."""
     from loader.dataset.export import export as write
+    from loader.dataset.recovery import recover
 
     folder = require_writable(locate(out), "a destination")
+    recover(locate(dataset))
     snapshot = _open(dataset)
     files = write(snapshot, folder, form, shown=True)
     noun = "file" if files == 1 else "files"

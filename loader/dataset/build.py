@@ -12,7 +12,7 @@ from loader.dataset import tar
 from loader.dataset.blocks import MALFORMED, pack_block, stored_blocks
 from loader.dataset.commits import COMMIT_COPY
 from loader.dataset.layouts import layout_of
-from loader.dataset.manifest import REJECTS, Build, Manifest, Shard, to_words
+from loader.dataset.manifest import JOURNAL_NOTE, REJECTS, Build, Manifest, Shard, to_words
 from loader.dataset.origins import (
     SOURCE_ROWS_ENDING,
     SPANS_FILE,
@@ -136,6 +136,8 @@ def delete_build(root: WritablePath, build: Build) -> None:
     names = [*(shard.file for shard in build.shards), SPANS_FILE, COMMIT_COPY]
     if build.is_shuffled:
         names += [*map(source_rows_name, build.shards), REJECTS]
+    else:
+        names.append(JOURNAL_NOTE)
     for name in names:
         (root / f"{build.id}/{name}").delete()
     (root / build.id).prune()

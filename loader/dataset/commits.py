@@ -48,6 +48,7 @@ PROBE = "probe"
 SHAPE_PREFIX = "column-"  # see `loader.dataset.shapes`
 LOG_FILE = r"(\d{10})(?:\.json|\.totals\.json|-(\d{10})\.jsonl)"
 POINTER_ENDING = ".newest"
+HOLDOUT_ENDING = ".holdout"  # see `loader.dataset.holdout`
 
 
 class Log:
@@ -56,9 +57,10 @@ class Log:
     def __init__(self, root: ReadablePath, manifest: Manifest) -> None:
         self._root, self._manifest = root, manifest
         self.folder = root / str(manifest.log)
-        # These two lie outside the folder, so that they outlast its loss.
+        # These lie outside the folder, so that they outlast its loss.
         self.pointer = root / f"{manifest.log}{POINTER_ENDING}"
         self.manifest_copy = root / f"{manifest.log}{MANIFEST_COPY_ENDING}"
+        self.holdout_file = root / f"{manifest.log}{HOLDOUT_ENDING}"
 
     def commit_file(self, number: int) -> ReadablePath:
         return self.folder / f"{number:010d}.json"
@@ -96,6 +98,10 @@ class Log:
     def copy_of_commit(self, build_id: str) -> tuple[int, Build] | None:
         """The commit that added this build, as the copy in the build's folder has it."""
         return self._read(self._root / f"{build_id}/{COMMIT_COPY}", _commit)
+
+    def holdout(self) -> float | None:
+        """The share that was named last, or None if there is no such file."""
+        return self._read(self.holdout_file, lambda data: float(_unsigned(data)["holdout"]))
 
     def builds_after(self, number: int, known: int) -> Iterator[Build]:
         """The builds of all later commits. Those up to `known` must be there."""
@@ -215,6 +221,10 @@ def checkpoint_line(totals: Totals) -> bytes:
 
 def pointer_line(number: int) -> bytes:
     return _signed({"version": 2, "commit": number})
+
+
+def holdout_line(share: float) -> bytes:
+    return _signed({"version": 2, "holdout": share})
 
 
 def _signed(content: Json) -> bytes:

@@ -65,7 +65,10 @@ def _manifest_with_log(folder: WritablePath, game: Game, lanes: int) -> Manifest
 
 
 def add_commit(
-    start: Snapshot, build: Build, check: Callable[[list[Build]], None] | None = None
+    start: Snapshot,
+    build: Build,
+    check: Callable[[list[Build]], None] | None = None,
+    is_wanted: Callable[[Snapshot], bool] | None = None,
 ) -> tuple[Snapshot, bool]:
     """Commit a build whose files are written, unless that has been done since `start`.
 
@@ -74,22 +77,20 @@ def add_commit(
     Args:
         start: The dataset at a commit that did not have the build.
         check: Is given the builds that others commit first, and raises to refuse this one.
+        is_wanted: Is given the dataset before each try, and says whether to make that try.
 
     Returns:
-        The dataset with the build, and whether this call added it.
+        The dataset as it is then, and whether this call added the build.
     """
     seen, created = start, False
     while True:
         checked = seen.commit
-        try:
-            seen = seen.at(None, thorough=True)
-        except RenumberedError:  # The commits keep their numbers, so a writer can go on.
-            seen = Snapshot.start(seen.root, read_manifest(seen.root))
-            seen = seen.recent(max(start.commit, seen.commit))
-            continue
+        seen = _read_on(seen)
         number = _commit_of(build, seen, after=start.commit)
         if number or _was_pruned(build, seen, after=start.commit):
             break
+        if is_wanted and not is_wanted(seen):
+            return seen, False
         if check:
             check([other for at, other in seen.commits() if at > checked])
         # A prune may have freed this number long ago. The next round then does not find the
@@ -99,21 +100,34 @@ def add_commit(
         if not created and seen.commit == checked:
             time.sleep(0.01)  # A network's disk may not show the rival's file at once.
 
-    with contextlib.suppress(StorageError):  # The commit stands, and readers can do without these.
-        point_to_newest(seen.log, seen.commit)
-        if number:
-            copy = seen.root / f"{build.id}/{commits.COMMIT_COPY}"
-            writable(copy).try_replace(commits.commit_line(number, build))
-        summarise(seen)
+    finish_commit(seen, number, build)
     return seen, created
 
 
-def newest_commits(seen: Snapshot) -> Snapshot:
-    """The end of the dataset as it is now, even if it has been repaired since it was seen."""
+def finish_commit(seen: Snapshot, number: int | None, build: Build) -> None:
+    """Write the files that only repeat a commit. Its number is None if it has been pruned."""
+    with contextlib.suppress(StorageError):  # The commit stands, and readers can do without these.
+        if number:
+            copy = seen.root / f"{build.id}/{commits.COMMIT_COPY}"
+            writable(copy).try_replace(commits.commit_line(number, build))
+        point_to_newest(seen.log, seen.commit)
+        summarise(seen)
+
+
+def commits_after(seen: Snapshot, number: int) -> Snapshot:
+    """The dataset as it is now. It lists all commits after that one that are left, and few more."""
+    if seen.skipped_commit > max(number, seen.manifest.pruned_commit):
+        seen = Snapshot.start(seen.root, seen.manifest)
+    totals = seen.log.checkpoint(at_most=number, above=seen.skipped_commit)
+    return _read_on(seen.skipping(totals) if totals else seen)
+
+
+def _read_on(seen: Snapshot) -> Snapshot:
     try:
-        return seen.recent()
-    except RenumberedError:
-        return Snapshot.start(seen.root, read_manifest(seen.root)).recent()
+        return seen.at(None, thorough=True)
+    except RenumberedError:  # The commits keep their numbers, so a writer can go on.
+        repaired = Snapshot.start(seen.root, read_manifest(seen.root))
+        return commits_after(repaired, seen.skipped_commit)
 
 
 def replace_manifest(folder: WritablePath, held: claim.Claim, old: Manifest, new: Manifest) -> None:
@@ -134,6 +148,8 @@ def _was_pruned(build: Build, snapshot: Snapshot, after: int) -> bool:
     pruned = snapshot.manifest.pruned
     if not pruned or pruned.totals.commit <= after:
         return False
+    if build.id in pruned.deleting:
+        return True
     for number in range(max(after, pruned.deleted) + 1, pruned.totals.commit + 1):
         other = snapshot.log.commit(number)
         if other and other.id == build.id:

@@ -29,9 +29,10 @@ from loader.storage import ReadablePath, WritablePath
 FORMAT = "board-loader"
 VERSION = 3  # the newest that is read; a file has the oldest version that can hold it
 # A file of version 3 lists which of these it needs, so that more can be added within that version.
-FEATURES = ("pruning", "first source rows", "described game", "turning columns")
+FEATURES = ("pruning", "first source rows", "described game", "turning columns", "journals")
 MANIFEST = "manifest.json"
 REJECTS = "rejects.parquet"
+JOURNAL_NOTE = "journal.json"  # in a build's folder; see `loader.dataset.journal_commits`
 BUILD_FOLDER = "[0-9a-f]{16}"
 LOG_FOLDER = "commits-[0-9a-f]{16}"
 MANIFEST_COPY_ENDING = ".manifest"  # after the name of a log's folder
@@ -81,6 +82,24 @@ class Shard:
 
 
 @dataclass(frozen=True)
+class JournalRange:
+    """A build has the games `first` to `stop` − 1 of the journal `id`."""
+
+    id: str
+    after: int  # No commit up to this one has any game of that journal.
+    first: int
+    stop: int
+
+    def to_json(self) -> Json:
+        return dict(vars(self))
+
+    @staticmethod
+    def from_json(content: Json) -> JournalRange:
+        numbers = (int(content[key]) for key in ("after", "first", "stop"))
+        return JournalRange(str(content["id"]), *numbers)
+
+
+@dataclass(frozen=True)
 class Build:
     """Shards that were written together, and never change. A dataset is its builds, in order."""
 
@@ -92,6 +111,7 @@ class Build:
     splits: dict[str, list[Shard]]
     unknown: Json = field(default_factory=dict, compare=False)
     unknown_of_columns: dict[str, Json] = field(default_factory=dict, compare=False)
+    journal: JournalRange | None = None  # if a `Writer`'s games went through one
 
     @property
     def shards(self) -> list[Shard]:
@@ -120,7 +140,7 @@ class Build:
             name: vars(stored) | self.unknown_of_columns.get(name, {})
             for name, stored in self.columns.items()
         }
-        return {
+        content = {
             "id": self.id,
             "options": self.options,
             "block_positions": self.block_positions,
@@ -128,12 +148,15 @@ class Build:
             "columns": columns,
             "counts": self.counts,
             "splits": {name: list(map(Shard.to_json, s)) for name, s in self.splits.items()},
-        } | self.unknown
+        }
+        if self.journal:
+            content["journal"] = self.journal.to_json()
+        return content | self.unknown
 
     @staticmethod
     def from_json(content: Json) -> Build:
         known, rest = _split(content, "id", "options", "block_positions", "counts")
-        nested, unknown = _split(rest, "cells", "columns", "splits")
+        nested, unknown = _split(rest, "cells", "columns", "splits", "journal")
         columns, unknown_of_columns = _columns(nested["cells"], json.dumps(nested["columns"]))
         splits = {name: list(map(Shard.from_json, s)) for name, s in nested["splits"].items()}
         build = Build(
@@ -142,6 +165,7 @@ class Build:
             splits=splits,
             unknown=unknown,
             unknown_of_columns=unknown_of_columns,
+            journal=JournalRange.from_json(nested["journal"]) if "journal" in nested else None,
         )
         for shard in build.shards:
             if not re.fullmatch(r"\w+/[\w-]+\.tar", build.shard_path(shard)):
@@ -181,14 +205,18 @@ class Manifest:
         )
 
     def was_pruned(self, build_id: str) -> bool:
-        """Whether the dataset had the conversion with this id, and has pruned it."""
+        """Whether the dataset had this conversion and has pruned it, or is deleting this build."""
         if not self.pruned:
             return False
+        if build_id in self.pruned.deleting:
+            return True
         return build_id in self.pruned.appended or any(b.id == build_id for b in self.builds)
 
     def to_bytes(self) -> bytes:
         columns = {name for build in self.builds for name in build.columns}
         needs = (["pruning"] if self.pruned else []) + needs_of(self.game, columns)
+        if self.pruned and self.pruned.journals:  # An older prune would drop them.
+            needs.append("journals")
         content = {
             "format": FORMAT,
             **stated_version(2 if self.log else version_for(columns), needs),

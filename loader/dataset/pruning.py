@@ -2,8 +2,9 @@
 
 The steps are in an order that lets any of them be cut short and repeated:
 
-1. The manifest says which commits are pruned. From then on, nobody opens them.
-2. Their builds are deleted. Their commit files still say which builds those are.
+1. The manifest says which commits are pruned, and which builds those had. From then on, nobody
+   opens them.
+2. Their builds are deleted, with any that earlier prunes or killed writers left.
 3. The manifest says that the builds are deleted.
 4. The commit files are deleted.
 """
@@ -13,11 +14,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from loader.dataset.build import delete_build
 from loader.dataset.claim import Claim
 from loader.dataset.commits import Log, last_commit_in
 from loader.dataset.committing import replace_manifest, writable
-from loader.dataset.manifest import Build, Manifest, read_manifest
+from loader.dataset.holdout import keep_share
+from loader.dataset.leftovers import Files, delete_folder, leftover_builds, list_files
+from loader.dataset.manifest import JOURNAL_NOTE, Manifest, read_manifest
+from loader.dataset.recovery import recover
 from loader.dataset.snapshot import Snapshot
 from loader.dataset.totals import Pruned
 from loader.errors import UsageError, check_int
@@ -89,28 +92,48 @@ def prune_folder(
 ) -> PrunePlan:
     """Prune, and finish any earlier prune. `announce` is told first what will be deleted."""
     read_manifest(folder)  # A claim would leave a folder behind at a mistyped path.
+    recover(folder)
     with Claim(folder) as claim:
         plan = plan_prune(folder, keep)
         if announce:
             announce(plan)
-        manifest = plan.dataset.manifest
+        manifest, files = plan.dataset.manifest, list_files(folder)
+        unwanted = {*leftover_builds(plan.dataset, files), *_of_unfinished_prune(plan.dataset)}
         if plan.oldest:
-            manifest = _record(folder, claim, manifest, _with_pruned(plan.oldest))
+            keep_share(plan.dataset)
+            unwanted |= {build.id for build in plan.oldest.builds}
+            manifest = _record(folder, claim, manifest, _with_pruned(plan.oldest, files, unwanted))
+        _for_each(lambda each: delete_folder(folder, each, files[each]), sorted(unwanted))
         if pruned := manifest.pruned:
-            _delete_builds(folder, manifest, pruned, plan)
-            finished = dataclasses.replace(pruned, deleted=pruned.totals.commit)
+            finished = Pruned(
+                pruned.totals, pruned.totals.commit, pruned.appended, journals=pruned.journals
+            )
             manifest = _record(folder, claim, manifest, finished)
             _delete_log_files(Log(folder, manifest), finished.deleted)
     return plan
 
 
-def _with_pruned(oldest: Snapshot) -> Pruned:
+def _of_unfinished_prune(dataset: Snapshot) -> set[str]:
+    """The ids of the builds that an earlier prune was still to delete when it was cut short."""
+    pruned = dataset.manifest.pruned
+    if not pruned or pruned.deleting:
+        return set(pruned.deleting if pruned else ())
+    # Earlier releases did not record them, so only their commit files tell.
+    numbers = range(pruned.deleted + 1, pruned.totals.commit + 1)
+    return {build.id for build in map(dataset.log.commit, numbers) if build}
+
+
+def _with_pruned(oldest: Snapshot, files: Files, unwanted: set[str]) -> Pruned:
     """The manifest's record once these commits are pruned too."""
-    before = oldest.manifest.pruned
-    conversions = [build.id for build in oldest.appended if build.is_shuffled]
-    if not before:
-        return Pruned(oldest.totals, 0, conversions)
-    return Pruned(oldest.totals, before.deleted, before.appended + conversions)
+    before = oldest.manifest.pruned or Pruned(oldest.totals, 0, [])
+    appended = before.appended + [build.id for build in oldest.appended if build.is_shuffled]
+    journals = dict(before.journals)
+    for build in oldest.appended:
+        if build.journal and JOURNAL_NOTE in files[build.id]:
+            journals[build.journal.id] = build.journal.stop
+        elif build.journal:  # The journal is gone, so nobody will offer its games again.
+            journals.pop(build.journal.id, None)
+    return Pruned(oldest.totals, before.deleted, appended, frozenset(unwanted), journals)
 
 
 def _record(folder: WritablePath, claim: Claim, old: Manifest, pruned: Pruned) -> Manifest:
@@ -118,24 +141,6 @@ def _record(folder: WritablePath, claim: Claim, old: Manifest, pruned: Pruned) -
     new = dataclasses.replace(old, pruned=pruned)
     replace_manifest(folder, claim, old, new)
     return new
-
-
-def _delete_builds(
-    folder: WritablePath, manifest: Manifest, pruned: Pruned, plan: PrunePlan
-) -> None:
-    log = Log(folder, manifest)
-    listed = dict(plan.dataset.commits())
-
-    def delete(number: int) -> None:
-        # The plan does not list the commits of an earlier prune that was cut short.
-        build: Build | None = listed.get(number) or log.commit(number)
-        if build:
-            delete_build(folder, build)
-
-    if pruned.deleted == 0:
-        for build in manifest.builds:
-            delete_build(folder, build)
-    _for_each(delete, range(pruned.deleted + 1, pruned.totals.commit + 1))
 
 
 def _delete_log_files(log: Log, last: int) -> None:

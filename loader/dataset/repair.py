@@ -1,13 +1,13 @@
 """Mending a growing dataset that has lost its manifest or some of its commits.
 
-The games are in the builds' folders, and nothing here changes or deletes those. A lost file is
+The games are in builds and journals, and nothing here changes or deletes a build. A lost file is
 written again from a copy or a summary, and otherwise from what the shards themselves say.
 """
 
 import contextlib
 import dataclasses
+import functools
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -22,8 +22,13 @@ from loader.dataset.committing import (
     summarise,
     writable,
 )
+from loader.dataset.holdout import keep_share
+from loader.dataset.journal import journal_files, read_header
+from loader.dataset.journal_commits import games_committed, read_note
+from loader.dataset.leftovers import Files, leftover_builds, list_files
 from loader.dataset.manifest import (
     BUILD_FOLDER,
+    JOURNAL_NOTE,
     MANIFEST,
     Build,
     Manifest,
@@ -34,22 +39,13 @@ from loader.dataset.manifest import (
     read_manifest,
 )
 from loader.dataset.origins import SPANS_FILE, read_origins
+from loader.dataset.recovery import recover
 from loader.dataset.snapshot import Snapshot
 from loader.errors import DataError, LostFileError, MissingError, UsageError
 from loader.games import Game
 from loader.storage import WritablePath
 
 T = TypeVar("T")
-
-Files = dict[str, set[str]]  # the names in each folder, and under "" those at the top
-
-
-def list_files(folder: WritablePath) -> Files:
-    files: Files = defaultdict(set)
-    for file in folder.walk():
-        inside, _, name = file.path.removeprefix(f"{folder.path}/").rpartition("/")
-        files[inside].add(name)
-    return files
 
 
 def build_folders(files: Files) -> list[str]:
@@ -80,6 +76,28 @@ def repair(folder: WritablePath, accept_loss: bool = False) -> Iterator[str]:
             yield f"Wrote {MANIFEST} again{first}."
         if manifest.log:
             yield from _LogRepair(folder, manifest, files).run(claim, accept_loss)
+            yield from _repair_share(folder)
+            yield from _commit_journals(folder)
+
+
+def _repair_share(folder: WritablePath) -> Iterator[str]:
+    dataset = Snapshot.open(folder)
+    file = writable(dataset.log.holdout_file)
+    was_whole = _unless_lost(dataset.log.holdout) is not None
+    if not was_whole:
+        if file.exists():
+            file.delete()
+            yield f"Deleted {file}, which was damaged."
+        keep_share(dataset)
+        if (share := dataset.log.holdout()) is not None:
+            yield f"Stored the holdout's share, {share:g}, from the newest games that state one."
+
+
+def _commit_journals(folder: WritablePath) -> Iterator[str]:
+    before = {file.path for file in journal_files(folder)}
+    recover(folder)
+    if done := before - {file.path for file in journal_files(folder)}:
+        yield f"Committed the games that waited in journals, of which there were {len(done):,}."
 
 
 def _unless_lost(read: Callable[..., T], *arguments: object) -> T | None:
@@ -122,7 +140,9 @@ def _manifest_from_shards(folder: WritablePath, files: Files) -> Manifest:
     if not log and not any(is_whole_flush(files[build_id]) for build_id in ids):
         raise UsageError(f"{folder} holds only a conversion. Repeat that to mend it.")
     game, _ = describe_stored_build(folder, ids[0], files[ids[0]])
-    manifest = Manifest(game, lanes_for(0), [], log=log or f"commits-{ids[0]}")
+    logs_of_journals = (header.log for header in map(read_header, journal_files(folder)) if header)
+    log = log or next(logs_of_journals, f"commits-{ids[0]}")
+    manifest = Manifest(game, lanes_for(0), [], log=log)
 
     # The dataset began with a conversion if a whole one is there that no commit lists.
     log_repair, conversions = _LogRepair(folder, manifest, files), []
@@ -134,6 +154,15 @@ def _manifest_from_shards(folder: WritablePath, files: Files) -> Manifest:
         return manifest
     first = max(conversions, key=lambda build: build.positions("train"))
     return Manifest(game, lanes_for(first.positions("train")), [first], log=manifest.log)
+
+
+def _is_new(build: Build, dataset: Snapshot) -> bool:
+    """Whether it is certain that no commit has had any of an unlisted build's games."""
+    covered = build.journal
+    if not covered:
+        return True
+    may_be_forgotten = dataset.manifest.pruned_commit > covered.after
+    return not may_be_forgotten and games_committed(covered.id, dataset) == covered.first
 
 
 class _LogRepair:
@@ -185,11 +214,17 @@ class _LogRepair:
         writable(self._log.pointer).replace(commits.pointer_line(dataset.commit))
         summarise(dataset.reaching_back())
 
+        yield from self._add_unlisted()
+
+    def _add_unlisted(self) -> Iterator[str]:
         # A live writer may commit one of these meanwhile. `add_commit` then finds it.
         start = Snapshot.open(self._folder, self._newest)
+        leftovers = leftover_builds(start, self._files)
         for build_id in self.unlisted:
-            if is_whole_flush(self._files[build_id]) and (build := self.stored(build_id)):
-                dataset, added = add_commit(start, build)
+            if build_id in leftovers:
+                yield f"Left {build_id} for the next prune: another commit took its games first."
+            elif is_whole_flush(self._files[build_id]) and (build := self.stored(build_id)):
+                _, added = add_commit(start, build, is_wanted=functools.partial(_is_new, build))
                 if added:
                     positions = sum(shard.positions for shard in build.shards)
                     yield f"Added {positions:,} positions that no commit listed, from {build_id}."
@@ -200,6 +235,8 @@ class _LogRepair:
         """The build as its shards describe it, or None if they are damaged or of another game."""
         with contextlib.suppress(DataError, MissingError):
             game, build = describe_stored_build(self._folder, build_id, self._files[build_id])
+            if JOURNAL_NOTE in self._files[build_id]:
+                build = dataclasses.replace(build, journal=read_note(self._folder, build_id))
             return build if game == self._game else None
         return None
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from loader.dataset.schema import ColumnType, check_types
@@ -65,15 +65,30 @@ class Pruned:
         deleted: The builds of the commits up to this one have been deleted, and their commit files
             may have been. It is lower than `totals.commit` only while a prune is unfinished.
         appended: The ids of the pruned conversions, so that repeating one still changes nothing.
+        deleting: The ids of the builds that an unfinished prune has yet to delete.
+        journals: For each journal that may still be there, how many of its games were pruned.
     """
 
     totals: Totals
     deleted: int
     appended: list[str]
+    deleting: frozenset[str] = frozenset()
+    journals: dict[str, int] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
-        return self.totals.to_json() | {"deleted": self.deleted, "appended": self.appended}
+        content = self.totals.to_json() | {"deleted": self.deleted, "appended": self.appended}
+        if self.deleting:
+            content["deleting"] = sorted(self.deleting)
+        if self.journals:
+            content["journals"] = self.journals
+        return content
 
     @staticmethod
     def from_json(content: dict[str, Any]) -> Pruned:
-        return Pruned(Totals.from_json(content), content["deleted"], content["appended"])
+        return Pruned(
+            Totals.from_json(content),
+            content["deleted"],
+            content["appended"],
+            frozenset(content.get("deleting", ())),
+            content.get("journals", {}),
+        )

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from loader import progress
 from loader.dataset.build import is_whole_flush
 from loader.dataset.commits import COMMIT_COPY, checkpoints_between
-from loader.dataset.manifest import log_names, read_manifest, repair_advice
+from loader.dataset.leftovers import list_files
+from loader.dataset.manifest import JOURNAL_NOTE, log_names, read_manifest, repair_advice
 from loader.dataset.origins import NO_ORIGINS, Origins, read_origins, read_source_rows
-from loader.dataset.repair import build_folders, list_files
+from loader.dataset.repair import build_folders
 from loader.dataset.snapshot import Snapshot
 from loader.dataset.split import Split
 from loader.errors import DataError, LoaderError, MissingError, PrunedError, warn
@@ -72,6 +73,7 @@ def _check_log(snapshot: Snapshot) -> None:
     log, ids = snapshot.log, Counter(build.id for build in snapshot.builds)
     if twice := [build_id for build_id, count in ids.items() if count > 1]:
         raise DataError(f"Several commits in {log.folder} list the same games, of {twice[0]}.")
+    log.holdout()  # This raises if its file is damaged.
     for number, build in snapshot.commits():
         found = log.commit(number)
         if found != build and number > read_manifest(snapshot.root).pruned_commit:
@@ -111,7 +113,8 @@ def _check_unlisted_builds(snapshot: Snapshot) -> None:
                 f"{snapshot.root / build_id} was added by commit {copy[0]:,}, which is lost. "
                 f"{repair_advice(snapshot.root)}"
             )
-        if not has_copy and is_whole_flush(files[build_id]):
+        is_in_a_journal = JOURNAL_NOTE in files[build_id]
+        if not (has_copy or is_in_a_journal) and is_whole_flush(files[build_id]):
             uncommitted.append(build_id)
     is_being_pruned = pruned != snapshot.manifest.pruned or (
         pruned and pruned.deleted < pruned.totals.commit
@@ -119,6 +122,6 @@ def _check_unlisted_builds(snapshot: Snapshot) -> None:
     if uncommitted and not is_being_pruned:
         warn(
             f"No commit lists the games in {len(uncommitted):,} of the folders in {snapshot.root}, "
-            f"such as {min(uncommitted)}. A writer is flushing them, or was killed as it did, or "
-            "their commit is lost. `board-loader repair` adds them."
+            f"such as {min(uncommitted)}. Their commit is lost, or an earlier release's writer was "
+            "killed as it flushed them. `board-loader repair` adds them."
         )

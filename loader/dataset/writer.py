@@ -1,10 +1,9 @@
 """`Writer`: adding games to a dataset as they are played, from any number of processes."""
 
+import contextlib
 import functools
-import multiprocessing
 import os
 import secrets
-import sys
 import threading
 import weakref
 from collections.abc import Mapping
@@ -12,13 +11,16 @@ from typing import Any, Self
 
 from loader.dataset.build import lanes_for
 from loader.dataset.committing import open_for_commits
-from loader.dataset.digests import holdout_threshold
-from loader.dataset.flushing import GameBuffer, WaitingGame
+from loader.dataset.flushing import GameBuffer
+from loader.dataset.holdout import inherited_share, store_share
+from loader.dataset.journal import Header
+from loader.dataset.journal_records import pack_game
 from loader.dataset.played import PlayedGame, played_positions
+from loader.dataset.recovery import recover
 from loader.dataset.schema import Turns
 from loader.dataset.shapes import Shapes
 from loader.dataset.snapshot import Snapshot
-from loader.errors import UsageError, check_fraction, check_int, check_positive, warn
+from loader.errors import LoaderError, UsageError, check_fraction, check_int, check_positive
 from loader.games.moves import Moves, moves_of, named_game
 from loader.games.spec import GameSpec
 from loader.storage import TIMEOUT, PathLike, StoreOptions, locate, require_writable
@@ -33,9 +35,9 @@ _buffers = weakref.WeakValueDictionary[tuple[str, int], GameBuffer]()
 class Writer:
     """Adds games to the dataset at `path`, which is made if it does not exist.
 
-    Games wait in memory until a flush commits them all at once. Any number of writers may share a
-    dataset, and any number of threads a writer. A copy in another process has games of its own,
-    which it commits when that process ends normally, if not before.
+    Games wait in a journal until a flush commits them all at once. If the process ends before
+    that, whoever next opens the dataset commits them. Any number of writers may share a dataset,
+    and any number of threads a writer. A copy in another process has a journal of its own.
 
     Args:
         path: A folder, or an s3:// or gs:// URL.
@@ -44,6 +46,7 @@ class Writer:
         flush_positions: Flush when so many positions wait.
         flush_seconds: Flush when a game has waited so long. None is never.
         holdout: The share of the games that goes to the `val` split. Equal games go the same way.
+            The dataset remembers it, and None is the share that was named last.
         unroll: Give each sample so many of the next moves, with their policies and values.
         timeout, retry_for: As for `Feed`.
 
@@ -62,7 +65,7 @@ class Writer:
         *,
         flush_positions: int = 16_384,
         flush_seconds: float | None = 30,
-        holdout: float = 0.0,
+        holdout: float | None = None,
         unroll: int = 0,
         timeout: float = TIMEOUT,
         retry_for: float | None = None,
@@ -72,20 +75,24 @@ class Writer:
         self._flush_seconds = (
             None if flush_seconds is None else check_positive("flush_seconds", flush_seconds)
         )
-        self._held_out_below = holdout_threshold(check_fraction("holdout", holdout))
+        share = None if holdout is None else check_fraction("holdout", holdout)
         self._unroll = check_int("unroll", unroll, 0, MAX_UNROLL)
         store = StoreOptions(timeout, retry_for)
         self._folder = require_writable(locate(path, store), "written to")
         dataset = open_for_commits(self._folder, self._game, lanes_for(0))
+        recover(self._folder)
+        if share is None:
+            share = inherited_share(dataset)
+        else:
+            store_share(self._folder, share)
         self._manifest = dataset.manifest
+        self._header = Header(str(dataset.manifest.log), dataset.commit, share, holdout is None)
         self._shapes = Shapes(dataset)
         self._closed = False
         self._id = secrets.token_hex(8)
         self._buffer_here(dataset)
-        self._entered_in: int | None = None  # where a `with` block will close it
 
     def __enter__(self) -> Self:
-        self._entered_in = os.getpid()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -95,7 +102,7 @@ class Writer:
         return f"<Writer of {self._game} to {self._folder}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_buffer": None, "_entered_in": None}
+        return vars(self) | {"_buffer": None}
 
     def add_game(
         self,
@@ -113,6 +120,8 @@ class Writer:
         move_extras: Mapping[str, Any] | None = None,
     ) -> None:
         """Check a game and add its positions. If this raises, only this game is not added.
+
+        Once it has returned, the game outlives this process, and is stored exactly once.
 
         Args:
             moves: From the start, as numbers or names. Othello's passes are left out. Numbers are
@@ -151,16 +160,13 @@ class Writer:
         positions, origins = samples
         if self._unroll or extras or cell_extras or move_extras:
             self._shapes.settle(positions.types)
-        is_held_out = int(origins.spans["key"][0]) < self._held_out_below
         buffer = self._buffer_here()
-        buffer.add(WaitingGame(positions, origins, "val" if is_held_out else "train"))
+        buffer.add(pack_game(positions, origins), len(positions))
         if self._closed:  # by another thread or a signal handler, just now
             buffer.flush()
-        elif not buffer.is_empty and self._entered_in != os.getpid():
-            _warn_if_ended_without_notice(os.getpid())
 
     def flush(self) -> None:
-        """Commit the games that wait. When it returns, they are durable and visible.
+        """Commit the games that wait. When it returns, they are visible, and outlast a power cut.
 
         If it raises, it may be called again: no game is lost or doubled. A signal handler may call
         it at any time.
@@ -179,30 +185,21 @@ class Writer:
         with _making_buffers(os.getpid()):
             buffer = _buffers.get(key)
             if buffer is None:
-                dataset = dataset or Snapshot.start(self._folder, self._manifest)
-                made = GameBuffer(dataset, self._flush_positions, self._flush_seconds)
+                dataset = dataset or self._newest_commits()
+                made = GameBuffer(dataset, self._header, self._flush_positions, self._flush_seconds)
                 buffer = _buffers.setdefault(key, made)  # A signal handler may have been quicker.
         self._buffer = buffer
         return buffer
+
+    def _newest_commits(self) -> Snapshot:
+        """A flush reads all commits since its journal began, so a late copy starts at the end."""
+        start = Snapshot.start(self._folder, self._manifest)
+        with contextlib.suppress(LoaderError):  # The journal can take games all the same.
+            return start.recent()
+        return start
 
 
 @functools.cache
 def _making_buffers(_process: int) -> threading.RLock:
     """A forked child gets a lock of its own, since its parent's may be held."""
     return threading.RLock()
-
-
-@functools.cache
-def _warn_if_ended_without_notice(_process: int) -> None:
-    """Warn, once in each process, where no hook can run at the end to commit waiting games."""
-    ray = sys.modules.get("ray")  # A process that has not imported it is no worker of Ray's.
-    if ray and ray.is_initialized() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE:
-        where = "a Ray task or actor, which Ray may end without notice"
-    elif multiprocessing.current_process().daemon:
-        where = "a pool's worker or a daemon process, which `with Pool` ends without notice"
-    else:
-        return
-    warn(
-        f"Games wait in the memory of {where}, and would then be lost. Add each task's games "
-        "inside `with loader.Writer(...) as writer:`, or call writer.flush() before it returns."
-    )

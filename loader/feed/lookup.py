@@ -10,6 +10,7 @@ import torch
 
 from loader.batch import Batch
 from loader.dataset.origins import Source, Tracer
+from loader.dataset.recovery import recover
 from loader.dataset.schema import HISTORY_LENGTH, Role, column, served_name
 from loader.dataset.snapshot import Snapshot
 from loader.dataset.table import Positions
@@ -65,6 +66,8 @@ class Dataset:
         pad_to: int | None = None,
     ) -> None:
         root = locate(path, StoreOptions(timeout, retry_for, token))
+        if commit is None:
+            recover(root)
         snapshot = Snapshot.open(root, None if commit is None else check_int("commit", commit))
         self._split = snapshot.split(split)
         self._output = checked_output(snapshot.game, device, dtype).padded(pad_to)
