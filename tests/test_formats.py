@@ -160,6 +160,21 @@ def test_a_version_3_game_of_a_users_own():
     assert [own_games.symmetries_in(b, wanted, ["weight"]) for b in batches] == saved["symmetries"]
 
 
+def test_a_version_1_journal_of_a_pruned_run(tmp_path):
+    """Its first game was committed and pruned, its last is torn, and it inherits a share of 0.5."""
+    run = shutil.copytree(V4 / "journal", tmp_path / "run")
+    assert json.loads((run / "manifest.json").read_text())["needs"] == ["pruning", "journals"]
+    assert loader.Dataset(run, commit=2)[:].move.tolist() == [9]
+    expected = json.loads((V4 / "journal.json").read_text())
+    for split, moves in expected.items():
+        data = loader.Dataset(run, split)
+        assert data[:].move.tolist() == moves
+    batch = data[-1]
+    assert (batch.policy.argmax().item(), batch.value.item()) == (moves[-1], 0.5)
+    assert (batch.extras["komi"].item(), data.source(data.indices[-1]).ply) == (7.5, 1)
+    assert (data.commit, list(run.glob("journals/*"))) == (3, [])
+
+
 def saved_states():
     return [case for v in (V3, V4) for case in json.loads((v / "states.json").read_text())]
 

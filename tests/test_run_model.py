@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import shutil
 import tempfile
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
@@ -17,11 +18,16 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 import loader
 from loader.cli import main
 from loader.dataset import commits, pruning
+from loader.dataset.holdout import share_to_use
+from loader.dataset.recovery import recover
+from loader.dataset.snapshot import Snapshot
+from loader.storage import locate
 from tests.helpers import convert
-from tests.runs import die_at_step, in_forks, remove, stored
+from tests.runs import die, die_at_step, in_forks, lying_locks, remove, stored
 
 OPENING, WINDOW, HOLDOUT = [220, 221], 4, 0.25
 WRITERS = st.sampled_from([0, 1])
+SHARES = st.sampled_from([None, None, HOLDOUT, 0])
 
 
 def add(writer, number):
@@ -32,6 +38,15 @@ def spelt(moves):
     return "_".join(map(loader.cell_name, moves))
 
 
+@dataclass
+class Player:
+    """A writer, the share that it named, and its games that no commit has yet."""
+
+    writer: loader.Writer | None
+    share: float | None
+    waiting: list[int] = field(default_factory=list)
+
+
 class Run(RuleBasedStateMachine):
     """The model: `commits` has the games of every commit, and the first `pruned` are gone."""
 
@@ -39,57 +54,71 @@ class Run(RuleBasedStateMachine):
         super().__init__()
         self.folder, self.held_out = Path(tempfile.mkdtemp(dir=folder)), held_out
         self.path, self.numbers = self.folder / "run", itertools.count()
-        self.commits, self.pruned = [], 0
-        self.unfinished = set()  # games of killed writers, which a repair may still find
-        self.writers, self.waiting = [self.open(), self.open()], [[], []]
+        self.commits, self.pruned, self.val = [], 0, set()
+        self.share = self.share_in_builds = None
+        self.dead = Player(None, None)  # There is one at most, since a new writer recovers it.
+        self.players = [self.open(HOLDOUT), self.open(None)]
         self.feed = loader.Feed(self.path, 2, window=WINDOW)
+        self.play(0, 1, flushes=True)
 
-    def open(self):
-        return loader.Writer(self.path, "gomoku", flush_seconds=None, holdout=HOLDOUT)
+    def open(self, share):
+        writer = loader.Writer(self.path, "gomoku", flush_seconds=None, holdout=share)
+        self.commit(self.dead)
+        if share is not None:
+            self.share = share
+        return Player(writer, share)
+
+    def commit(self, player):
+        if player.waiting:
+            self.share_in_builds = self.share if player.share is None else player.share
+            if self.share_in_builds:
+                self.val |= self.held_out.intersection(player.waiting)
+            self.commits.append(player.waiting)
+            player.waiting = []
 
     def games(self, split, commits):
         wanted = split == "val"
-        return [game for commit in commits for game in commit if (game in self.held_out) == wanted]
+        return [game for commit in commits for game in commit if (game in self.val) == wanted]
 
-    def stored_games(self, split, commit=None):
-        data = loader.Dataset(self.path, commit=commit)
-        with contextlib.suppress(loader.UsageError):  # No game has been held out yet.
+    def newest_commit(self):
+        """Without recovering anything, so that a dead writer's journal meets the later rules."""
+        return Snapshot.open(locate(self.path)).commit
+
+    def stored_games(self):
+        commit, found = self.newest_commit(), []
+        for split in Snapshot.open(locate(self.path)).split_sizes:
             data = loader.Dataset(self.path, split, commit=commit)
-            return data[:].move.tolist() if len(data) else []
-        return []
+            found += data[:].move.tolist() if len(data) else []
+        return found
 
-    def take_in_commits(self, allowed):
-        """For a step whose result the model cannot foresee. New commits must be of these games."""
-        for commit in range(len(self.commits) + 1, loader.Dataset(self.path).commit + 1):
-            found = {*self.stored_games("train", commit), *self.stored_games("val", commit)}
-            new = found.difference(*self.commits)
-            assert new
-            assert new <= allowed
-            self.commits.append(sorted(new))
+    def see_if_the_dead_writers_games_are_in(self):
+        if self.newest_commit() > len(self.commits):
+            self.commit(self.dead)
 
     def commits_to_prune(self, keep):
         counts = range(self.pruned, len(self.commits))
         enough = [n for n in counts if len(self.games("train", self.commits[n:])) >= keep]
         return max(enough, default=self.pruned)
 
-    @rule(writer=WRITERS, count=st.integers(1, 3), flushes=st.sampled_from([True, True, False]))
+    @rule(writer=WRITERS, count=st.integers(1, 3), flushes=st.booleans())
     def play(self, writer, count, flushes):
+        player = self.players[writer]
         for number in itertools.islice(self.numbers, count):
-            add(self.writers[writer], number)
-            self.waiting[writer].append(number)
+            add(player.writer, number)
+            player.waiting.append(number)
         if flushes:
-            self.writers[writer].flush()
-            self.commits.append(self.waiting[writer])
-            self.waiting[writer] = []
+            player.writer.flush()
+            self.commit(player)
 
-    @rule(writer=WRITERS)
-    def play_and_reopen(self, writer):
+    @rule(writer=WRITERS, share=SHARES)
+    def play_and_reopen(self, writer, share):
         self.play(writer, 1, flushes=True)
-        self.writers[writer].close()
-        self.writers[writer] = self.open()
+        self.players[writer].writer.close()
+        self.players[writer] = self.open(share)
 
     @rule(twice=st.booleans())
     def append(self, twice):
+        self.look()
         number = next(n for n in self.numbers if n not in self.held_out)
         file = self.folder / f"{number}.txt"
         file.write_text(f"{spelt(OPENING)}:{spelt([number])}\n")
@@ -97,41 +126,70 @@ class Run(RuleBasedStateMachine):
         for repeat in range(1 + twice):
             summary = convert(file, self.path, append=True)
             assert (summary.commit, summary.changed) == (len(self.commits), not repeat)
+        if share := Snapshot.open(locate(self.path)).appended[-1].options["holdout"]:
+            self.share_in_builds = share
 
-    @rule(step=st.integers(0, 40))
-    def kill_a_writer(self, step):
+    @rule(step=st.integers(0, 30), share=SHARES)
+    def kill_a_writer(self, step, share):
         def flush():
-            writer = self.open()
             for number in games:
                 add(writer, number)
             die_at_step(step)
             writer.flush()
+            die()
 
-        games, before = list(itertools.islice(self.numbers, 2)), len(self.commits)
-        (code,) = in_forks(flush)
-        self.take_in_commits(set(games))
-        assert self.commits[before:] in ([[games]] if code == 0 else [[], [games]])
-        if len(self.commits) == before:
-            self.unfinished.update(games)
+        writer, games = self.open(share).writer, list(itertools.islice(self.numbers, 2))
+        assert in_forks(flush) == [-9]
+        self.dead = Player(None, share, games)
+        self.see_if_the_dead_writers_games_are_in()
+
+    @rule(step=st.integers(0, 30))
+    def kill_a_recoverer(self, step):
+        in_forks(lambda: (die_at_step(step), recover(locate(self.path))))
+        self.see_if_the_dead_writers_games_are_in()
+
+    def look(self):
+        loader.Dataset(self.path)
+        self.commit(self.dead)
+
+    @rule(writer=WRITERS)
+    def take_a_living_writers_journal(self, writer):
+        self.look()
+        self.players[1 - writer].writer.flush()
+        self.commit(self.players[1 - writer])
+        self.play(writer, 1, flushes=False)
+        with lying_locks():
+            loader.Dataset(self.path)
+        self.commit(self.players[writer])
 
     @rule(keep=st.integers(WINDOW, 10), step=st.none() | st.integers(0, 30))
     def prune(self, keep, step):
-        wanted = self.commits_to_prune(keep)
         if step is None:
+            self.commit(self.dead)
+            wanted = self.commits_to_prune(keep)
             deleted = self.games("train", self.commits[self.pruned : wanted])
             assert loader.prune(self.path, keep) == len(deleted)
+            builds = {file.parent for file in self.path.glob("*/*.tar")}
+            assert len(builds) == len(self.commits) - wanted
         else:
             in_forks(lambda: (die_at_step(step), loader.prune(self.path, keep)))
-            if self.stored_games("train") + self.stored_games("val") == self.left():
+            self.see_if_the_dead_writers_games_are_in()
+            wanted = self.commits_to_prune(keep)
+            if self.stored_games() == self.left():
                 return
         self.pruned = wanted
 
     @rule(data=st.data(), writer=WRITERS)
     def remove_files_and_repair(self, data, writer):
+        builds = Snapshot.open(locate(self.path)).builds
+        if not all((self.path / build.id / "commit.json").exists() for build in builds):
+            self.look()  # Its writer died before the copy, so nothing else has the commit's number.
         files = sorted(name for name in stored(self.path) if name.startswith(("commits", "manif")))
         # With both the manifest and its copy gone, nothing would say what was pruned.
-        spared = data.draw(st.sampled_from(["manifest.json", ".manifest"]))
-        files = [name for name in files if not name.endswith(spared)]
+        spared = [data.draw(st.sampled_from(["manifest.json", ".manifest"]))]
+        if self.share != self.share_in_builds or self.dead.waiting:
+            spared.append(".holdout")  # Only this file knows the share that is to be used.
+        files = [name for name in files if not name.endswith(tuple(spared))]
         chosen = data.draw(st.sets(st.sampled_from(range(12)), min_size=1))
         remove(self.path, {files[-1 - number % len(files)] for number in chosen}.__contains__)
         shards = {name for name in stored(self.path) if name.endswith(".tar")}
@@ -139,17 +197,19 @@ class Run(RuleBasedStateMachine):
         (self.folder / "other.txt").write_text("a1_a2\n")
         with pytest.raises(loader.LoaderError):
             convert(self.folder / "other.txt", self.path)
+        player = self.players[writer]
         with contextlib.suppress(loader.DataError):
-            self.writers[writer].flush()
+            player.writer.flush()
+            self.commit(player)
         assert shards <= stored(self.path).keys()
         assert main(["repair", str(self.path)]) == 0
-        self.writers[writer].flush()
-        self.take_in_commits(self.unfinished | set(self.waiting[writer]))
-        assert not set(self.waiting[writer]).difference(*self.commits)
-        self.waiting[writer] = []
+        self.commit(self.dead)
+        player.writer.flush()
+        self.commit(player)
 
     @rule(resumes=st.booleans())
     def train(self, resumes):
+        self.commit(self.dead)
         games = self.games("train", self.commits)
         assert self.feed.refresh() == len(self.commits)
         if not games:
@@ -168,15 +228,18 @@ class Run(RuleBasedStateMachine):
 
     @invariant()
     def holds_what_the_model_does(self):
-        assert self.stored_games("train") + self.stored_games("val") == self.left()
-        data = loader.Dataset(self.path)
-        assert data.commit == len(self.commits)
+        assert self.stored_games() == self.left()
+        assert self.newest_commit() == len(self.commits)
+        data = loader.Dataset(self.path, commit=len(self.commits))
         assert data.indices.stop == len(self.games("train", self.commits))
+        assert share_to_use(locate(self.path), None) == self.share
 
     def teardown(self):
-        for writer in self.writers:
-            writer.close()
+        for player in self.players:
+            player.writer.close()
+        self.look()
         assert main(["verify", str(self.path)]) == 0
+        assert not list(self.path.glob("journals/*"))
         shutil.rmtree(self.folder)
 
 
