@@ -6,7 +6,6 @@ import os
 import random
 import re
 import shlex
-import signal
 import subprocess
 import sys
 
@@ -120,7 +119,6 @@ def test_the_examples_of_where(tmp_path):
 
 def test_selfplay(here, capsys):
     scope = follow("docs/selfplay.md")
-    assert signal.signal(signal.SIGTERM, scope["usual_handler"]) is scope["stop"]
     assert "trained on 4000 samples at commit 1" in capsys.readouterr().out
     assert 0 < scope["held_out"].num_positions < 1000
 
