@@ -214,6 +214,7 @@ class Run(RuleBasedStateMachine):
         assert self.feed.refresh() == len(self.commits)
         if not games:
             return
+        resumes = resumes and len(games) > 2  # A state from an epoch's end starts the next one.
         batches = [next(iter(self.feed))] if resumes else []
         if resumes:
             state, self.feed = self.feed.state_dict(), loader.Feed(self.path, 1, window=WINDOW)
