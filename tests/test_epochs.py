@@ -179,13 +179,12 @@ def test_a_stateful_dataloader_goes_on_to_the_next_epochs(make, workers, steps):
 
 
 @pytest.mark.slow
-def test_accelerates_own_count_of_loops_does_not_steer_the_feed(make):
+def test_accelerates_dataloader_is_refused_on_one_rank_too(make):
+    """It takes a batch ahead of the feed's state, and sets the epoch to a count of its own."""
     from accelerate.data_loader import DataLoaderShard
 
-    batches = DataLoaderShard(make(3), batch_size=None)
-    assert [take(batches, 4), take(batches)] == [take(make(3), 4), take(make(4))]
-    batches.set_epoch(9)
-    assert take(batches) == take(make(9))
+    with pytest.raises(loader.UsageError, match=r"prepare\(feed\)"):
+        take(DataLoaderShard(make(), batch_size=None))
 
 
 @pytest.mark.parametrize("options", [{}, {"window": 50}, {"sample_by": "weight"}], ids=str)

@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from torch.utils.data import DataLoader
 
 import loader
 from tests.helpers import indices
@@ -24,10 +25,11 @@ def fit(dataset, tmp_path, monkeypatch):
     scope = {}
     exec(examples("docs/frameworks.md")[0].partition("lightning.Trainer(")[0], scope)
 
-    def run(checkpoint=None, batch_size=100, validates=False, **options):
+    def run(checkpoint=None, batch_size=100, validates=False, workers=None, **options):
         class Recording(scope["Model"]):
             def train_dataloader(self):
-                return loader.Feed("shards", batch_size, epoch_size=250)
+                feed = loader.Feed("shards", batch_size, epoch_size=250)
+                return feed if workers is None else DataLoader(feed, None, num_workers=workers)
 
             def training_step(self, batch):
                 steps.append(batch.index.tolist())
@@ -71,23 +73,50 @@ def saver(**options):
 )
 @pytest.mark.parametrize("every", [None, 1], ids=["epoch", "step"])
 def test_a_run_that_is_stopped_at_any_checkpoint(fit, tmp_path, every, options):
+    def ends_a_limited_epoch(step):
+        """Its state is from the middle of the feed's epoch, and the resumed run finishes that."""
+        return every and step % options.get("limit_train_batches", step + 1) == 0
+
     unbroken = fit(callbacks=saver(every_n_train_steps=every), **options)
     assert unbroken == epochs(steps=options.get("limit_train_batches"))
     checkpoints = list(tmp_path.glob("step=*.ckpt"))
     assert len(checkpoints) == (len(unbroken) if every else EPOCHS)
     for file in checkpoints:
         step = int(file.stem.removeprefix("step="))
-        if step < len(unbroken):
+        if step < len(unbroken) and not ends_a_limited_epoch(step):
             assert fit(file, enable_checkpointing=False, **options) == unbroken[step:], step
 
 
-def test_a_run_that_is_stopped_twice(fit, tmp_path):
+@pytest.mark.parametrize("every", [None, 1], ids=["epoch", "step"])
+def test_a_run_that_is_stopped_twice(fit, tmp_path, every):
     """After the first stop, Lightning's count of epochs is one ahead."""
     unbroken = fit(callbacks=saver(), **BY_STEPS)
     first = (tmp_path / "step=3.ckpt").rename(tmp_path / "first")
-    fit(first, callbacks=saver(every_n_train_steps=1, enable_version_counter=False), **BY_STEPS)
-    for step in range(4, len(unbroken)):
+    for file in tmp_path.glob("step=*.ckpt"):
+        file.unlink()
+    fit(first, callbacks=saver(every_n_train_steps=every), **BY_STEPS)
+    steps = {int(file.stem.removeprefix("step=")) for file in tmp_path.glob("step=?.ckpt")}
+    assert {4, 6} <= steps
+    for step in steps - {len(unbroken)}:
         assert fit(f"step={step}.ckpt", enable_checkpointing=False, **BY_STEPS) == unbroken[step:]
+
+
+@pytest.mark.parametrize("steps", [1, 2, 4, 5])
+def test_a_run_that_reached_max_steps_is_made_longer(fit, tmp_path, steps):
+    done = fit(max_epochs=-1, max_steps=steps)
+    (file,) = tmp_path.glob("checkpoints/*.ckpt")
+    assert done + fit(file, enable_checkpointing=False, **BY_STEPS) == epochs()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_through_a_dataloader_which_passes_on_no_epoch(fit, tmp_path, workers):
+    options = {"workers": workers, "enable_checkpointing": False}
+    reloaded = fit(reload_dataloaders_every_n_epochs=1, **options)
+    # Lightning then starts workers twice an epoch, which passes over one. None may come twice.
+    assert len({tuple(step) for step in reloaded}) == EPOCHS * STEPS
+    done = fit(max_epochs=1, workers=workers)
+    (file,) = tmp_path.glob("checkpoints/*.ckpt")
+    assert done + fit(file, **options) == epochs()
 
 
 def test_the_default_checkpoint_with_another_batch_size(fit, tmp_path):

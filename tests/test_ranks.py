@@ -44,6 +44,8 @@ def test_ranks_that_no_longer_share_an_order_get_an_error_and_others_do_not(data
         "one_more_loop": "world_size=1.*set_epoch",
         "one_more_loop_before_a_barrier": "world_size=1.*set_epoch",
         "one_more_loop_through_workers": "world_size=1.*set_epoch",
+        "one_more_loop_in_another_group": "world_size=1.*set_epoch",
+        "one_more_loop_in_a_fixed_order": "^$",
         "a_state_on_one_rank": "epoch [03] while",
         "one_more_loop_and_set_epoch": "^$",
         "a_lone_look": "^$",
@@ -54,6 +56,23 @@ def test_ranks_that_no_longer_share_an_order_get_an_error_and_others_do_not(data
     assert errors.keys() == expected.keys()
     for case, pattern in expected.items():
         assert re.search(pattern, errors[case]), (case, errors[case])
+
+
+@pytest.mark.cluster
+def test_ranks_whose_counts_of_collectives_drift_apart(dataset, tmp_path):
+    """gloo counts a monitored barrier's messages, of which rank 0 has more."""
+    (tmp_path / "train.py").write_text("""
+import sys, time, torch.distributed as dist, loader
+dist.init_process_group("gloo")
+feed = loader.Feed(sys.argv[1], 1000, encoding="cells")
+for _ in range(4):
+    time.sleep(0.1 * (dist.get_rank() == 0))
+    list(feed)
+    dist.monitored_barrier()
+sys.stdout.write(f"{feed.epoch} ")
+dist.destroy_process_group()
+""")
+    assert torchrun([tmp_path / "train.py"], dataset, agents=1, each=3).split() == ["3"] * 3
 
 
 @pytest.mark.cluster

@@ -23,7 +23,7 @@ def workers(feed):
     return DataLoader(feed, batch_size=None, collate_fn=lambda batch: batch.move, **options)
 
 
-def train(batches):
+def train(batches, group=None):
     """In step with the other rank, as under DDP. An error on either ends the loop on both."""
     batches = iter(batches)
     for _ in range(12):
@@ -31,9 +31,9 @@ def train(batches):
         try:
             next(batches)
         except loader.UsageError:
-            dist.all_reduce(failed + 1)
+            dist.all_reduce(failed + 1, group=group)
             raise
-        dist.all_reduce(failed)
+        dist.all_reduce(failed, group=group)
         if failed:
             raise loader.UsageError("")
 
@@ -54,14 +54,14 @@ def own_batch_sizes():
     list(make(100 + RANK))
 
 
-def one_more_loop(wrap=lambda feed: feed, then=lambda feed: None):
-    feed = make()
+def one_more_loop(wrap=lambda feed: feed, then=lambda feed: None, group=None, **options):
+    feed = make(**options)
     batches = wrap(feed)
-    train(batches)
+    train(batches, group)
     if RANK == 0:
         list(batches)
     then(feed)
-    train(batches)
+    train(batches, group)
 
 
 def one_more_loop_before_a_barrier():
@@ -75,6 +75,14 @@ def one_more_loop_before_a_barrier():
 
 def one_more_loop_through_workers():
     one_more_loop(wrap=workers)
+
+
+def one_more_loop_in_another_group():
+    one_more_loop(group=dist.new_group())
+
+
+def one_more_loop_in_a_fixed_order():
+    one_more_loop(shuffle=False)
 
 
 def a_state_on_one_rank():
@@ -130,6 +138,8 @@ for case in (
     one_more_loop,
     one_more_loop_before_a_barrier,
     one_more_loop_through_workers,
+    one_more_loop_in_another_group,
+    one_more_loop_in_a_fixed_order,
     a_state_on_one_rank,
     one_more_loop_and_set_epoch,
     a_lone_look,

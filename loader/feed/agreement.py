@@ -4,9 +4,11 @@ Each rank writes what it is doing to the group's store, and reads what its two n
 wrote. Of two neighbours that differ, the later one raises an error.
 
 Ranks may run at different speeds, so being in different epochs proves nothing. What does is being
-in different epochs at the same collective call, such as DDP's for a step. torch counts those.
+in different epochs in loops that began after the same collective call, such as DDP's for a step.
+torch counts those calls.
 """
 
+import contextlib
 import json
 from collections import Counter
 from typing import Any, NamedTuple
@@ -14,8 +16,9 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from loader.errors import UsageError
-from loader.feed.ranks import Ranks, group_store
+from loader.feed.ranks import Ranks, group_size, group_store
 
+_HARM = "so together they would repeat some positions and miss others"
 _FOR_ONE_RANK = "A feed that only one rank loops over needs world_size=1."
 
 _feeds_used = Counter[str]()  # in this process, by their data
@@ -29,6 +32,13 @@ class Loop(NamedTuple):
     was_chosen: bool  # by `set_epoch`, `refresh` or a loaded state, and not by the loops before
 
 
+class _Place(NamedTuple):
+    """A loop that every rank must be in."""
+
+    start: int  # the count of collectives when it began
+    epoch: int
+
+
 class Agreement:
     """Compares a feed with its counterparts on the other ranks.
 
@@ -37,14 +47,16 @@ class Agreement:
     Args:
         data: A name for the data that is the same on all ranks.
         options: Those of `Feed` that must be the same on all ranks.
+        epochs_differ: Whether the epoch changes which positions a rank gets.
     """
 
-    def __init__(self, ranks: Ranks, data: str, options: dict[str, Any]) -> None:
+    def __init__(
+        self, ranks: Ranks, data: str, options: dict[str, Any], epochs_differ: bool
+    ) -> None:
         self._ranks, self._data, self._options = ranks, data, options
+        self._epochs_differ = epochs_differ
         self._key = ""  # in the store, without the rank
-        # For "before" and "during": a count of collectives, and the epoch of a loop that began then
-        self._epochs: dict[str, list[int]] = {}
-        self._last_start = -1  # the count at which the latest loop began
+        self.last_start = -1  # the count of collectives when the latest loop began
         self._through_workers: tuple[object, LoopCheck | None] = (None, None)
 
     def check_of(self, loop: Loop) -> "LoopCheck | None":
@@ -59,71 +71,77 @@ class Agreement:
         if check := self._through_workers[1]:
             check.step()
 
-    def loop_began(self, loop: Loop, start: int) -> None:
-        """Of the loops that follow one collective, only the first is sure to be every rank's."""
-        if start != self._last_start and not loop.was_chosen:
-            self._epochs["before"] = [start, loop.epoch]
-        self._last_start = start
-        self._compare()
-
-    def loop_had_collective(self, loop: Loop, start: int) -> None:
-        self._epochs["during"] = [start, loop.epoch]
-        self._compare()
-
-    def _compare(self) -> None:
+    def compare(self, place: _Place | None) -> None:
         if not (store := group_store()):
             return
         if not self._key:
             _feeds_used[self._data] += 1
             self._key = f"feed/{self._data}/{_feeds_used[self._data]}"
         rank = dist.get_rank()
-        store.set(f"{self._key}/{rank}", json.dumps([self._options, self._epochs]))
+        store.set(f"{self._key}/{rank}", json.dumps([self._options, place]))
         for other in (rank - 1, rank + 1):
             if store.check([key := f"{self._key}/{other}"]):
-                self._refuse_difference(other, *json.loads(store.get(key)))
+                options, theirs = json.loads(store.get(key))
+                self._refuse_other_options(other, options)
+                if place and theirs and self._epochs_differ:
+                    _refuse_other_epoch(other, place, _Place(*theirs))
 
-    def _refuse_difference(
-        self, rank: int, options: dict[str, Any], epochs: dict[str, list[int]]
-    ) -> None:
-        harm = "so together they would repeat some positions and miss others"
+    def _refuse_other_options(self, rank: int, options: dict[str, Any]) -> None:
         for name, own in self._options.items():
             if options[name] != own:
                 raise UsageError(
                     f"This feed has {name}={own} and that of rank {rank} has {options[name]}, "
-                    f"{harm}. Give all ranks the same {name}: each takes its own share of one "
+                    f"{_HARM}. Give all ranks the same {name}: each takes its own share of one "
                     f"order. {_FOR_ONE_RANK}"
-                )
-        for when in self._epochs.keys() & epochs.keys():
-            (start, epoch), (their_start, their_epoch) = self._epochs[when], epochs[when]
-            if start == their_start and epoch != their_epoch:
-                raise UsageError(
-                    f"This feed is in epoch {epoch} while that of rank {rank} is in epoch "
-                    f"{their_epoch}, {harm}. Each loop over a feed is the next epoch. "
-                    f"{_FOR_ONE_RANK} Or call feed.set_epoch(epoch) on all ranks before each epoch."
                 )
 
 
 class LoopCheck:
-    """The comparisons of one loop. It uses the store at most twice."""
+    """The comparisons of one loop. It uses the store at most three times."""
 
     def __init__(self, agreement: Agreement, loop: Loop) -> None:
-        self._agreement, self._loop, self._start = agreement, loop, _collectives()
-        self._has_begun = self._had_collective = False
+        self._agreement, self._was_chosen = agreement, loop.was_chosen
+        self._place = _Place(_collectives(), loop.epoch)
+        self._has_begun = self._is_shared = False
 
     def step(self) -> None:
-        """Call this before each batch of a loop that is more than a look."""
+        """Call this before each batch of a loop that is more than a look.
+
+        A loop is surely every rank's if it has a collective in it, or is the first to follow one.
+        Any other may be one rank's alone, with a `set_epoch` to come.
+        """
+        if self._is_shared:
+            return
+        start = self._place.start
+        self._is_shared = _collectives() > start
         if not self._has_begun:
+            self._is_shared |= start != self._agreement.last_start and not self._was_chosen
+            self._agreement.last_start = start
+        if self._is_shared or not self._has_begun:
             self._has_begun = True
-            self._agreement.loop_began(self._loop, self._start)
-        if not self._had_collective and _collectives() > self._start:
-            self._had_collective = True
-            self._agreement.loop_had_collective(self._loop, self._start)
+            self._agreement.compare(self._place if self._is_shared else None)
+
+    def end(self) -> None:
+        """gloo also counts sends, so on three ranks an old count may equal a new one by chance."""
+        if self._is_shared and group_size() > 2 and "gloo" in dist.get_backend():
+            with contextlib.suppress(UsageError, RuntimeError):  # The store's host may have ended.
+                self._agreement.compare(None)
+
+
+def _refuse_other_epoch(rank: int, own: _Place, theirs: _Place) -> None:
+    if own.start == theirs.start and own.epoch != theirs.epoch:
+        raise UsageError(
+            f"This feed is in epoch {own.epoch} while that of rank {rank} is in epoch "
+            f"{theirs.epoch}, {_HARM}. Each loop over a feed is the next epoch. {_FOR_ONE_RANK} "
+            "Or call feed.set_epoch(epoch) on all ranks before each epoch."
+        )
 
 
 def _collectives() -> int:
-    """How many collective calls this rank has made in the process group, or 0 if it is unknown."""
-    group: Any = dist.group.WORLD
+    """How many collective calls this rank has made in groups of all ranks, or 0 if unknown."""
     try:
-        return group._get_sequence_number_for_group()
+        groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
+        whole = (group for group in groups if group.size() == group_size())
+        return sum(group._get_sequence_number_for_group() for group in whole)
     except (AttributeError, RuntimeError):  # torch does not make it public, and MPI does not count.
         return 0

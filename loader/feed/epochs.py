@@ -39,8 +39,7 @@ class Draw(NamedTuple):
     @property
     def order(self) -> tuple[object, ...]:
         """What decides the order of a pass, besides the seed and the pass's number."""
-        weighting = self.sample_by, self.scales_weights, self.pass_length
-        return self.commit, self.indices, self.in_memory, weighting
+        return self.commit, self.indices, self.in_memory, self.sample_by, self.pass_length
 
     @property
     def is_one_stored_pass(self) -> bool:
@@ -79,7 +78,7 @@ def plan_epoch(parts: Parts, commits: Sequence[int], epoch: int, fresh: int | No
         if parts.epoch_size and lengths[i] and not quota:
             raise UsageError(
                 f"In an epoch of {size:,} samples, {part.root} would get none. "
-                "Raise epoch_size or that weight."
+                "Raise epoch_size, or give that part more weight."
             )
         wants_memory = part.window is not None or parts.sample_by is not None
         draw = Draw(

@@ -26,13 +26,13 @@ from loader.feed.advice import Advice
 from loader.feed.agreement import Agreement, Loop
 from loader.feed.backends import choose_backend
 from loader.feed.backends.base import default_threads
-from loader.feed.iteration import Batches, Iteration, counted
+from loader.feed.iteration import Batches, Iteration, hand_out
 from loader.feed.parts import Parts, Paths, Token, Window
 from loader.feed.sampler import Sampler
 from loader.feed.sampling import Batching, Sampling, served_after
 from loader.feed.saved_state import MAX_EPOCH, pack_state, unpack_state
 from loader.feed.source_cache import SourceCache
-from loader.feed.state import State, at_epoch, first_state, loop_start, refreshed, reopened, used_up
+from loader.feed.state import State, at_epoch, first_state, loop_start, refreshed, reopened, use_up
 from loader.feed.workers import SharedState
 from loader.games import Game
 from loader.storage import TIMEOUT, StoreOptions
@@ -160,10 +160,12 @@ class Feed(IterableDataset[Batch]):
         self._cache.check(self._parts, first.draws)
 
         same_on_all_ranks = {"batch_size": self._batch_size, "shuffle": self._shuffle}
-        if self._shuffle or sample_by:
+        is_random = self._shuffle or bool(sample_by)
+        if is_random:
             same_on_all_ranks["seed"] = self._seed
         data = f"{self._parts.name_for_ranks()}/{split}"
-        self._agreement = Agreement(self._ranks, data, same_on_all_ranks)
+        epochs_differ = is_random or not self._parts.has_whole_epochs
+        self._agreement = Agreement(self._ranks, data, same_on_all_ranks, epochs_differ)
         self._shared = SharedState(first, self._agreement.worker_made_batch)
         self.sampler = Sampler(self._shared, self._parts)
         self._advice = Advice(self._parts)
@@ -262,7 +264,7 @@ class Feed(IterableDataset[Batch]):
 
         A loop uses up its epoch with its second batch, or with the epoch's last.
         """
-        wrappers.refuse_wrong_wrappers(lambda: self.world_size)
+        wrappers.refuse_wrong_wrappers()
         if self._parts.can_grow and not self._commits_are_agreed:
             self._ranks.require_group()
         self._agree_on_commits()
@@ -282,11 +284,9 @@ class Feed(IterableDataset[Batch]):
         Args:
             epoch: Counted from 0. Setting the epoch of a loaded state keeps the place in it.
         """
-        # Accelerate calls this before it iterates.
-        wrappers.refuse_wrong_wrappers(lambda: self.world_size)
-        if not wrappers.is_accelerate_starting_a_loop():
-            epoch, state = check_int("epoch", epoch, 0, MAX_EPOCH), self._shared.get()
-            self._shared.set(at_epoch(state, self._parts, epoch), is_jump=epoch != state.epoch)
+        wrappers.refuse_wrong_wrappers()  # Accelerate calls this before it iterates.
+        epoch, state = check_int("epoch", epoch, 0, MAX_EPOCH), self._shared.get()
+        self._shared.set(at_epoch(state, self._parts, epoch), is_jump=epoch != state.epoch)
 
     def refresh(
         self,
@@ -337,8 +337,7 @@ class Feed(IterableDataset[Batch]):
         Returns:
             A few JSON-safe values for `load_state_dict`. They are the same on all ranks.
         """
-        saved = pack_state(self._shared.for_saving(), self._identity(), self._worker())
-        return saved | {"sampler_lead": self.sampler.lead}
+        return pack_state(self._shared.for_saving(), self._identity(), self._worker())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next loop go on from a saved state, at any world size and batch size.
@@ -350,7 +349,6 @@ class Feed(IterableDataset[Batch]):
                 the next.
         """
         loaded = unpack_state(state, self._parts, self._identity(), self._worker(), self._batching)
-        self.sampler.lead = check_int("The state's sampler_lead", state.get("sampler_lead", 0))
         self._advice.state_loaded(self._shared.get(), loaded)
         self._loaded_workers_own = "worker" in state
         # One worker may have no step left while the others have some.
@@ -397,7 +395,7 @@ class Feed(IterableDataset[Batch]):
         commits = growth.agree_at_start(self._parts, self._ranks, state.commits)
         agreed = first_state(self._parts, commits, state.epoch)
         if agreed.draws != state.draws:
-            self._shared.set(used_up(agreed) if state.used_up else agreed)
+            self._shared.set(use_up(agreed) if state.used_up else agreed)
         self._commits_are_agreed = True
 
     def _on_commits(self, state: State, commits: list[int], max_new: int | None) -> State:
@@ -442,10 +440,11 @@ class Feed(IterableDataset[Batch]):
         )
 
     def _begin_loop(self) -> Batches:
-        before, state = self._shared.begin(lambda state: loop_start(state, self._parts))
+        first = self._shared.caller.lightning_epoch
+        before, state = self._shared.begin(lambda state: loop_start(state, self._parts, first))
         has_steps = state.steps_left(self._batching) > 0
         if state.has_begun and not has_steps:
-            state = used_up(state)
+            state = use_up(state)
         self._advice.loop_began(self, state, has_steps)
 
         worker = get_worker_info()
@@ -468,4 +467,4 @@ class Feed(IterableDataset[Batch]):
             self._parts.refuse_windows_on_fixed_data(state.commits)
         sources = self._cache.sources(self._parts, state.draws, sampling)
         made = pipeline.batches(sources, sampling, self._threads or default_threads())
-        yield from counted(made, sampling, state, loop, self._shared, self._agreement)
+        yield from hand_out(made, sampling, state, loop, self._shared, self._agreement)

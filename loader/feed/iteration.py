@@ -11,13 +11,13 @@ from loader.batch import Batch
 from loader.errors import UsageError, warn
 from loader.feed.agreement import Agreement, Loop
 from loader.feed.sampling import Sampling, served_by_step
-from loader.feed.state import State, reopened, used_up
+from loader.feed.state import State, reopened, use_up
 from loader.feed.workers import SharedState, is_set_to_later_epoch
 
 Batches = Generator[Batch, None, None]
 
 
-def counted(
+def hand_out(
     batches: Batches,
     sampling: Sampling,
     state: State,
@@ -33,11 +33,13 @@ def counted(
     last = sampling.steps if has_last_step else None
     look, check = shared.batches_in_a_look, agreement.check_of(loop)
     reports = worker and worker.id == 0 and batching.world_size > 1
-    with contextlib.closing(batches), shared.open_loop():
+    with contextlib.closing(batches), shared.open_loop(), contextlib.ExitStack() as at_end:
+        if check:
+            at_end.callback(check.end)
         for count, batch in enumerate(batches, 1):
             state = state._replace(served=next(before_next_step))
             if not state.used_up and (count > look or count == last):
-                state = used_up(state)
+                state = use_up(state)
             if check and state.used_up:
                 check.step()
             if reports:

@@ -1,33 +1,37 @@
-"""`feed.sampler`: keeping a feed level with Lightning's count of epochs.
+"""`feed.sampler`: keeping a feed level with Lightning, which tells it of each of its epochs.
 
-From a checkpoint at an epoch's end, Lightning gives a feed no state. All that the feed learns is
-that count, which Lightning passes to `sampler.set_epoch` before each of its epochs.
+From a checkpoint at an epoch's end, Lightning may give a feed no state, so its count of epochs is
+all that the feed learns. Where it does give one, that count cannot be trusted. With `max_steps` it
+may be ahead, and Lightning may end its first loop early, by the steps that it had counted before.
 """
 
 from loader.feed.parts import Parts
-from loader.feed.state import at_epoch, reopened
+from loader.feed.state import State, at_epoch, reopened, use_up
 from loader.feed.workers import SharedState
 
 
 class Sampler:
-    """It never takes a feed back, so it leaves alone an epoch or a state that the user gave it.
-
-    Attributes:
-        lead: By how many epochs Lightning's count is ahead of the feed's. A saved state has it.
-    """
+    """It never takes a feed back, and never passes over the rest of a loaded state."""
 
     def __init__(self, shared: SharedState, parts: Parts) -> None:
-        self._shared, self._parts, self.lead = shared, parts, 0
+        self._shared, self._parts = shared, parts
+        self._first_loop_may_be_cut = False
 
     def set_epoch(self, count: int) -> None:
-        state, epoch = self._shared.get(), count - self.lead
-        next_epoch = state.epoch + 1 if state.used_up else state.epoch
-        if state.loaded and epoch == state.epoch:  # Lightning means to finish that epoch.
-            self._shared.set(reopened(state), is_jump=False)
-        elif epoch > next_epoch and state.loaded and state.used_up:
-            # Resumed at an epoch's end with `max_steps`, Lightning counts an epoch that it ends
-            # after one batch or none. The feed goes on from that batch.
-            self.lead += epoch - next_epoch
-            self._shared.set(self._shared.latest()._replace(loaded=True))
-        elif epoch > next_epoch:
-            self._shared.set(at_epoch(state, self._parts, epoch))
+        state, latest = self._shared.get(), self._shared.latest()
+        if self._first_loop_may_be_cut:
+            self._first_loop_may_be_cut = False
+            self._go_on_from(latest)
+        elif state.loaded and latest == state:  # This is the first loop since it was loaded.
+            if count == state.epoch:
+                self._shared.set(reopened(state), is_jump=False)
+            else:
+                self._first_loop_may_be_cut = True
+        elif latest != state:  # Lightning's last epoch had one batch, which was no mere look.
+            self._shared.set(use_up(latest))
+        elif self._shared.before_load is None and count > state.next_epoch:
+            self._shared.set(at_epoch(state, self._parts, count))
+
+    def _go_on_from(self, latest: State) -> None:
+        if latest.served != latest.quotas:
+            self._shared.set(latest._replace(loaded=True, used_up=False))

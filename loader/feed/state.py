@@ -45,6 +45,15 @@ class State(NamedTuple):
         return tuple(draw.quota for draw in self.draws)
 
     @property
+    def next_epoch(self) -> int:
+        """That of the next loop."""
+        return self.epoch + 1 if self.used_up else self.epoch
+
+    @property
+    def is_untouched(self) -> bool:
+        return self.is_new and self.epoch == 0 and not self.loaded
+
+    @property
     def has_begun(self) -> bool:
         """Whether its epoch is settled, because it has served a sample or follows a refresh."""
         return any(self.served) or self.fresh is not None
@@ -60,8 +69,7 @@ class State(NamedTuple):
     @property
     def is_chosen(self) -> bool:
         """Whether the program chose the next loop's epoch, so that earlier loops do not count."""
-        is_untouched = self.is_new and self.epoch == 0
-        return self.loaded or not (self.used_up or is_untouched)
+        return self.loaded or not (self.used_up or self.is_untouched)
 
     def steps_left(self, batching: Batching) -> int:
         return batching.steps(sum(self.quotas) - sum(self.served))
@@ -74,14 +82,16 @@ def first_state(
     return State(epoch, plan_epoch(parts, commits, epoch, fresh), (0,) * len(commits), fresh)
 
 
-def loop_start(state: State, parts: Parts) -> State:
-    """Where the next loop starts."""
+def loop_start(state: State, parts: Parts, first_epoch: int = 0) -> State:
+    """Where the next loop starts. A feed that has never been used starts at `first_epoch`."""
+    if state.is_untouched:
+        state = at_epoch(state, parts, first_epoch)
     if state.used_up:
         return at_epoch(state, parts, state.epoch + 1)
     return state if state.loaded else state._replace(served=(0,) * len(state.served))
 
 
-def used_up(state: State) -> State:
+def use_up(state: State) -> State:
     """Once a loop is more than a look."""
     return state._replace(has_trained=True, loaded=False, used_up=True)
 
@@ -131,7 +141,7 @@ def replanned(state: State, parts: Parts) -> State:
 def resumed(state: State, batching: Batching) -> State:
     """A state that was saved, once it is loaded."""
     if state.has_begun and not state.steps_left(batching):
-        state = used_up(state)
+        state = use_up(state)
     return state._replace(loaded=True)
 
 

@@ -17,8 +17,8 @@ from torch.utils.data import get_worker_info
 
 from loader.errors import UsageError
 from loader.feed.channel import SharedFile, call_in_main_process
-from loader.feed.state import State, used_up
-from loader.feed.wrappers import prefetch_factor
+from loader.feed.state import State, use_up
+from loader.feed.wrappers import Caller, find_caller
 
 _LOOPS_KEPT = 64  # for workers that have yet to arrive
 
@@ -26,7 +26,7 @@ _every_shared_state: "weakref.WeakValueDictionary[int, SharedState]" = weakref.W
 
 
 @dataclass
-class _Loop:
+class _SharedLoop:
     """One loop through a DataLoader."""
 
     name: tuple[int, ...]
@@ -41,7 +41,7 @@ class _Record:
     state: State
     jumps: int
     is_from_workers: bool = False
-    loops: list[_Loop] = field(default_factory=list)
+    loops: list[_SharedLoop] = field(default_factory=list)
 
 
 class SharedState:
@@ -64,7 +64,7 @@ class SharedState:
         self._workers_have_looped = False
         self._file: SharedFile[_Record] | None = None  # made when a process is first started
         self._owner = self._id_in_owner = 0  # that process's id, and this object's there
-        self._prefetch_factor = 0
+        self._caller = Caller(0, 0)
         # In a worker:
         self._loops = 0
         self._was_set = False  # since its last loop
@@ -139,7 +139,7 @@ class SharedState:
 
         self._loops += 1
         if self._was_set or not self._file:
-            before, start = self._state, used_up(loop_start(self._state))
+            before, start = self._state, use_up(loop_start(self._state))
             self._report_own_loop(start)
         else:
             loop = self._join_loop(self._file, worker, loop_start)
@@ -161,6 +161,10 @@ class SharedState:
                 self._latest = self._state
 
     @property
+    def caller(self) -> Caller:
+        return self._caller if get_worker_info() else find_caller()
+
+    @property
     def loop_name(self) -> tuple[int, int]:
         """In a worker: what tells its present loop from all others."""
         return os.getpid(), self._loops
@@ -171,7 +175,8 @@ class SharedState:
         worker = get_worker_info()
         if not worker:
             return 1
-        return self._prefetch_factor + 1 if worker.id == 0 else self._prefetch_factor
+        ahead = self._caller.prefetch_factor
+        return ahead + 1 if worker.id == 0 else ahead
 
     def prepare_for_workers(self) -> None:
         """Call this before starting a process, which may be a worker."""
@@ -180,7 +185,7 @@ class SharedState:
         state = self.get()
         self._file = self._file or SharedFile(_Record(state, self.jumps))
         self._owner, self._id_in_owner = os.getpid(), id(self)
-        self._prefetch_factor = prefetch_factor()
+        self._caller = find_caller()
 
     def send(self, message: Any) -> None:
         """From a worker to `on_message`."""
@@ -218,7 +223,7 @@ class SharedState:
 
     def _join_loop(
         self, file: SharedFile[_Record], worker: Any, loop_start: Callable[[State], State]
-    ) -> _Loop:
+    ) -> _SharedLoop:
         """The loop that another worker of this DataLoader has begun, or else a new one."""
         name = (worker.seed - worker.id, worker.num_workers, self._loops)
         with file.locked() as record:
@@ -233,7 +238,7 @@ class SharedState:
 
     def _new_loop(
         self, record: _Record, name: tuple[int, ...], loop_start: Callable[[State], State]
-    ) -> _Loop:
+    ) -> _SharedLoop:
         """Begin a loop, and note in the record what it uses up.
 
         Workers make batches ahead, and may be stopped before they hear that a second one was taken.
@@ -242,10 +247,10 @@ class SharedState:
         # A jump since the workers were started is for the loop after this one.
         is_overtaken = self._loops == 1 and record.jumps != self.jumps
         before, jumps = (self._state, self.jumps) if is_overtaken else (record.state, record.jumps)
-        start = loop_start(before) if before.loaded else used_up(loop_start(before))
+        start = loop_start(before) if before.loaded else use_up(loop_start(before))
         if not is_overtaken:
             record.state, record.is_from_workers = before if before.loaded else start, True
-        return _Loop(name, before, start, jumps)
+        return _SharedLoop(name, before, start, jumps)
 
 
 def is_set_to_later_epoch(state: State, loaded: State) -> bool:

@@ -1,34 +1,42 @@
 """What wraps a feed, and refusing the wrappers that would batch or shard it a second time.
 
-Neither torch nor Accelerate tells a dataset how it is used, so this looks at the objects that are
-calling the feed. Should those libraries change, users get their own errors instead.
+None of these libraries tells a dataset how it is used, so this looks at the objects that are
+calling the feed. Should they change, users get those libraries' own errors and defaults instead.
 """
 
+import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import FrameType
+from typing import NamedTuple
 
-from torch.utils.data import DataLoader, default_collate, default_convert
+from torch.utils.data import default_collate
 
 from loader.errors import UsageError
 
 _WRAPPING_MODULES = ("torch.utils.data", "accelerate.")
 _MODULES_IN_BETWEEN = ("loader.", "torchdata.", "multiprocessing.", "torch.")
+_OF_ACCELERATE = ("DataLoaderDispatcher", "DataLoaderShard", "IterableDatasetShard")
 _DEFAULT_PREFETCH_FACTOR = 2
 
 
-def refuse_wrong_wrappers(world_size: Callable[[], int]) -> None:
-    """Raise an error with the remedy. `world_size` is called only where it matters."""
+class Caller(NamedTuple):
+    """What a loop needs to know of the libraries that run it."""
+
+    prefetch_factor: int  # how many batches a DataLoader asks of each worker ahead
+    lightning_epoch: int  # which a DataLoader does not pass on; 0 without Lightning
+
+
+def refuse_wrong_wrappers() -> None:
+    """Raise an error with the remedy."""
     collate = None
     for wrapper in _wrappers():
         collate = collate or getattr(wrapper, "collate_fn", None)
-        name = type(wrapper).__name__
-        shards_again = name in ("DataLoaderDispatcher", "IterableDatasetShard") and world_size() > 1
-        if shards_again or (name == "DataLoaderDispatcher" and collate is default_convert):
+        if type(wrapper).__name__ in _OF_ACCELERATE:
             raise UsageError(
-                "A feed gives each rank its own whole batches, which Accelerate would split again. "
-                "Leave out the DataLoader: use accelerator.prepare(feed), with "
-                "Feed(..., device=accelerator.device)."
+                "A feed gives each rank its own whole batches, which Accelerate would split again "
+                "and take ahead of its state. Leave out the DataLoader: use "
+                "accelerator.prepare(feed), with Feed(..., device=accelerator.device)."
             )
     if collate is default_collate:
         raise UsageError(
@@ -36,19 +44,20 @@ def refuse_wrong_wrappers(world_size: Callable[[], int]) -> None:
         )
 
 
-def is_accelerate_starting_a_loop() -> bool:
-    """Its DataLoaders then set the epoch to their count of the loops that ran to their end."""
-    callers = ((_module(frame), frame.f_code.co_name) for frame in _frames())
-    return ("accelerate.data_loader", "__iter__") in callers
-
-
-def prefetch_factor() -> int:
-    """How many batches the DataLoader that is starting a worker asks of it ahead."""
+def find_caller() -> Caller:
+    """Call this in the main process, as a loop begins or a worker is started."""
+    prefetch_factor, lightning_epoch, is_direct = _DEFAULT_PREFETCH_FACTOR, 0, True
     for frame in _frames():
-        is_loop = frame.f_code.co_name == "__iter__"
-        if is_loop and isinstance(caller := frame.f_locals.get("self"), DataLoader):
-            return caller.prefetch_factor or _DEFAULT_PREFETCH_FACTOR
-    return _DEFAULT_PREFETCH_FACTOR
+        module = _module(frame)
+        is_direct &= module.startswith(_MODULES_IN_BETWEEN) or "lightning" in module.split(".")[0]
+        if module.startswith(("torch.utils.data", "torchdata.")):
+            prefetch_factor = (
+                getattr(frame.f_locals.get("self"), "prefetch_factor", 0) or prefetch_factor
+            )
+        elif is_direct and module.endswith(".loops.fit_loop"):
+            with contextlib.suppress(AttributeError, KeyError):
+                lightning_epoch = frame.f_locals["self"].epoch_progress.current.processed
+    return Caller(prefetch_factor, lightning_epoch)
 
 
 def _wrappers() -> Iterator[object]:
