@@ -95,7 +95,7 @@ def test_access_that_ends_is_not_taken_for_the_end_of_the_log(store):
 
 def test_a_log_that_is_forbidden_does_not_pass_for_an_empty_one(store):
     store.forbidden = lambda name: name.startswith("commits-")
-    with pytest.warns(loader.LoaderWarning, match=r"\.newest.*may lack commits"):
+    with pytest.raises(loader.StorageError, match=r"\.newest.*would lack its commits"):
         loader.Dataset(store.url)
 
 

@@ -40,10 +40,44 @@ def test_appending_never_doubles_what_is_there(tmp_path, case):
     assert convert(tmp_path / "new.txt", tmp_path / "run", append=True).commit == 2
 
 
-def test_appending_without_the_datasets_holdout_warns(corpus, tmp_path):
-    convert(corpus, tmp_path, holdout=0.3)
-    (warning,) = convert(V1 / "gomoku.txt", tmp_path, append=True).warnings
-    assert "--holdout 0.3" in warning
+@pytest.mark.parametrize("by", ["game", "position"])
+def test_an_append_inherits_the_holdout_or_sets_it(tmp_path, by):
+    def held_out(row, folder, **options):
+        file = tmp_path / f"{row}.txt"
+        file.write_text("".join(f"{letter}{row}_h8_h9\n" for letter in "abcdefg"))
+        return convert(file, tmp_path / folder, **options).positions.get("val", 0)
+
+    held_out(1, "run", holdout=0.4, holdout_by=by)
+    assert held_out(2, "run", append=True) == held_out(2, "a", holdout=0.4, holdout_by=by) > 0
+    assert held_out(3, "run", append=True, holdout=0) == held_out(4, "run", append=True) == 0
+    held_out(5, "run", append=True, holdout=0.99)
+    with loader.Writer(tmp_path / "run", "gomoku") as writer:
+        before = len(loader.Dataset(tmp_path / "run", "val"))
+        writer.add_game([1, 2, 3])
+    assert len(loader.Dataset(tmp_path / "run", "val")) == before + 3
+
+
+@pytest.mark.parametrize("first", ["the conversion", "a commit"])
+def test_new_rows_are_appended_though_the_sources_were_deleted(tmp_path, first):
+    for name, text in {"1.txt": "a1_h8\n", "2.txt": "b2_h8\n"}.items():
+        (tmp_path / name).write_text(text)
+    convert(tmp_path / "1.txt", run := tmp_path / "run", append=first == "a commit")
+    for file in [*run.rglob("sources.bin"), *run.rglob("*.sources")]:
+        file.unlink()
+    assert not convert(tmp_path / "1.txt", run, append=True).changed
+    summary = convert(tmp_path / "2.txt", run, append=True)
+    assert (summary.changed, "not checked" in str(summary)) == (True, True)
+    assert sorted(loader.Dataset(run)[:].move.tolist()) == [0, 16, 112, 112]
+
+
+def test_a_file_is_known_again_whichever_folder_is_named(tmp_path):
+    (tmp_path / "games/2024").mkdir(parents=True)
+    for number in (1, 2, 3):
+        (tmp_path / f"games/2024/{number}.txt").write_text(f"a{number}_h8\n")
+        if number == 2:
+            convert(tmp_path / "games", tmp_path / "run")
+    with pytest.raises(loader.UsageError, match="already has 1 of these"):
+        convert([tmp_path / f"games/2024/{n}.txt" for n in (2, 3)], tmp_path / "run", append=True)
 
 
 def test_appending_to_a_dataset_of_the_first_release(tree_file, tmp_path, capsys):
@@ -57,7 +91,7 @@ def test_appending_to_a_dataset_of_the_first_release(tree_file, tmp_path, capsys
     before = files(path, sources=True)
     assert not convert(tree_file, path, append=True).changed
     again = convert(V1 / "gomoku.txt", path, overwrite=True)  # its first conversion
-    assert (again.changed, "commits since" in again.warnings[0]) == (False, True)
+    assert (again.changed, again.warnings) == (False, [])
     assert files(path, sources=True) == before
 
     saved, feed = json.loads((V1 / "state.json").read_text()), loader.Feed(path, 4, seed=7)

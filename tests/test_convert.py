@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections import Counter, defaultdict
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -96,36 +96,6 @@ def test_dedup_prefers_known_history(corpus, games, tmp_path):
     (tmp_path / "flat").write_text("".join(reference.row(*row) + "\n" for row in games))
     summary = convert([tmp_path / "flat", corpus], tmp_path / "out", dedup="exact")
     assert summary.full_history == summary.positions["train"] <= ROWS
-
-
-@pytest.mark.parametrize("dedup", ["none", "exact"])
-def test_holdout_by_game_counts_its_leaks(repetitive, tmp_path, dedup):
-    rows, sources = repetitive
-    with small_shards():
-        summary = convert(sources, tmp_path, holdout=0.3, dedup=dedup)
-    train, val = samples(tmp_path), samples(tmp_path, "val")
-    held = set(map(board, val))
-    mirrored = {canonical((b, 0))[0] for b in map(board, train)}
-    assert summary.counts["val_boards"] == len(held)
-    assert summary.counts["val_boards_in_train"] == len(held & set(map(board, train))) > 0
-    assert summary.counts["val_boards_mirrored_in_train"] == sum(
-        canonical((b, 0))[0] in mirrored for b in held
-    )
-    assert train.total() + val.total() + summary.duplicates_removed == len(rows)
-    assert f"{val.total() / (train + val).total():.1%} held out" in str(summary)
-
-
-def test_a_game_is_whole_on_one_side_and_stays_there(corpus, tmp_path):
-    data = sorted(corpus.rglob("*.board2action.txt"))
-    convert(data, tmp_path / "all", holdout=0.4)
-    convert(data[::2], tmp_path / "half", holdout=0.4)
-    val, sides = samples(tmp_path / "all", "val"), defaultdict(Counter)
-    # A small file's rows may also be in a larger one, so those are accounted for first.
-    for file in sorted(data, key=lambda file: -file.stat().st_size):
-        rows = expected_samples(reference.tree(file))
-        sides[rows <= val - sides[True]] += rows
-    assert (sides[True], sides[False]) == (val, samples(tmp_path / "all"))
-    assert samples(tmp_path / "half", "val") <= val
 
 
 def test_holdout_by_position_parts_mirror_images_too(repetitive, tmp_path):

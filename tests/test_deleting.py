@@ -7,7 +7,11 @@ import pytest
 
 import loader
 from loader.storage import locate
+from tests.helpers import ROOT, convert
+from tests.runs import games_in_order, stored, write_games
 from tests.servers import file_server, gcs_server, s3_with_policy
+
+SOURCE = ROOT / "tests/fixtures/v1/gomoku.txt"
 
 pytestmark = pytest.mark.filterwarnings("error::loader.LoaderWarning")
 
@@ -132,3 +136,34 @@ def test_checking_and_erasing_on_the_gcs_emulator_and_a_disk(tmp_path):
             file.erase()
             file.erase()
             assert list(folder.walk()) == []
+
+
+def test_without_permission_to_delete_nothing_is_written(s3, policy):
+    url = policy.url(f"{s3.bucket()}/out")
+    for write in (lambda: convert(SOURCE, url), lambda: write_games(url, [1])):
+        before = stored(url)
+        policy.denied = {"s3:DeleteObject"}
+        with pytest.raises(loader.StorageError, match="permission s3:DeleteObject"):
+            write()
+        assert stored(url) == before
+        policy.denied = set()
+        write()
+
+
+def test_a_prune_frees_its_space_and_spares_a_replaced_dataset(s3):
+    bucket = s3.bucket()
+    set_versioning(s3, bucket)
+    url = f"s3://{bucket}/run"
+
+    def shard_versions():
+        listed = s3.client.list_object_versions(Bucket=bucket)["Versions"]
+        return {(v["Key"], v["VersionId"]) for v in listed if v["Key"].endswith(".tar")}
+
+    convert(SOURCE, url)
+    convert(SOURCE, url, seed=1, overwrite=True)
+    replaced = shard_versions()
+    convert(SOURCE, url, overwrite=True)  # Its shards have the names of the first dataset's.
+    write_games(url, [1, 2, 3])
+    loader.prune(url, 3)
+    assert games_in_order(url) == [3]
+    assert replaced < shard_versions() and len(shard_versions() - replaced) == 1

@@ -215,9 +215,7 @@ def test_bad_rows_are_set_aside_with_their_reasons(tmp_path):
     assert (summary.rows_read, summary.positions) == (len(BAD_ROWS) + 2, {"train": 2})
     rejects = pq.read_table(summary.rejects_file).to_pylist()
     for line, (reject, (text, reason)) in enumerate(zip(rejects, BAD_ROWS.items(), strict=True), 2):
-        assert (
-            reject.items() >= {"file": str(tmp_path / "rows"), "line": line, "text": text}.items()
-        )
+        assert reject.items() >= {"file": "rows", "line": line, "text": text}.items()
         assert reason in reject["reason"]
 
 

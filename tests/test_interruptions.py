@@ -62,9 +62,7 @@ def test_the_workers_of_a_pool_commit_when_they_end(tmp_path, kind, method, how)
     done = fresh(tmp_path / "play.py", tmp_path / "run", kind, method, how, cwd=ROOT)
     assert done.returncode == 0, done.stderr
     assert numbered_games(tmp_path / "run") == list(range(1, 9))
-    # Each worker warns once, unless its end is sure to be normal, or a `with` block flushes.
-    warned = done.stderr.count("`with Pool` ends without notice")
-    assert (0 < warned <= 4) if kind == "Pool" else not done.stderr
+    assert not done.stderr
 
 
 @pytest.mark.slow
@@ -84,32 +82,6 @@ add_late(4)
 """
     done = fresh("-c", code, tmp_path, cwd=ROOT)
     assert (done.stderr, numbered_games(tmp_path)) == ("", [1, 2, 3, 4])
-
-
-@pytest.mark.cluster
-def test_a_ray_actor_warns_once_unless_it_uses_a_with_block(tmp_path):
-    code = """
-import sys, warnings, ray, loader
-from loader.conversion.cluster import ray_runner
-class Player:
-    def play(self, path):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            with loader.Writer(path, "gomoku") as writer:
-                writer.add_game([0, 1, 2], weight=[1] * 3)
-            before, writer = len(caught), loader.Writer(path, "gomoku")
-            for number in (2, 3):
-                writer.add_game([0, 1, 2], weight=[number] * 3)
-            writer.flush()
-        return before, len(caught), "Ray may end" in str(caught[0].message)
-with ray_runner(1):
-    player = ray.remote(Player).remote()
-    print(*ray.get(player.play.remote(sys.argv[1])))
-    loader.Writer(sys.argv[1], "gomoku").add_game([0, 1, 2], weight=[4] * 3)
-"""
-    done = fresh("-c", code, tmp_path, cwd=ROOT)
-    assert (done.stdout, "Ray may end" in done.stderr) == ("0 1 True\n", False), done.stderr
-    assert numbered_games(tmp_path) == [1, 2, 3, 4]
 
 
 def at_each_line(files, interrupt, work, every=1):
@@ -143,7 +115,7 @@ def at_each_line(files, interrupt, work, every=1):
     return step + 1
 
 
-WRITING = ("dataset/writer.py", "flushing.py", "committing.py")
+WRITING = ("dataset/writer.py", "flushing.py", "committing.py", "journal_commits.py", "/journal.py")
 
 
 def test_ctrl_c_at_every_line_of_a_flush(tmp_path):

@@ -1,208 +1,185 @@
-"""Repeating a conversion that an earlier release finished, and may have read differently."""
+"""Repeating a conversion, also one that an earlier release finished with other shards."""
 
-import contextlib
 import shutil
-from unittest import mock
 
+import numpy as np
 import pytest
 
 import loader
-from loader import readers
-from loader.readers.records import Record
-from tests.helpers import ROOT, convert, files, whole
+from loader.cli import main
+from loader.conversion.storing import Conversion
+from tests.helpers import ROOT, convert, files
 
 FIXTURES = ROOT / "tests/fixtures"
-FIRST_RELEASE = FIXTURES / "v1/repeated"  # its output, beside the sources
-PASSED_OVER_THEN = ("renju-plain.txt", "more.sgfs")
-FLAGS = pytest.mark.parametrize("flags", [{}, {"append": True}], ids=str)
+STORED = FIXTURES / "v3/repeated"  # what the release of format 3 made, beside the sources
+FLAGS = pytest.mark.parametrize("flags", [{}, {"append": True}, {"overwrite": True}], ids=str)
+
+# By the dataset's folder: its source and its options.
+SAME = {
+    "dedup": ("copies.txt", {"dedup": "exact"}),
+    "chess": ("chess.pgn", {}),
+    "grown": ("copies.txt", {"dedup": "exact"}),
+}
+OTHER = {
+    "holdout": ("openings.txt", {"holdout": 0.4}),
+    "dedup-komi": ("komi.sgf", {"dedup": "exact"}),
+    "where": ("komi.sgf", {"where": "komi < 1"}),
+    "chess-dedup": ("chess.pgn", {"dedup": "exact"}),
+    "grown-holdout": ("openings.txt", {"holdout": 0.4}),
+}
 
 
-def first_release(tmp_path, game):
-    """The files that it read, of which some are read differently now, and what it made of them."""
-    ignore = shutil.ignore_patterns(*PASSED_OVER_THEN)
-    source = shutil.copytree(FIRST_RELEASE / game, tmp_path / "source", ignore=ignore)
-    return source, shutil.copytree(FIRST_RELEASE / f"{game}-shards", tmp_path / "dest")
+def repeat(name, dest, **flags):
+    source, options = (SAME | OTHER)[name]
+    return convert(STORED / source, dest, max_bad=1, **options, **flags)
 
 
-@contextlib.contextmanager
-def later_release(changes_moves=False):
-    """One whose readers find a result in every game, and perhaps other moves."""
-    parse = readers.parse
-
-    def corrected(file, wanted):
-        for record in parse(file, wanted):
-            if isinstance(record, Record):
-                record.score = 1
-                if changes_moves:
-                    record.actions = [action + 1 for action in record.actions]
-            yield record
-
-    with (
-        mock.patch.object(readers, "parse", corrected),
-        mock.patch.object(readers, "REVISION", readers.REVISION + 1),
-    ):
-        yield
+@pytest.fixture
+def stored(tmp_path):
+    return lambda name: shutil.copytree(STORED / name, tmp_path / name)
 
 
-def write(file, text="a1_h8\nb2_h8\n"):
-    file.write_text(text)
-    return file
+def is_unchanged(dest):
+    return files(dest, sources=True) == files(STORED / dest.name, sources=True)
 
 
-def add_a_game(dest):
-    with loader.Writer(dest, "gomoku") as writer:
-        writer.add_game(["o1", "o2", "o3"])
-
-
-def assert_left_alone(source, dest, **flags):
-    before = files(dest, sources=True)
-    summary = convert(source, dest, **flags)
-    assert not summary.changed
-    assert all(words in str(summary) for words in ("earlier release", "--overwrite"))
-    assert ["Nothing was written" in warning for warning in summary.warnings] == [True]
-    assert files(dest, sources=True) == before
-    return summary
+@pytest.mark.parametrize("append", [False, True])
+@pytest.mark.parametrize("name", SAME)
+def test_where_the_shards_are_the_same_it_is_up_to_date(stored, name, append):
+    dest = stored(name)
+    summary = repeat(name, dest, **{"append": True, "holdout": 0} if append else {})
+    assert (summary.changed, is_unchanged(dest)) == (False, True)
+    assert str(summary).startswith("Already up to date")
 
 
 @FLAGS
-@pytest.mark.parametrize("game", ["gomoku", "go"])
-def test_what_the_first_release_finished_is_left_alone(tmp_path, game, flags):
-    source, dest = first_release(tmp_path, game)
-    summary = assert_left_alone(source, dest, **flags)
-    assert summary.positions == {"train": len(loader.Dataset(dest))}
-    assert summary.rows_read == len(loader.Dataset(dest))
+@pytest.mark.parametrize("name", OTHER)
+def test_where_they_would_differ_only_overwrite_writes(stored, tmp_path, name, flags):
+    dest, has_grown = stored(name), name.startswith("grown")
+    if "overwrite" in flags and not has_grown:
+        assert repeat(name, dest, **flags).changed
+        repeat(name, tmp_path / "anew")
+        assert files(dest, sources=True) == files(tmp_path / "anew", sources=True)
+        assert not repeat(name, dest).changed
+        return
+    way_on = "new place" if has_grown or flags else "Add --overwrite"
+    with pytest.raises(loader.UsageError, match=f"earlier release.*nothing was.*{way_on}"):
+        repeat(name, dest, **flags)
+    assert is_unchanged(dest)
 
 
-@pytest.mark.parametrize("game", ["gomoku", "go"])
-def test_overwrite_reads_it_afresh(tmp_path, game):
-    source, dest = first_release(tmp_path, game)
-    before = files(dest)
-    assert convert(source, dest, overwrite=True).changed
-    convert(source, tmp_path / "anew")
-    assert files(dest, sources=True) == files(tmp_path / "anew", sources=True)
-    assert files(dest).keys() != before.keys()
+@pytest.mark.parametrize("keeps_sources", [True, False])
+def test_an_append_whose_shards_would_differ_is_not_added_again(stored, keeps_sources):
+    dest = stored("grown")
+    for file in () if keeps_sources else dest.rglob("sources.bin"):
+        file.unlink()
+    before = files(dest, sources=True)
+    with pytest.raises(loader.UsageError, match=r"nothing was appended.*new place"):
+        convert(STORED / "more.txt", dest, append=True, holdout=0.4)
+    assert files(dest, sources=True) == before
+
+
+def test_one_that_was_pruned_does_not_come_back(stored):
+    dest = stored("grown")
+    with loader.Writer(dest, "gomoku", holdout=0) as writer:
+        writer.add_game([1, 2])
+    loader.prune(dest, 1)
+    assert not convert(STORED / "more.txt", dest, append=True, holdout=0.4).changed
+    assert not repeat("grown", dest).changed
+    assert (len(loader.Dataset(dest)), len(list(dest.rglob("*.tar")))) == (2, 1)
+
+
+@pytest.mark.parametrize("options", [{"seed": 1}, {"holdout": 0.4}, {"fraction": 0.9}], ids=str)
+def test_overwrite_never_deletes_what_was_added(stored, options):
+    dest = stored("grown")
+    with pytest.raises(loader.UsageError, match=r"has grown.*new place"):
+        convert(STORED / "openings.txt", dest, overwrite=True, **options)
+    assert not repeat("grown", dest, overwrite=True).changed
+    assert is_unchanged(dest)
+
+
+def test_other_shards_under_the_very_same_id(tmp_path, monkeypatch):
+    """As a later release might write them. No rule of today's gives that."""
+    source, dest = STORED / "openings.txt", tmp_path / "dest"
+    convert(source, dest)
+    before, write = files(dest, sources=True), Conversion._write_shards
+    monkeypatch.setattr("loader.conversion.shuffle.derive_key", lambda *_: np.uint64(7))
+    for flags in ({}, {"append": True}):
+        with pytest.raises(loader.UsageError, match="earlier release"):
+            convert(source, dest, **flags)
+    assert files(dest, sources=True) == before
+
+    def while_the_old_one_is_whole(*arguments, **options):
+        written = write(*arguments, **options)
+        assert files(dest, sources=True).items() >= before.items()
+        return written
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Conversion, "_write_shards", while_the_old_one_is_whole)
+        assert convert(source, dest, overwrite=True).changed
+    assert not convert(source, dest).changed
+    assert (len(list(dest.rglob("*.tar"))), main(["verify", str(dest)])) == (1, 0)
+
+
+@pytest.mark.parametrize("game", ["gomoku", "go", "othello"])
+def test_what_the_first_release_read_otherwise(tmp_path, game):
+    source, old = FIXTURES / "v1/repeated" / game, FIXTURES / f"v1/repeated/{game}-shards"
+    dest = shutil.copytree(old, tmp_path / "dest")
+    with pytest.raises(loader.UsageError, match=r"different dataset.*earlier release"):
+        convert(source, dest, max_bad=1)
+    assert files(dest, sources=True) == files(old)
+    assert convert(source, dest, max_bad=1, overwrite=True).changed
 
 
 def test_what_is_read_as_before_is_mended_and_gains_sources_only_with_overwrite(tmp_path):
     source, stored = FIXTURES / "v1/gomoku.txt", FIXTURES / "v1/gomoku"
     dest = shutil.copytree(stored, tmp_path / "dest")
     next(dest.rglob("*.tar")).write_bytes(b"damaged")
-    summary = convert(source, dest)
-    assert ("--overwrite" in str(summary), summary.warnings) == (True, [])
+    assert convert(source, dest).warnings == []
     assert files(dest, sources=True) == files(stored)
     convert(source, dest, overwrite=True)
     assert files(dest) == files(stored)
-    assert loader.Dataset(dest).source(0).file == str(source)
+    assert loader.Dataset(dest).source(0).file == "gomoku.txt"
 
 
-@pytest.mark.parametrize("flags", [{}, {"append": True}, {"overwrite": True}], ids=str)
-def test_what_was_appended_is_never_dropped(tmp_path, flags):
-    source, dest = first_release(tmp_path, "gomoku")
-    add_a_game(dest)
-    assert "new place" in str(assert_left_alone(source, dest, **flags))
-    assert len(loader.Dataset(dest)) == 5 + 3
+@pytest.mark.parametrize("pattern", ["sources.bin", "*.sources", "rejects.parquet"])
+def test_a_damaged_file_beside_the_shards_is_found_and_mended(tmp_path, pattern, capsys):
+    repeat("dedup", tmp_path)
+    before, (file,) = files(tmp_path, sources=True), tmp_path.rglob(pattern)
+    data = file.read_bytes()
+    for damaged in (b"", data[:-3], data[:5] + bytes([data[5] ^ 1]) + data[6:]):
+        file.write_bytes(damaged)
+        assert main(["verify", str(tmp_path)]) == 3
+        assert f"{file.name} is damaged" in capsys.readouterr().err
+        repeat("dedup", tmp_path)
+        assert files(tmp_path, sources=True) == before
 
 
-@pytest.mark.parametrize("game", ["gomoku", "go", "othello"])
-def test_another_number_of_rows_is_a_different_dataset(tmp_path, game):
-    """Each folder has files that the first release passed over, or that are set aside now."""
-    dest = shutil.copytree(FIRST_RELEASE / f"{game}-shards", tmp_path / "dest")
-    with pytest.raises(loader.UsageError, match=r"different dataset.*earlier release"):
-        convert(FIRST_RELEASE / game, dest, max_bad=1)
-    assert files(dest, sources=True) == files(FIRST_RELEASE / f"{game}-shards")
-    assert convert(FIRST_RELEASE / game, dest, max_bad=1, overwrite=True).changed
+def test_the_rejects_of_an_earlier_release_have_no_checksum_but_are_read(stored):
+    dest = stored("dedup")
+    assert main(["verify", str(dest)]) == 0
+    (file,) = dest.rglob("rejects.parquet")
+    file.write_bytes(bytes(60) + file.read_bytes()[60:])
+    assert main(["verify", str(dest)]) == 3
 
 
-def test_other_options_or_another_game_are_a_different_dataset(tmp_path):
-    source, dest = first_release(tmp_path, "gomoku")
+def test_an_edited_source_is_a_different_dataset(tmp_path):
+    (source := tmp_path / "games.txt").write_text("a1_h8\nb2_h8\n")
+    convert(source, tmp_path / "dest")
+    source.write_text("a1_h8\nc3_h8\n")
     with pytest.raises(loader.UsageError, match="different dataset"):
-        convert(source, dest, seed=1)
-    with pytest.raises(loader.UsageError, match="different dataset"):
-        convert(write(tmp_path / "five-moves.txt", "f5d6c3d3c4\n"), dest)
-    convert(source, dest, seed=1, overwrite=True)
-    assert "opening" in whole(dest).extras
+        convert(source, tmp_path / "dest")
 
 
-def test_an_append_that_cannot_be_checked_for_repeats_says_so(tmp_path):
-    _, dest = first_release(tmp_path, "gomoku")
-    assert "not checked" in str(convert(FIRST_RELEASE / "gomoku", dest, append=True))
-    assert "not checked" not in str(convert(write(tmp_path / "a.txt"), tmp_path / "b", append=True))
-
-
-def test_a_lost_shard_is_not_called_up_to_date(tmp_path):
-    source, dest = first_release(tmp_path, "go")
-    next(dest.rglob("*.tar")).unlink()
-    with pytest.raises(loader.DataError, match=r"train-000000\.tar.*--overwrite"):
-        convert(source, dest)
-
-
-@FLAGS
-@pytest.mark.parametrize("case", ["other results", "other moves", "moved files"])
-def test_a_later_release_leaves_this_ones_alone(tmp_path, case, flags):
-    source, dest = write(tmp_path / "games.txt"), tmp_path / "dest"
-    convert(source, dest, **flags)
-    if case == "moved files":
-        source = source.rename(tmp_path / "elsewhere.txt")
-    with later_release(changes_moves=case == "other moves"):
-        assert assert_left_alone(source, dest, **flags).commit == (1 if flags else None)
-
-
-def test_a_later_release_leaves_a_stored_commit_alone(tmp_path):
-    dest = shutil.copytree(FIXTURES / "v2/grown", tmp_path / "dest")
-    with later_release():
-        assert_left_alone(write(tmp_path / "more.txt", "a1_b2_c3\n"), dest, append=True)
-
-
-def test_new_files_with_as_many_rows_are_appended(tmp_path):
-    """Self-play programs write files of a fixed number of rows."""
-    convert(write(tmp_path / "1.txt"), tmp_path / "dest", append=True)
-    with later_release():
-        added = convert(write(tmp_path / "2.txt", "a1_h8\nc3_h8\n"), tmp_path / "dest", append=True)
-    assert (added.changed, added.commit) == (True, 2)
-    for file in (tmp_path / "dest").rglob("sources.bin"):
-        file.unlink()
-    third = write(tmp_path / "3.txt", "d4_h8\ne5_h8\n")
-    assert convert(third, tmp_path / "dest", append=True).commit == 3
-
-
-@pytest.mark.parametrize("release", [contextlib.nullcontext, later_release])
-def test_within_one_release_an_edited_source_is_a_different_dataset(tmp_path, release):
-    with release():
-        convert(write(tmp_path / "games.txt"), tmp_path / "dest")
-        with pytest.raises(loader.UsageError, match="different dataset"):
-            convert(write(tmp_path / "games.txt", "a1_h8\nc3_h8\n"), tmp_path / "dest")
-
-
-@pytest.mark.cluster
-@FLAGS
-def test_the_same_on_s3(s3, tmp_path, flags):
-    source, dest = first_release(tmp_path, "go")
+@pytest.mark.parametrize("name", ["dedup", "holdout", "grown-holdout"])
+def test_the_same_on_s3(s3, name):
     bucket = s3.bucket()
-    for name, data in files(dest).items():
-        s3.client.put_object(Bucket=bucket, Key=f"old/{name}", Body=data)
-    assert "earlier release" in str(convert(source, f"s3://{bucket}/old", **flags))
-    assert s3.contents(bucket, "old") == files(dest)
-
-    convert(write(tmp_path / "games.txt"), f"s3://{bucket}/new", **flags)
-    before = s3.contents(bucket, "new")
-    with later_release():
-        summary = convert(tmp_path / "games.txt", f"s3://{bucket}/new", **flags)
-    assert "earlier release" in str(summary)
-    assert s3.contents(bucket, "new") == before
-
-
-def test_the_revision_is_raised_whenever_a_reader_changes(tmp_path):
-    """If an id here changes, raise `readers.REVISION`, and then state the new values."""
-    sources = {game: FIRST_RELEASE / game for game in ("gomoku", "go", "othello")}
-    sources["sgfs"] = FIXTURES / "odd-inputs/sgfs"
-    ids = {}
-    for name, source in sources.items():
-        convert(source, tmp_path / name, max_bad=1)
-        ids[name] = next((tmp_path / name).rglob("*.tar")).parent.name
-    assert readers.REVISION == 2
-    assert ids == {
-        "gomoku": "4450187552228250",
-        "go": "d46824af720eb73c",
-        "othello": "4f34373f2aed03d5",
-        "sgfs": "29b65920a8960bef",
-    }
+    for file, data in files(STORED / name, sources=True).items():
+        s3.client.put_object(Bucket=bucket, Key=f"old/{file}", Body=data)
+    before = s3.contents(bucket, "old")
+    if name in SAME:
+        assert not repeat(name, f"s3://{bucket}/old").changed
+    else:
+        with pytest.raises(loader.UsageError, match="nothing was written"):
+            repeat(name, f"s3://{bucket}/old", overwrite=name != "holdout")
+    assert s3.contents(bucket, "old") == before

@@ -214,6 +214,14 @@ def test_commands_and_what_they_store(private, kind, tmp_path, capsys):
     assert_clean(capsys.readouterr())
 
 
+@pytest.mark.cluster
+def test_a_conversions_ray_tasks_get_the_secret(private, tmp_path):
+    urls = [private.url("password"), private.url("query", "b")]
+    summary = convert(urls, tmp_path / "out", workers=1)
+    assert summary.positions["train"] >= 6
+    assert_clean(pickle.dumps(summary), files(tmp_path, sources=True))
+
+
 def test_the_benchmarks_report(private, monkeypatch, capsys):
     monkeypatch.setattr("loader.bench.run.measure", lambda *_, **__: {})
     assert main(["bench", private.url("password"), "--json"]) == 0

@@ -102,7 +102,7 @@ def test_every_row_is_traced_to_its_line(tree_file, tmp_path):
     with small_shards(shard=100):
         convert([tmp_path / "a.zip", tree_file], tmp_path / "out", max_bad=1)
     data, seen = loader.Dataset(tmp_path / "out", encoding="cells"), set()
-    texts = {f"{tmp_path}/a.zip/in/{tree_file.name}": untidy, str(tree_file): lines}
+    texts = {f"a.zip/in/{tree_file.name}": untidy, tree_file.name: lines}
     for index, (cells, move) in enumerate(zip(data[:].inputs, data[:].move, strict=True)):
         source = data.source(index)
         black, white = (set(np.flatnonzero(cells == colour)) for colour in (0, 1))
@@ -149,7 +149,7 @@ def test_a_dataset_of_the_first_release_has_no_sources(tmp_path, capsys):
     main(["info", str(tmp_path / "both"), "--json"])
     half = len(loader.Dataset(V1 / "go"))
     by_source = json.loads(capsys.readouterr().out)["by_source"]
-    assert by_source == {"not recorded": half, str(V1 / "go.sgf"): half}
+    assert by_source == {"not recorded": half, "go.sgf": half}
 
 
 def test_info_breaks_positions_down(tmp_path, capsys):
@@ -161,7 +161,7 @@ def test_info_breaks_positions_down(tmp_path, capsys):
     info = json.loads(capsys.readouterr().out)
     assert info["by_outcome"] == {"win": 1, "loss": 2, "unknown": 2}
     assert info["by_rule"] == {"renju": 3, "unknown": 2}
-    assert info["by_source"] == {str(tmp_path / "cup.zip"): 3, str(tmp_path): 2}
+    assert info["by_source"] == {f"{tmp_path.name}/cup.zip": 3, tmp_path.name: 2}
     main(["info", str(tmp_path / "out")])
     assert "renju 60.0%" in capsys.readouterr().out
 
@@ -300,11 +300,13 @@ def test_where_counts_a_column_that_only_some_sources_have(go, tmp_path):
 
 
 def test_a_holdout_far_from_what_was_asked_warns(tmp_path):
-    """Fifty games of one move, and one of two hundred, which tips whichever side it is on."""
+    """Fifty games of two moves, and one of two hundred, which tips whichever side it is on."""
     cells = [loader.cell_name(cell) for cell in range(225)]
-    (tmp_path / "a.txt").write_text("\n".join(["_".join(cells[:200]), *cells[:50]]))
+    (tmp_path / "a.txt").write_text(
+        "\n".join(["_".join(cells[:200]), *(f"{c}_o15" for c in cells[:50])])
+    )
     (warning,) = convert(tmp_path / "a.txt", tmp_path / "a", holdout=0.4).warnings
     val = len(loader.Dataset(tmp_path / "a", "val"))
-    assert re.search(f"{val} of 250 positions.*--holdout-by position", warning)
+    assert re.search(f"{val} of 300 positions.*More games", warning)
     by_position = convert(tmp_path / "a.txt", tmp_path / "b", holdout=0.4, holdout_by="position")
     assert not by_position.warnings

@@ -258,10 +258,8 @@ def test_places_that_a_writer_refuses(tmp_path):
     with pytest.raises(loader.UsageError, match="holds gomoku 15×15"):
         loader.Writer(tmp_path / "run", "gomoku", 9)
     add_numbered(writer, 1)
-    with pytest.raises(loader.UsageError, match="--overwrite"):
-        convert(V1 / "gomoku.txt", tmp_path / "run")
-    convert(V1 / "gomoku.txt", tmp_path / "run", overwrite=True)
-    assert samples(tmp_path / "run") == samples(V1 / "gomoku")
-    with pytest.raises(loader.DataError, match="replaced"):
-        writer.close()
-    writer._buffer._at_exit.cancel()  # Or it would try again when the tests end.
+    for overwrite in (False, True):
+        with pytest.raises(loader.UsageError, match="has grown"):
+            convert(V1 / "gomoku.txt", tmp_path / "run", overwrite=overwrite)
+    writer.close()
+    assert len(loader.Dataset(tmp_path / "run")) == 3

@@ -25,8 +25,13 @@ def register(command: Command) -> None:
     add("--seed", type=int, default=0, metavar="S", help="decides the stored order (default: 0)")
     add("--overwrite", action="store_true", help="replace a different dataset at DEST")
     add("--dedup", choices=DEDUP, default="none", help="drop duplicates (default: none)")
-    add("--holdout", type=float, default=0.0, metavar="F", help="the share for a val split")
-    add("--holdout-by", choices=HOLDOUT_BY, default="game", help="what stays whole (default: game)")
+    add(
+        "--holdout",
+        type=float,
+        metavar="F",
+        help="the share for val; --append inherits it",
+    )
+    add("--holdout-by", choices=HOLDOUT_BY, help="position is for rows with no history")
     add(
         "--max-bad",
         type=float,

@@ -17,6 +17,7 @@ from loader.conversion.runner import Call, Task
 from loader.conversion.where import OF_THE_MOVER
 from loader.dataset.manifest import Build, Manifest
 from loader.dataset.origins import NO_ORIGINS, Origins, read_origins, read_source_rows
+from loader.dataset.recovery import recover
 from loader.dataset.schema import relative_width
 from loader.dataset.snapshot import Snapshot
 from loader.dataset.split import Split
@@ -59,7 +60,9 @@ def open_datasets(
     builds: list[tuple[Snapshot, Build]] = []
     games = Counter[Game]()
     others = Counter[str]()
-    for snapshot in map(Snapshot.open, roots):
+    for root in roots:
+        recover(root)
+        snapshot = Snapshot.open(root)
         count = snapshot.counts.get("games", 1) if snapshot.positions else 0
         if wanted.admits(snapshot.game):
             builds += [(snapshot, build) for build in snapshot.builds]

@@ -1,7 +1,9 @@
-"""Bringing equal boards together: to drop duplicates, hold out by position and count leaks.
+"""Bringing equal boards together: to drop duplicates, and to keep each board in one split.
 
 A board is known by a 128-bit hash of its canonical image, which is the one of its symmetric images
 with the least hash. Five billion boards then collide with a chance below 1 in 10^18.
+
+A held-out position whose board also occurs in `train` *leaks*, and is moved there.
 """
 
 import functools
@@ -18,9 +20,10 @@ from loader.conversion.exchange import BUCKET_SHIFT, Part
 from loader.conversion.numbering import NUMBERS, Corpus
 from loader.conversion.options import BuildOptions
 from loader.conversion.runner import Call, Runner, Task, run_all
+from loader.conversion.summary import MOVED
 from loader.dataset.layouts import history_bits
 from loader.dataset.renumbering import entry_places, renumbered
-from loader.dataset.schema import column, relative_width
+from loader.dataset.schema import Turns, column, flag_of, relative_width
 from loader.dataset.table import Positions
 from loader.errors import UsageError
 from loader.games import Game
@@ -28,6 +31,9 @@ from loader.hashing import derive_key, hash_all, keyed_hash
 
 _MOST_SYMMETRIES = 256  # A position's is one byte.
 _AT_ONCE = 2048  # positions whose history_bits fit the processor's cache
+
+# A board and a side to move, with a part of the corpus in which they are held out.
+_LEAK = np.dtype([("part", np.int32), ("high", np.uint64), ("low", np.uint64), ("black", np.bool_)])
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,8 @@ class Deduplication:
 def deduplicate(
     runner: Runner, corpus: Corpus, options: BuildOptions, shown: bool
 ) -> Deduplication:
-    if options.dedup == "none" and not options.holdout:
+    has_both_splits = 0 < corpus.held_out < corpus.positions
+    if options.dedup == "none" and not (options.holdout or has_both_splits):
         sizes = (corpus.positions - corpus.held_out, corpus.held_out)
         return Deduplication(corpus.parts, sizes, {})
 
@@ -54,7 +61,11 @@ def deduplicate(
     game, width = game or corpus.game, relative_width(corpus.types)
     buckets = math.ceil(corpus.positions * width / exchange.TASK_POSITIONS)
     route = functools.partial(_route, game, options, buckets)
-    gathered = exchange.exchange(runner, corpus.parts, route, buckets, width, "hashing", shown)
+    numbered = [
+        _then(part, functools.partial(_from_part, number))
+        for number, part in enumerate(corpus.parts)
+    ]
+    gathered = exchange.exchange(runner, numbered, route, buckets, width, "hashing", shown)
     calls = [Call(_count, (options,), [p.handle for p in parts]) for parts in gathered if parts]
     results = run_all(runner, calls, "comparing", shown)
     totals: Counter[str] = Counter()
@@ -65,13 +76,31 @@ def deduplicate(
     if options.dedup != "none":
         parts = [Part(r.outputs[0], r.returned["train"] + r.returned["val"]) for r in results]
     elif options.holdout_by == "position":
-        parts = []
-        for part in corpus.parts:
-            prepare = functools.partial(_split_by_board, game, options, part.prepare)
-            parts.append(Part(part.handle, part.positions, prepare))
+        split_by_board = functools.partial(_split_by_board, game, options)
+        parts = [_then(part, split_by_board) for part in corpus.parts]
     else:
-        parts = corpus.parts
+        # Copies were merged on their way, so the parts as they were read are told what to move.
+        leaks = np.concatenate([runner.fetch(r.outputs[0]).view(_LEAK) for r in results])
+        leaks = leaks[np.argsort(leaks["part"])]
+        by_part = np.split(leaks, leaks["part"].searchsorted(range(1, len(corpus.parts))))
+        parts = [
+            _then(part, functools.partial(_move_to_train, game, options, its)) if len(its) else part
+            for part, its in zip(corpus.parts, by_part, strict=True)
+        ]
     return Deduplication(parts, sizes, dict(totals))
+
+
+def _then(part: Part, step: exchange.Step) -> Part:
+    """The part, with one more step to prepare it."""
+    return Part(part.handle, part.positions, functools.partial(_in_turn, part.prepare, step))
+
+
+def _in_turn(first: exchange.Step | None, second: exchange.Step, table: Positions) -> Positions:
+    return second(first(table) if first else table)
+
+
+def _from_part(number: int, table: Positions) -> Positions:
+    return table.with_scratch(part=np.full(len(table), number, np.int32))
 
 
 def _with_hashes(game: Game, options: BuildOptions, table: Positions) -> Positions:
@@ -83,16 +112,17 @@ def _with_hashes(game: Game, options: BuildOptions, table: Positions) -> Positio
     stones = hash_all(np.arange(4 * game.layer_cells), derive_key("stones")).reshape(2, 2, -1)
     maps = game.orientations(with_views=False)
     hashes = np.ascontiguousarray(stones[..., maps.cells[0].T])  # (half, colour, cell, symmetry)
-    compared = _compared_columns(table, game)
+    compared = _compared_columns(table, game) if options.dedup != "none" else []
     found, targets = [], []
     at_once = math.ceil(_AT_ONCE / relative_width(table.types))
     for start in range(0, len(table), at_once):
         part = table.slice(start, start + at_once)
         bits = history_bits(part, game)
         found.append(_canonical(bits, part["to_play"], part["move"], hashes, game.move_maps))
+        if any(map(_turns, compared)):
+            part = renumbered(part, maps, found[-1][2], game.shape, game.num_moves)
         if compared:
-            canonical = renumbered(part, maps, found[-1][2], game.shape, game.num_moves)
-            targets.append(_hash_columns(canonical, compared))
+            targets.append(_hash_columns(part, compared))
     high, low, symmetry, label = map(np.concatenate, zip(*found, strict=True))
     table = table.with_scratch(high=high, low=low, symmetry=symmetry, label=label)
     if compared:
@@ -104,10 +134,17 @@ def _with_hashes(game: Game, options: BuildOptions, table: Positions) -> Positio
 
 
 def _compared_columns(table: Positions, game: Game) -> list[str]:
-    """Those that must be equal in duplicates: targets, a user's extras, and stored legal moves."""
-    names = [name for name in table.extras if name not in game.facts]
+    """Those that must be equal in duplicates: all extras but those about players and clocks."""
+    ignored = {*game.player_extras, *map(flag_of, game.player_extras)}
+    names = [name for name in table.extras if name not in ignored and table.columns[name].ndim]
     names += [name for name in ("legal_bits", "legal_moves") if name in table.columns]
     return ["outcome", *sorted(names)] if names or table["outcome"].dtype.kind == "f" else []
+
+
+def _turns(name: str) -> bool:
+    described = column(name)
+    by_move = described.holds_moves or described.move_bits or described.indexed_by
+    return bool(by_move) or described.turns is not Turns.NO
 
 
 def _hash_columns(table: Positions, names: list[str]) -> np.ndarray:
@@ -130,10 +167,28 @@ def _hash_columns(table: Positions, names: list[str]) -> np.ndarray:
     return hashes
 
 
-def _split_by_board(
-    game: Game, options: BuildOptions, prepare: exchange.Step | None, table: Positions
+def _split_by_board(game: Game, options: BuildOptions, table: Positions) -> Positions:
+    return _with_hashes(game, options, table).keep_scratch(*NUMBERS)
+
+
+def _move_to_train(
+    game: Game, options: BuildOptions, leaks: np.ndarray, table: Positions
 ) -> Positions:
-    return _with_hashes(game, options, prepare(table) if prepare else table).keep_scratch(*NUMBERS)
+    """Move the table's held-out positions that have the board of one of the _LEAK (m,) `leaks`."""
+    rows = np.flatnonzero(table.scratch["split"])
+    held_out = _with_hashes(game, options, table.take(rows))
+    both = np.concatenate([leaks, _as_leaks(held_out, part=0)])
+    board, _ = _number_keys(both["high"].copy(), both["low"].copy(), both["black"].astype(np.int64))
+    split = table.scratch["split"].copy()
+    split[rows[np.isin(board[len(leaks) :], board[: len(leaks)], kind="table")]] = 0
+    return table.with_scratch(split=split)
+
+
+def _as_leaks(table: Positions, part: np.ndarray | int) -> np.ndarray:
+    leaks = np.empty(len(table), _LEAK)
+    leaks["high"], leaks["low"] = table.scratch["high"], table.scratch["low"]
+    leaks["part"], leaks["black"] = part, table["to_play"] > 0
+    return leaks
 
 
 def _route(game: Game, options: BuildOptions, buckets: int, table: Positions) -> Positions:
@@ -146,11 +201,22 @@ def _route(game: Game, options: BuildOptions, buckets: int, table: Positions) ->
 
 
 def _count(options: BuildOptions, *parts: Positions) -> Task:
-    """Count what one bucket holds. With --dedup, it also yields the positions to keep."""
+    """Count what one bucket keeps. Yields those positions with --dedup, and otherwise the leaks."""
+
+    def kept(table: Positions) -> np.ndarray:
+        """int64 (n,): how many positions each row stands for."""
+        return table.scratch["copies"] if options.dedup == "none" else np.ones(len(table), np.int64)
+
     table = _distinct(Positions.concat(parts), options)
     held_out = table.scratch["split"] == 1
-    kept = table.scratch["copies"] if options.dedup == "none" else np.ones(len(table), np.int64)
-    counts = {"train": kept[~held_out].sum(), "val": kept[held_out].sum()}
+    image, _ = _groups(table, table["to_play"] > 0)
+    is_leak = held_out & np.isin(image, image[~held_out], kind="table")
+    leaks = table.take(np.flatnonzero(is_leak))
+    counts = {MOVED: kept(leaks).sum()} if options.holdout or held_out.any() else {}
+    if len(leaks):
+        table = _distinct(table.with_scratch(split=(held_out & ~is_leak).view(np.uint8)), options)
+        held_out = table.scratch["split"] == 1
+    counts |= {"train": kept(table)[~held_out].sum(), "val": kept(table)[held_out].sum()}
 
     symmetry, label = _symmetry_and_label(table, options)
     board, _ = _groups(table, symmetry, table["to_play"] > 0)
@@ -158,14 +224,17 @@ def _count(options: BuildOptions, *parts: Positions) -> Task:
     one_of_each = np.unique(labelled, return_index=True)[1]
     counts["boards_with_several_labels"] = (np.bincount(board[one_of_each]) > 1).sum()
 
-    if options.holdout or held_out.any():
-        exact, _ = _groups(table, table.scratch["symmetry"])
-        image, _ = _groups(table)
+    if MOVED in counts:  # Counted afresh, these show what the moves have left of the leak.
+        is_black = table["to_play"] > 0
+        exact, _ = _groups(table, table.scratch["symmetry"], is_black)
+        image, _ = _groups(table, is_black)
         val_boards = np.flatnonzero(held_out)[np.unique(exact[held_out], return_index=True)[1]]
         counts["val_boards"] = len(val_boards)
         for name, key in (("val_boards_in_train", exact), ("val_boards_mirrored_in_train", image)):
             counts[name] = np.isin(key[val_boards], key[~held_out], kind="table").sum()
-    if options.dedup != "none":
+    if options.dedup == "none":
+        yield _as_leaks(leaks, leaks.scratch["part"]).view(np.uint8)
+    else:
         yield table.keep_scratch(*NUMBERS)
     return {name: int(count) for name, count in counts.items()}
 
@@ -188,9 +257,10 @@ def _distinct(table: Positions, options: BuildOptions) -> Positions:
     samples = table
     if "targets" in table.scratch:
         samples = table.with_scratch(high=table.scratch["high"] ^ table.scratch["targets"])
-    group, groups = _groups(
-        samples, symmetry, table.scratch["split"], table["to_play"] > 0, result, label
-    )
+    split = table.scratch["split"]
+    if options.dedup == "none":  # Every part that holds out a board must learn whether it leaks.
+        split = split * (table.scratch["part"] + 1)
+    group, groups = _groups(samples, symmetry, split, table["to_play"] > 0, result, label)
     rank = (255 - table["depth"].astype(np.int64)) << BUCKET_SHIFT | table.scratch["ordinal"]
     best = np.full(groups, np.iinfo(np.int64).max)
     copies = np.zeros(groups, np.int64)
@@ -206,7 +276,7 @@ def _groups(table: Positions, *small_columns: np.ndarray) -> tuple[np.ndarray, i
     Returns each row's group as int64 (n,), and how many there are.
     """
     tag = np.zeros(len(table), np.int64)
-    for values in small_columns:  # A label has 15 bits, and each of the others at most 8.
+    for values in small_columns:  # A part has up to 31 bits, a label 15, and the others 11 in all.
         tag = tag * (int(values.max(initial=0)) + 1) + values
     group, groups = _number_keys(table.scratch["high"], table.scratch["low"], tag)
     return group, groups

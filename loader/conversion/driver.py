@@ -1,35 +1,26 @@
 """`convert`: the steps of a conversion, in order."""
 
 import contextlib
-import dataclasses
-import functools
-import hashlib
-import json
 import os
 import time
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 
-from loader import readers
 from loader.conversion import cluster
-from loader.conversion.deduplicate import Deduplication, deduplicate
+from loader.conversion.deduplicate import deduplicate
 from loader.conversion.options import MAX_BAD, BuildOptions
-from loader.conversion.read import ReadResult, read_sources
-from loader.conversion.repeats import find_earlier_build
+from loader.conversion.read import read_sources
 from loader.conversion.runner import LocalRunner, Runner
-from loader.conversion.shuffle import write_shards
-from loader.conversion.sources import Sources, find_sources, identity_of
+from loader.conversion.sources import find_sources, identity_of
 from loader.conversion.splits import check_splits
+from loader.conversion.storing import Conversion, check_nodes
 from loader.conversion.summary import Summary, summary_of_build
-from loader.dataset.append import Appender
-from loader.dataset.build import WrittenShard, describe_build, new_manifest, write_unless_there
-from loader.dataset.manifest import MANIFEST, REJECTS, read_manifest
-from loader.dataset.origins import SPANS_FILE, Origins
+from loader.dataset.holdout import method_to_use, share_to_use
 from loader.dataset.publish import Destination, holds_dataset
+from loader.dataset.recovery import recover
 from loader.dataset.spool import Spool
 from loader.errors import (
     LoaderWarning,
-    StorageError,
     UsageError,
     check_bool,
     check_choice,
@@ -40,15 +31,16 @@ from loader.errors import (
 from loader.games import GAMES
 from loader.games.cells import MAX_SIZE
 from loader.readers.records import ReadOptions
-from loader.storage import DiskPath, PathLike, ReadablePath, WritablePath, locate, require_writable
-from loader.threads import OrderedMap
-
-# Raise this whenever the same positions and options come to give other bytes: a build's id must
-# never name two contents.
-_WRITER = 1
-_NOT_CHECKED = (
-    "some of the dataset has no sources, so it was not checked whether it had these games already"
+from loader.storage import (
+    DiskPath,
+    PathLike,
+    ReadablePath,
+    StoreOptions,
+    WritablePath,
+    locate,
+    require_writable,
 )
+from loader.threads import OrderedMap
 
 
 def convert(
@@ -59,8 +51,8 @@ def convert(
     seed: int = 0,
     overwrite: bool = False,
     dedup: str = "none",
-    holdout: float = 0.0,
-    holdout_by: str = "game",
+    holdout: float | None = None,
+    holdout_by: str | None = None,
     max_bad: float = MAX_BAD,
     game: str | None = None,
     size: int | None = None,
@@ -77,10 +69,12 @@ def convert(
         dest: A new or empty folder, or one that holds a dataset.
         workers: How many Ray tasks run at once; by default one a core. 0 uses no Ray.
         seed: Decides the stored order.
-        overwrite: Allow replacing a different dataset, or one that an earlier release converted.
+        overwrite: Allow replacing a different dataset, unless it has grown.
         dedup: "none", "exact", or "symmetry" to count mirror images as duplicates too.
-        holdout: The share that goes to the `val` split.
-        holdout_by: "game" or "position": what stays whole on one side.
+        holdout: The share that goes to the `val` split. By default none or, with `append`, the
+            dataset's own.
+        holdout_by: "game" or, for rows with no history, "position". By default "game" or, with
+            `append`, the dataset's own.
         max_bad: The share of bad rows beyond which nothing is published.
         game: Keep only this game, when the source holds several.
         size: Keep only this board size.
@@ -101,7 +95,6 @@ def convert(
         ('gomoku', 15, ['train', 'val'])
     """
     started = time.perf_counter()
-    options = BuildOptions.checked(seed, dedup, holdout, holdout_by, where, fraction)
     wanted = _read_options(game, size, read_as)
     max_bad = check_fraction("max_bad", max_bad)
     workers = None if workers is None else check_int("workers", workers)
@@ -113,6 +106,13 @@ def convert(
         raise UsageError("Give --append or --overwrite, not both.")
     destination = Destination(folder, overwrite)
     destination.check_ours()
+    share = holdout
+    if append:
+        recover(folder)
+        share = share_to_use(folder, holdout)
+        holdout_by = holdout_by or (method_to_use(folder) if share else None)
+    share, holdout_by = 0.0 if share is None else share, holdout_by or "game"
+    options = BuildOptions.checked(seed, dedup, share, holdout_by, where, fraction)
 
     with contextlib.ExitStack() as stack:
         # A long listing goes on while Ray starts; a short one reports its errors before that.
@@ -122,73 +122,29 @@ def convert(
             stack.enter_context(destination.claimed())
         runner = stack.enter_context(_runner(workers))
         sources = next(listing)
-        _check_nodes(runner, sources, None if append else destination.claim.file)
+        check_nodes(runner, sources, None if append else destination.claim.file)
 
         found = read_sources(runner, sources, options, wanted, max_bad, progress)
-        corpus, build_id = found.corpus, _build_id(found, options)
-        earlier = find_earlier_build(
-            folder, found, options, build_id, append=append, overwrite=overwrite
-        )
-        if earlier and (earlier.build.id != build_id or earlier.was_pruned):
-            earlier.check_complete()
-            if earlier.build.id != build_id:
-                warnings.warn(printable(earlier.warning), LoaderWarning, stacklevel=2)
-            return summary_of_build(
-                folder,
-                corpus.game,
-                earlier.build,
-                files=found.files,
-                notes=[earlier.note],
-                seconds=time.perf_counter() - started,
-                shards_kept=len(earlier.build.shards),
-                changed=False,
-                commit=earlier.dataset.commit if append else None,
-            )
-
-        if not append:
-            destination.prepare(build_id)
-        kept = deduplicate(runner, corpus, options, progress)
-        of_splits = check_splits(*kept.split_sizes, options, found.games)
-        appender = None
+        kept = deduplicate(runner, found.corpus, options, progress)
+        doubts = found.warnings + ([] if append else check_splits(kept, options, found.games))
+        conversion = Conversion(runner, sources, found, kept, options, progress)
         if append:
-            appender = Appender(folder, corpus.game, corpus.positions, build_id, corpus.origins)
-            _check_nodes(runner, sources, folder / MANIFEST)
-
-        # An earlier release's build with this very id is mended if need be, but gains no files.
-        with_sources, build_folder = earlier is None, folder / build_id
-        written = write_shards(
-            runner, corpus, kept, options.seed, build_folder, with_sources, progress
-        )
-        if with_sources:
-            _write_origins(build_folder, corpus.origins, sources)
-        if found.rejected and not (earlier and (build_folder / REJECTS).exists()):
-            from loader.conversion.rejects import write_rejects  # Parquet is slow to import.
-
-            write_rejects(build_folder / REJECTS, map(runner.fetch, found.reject_batches))
-        build = describe_build(build_id, options.to_json(), _counts(found, kept, written), written)
-        if appender:
-            changed = appender.commit(build)
+            stored = conversion.append_to(folder, sets_share=holdout is not None)
         else:
-            changed = destination.publish(new_manifest(corpus.game, build, corpus.positions))
+            stored = conversion.publish_at(destination)
 
-    of_growth = _warnings_of_growth(folder, options, append, changed)
-    for message in (*found.warnings, *of_splits, *of_growth):
+    for message in doubts:
         warnings.warn(printable(message), LoaderWarning, stacklevel=2)
-    notes = list(found.notes)
-    if earlier:
-        notes.append(earlier.note)
-    if appender and appender.may_repeat_games:
-        notes.append(_NOT_CHECKED)
     return summary_of_build(
         folder,
-        corpus.game,
-        build,
+        found.corpus.game,
+        stored.build,
         files=found.files,
-        notes=notes,
+        notes=found.notes + stored.notes,
         seconds=time.perf_counter() - started,
-        shards_kept=sum(shard.was_there for shard in written),
-        changed=changed,
-        commit=appender.newest if appender else None,
+        shards_kept=stored.shards_kept,
+        changed=stored.changed,
+        commit=stored.commit,
     )
 
 
@@ -203,21 +159,16 @@ def _read_options(game: str | None, size: int | None, read_as: str | None) -> Re
 
 
 def _named_sources(source: PathLike | Sequence[PathLike], dest: WritablePath) -> list[ReadablePath]:
+    store = StoreOptions(for_tasks=True)
     if isinstance(source, str) or not isinstance(source, Iterable):
-        named = [locate(source)]
+        named = [locate(source, store)]
     else:
-        named = [locate(path) for path in source]
+        named = [locate(path, store) for path in source]
     if not named:
         raise UsageError("No source was given.")
     if dest.identity() in map(identity_of, named) and holds_dataset(dest):
         raise UsageError(f"{dest} is both a source and the destination. Name another destination.")
     return named
-
-
-def _write_origins(build_folder: WritablePath, origins: Origins, sources: Sources) -> None:
-    roots = tuple(sorted({*origins.roots, *map(str, sources.folders)}))
-    origins = dataclasses.replace(origins, roots=roots, revision=readers.REVISION)
-    write_unless_there(build_folder / SPANS_FILE, origins.to_bytes())
 
 
 @contextlib.contextmanager
@@ -241,74 +192,3 @@ def _lasting_folder(dest: PathLike) -> WritablePath:
                 "vanish with it. Give an absolute path on a shared disk, or an s3:// or gs:// URL."
             )
     return folder
-
-
-def _check_nodes(runner: Runner, sources: Sources, in_destination: WritablePath | None) -> None:
-    """Fail early unless every node of a shared cluster sees the sources and the destination.
-
-    `in_destination` is a file that this run wrote. Seeing it proves that a node has the same disk,
-    and not just a folder at the same path.
-    """
-    paths = sources.all
-    if sources.items:
-        last_file = sources.items[-1]
-        paths = [*paths, sources.folders[last_file.source].at(last_file.path)]
-    needed = [(path, f"the source {path}") for path in paths if isinstance(path, WritablePath)]
-    if in_destination:
-        needed.append((in_destination, f"the destination {str(in_destination).rpartition('/')[0]}"))
-    if complaints := runner.on_other_nodes(functools.partial(_first_unseen, needed)):
-        node, what = next(iter(complaints.items()))
-        others = f" (nor can {len(complaints) - 1} more see all)" if len(complaints) > 1 else ""
-        raise StorageError(
-            f"Node {node} cannot see {what}{others}. Use a disk that every node mounts at the "
-            "same path, or an object store for which every node has credentials."
-        )
-
-
-def _first_unseen(needed: list[tuple[WritablePath, str]]) -> str | None:
-    for location, description in needed:
-        try:
-            if not location.exists():
-                return description
-        except StorageError as error:
-            return f"{description} ({error})"
-    return None
-
-
-def _warnings_of_growth(
-    folder: WritablePath, options: BuildOptions, append: bool, changed: bool
-) -> Iterator[str]:
-    if not (append or changed) and read_manifest(folder).log:
-        yield (
-            f"{folder} holds this very conversion, and keeps any commits since. To start afresh, "
-            "delete it or convert to a new place."
-        )
-    if append and changed:
-        for build in read_manifest(folder).builds:
-            holdout = build.options.get("holdout")
-            if holdout and holdout != options.holdout:
-                yield (
-                    f"{folder} was made with --holdout {holdout:g}. Append with the same, or "
-                    "copies of held-out games go to train."
-                )
-
-
-def _build_id(found: ReadResult, options: BuildOptions) -> str:
-    identity = [1, _WRITER, found.corpus.digest, found.rejected, options.to_json()]
-    if found.corpus.forgotten:  # The build's counts depend on it.
-        identity.append(found.corpus.forgotten)
-    return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
-
-
-def _counts(found: ReadResult, kept: Deduplication, written: list[WrittenShard]) -> dict[str, int]:
-    stored = sum(each.shard.positions for each in written)
-    if stored != sum(kept.split_sizes):
-        raise AssertionError(f"{stored} positions were written, not {sum(kept.split_sizes)}")
-    counts = {
-        "games": found.games,
-        "rows_read": found.rows_read,
-        "rejected": found.rejected,
-        "duplicates_removed": found.corpus.positions - stored,
-        "full_history": sum(each.full_history for each in written),
-    }
-    return counts | kept.counts | found.left_out

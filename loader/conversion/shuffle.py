@@ -13,6 +13,7 @@ from loader.conversion.numbering import Corpus
 from loader.conversion.options import SPLITS
 from loader.conversion.runner import Call, Runner, Task, run_all
 from loader.dataset.build import WrittenShard, write_shard
+from loader.dataset.manifest import Build
 from loader.dataset.schema import relative_width
 from loader.dataset.table import Positions
 from loader.hashing import derive_key, permute_all
@@ -29,8 +30,12 @@ def write_shards(
     folder: WritablePath,
     with_sources: bool,
     shown: bool,
+    published: Build | None = None,
 ) -> list[WrittenShard]:
-    """Sort each split by a permutation of the ordinals, and cut it into shards of like size."""
+    """Sort each split by a permutation of the ordinals, and cut it into shards of like size.
+
+    If the folder is that of a `published` build, only shards that it lists just so are written.
+    """
     width = relative_width(corpus.types)
     train_shards, val_shards = (
         math.ceil(size * width / SHARD_POSITIONS) for size in kept.split_sizes
@@ -46,6 +51,9 @@ def write_shards(
         first = 0
         for number, parts in enumerate(filter(None, members)):
             write = functools.partial(write_shard, folder, split, number, first, corpus.game)
+            if published:
+                listed = published.splits.get(split, [])[number : number + 1]
+                write = functools.partial(write, only=listed)
             size = sum(part.positions for part in parts)
             calls.append(Call(_write_shard, (write,), [part.handle for part in parts], size))
             first += size
@@ -62,7 +70,7 @@ def _route(
 ) -> Positions:
     """Give each position a `sort_key`: its shard, and then its place in the shuffled order."""
     shuffled = permute_all(table.scratch["ordinal"], total, key)
-    bucket = shuffled // math.ceil(total / train_shards)
+    bucket = shuffled // math.ceil(total / max(train_shards, 1))  # An append may have none.
     if val_shards:
         in_val = train_shards + shuffled // math.ceil(total / val_shards)
         bucket = np.where(table.scratch["split"], in_val, bucket)

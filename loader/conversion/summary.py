@@ -9,6 +9,7 @@ from loader.games import Game
 from loader.progress import size_text
 from loader.storage import ReadablePath
 
+MOVED = "moved_to_train"  # a count of a build: the held-out positions whose boards are in train
 # Counts of a build, stored only if they are above 0. Both are part of what --where left out.
 UNKNOWN = "left_out_unknown"  # the positions for which the condition is unknown
 WITHOUT = "left_out_without_"  # and a name: those of them that lack it
@@ -170,11 +171,10 @@ def count_rows(
         )
     if val := positions.get("val"):
         rows["splits"] = f"train {kept - val:,}, val {val:,} ({val / kept:.1%} held out)"
-    if "val_boards" in counts:
-        rows["also in train"] = (
-            f"{counts['val_boards_in_train']:,} of {counts['val_boards']:,} held-out boards "
-            f"({counts['val_boards_mirrored_in_train']:,} counting mirror images)"
-        )
+    if moved := counts.get(MOVED):
+        rows["moved"] = f"{moved:,} from val to train, which has their boards"
+    if leaked := counts.get("val_boards_mirrored_in_train"):  # Only older builds have any.
+        rows["also in train"] = f"{leaked:,} of {counts['val_boards']:,} held-out boards"
     # Rounded down, so that 100% means all.
     rows["full history"] = f"{1000 * full // max(kept, 1) / 10:.1f}%"
     if full < kept:

@@ -5,6 +5,7 @@ import contextlib
 from loader.dataset.build import delete_build, lanes_for
 from loader.dataset.committing import add_commit, open_for_commits
 from loader.dataset.manifest import Build
+from loader.dataset.number_kinds import large_in_builds
 from loader.dataset.origins import Origins, read_origins
 from loader.dataset.publish import check_written, holds_dataset
 from loader.dataset.shapes import Shapes
@@ -24,20 +25,19 @@ class Appender:
     def __init__(
         self, folder: WritablePath, game: Game, positions: int, build_id: str, origins: Origins
     ) -> None:
-        self._folder, self._games = folder, origins.games()
+        self._folder, self._build_id = folder, build_id
+        self._files: dict[tuple[int, int], list[str]] = {}  # of the new games, by key and line
+        for key, file, line in origins.games():
+            self._files.setdefault((key, line), []).append(file)
         self.may_repeat_games = False
         checked: set[str] = set()
         if holds_dataset(folder):  # A refusal should come before the dataset is given a log.
-            self._dataset = Snapshot.open(folder)
-            if self._has(build_id):
-                return
-            self._refuse_repeats(self._dataset.builds)
-            checked = {build.id for build in self._dataset.builds}
+            builds = Snapshot.open(folder).builds
+            self._refuse_repeats(builds)
+            checked = {build.id for build in builds}
         # Once there is a log, no conversion takes the new build's files for leftovers.
-        opened = open_for_commits(folder, game, lanes_for(positions))
-        self._dataset = opened.reaching_back()
-        if not self._has(build_id):
-            self._refuse_repeats([b for b in self._dataset.builds if b.id not in checked])
+        self._dataset = open_for_commits(folder, game, lanes_for(positions)).reaching_back()
+        self._refuse_repeats([b for b in self._dataset.builds if b.id not in checked])
 
     @property
     def newest(self) -> int:
@@ -52,7 +52,7 @@ class Appender:
             return False
         check_written(self._folder, build)
         try:
-            Shapes(self._dataset).settle(build.columns)
+            Shapes(self._dataset).settle(build.columns, large_in_builds(self._dataset, [build]))
             self._dataset, added = add_commit(self._dataset, build, self._refuse_repeats)
         except UsageError:  # A shape differs, or an append that overlaps this one was quicker.
             with contextlib.suppress(StorageError):
@@ -69,7 +69,9 @@ class Appender:
 
         Two sources may well share a game, but not at the same line of the same file, nor all games.
         """
-        keys = {key for key, _, _ in self._games}
+        if any(build.id == self._build_id for build in builds):  # The same append was quicker.
+            return
+        keys = {key for key, _ in self._files}
         for build in builds:
             if not build.is_shuffled:  # A writer's games come from no file.
                 continue
@@ -77,10 +79,15 @@ class Appender:
             self.may_repeat_games |= not old
             repeats = len(old)
             if not all(key in keys for key, _, _ in old):
-                repeats = sum(1 for _, file, _ in old & self._games if file)
+                repeats = sum(self._is_new_too(*game) for game in old)
             if repeats:
                 raise UsageError(
                     f"{self._folder} already has {repeats:,} of these games, from another source "
                     "or with other flags, so nothing was appended. Name only the new files, or "
                     f"merge the two: board-loader convert {self._folder} SOURCE NEW --dedup exact"
                 )
+
+    def _is_new_too(self, key: int, file: str, line: int) -> bool:
+        """Paths start at whatever folder was named, so one may be the end of the other."""
+        paths = self._files.get((key, line), []) if file else []
+        return any(f"/{file}".endswith(f"/{p}") or p.endswith(f"/{file}") for p in paths if p)

@@ -4,7 +4,7 @@ import contextlib
 import io
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -43,9 +43,19 @@ class WrittenShard:
 
 
 def write_shard(
-    folder: WritablePath, split: str, number: int, first: int, game: Game, table: Positions
+    folder: WritablePath,
+    split: str,
+    number: int,
+    first: int,
+    game: Game,
+    table: Positions,
+    only: Container[Shard] | None = None,
 ) -> WrittenShard:
-    """Write a split's shard `number`, which starts at index `first`, unless it is there already."""
+    """Write a split's shard `number`, which starts at index `first`, unless it is there already.
+
+    Args:
+        only: If given, a shard that is not among these is described, but not written.
+    """
     size = _block_positions(table.types)
     # Each block is let go once it is in `content`, since fresh memory costs more than packing does.
     content, sizes, checksums = io.BytesIO(), [], []
@@ -58,8 +68,9 @@ def write_shard(
     name = f"{split}-{number:06d}.tar"
     shard = Shard(name, len(table), to_words(sizes), to_words(checksums))
 
-    was_there = not write_unless_there(folder / shard.file, content.getvalue())
-    if "source_row" in table.scratch:
+    may_write = only is None or shard in only
+    was_there = may_write and not write_unless_there(folder / shard.file, content.getvalue())
+    if may_write and "source_row" in table.scratch:
         write_unless_there(
             folder / source_rows_name(shard), pack_source_rows(table.scratch["source_row"])
         )
@@ -139,7 +150,7 @@ def delete_build(root: WritablePath, build: Build) -> None:
     else:
         names.append(JOURNAL_NOTE)
     for name in names:
-        (root / f"{build.id}/{name}").delete()
+        (root / f"{build.id}/{name}").erase()
     (root / build.id).prune()
 
 

@@ -45,6 +45,7 @@ class Claim:
         self._renewer = threading.Thread(target=self._renew, name="board-loader-claim", daemon=True)
 
     def __enter__(self) -> Self:
+        self.file.check_deletable()  # A claim that stayed would hold up the next one.
         try:
             while True:
                 for rival in self._of_others():

@@ -36,7 +36,6 @@ from loader.errors import (
     LostFileError,
     MissingError,
     StorageError,
-    warn,
 )
 from loader.storage import ReadablePath, WritablePath, absence
 
@@ -124,13 +123,22 @@ class Log:
         try:
             return self._parsed(self.pointer, lambda data: int(_unsigned(data)["commit"]))
         except HiddenError as error:  # Commits that are forbidden would look like the log's end.
-            warn(
-                f"{error} Without it, what is read of {self._root} may lack commits. Allow "
-                "reading all of the dataset's files, or listing them."
-            )
+            if not self._can_be_read():
+                raise StorageError(
+                    f"{error} Nor can anything in {self.folder} be read, so the dataset would lack "
+                    "its commits. Allow reading all of its files."
+                ) from None
         except (MissingError, DataError):
             pass  # The next commit writes it afresh.
         return None
+
+    def _can_be_read(self) -> bool:
+        """Runs of format 2 have no pointer, but every log has its probe or a first commit."""
+        for file in (self.folder / PROBE, self.commit_file(self._manifest.pruned_commit + 1)):
+            with contextlib.suppress(MissingError):
+                file.read()
+                return True
+        return False
 
     def newest_known(self) -> int:
         """A commit that has certainly been made: by the pointer or, with none, by a listing."""

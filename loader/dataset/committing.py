@@ -50,6 +50,7 @@ def _manifest_with_log(folder: WritablePath, game: Game, lanes: int) -> Manifest
         if manifest.log:
             return manifest
         probe = folder / f"{log}/{commits.PROBE}"
+        probe.check_deletable()  # If the claim is refused, this file must go again.
         probe.create(b"")
         try:
             grown = dataclasses.replace(manifest, log=log).to_bytes()

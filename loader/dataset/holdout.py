@@ -26,6 +26,16 @@ def share_to_use(root: ReadablePath, named: float | None) -> float:
     return 0.0
 
 
+def method_to_use(root: ReadablePath) -> str:
+    """What the dataset's newest conversion with a holdout held out: "game" or "position"."""
+    with contextlib.suppress(NoDatasetError):
+        dataset = Snapshot.open(root)
+        for build in reversed(dataset.manifest.builds + dataset.appended):
+            if build.is_shuffled and build.options.get("holdout"):
+                return str(build.options["holdout_by"])
+    return "game"
+
+
 def store_share(root: ReadablePath, share: float) -> None:
     """Set the share from now on. The dataset must have a log, as `open_for_commits` sees to."""
     log = Snapshot.start(root, read_manifest(root)).log

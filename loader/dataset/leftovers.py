@@ -51,8 +51,8 @@ def leftover_builds(dataset: Snapshot, files: Files) -> list[str]:
 
 def delete_folder(root: WritablePath, build_id: str, names: set[str]) -> None:
     """Delete those of a build's files that we wrote, and its folder if that is then empty."""
-    ours = [n for n in names if is_ours(f"{build_id}/{n}") or n.startswith(JOURNAL_NOTE)]
+    ours = [n for n in names if is_ours(f"{build_id}/{n}")]
     # What shows that the folder is a leftover goes last, in case this is cut short.
     for name in sorted(ours, key=lambda name: (name in (COMMIT_COPY, JOURNAL_NOTE), name)):
-        (root / f"{build_id}/{name}").delete()
+        (root / f"{build_id}/{name}").erase()
     (root / build_id).prune()

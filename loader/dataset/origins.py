@@ -8,8 +8,10 @@ build's shards and are no part of its identity. A feed reads neither.
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -26,7 +28,6 @@ from loader.storage import ReadablePath
 SPANS_FILE, SOURCE_ROWS_ENDING = "sources.bin", ".sources"
 SPANS_VERSION = 1
 UNKNOWN_PLY = -1
-_FIRST_REVISION = 1  # It is not stored, so it stands for every file that states none.
 
 TEXTS = ("file", "black", "white", "black_rank", "white_rank")  # as numbers in `Origins.texts`
 SPAN = np.dtype(
@@ -64,7 +65,7 @@ class Span(NamedTuple):
 class Source:
     """Where a position came from. What is not known is None."""
 
-    file: str | None  # inside an archive, the archive's path and then the member's
+    file: str | None  # from the source that was named; in an archive, on to the member
     line: int | None  # of the row or, for most game records, on which the game begins
     ply: int | None  # how many moves were played before it
     black: str | None = None
@@ -83,12 +84,41 @@ class Source:
         return ", ".join([self.file or "a Writer", *facts])
 
 
+class ShortPaths:
+    """Makes paths start at the source that was named, since the folders above may be private.
+
+    Sources with the same name keep as many of those folders as tell them apart.
+    """
+
+    def __init__(self, roots: Iterable[str]) -> None:
+        left = {root.rstrip("/") for root in roots if _is_absolute(root)}
+        self._names: dict[str, str] = {}
+        for depth in itertools.count(1):
+            names = {root: "/".join(root.split("/")[-depth:]).lstrip("/") for root in left}
+            uses = Counter(names.values())
+            self._names |= {root: name for root, name in names.items() if uses[name] == 1}
+            if not (left := left - self._names.keys()):
+                break
+
+    def of(self, path: str) -> str:
+        """A path that is short already stays as it is."""
+        if not _is_absolute(path):
+            return path
+        root = path
+        while root and root not in self._names:
+            root = root.rpartition("/")[0]
+        return (self._names.get(root, "") + path[len(root) :]).strip("/")
+
+
+def _is_absolute(path: str) -> bool:
+    return path.startswith("/") or "://" in path
+
+
 @dataclass(frozen=True)
 class Origins:
     spans: np.ndarray  # SPAN (s,), in order of `start`
     texts: list[str]  # The first is "", for what is not known.
     roots: tuple[str, ...] = ()  # the sources as they were named
-    revision: int = _FIRST_REVISION  # of the readers, when a conversion stored this
     copied: bool = False  # whether a `Writer` stored this that also keeps a copy of its commit
 
     @staticmethod
@@ -159,10 +189,15 @@ class Origins:
         spans = self.spans[self.recorded][["key", "file", "line"]].tolist()
         return {(key, self.texts[file], line) for key, file, line in spans}
 
+    def shortened(self, paths: ShortPaths) -> Origins:
+        """With every path starting at its source. The players' names may be the same texts."""
+        files, number = np.unique(self.spans["file"], return_inverse=True)
+        texts = self.texts + [paths.of(self.texts[file]) for file in files.tolist()]
+        spans = self.changed(file=len(self.texts) + number).spans
+        return Origins.join([Origins(spans, texts, tuple(map(paths.of, self.roots)))])
+
     def to_bytes(self) -> bytes:
         head = {"version": SPANS_VERSION, "texts": self.texts, "roots": self.roots}
-        if self.revision != _FIRST_REVISION:
-            head["revision"] = self.revision
         if self.copied:
             head["copied"] = True
         spans = self.changed(start=np.diff(self.spans["start"], prepend=0)).spans
@@ -177,9 +212,8 @@ class Origins:
             if (head := json.loads(line))["version"] > SPANS_VERSION:
                 raise DataError(f"{file} is from a newer release. Upgrade board-loader.")
             rows = np.frombuffer(planes, np.uint8).reshape(SPAN.itemsize, -1).T.copy()
-            revision = head.get("revision", _FIRST_REVISION)
             roots, copied = tuple(head["roots"]), head.get("copied", False)
-            read = Origins(rows.view(SPAN).ravel(), head["texts"], roots, revision, copied)
+            read = Origins(rows.view(SPAN).ravel(), head["texts"], roots, copied)
         except (zlib.error, *BAD_JSON) as error:
             raise _damaged(file) from error
         return read.changed(start=np.cumsum(read.spans["start"]))

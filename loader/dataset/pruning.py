@@ -146,7 +146,7 @@ def _record(folder: WritablePath, claim: Claim, old: Manifest, pruned: Pruned) -
 def _delete_log_files(log: Log, last: int) -> None:
     folder = writable(log.folder)
     names = [name for name in folder.names() if 0 < last_commit_in(name) <= last]
-    _for_each(lambda name: (folder / name).delete(), names)
+    _for_each(lambda name: (folder / name).erase(), names)
 
 
 def _for_each(function: Callable[[T], None], items: Iterable[T]) -> None:

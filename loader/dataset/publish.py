@@ -9,6 +9,7 @@ from loader.dataset import claim
 from loader.dataset.build import is_whole_flush
 from loader.dataset.commits import (
     COMMIT_COPY,
+    HOLDOUT_ENDING,
     LOG_FILE,
     POINTER_ENDING,
     PROBE,
@@ -17,6 +18,7 @@ from loader.dataset.commits import (
 from loader.dataset.manifest import (
     BUILD_FOLDER,
     FORMAT,
+    JOURNAL_NOTE,
     LOG_FOLDER,
     MANIFEST,
     MANIFEST_COPY_ENDING,
@@ -27,11 +29,7 @@ from loader.dataset.manifest import (
     lost_manifest,
     read_manifest,
 )
-from loader.dataset.origins import (
-    SOURCE_ROWS_ENDING,
-    SPANS_FILE,
-    source_rows_name,
-)
+from loader.dataset.origins import SOURCE_ROWS_ENDING, SPANS_FILE, source_rows_name
 from loader.errors import (
     DataError,
     DeniedError,
@@ -50,13 +48,15 @@ _OUR_FILES = (
     rf"{BUILD_FOLDER}/({re.escape(REJECTS)}|{re.escape(SPANS_FILE)}|{re.escape(COMMIT_COPY)})",
     rf"{LOG_FOLDER}/({LOG_FILE}|{PROBE}|{SHAPE_PREFIX}[\w-]+\.json)",
     rf"{LOG_FOLDER}({re.escape(POINTER_ENDING)}|{re.escape(MANIFEST_COPY_ENDING)})",
+    rf"{LOG_FOLDER}{re.escape(HOLDOUT_ENDING)}",
+    rf"{BUILD_FOLDER}/{re.escape(JOURNAL_NOTE)}",
 )
 _OUR_FILE = re.compile("|".join(_OUR_FILES))
 
 
 class Destination:
     def __init__(self, folder: WritablePath, overwrite: bool) -> None:
-        self.folder, self._overwrite = folder, overwrite
+        self.folder, self.overwrite = folder, overwrite
         self.claim = claim.Claim(folder)
         self._found: bytes | None = None  # the manifest that `prepare` allowed to be replaced
         self._build: str | None = None  # the one that `prepare` allowed to be written
@@ -137,45 +137,61 @@ class Destination:
         except MissingError:
             published = []
         except DataError as error:
-            if isinstance(error, LostFileError) and log_names(self.folder):
+            if log_names(self.folder) and isinstance(error, LostFileError):
                 raise lost_manifest(self.folder) from error
-            if not self._overwrite:
+            if log_names(self.folder):
+                raise
+            if not self.overwrite:
                 raise UsageError(f"{error} To replace the dataset, add --overwrite.") from error
             return  # With no list of what is in use, nothing is deleted until the new one is whole.
-        if self._found and published != [build] and not self._overwrite:
-            raise UsageError(
-                f"{self.folder} holds a different dataset (other input, other flags, or files that "
-                "an earlier release read otherwise). Add --overwrite to replace it or --append to "
-                "add to it, or name another place."
-            )
+        if self._found and published != [build]:
+            self._check_replaceable()
         self._delete(
             [n for n in self._own_names() if n.partition("/")[0] not in (*published, build)]
         )
 
-    def publish(self, manifest: Manifest) -> bool:
-        """Write the manifest, then delete what it does not list. False if it was already there."""
+    def _check_replaceable(self) -> None:
+        """Raise unless the dataset that is here may give way to another."""
+        different = (
+            f"{self.folder} holds a different dataset (other input, other flags, or what an "
+            "earlier release made of them), so nothing was written."
+        )
+        if self._has_writers:
+            raise UsageError(
+                f"{different} It has grown, and --overwrite would delete what was added. Convert "
+                "to a new place, or give --append to add other games. To start afresh, delete "
+                "the folder."
+            )
+        if not self.overwrite:
+            raise UsageError(
+                f"{different} Add --overwrite to replace it or --append to add to it, or convert "
+                "to a new place."
+            )
+
+    def publish(self, manifest: Manifest) -> None:
+        """Write the manifest, then delete what it does not list."""
         (build,) = manifest.builds
-        changed = True
-        with contextlib.suppress(MissingError, DataError):
-            changed = not read_manifest(self.folder).is_same_dataset(manifest)
-        # `prepare` saw this very build. Its counts may differ, and no commit is dropped for that.
-        changed &= self._overwrite or not self._has_writers
-        if changed:
-            data = manifest.to_bytes()
-            with self.claim.replacing(self.folder / MANIFEST, data):
-                self._check_ready(build)
-            self._found, self._has_writers = data, False
-        else:
-            self.claim.confirm()
+        data = manifest.to_bytes()
+        with self.claim.replacing(self.folder / MANIFEST, data):
             self._check_ready(build)
+        self._found = data
+        self._delete_all_but(build)
+
+    def keep(self, build: Build) -> None:
+        """In place of `publish`, for a build that is published here already."""
+        self.prepare(build.id)
+        self.claim.confirm()
+        self._check_ready(build)
+        self._delete_all_but(build)
+
+    def _delete_all_but(self, build: Build) -> None:
         beside = (REJECTS, SPANS_FILE, *map(source_rows_name, build.shards))
         listed = {*map(build.shard_path, build.shards), *(f"{build.id}/{n}" for n in beside)}
         self._delete([name for name in self._own_names() if name not in listed])
-        return changed
 
     def _may_have_games(self, manifest: Manifest) -> bool:
         """A log that the manifest does not name may be all that is left of a run."""
-        return bool(manifest.log or (not self._overwrite and log_names(self.folder)))
+        return bool(manifest.log or (not self.overwrite and log_names(self.folder)))
 
     def _check_ready(self, build: Build) -> None:
         self._check_unchanged()

@@ -8,7 +8,7 @@ from loader import progress
 from loader.dataset.build import is_whole_flush
 from loader.dataset.commits import COMMIT_COPY, checkpoints_between
 from loader.dataset.leftovers import list_files
-from loader.dataset.manifest import JOURNAL_NOTE, log_names, read_manifest, repair_advice
+from loader.dataset.manifest import JOURNAL_NOTE, Build, log_names, read_manifest, repair_advice
 from loader.dataset.origins import NO_ORIGINS, Origins, read_origins, read_source_rows
 from loader.dataset.repair import build_folders
 from loader.dataset.snapshot import Snapshot
@@ -44,7 +44,17 @@ def find_damage(snapshot: Snapshot, shown: bool = False) -> list[LoaderError]:
     def check_shard(entry: tuple[Split, int]) -> list[LoaderError | None]:
         return [_error_of(check, *entry) for check in (check_blocks, check_sources)]
 
+    def check_rejects(build: Build) -> None:
+        from loader.dataset import rejects  # Parquet is slow to import.
+
+        try:
+            rejects.check_rejects(snapshot.root, build)
+        except MissingError:
+            if not read_manifest(snapshot.root).was_pruned(build.id):
+                raise
+
     damage = [_error_of(_check_unlisted_builds, snapshot)]
+    damage += [_error_of(check_rejects, b) for b in snapshot.builds if b.counts["rejected"]]
     if snapshot.manifest.log:
         damage.insert(0, _error_of(_check_log, snapshot))
     shards = [(split, n) for split in snapshot.splits() for n in range(len(split.shards))]

@@ -20,6 +20,7 @@ from loader.dataset.recovery import recover
 from loader.dataset.schema import Turns
 from loader.dataset.shapes import Shapes
 from loader.dataset.snapshot import Snapshot
+from loader.dataset.whole_numbers import large_extras
 from loader.errors import LoaderError, UsageError, check_fraction, check_int, check_positive
 from loader.games.moves import Moves, moves_of, named_game
 from loader.games.spec import GameSpec
@@ -159,7 +160,7 @@ class Writer:
             return
         positions, origins = samples
         if self._unroll or extras or cell_extras or move_extras:
-            self._shapes.settle(positions.types)
+            self._shapes.settle(positions.types, large_extras(positions.columns))
         buffer = self._buffer_here()
         buffer.add(pack_game(positions, origins), len(positions))
         if self._closed:  # by another thread or a signal handler, just now

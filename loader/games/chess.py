@@ -88,7 +88,7 @@ class Chess(Rules):
             piece_kinds=KING,
             layout="changes",
             first_player=WHITE,
-            record_extras=tuple(STATED),
+            player_extras=("elo", "opponent_elo", "base_time", "increment", "clock"),
             forgets_left_out_games=True,  # People choose from a hundred million games at a time.
         )
 

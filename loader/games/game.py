@@ -49,8 +49,8 @@ class Game:
         score_column: The name of the extra that holds the final score for the side to move, if
             the game has a score.
         unknown_extras: The game's own extras, with the values that mean "not stated".
-        record_extras: Further extras that readers take from a record. Like those two, they may
-            differ between duplicates.
+        player_extras: The extras about the players and their clocks. Only these may differ between
+            duplicates.
         forgets_left_out_games: A conversion keeps no record of a game that its filters leave out
             whole, which saves its memory. Setting this changes the order in which it stores.
         row_1_on_top: Its players draw the board with row 1 at the top.
@@ -70,7 +70,7 @@ class Game:
     empty_cells_are_legal: bool = False
     score_column: str | None = None
     unknown_extras: Mapping[str, np.generic] = field(default_factory=dict, hash=False)
-    record_extras: tuple[str, ...] = ()
+    player_extras: tuple[str, ...] = ()
     forgets_left_out_games: bool = False
     row_1_on_top: bool = False
     played_on_crossings: bool = False
@@ -129,12 +129,6 @@ class Game:
         return self.num_moves - area in (0, 1) and np.array_equal(
             cells[..., :area], moves[..., :area]
         )
-
-    @property
-    def facts(self) -> set[str]:
-        """The extras that say something of a game's record, and are no target of a user's."""
-        names = {*self.unknown_extras, *self.record_extras, *filter(None, [self.score_column])}
-        return names | {f"has_{name}" for name in names}
 
     def with_closed_symmetries(self, most: int) -> Game | None:
         """With all that its symmetries give when combined, or None if those are over `most`."""

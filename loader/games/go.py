@@ -42,7 +42,6 @@ class Go(Rules):
             move_maps=np.hstack([cell_maps, passes]),
             layout="changes",
             unknown_extras={"komi": np.float32(0), "has_komi": np.False_},
-            record_extras=("score",),
             row_1_on_top=True,  # Row 1 is SGF's first, which GTP calls N.
             played_on_crossings=True,
         )

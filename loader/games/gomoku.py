@@ -48,7 +48,6 @@ class Gomoku(Rules):
             layout="moves",
             empty_cells_are_legal=True,
             unknown_extras={"rule": np.uint8(Rule.UNKNOWN)},
-            record_extras=("opening",),
             played_on_crossings=True,
         )
 

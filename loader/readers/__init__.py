@@ -27,10 +27,6 @@ from loader.readers.format import Format, Head
 from loader.readers.records import ReadOptions, Record, play
 from loader.readers.sections import cut
 
-# Raise this whenever a file that could be converted before comes to give other positions. A repeat
-# of an older conversion is then told from a change of input; see `loader.conversion.repeats`.
-REVISION = 2
-
 # Where a file's ending does not decide, the first format that recognises its content reads it.
 FORMATS: tuple[Format, ...] = (
     wthor.FORMAT,
