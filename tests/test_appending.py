@@ -57,6 +57,55 @@ def test_an_append_inherits_the_holdout_or_sets_it(tmp_path, by):
     assert len(loader.Dataset(tmp_path / "run", "val")) == before + 3
 
 
+def games_file(folder, row):
+    (file := folder / f"{row}.txt").write_text("".join(f"{c}{row}_h8_h9\n" for c in "abcdefg"))
+    return file
+
+
+@pytest.mark.parametrize("source", ["a file", "a dataset"])
+@pytest.mark.parametrize("since", ["nothing", "no sources", "a prune"])
+def test_a_repeated_append_is_known_after_the_share_has_changed(tmp_path, source, since):
+    convert(games_file(tmp_path, 1), run := tmp_path / "run", holdout=0.4)
+    more = games_file(tmp_path, 2)
+    if source == "a dataset":
+        convert(more, more := tmp_path / "more")
+    assert convert(more, run, append=True, dedup="exact").positions["val"]
+    with loader.Writer(run, "gomoku", holdout=0.001) as writer:
+        writer.add_game([1, 2])
+    for file in run.rglob("sources.bin") if since == "no sources" else ():
+        file.unlink()
+    if since == "a prune":
+        loader.prune(run, 1)
+    before = files(run, sources=True)
+    assert not convert(more, run, append=True, dedup="exact").changed
+    assert files(run, sources=True) == before
+
+
+@pytest.mark.parametrize("by", ["game", "position"])
+def test_what_an_appended_dataset_holds_out_stays_so(tmp_path, by):
+    convert(
+        games_file(tmp_path, 1), run := tmp_path / "run", append=True, holdout=1e-6, holdout_by=by
+    )
+    held = convert(games_file(tmp_path, 2), tmp_path / "held", holdout=0.4).positions
+    assert convert(tmp_path / "held", run, append=True).positions == held
+
+
+@pytest.mark.parametrize("append", [False, True])
+def test_a_dataset_made_from_another_knows_its_share(tmp_path, append):
+    convert(games_file(tmp_path, 1), tmp_path / "first", holdout=0.4)
+    convert(tmp_path / "first", tmp_path / "second", append=append)
+    expected = convert(games_file(tmp_path, 2), tmp_path / "alone", holdout=0.4).positions
+    assert convert(tmp_path / "2.txt", tmp_path / "second", append=True).positions == expected
+
+
+def test_other_players_may_repeat_a_game_in_a_file_of_the_same_name(tmp_path):
+    for day, cell in (("one", "bb"), ("two", "cc")):
+        (folder := tmp_path / day / "games").mkdir(parents=True)
+        (folder / "0.sgf").write_text(f"(;SZ[5]PB[{day}];B[aa])")
+        (folder / "1.sgf").write_text(f"(;SZ[5];B[{cell}])")
+        assert convert(folder, tmp_path / "run", append=True).changed
+
+
 @pytest.mark.parametrize("first", ["the conversion", "a commit"])
 def test_new_rows_are_appended_though_the_sources_were_deleted(tmp_path, first):
     for name, text in {"1.txt": "a1_h8\n", "2.txt": "b2_h8\n"}.items():

@@ -8,6 +8,9 @@ import pytest
 import loader
 from loader.cli import main
 from loader.conversion.storing import Conversion
+from loader.dataset.rejects import check_rejects
+from loader.dataset.snapshot import Snapshot
+from loader.storage import locate
 from tests.helpers import ROOT, convert, files
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -153,6 +156,20 @@ def test_a_damaged_file_beside_the_shards_is_found_and_mended(tmp_path, pattern,
         assert f"{file.name} is damaged" in capsys.readouterr().err
         repeat("dedup", tmp_path)
         assert files(tmp_path, sources=True) == before
+
+
+def test_any_changed_byte_of_the_rejects_is_found(tmp_path):
+    repeat("dedup", tmp_path)
+    (file,), dataset = tmp_path.rglob("rejects.parquet"), Snapshot.open(locate(tmp_path))
+    data = file.read_bytes()
+    for at in range(len(data)):
+        file.write_bytes(data[:at] + bytes([data[at] ^ 64]) + data[at + 1 :])
+        with pytest.raises(loader.DataError, match="damaged"):
+            check_rejects(dataset.root, dataset.builds[0])
+    file.unlink()
+    assert main(["verify", str(tmp_path)]) != 0
+    next(tmp_path.rglob("sources.bin")).unlink()
+    assert main(["verify", str(tmp_path)]) == 0
 
 
 def test_the_rejects_of_an_earlier_release_have_no_checksum_but_are_read(stored):

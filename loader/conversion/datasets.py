@@ -111,8 +111,8 @@ def _reading_calls(shards: list[_Shard], options: BuildOptions) -> list[Call]:
 
 def _need_for_origins(options: BuildOptions, game: Game) -> str | None:
     """If the options need to know the positions' sources, the end of a sentence that says why."""
-    if options.holdout and options.holdout_by == "game":
-        return "a holdout by game needs. Give --holdout-by position"
+    if options.holdout and options.holdout_by == "game" and not options.is_holdout_inherited:
+        return "a holdout by game needs. If they have no history, give --holdout-by position"
     needed = set(OF_THE_MOVER)
     if game.layout != "moves":  # In that layout, the ply is the number of stones.
         needed.add("ply")
@@ -190,9 +190,11 @@ def _filtered(
     origins = origins.moved(shard.first_source_row)
     source_rows = table.scratch["source_row"]
     spans = origins.find(source_rows)
-    rows = np.arange(len(table))
+    rows, stored_split = np.arange(len(table)), table.scratch["split"]
     if by_game:
         held_out = origins.spans["key"][spans] < np.uint64(options.holdout_threshold)
+        if options.is_holdout_inherited:  # Nobody asked for a new one, so none leaves `val`.
+            held_out = (held_out & origins.recorded[spans]) | (stored_split == 1)
         table = table.with_scratch(split=held_out.view(np.uint8))
     if options.filters:
         keys = digest[1] + rows.astype(np.uint64)
@@ -201,5 +203,7 @@ def _filtered(
         ]
         table = table.take(rows).with_scratch(row=rows)
     # The sources are no part of a shard's identity, so add the rows and splits that they chose.
-    digest[0] ^= zlib.crc32(table.scratch["split"].data, zlib.crc32(rows.data))
+    if options.filters or not options.is_holdout_inherited:
+        named_split = stored_split[rows] if options.is_holdout_inherited else table.scratch["split"]
+        digest[0] ^= zlib.crc32(named_split.data, zlib.crc32(rows.data))
     return table, digest, origins.spans["start"][np.unique(spans[rows])]

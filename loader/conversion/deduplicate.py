@@ -75,17 +75,18 @@ def deduplicate(
 
     if options.dedup != "none":
         parts = [Part(r.outputs[0], r.returned["train"] + r.returned["val"]) for r in results]
-    elif options.holdout_by == "position":
-        split_by_board = functools.partial(_split_by_board, game, options)
-        parts = [_then(part, split_by_board) for part in corpus.parts]
     else:
+        parts = corpus.parts
+        if options.holdout_by == "position":
+            split_by_board = functools.partial(_split_by_board, game, options)
+            parts = [_then(part, split_by_board) for part in parts]
         # Copies were merged on their way, so the parts as they were read are told what to move.
         leaks = np.concatenate([runner.fetch(r.outputs[0]).view(_LEAK) for r in results])
         leaks = leaks[np.argsort(leaks["part"])]
         by_part = np.split(leaks, leaks["part"].searchsorted(range(1, len(corpus.parts))))
         parts = [
             _then(part, functools.partial(_move_to_train, game, options, its)) if len(its) else part
-            for part, its in zip(corpus.parts, by_part, strict=True)
+            for part, its in zip(parts, by_part, strict=True)
         ]
     return Deduplication(parts, sizes, dict(totals))
 
@@ -129,6 +130,8 @@ def _with_hashes(game: Game, options: BuildOptions, table: Positions) -> Positio
         table = table.with_scratch(targets=np.concatenate(targets))
     if options.holdout_by == "position":
         held_out = hash_all(low, derive_key("holdout")) < uint64(options.holdout_threshold)
+        if options.is_holdout_inherited:  # What a source has held out stays so.
+            held_out |= table.scratch["split"] == 1
         table = table.with_scratch(split=held_out.view(np.uint8))
     return table
 

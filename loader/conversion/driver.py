@@ -1,6 +1,7 @@
 """`convert`: the steps of a conversion, in order."""
 
 import contextlib
+import dataclasses
 import os
 import time
 import warnings
@@ -113,6 +114,7 @@ def convert(
         holdout_by = holdout_by or (method_to_use(folder) if share else None)
     share, holdout_by = 0.0 if share is None else share, holdout_by or "game"
     options = BuildOptions.checked(seed, dedup, share, holdout_by, where, fraction)
+    options = dataclasses.replace(options, is_holdout_inherited=append and holdout is None)
 
     with contextlib.ExitStack() as stack:
         # A long listing goes on while Ray starts; a short one reports its errors before that.
@@ -128,10 +130,7 @@ def convert(
         kept = deduplicate(runner, found.corpus, options, progress)
         doubts = found.warnings + ([] if append else check_splits(kept, options, found.games))
         conversion = Conversion(runner, sources, found, kept, options, progress)
-        if append:
-            stored = conversion.append_to(folder, sets_share=holdout is not None)
-        else:
-            stored = conversion.publish_at(destination)
+        stored = conversion.append_to(folder) if append else conversion.publish_at(destination)
 
     for message in doubts:
         warnings.warn(printable(message), LoaderWarning, stacklevel=2)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from loader.errors import LoaderWarning, UsageError, check_choice, check_fraction, check_int
@@ -25,6 +25,7 @@ class BuildOptions:
     holdout_by: str
     where: Where | None = None
     fraction: float = 1.0
+    is_holdout_inherited: bool = False  # from the dataset that is appended to
 
     @staticmethod
     def checked(
@@ -60,6 +61,10 @@ class BuildOptions:
         if self.fraction < 1:
             stated["fraction"] = self.fraction
         return stated
+
+    def as_named(self) -> BuildOptions:
+        """Without an inherited holdout, which may have changed when the command is repeated."""
+        return replace(self, holdout=0.0, holdout_by="game") if self.is_holdout_inherited else self
 
     @property
     def holdout_threshold(self) -> int:

@@ -19,7 +19,7 @@ from loader.conversion.shuffle import write_shards
 from loader.conversion.sources import Sources
 from loader.dataset.append import Appender
 from loader.dataset.build import WrittenShard, describe_build, new_manifest, write_unless_there
-from loader.dataset.holdout import store_share
+from loader.dataset.holdout import SHARE_OF_SOURCES, common_share, store_share
 from loader.dataset.manifest import MANIFEST, REJECTS, Build, read_manifest
 from loader.dataset.origins import (
     NO_ORIGINS,
@@ -79,15 +79,16 @@ class Conversion:
         destination.publish(new_manifest(corpus.game, build, corpus.positions))
         return Stored(build, shards_kept, changed=True)
 
-    def append_to(self, folder: WritablePath, sets_share: bool) -> Stored:
-        """With `sets_share`, its holdout becomes the dataset's, unless it is there already."""
+    def append_to(self, folder: WritablePath) -> Stored:
         build_id, corpus = self._build_id, self.found.corpus
         dataset = _opened(folder, with_commits=True)
         if dataset and (published := self._find_in(dataset)):
+            if published.options["holdout"] != self.options.holdout:  # It inherited another.
+                return Stored(published, len(published.shards), False, commit=dataset.commit)
             check_nodes(self.runner, self.sources, folder / MANIFEST)
             if repeat := self._repeat(folder, dataset, published, renews_sources=False):
                 return dataclasses.replace(repeat, commit=dataset.commit)
-            if published.id in (self._input_id, build_id):
+            if self._has_same_input(published):
                 raise UsageError(
                     f"{folder} already has this conversion, as an earlier release made it, so "
                     "nothing was appended. This release would write other shards. To have those, "
@@ -99,7 +100,7 @@ class Conversion:
         check_nodes(self.runner, self.sources, folder / MANIFEST)
         build, shards_kept = self._write(folder / build_id, build_id)
         changed = appender.commit(build)
-        if changed and sets_share:
+        if changed and not self.options.is_holdout_inherited:
             store_share(folder, self.options.holdout)
         notes = [_NOT_CHECKED] if appender.may_repeat_games else []
         return Stored(build, shards_kept, changed, notes, appender.newest)
@@ -108,7 +109,7 @@ class Conversion:
     def _input_id(self) -> str:
         """A hash of what was read and of the options. Stored datasets depend on its value."""
         corpus = self.found.corpus
-        identity = [1, 1, corpus.digest, self.found.rejected, self.options.to_json()]
+        identity = [1, 1, corpus.digest, self.found.rejected, self.options.as_named().to_json()]
         if corpus.forgotten:  # The build's counts depend on it.
             identity.append(corpus.forgotten)
         return _hashed(identity)
@@ -116,6 +117,8 @@ class Conversion:
     @property
     def _build_id(self) -> str:
         """Where rules decide which positions are kept, it also covers how many they kept."""
+        if self.options.is_holdout_inherited:  # Its id must be the same under any share.
+            return self._input_id
         if self.kept.counts or self.options.where:
             return _hashed([self._input_id, self.kept.split_sizes])
         return self._input_id
@@ -133,15 +136,26 @@ class Conversion:
         origins = dataclasses.replace(self.found.corpus.origins, roots=self._roots)
         return origins.shortened(self._paths)
 
+    @functools.cached_property
+    def _options(self) -> dict[str, object]:
+        """As the build stores them. A `val` that is taken over from datasets brings its share."""
+        stored = self.options.to_json()
+        takes_over_val = self.kept.split_sizes[1] and not self.options.holdout
+        if takes_over_val and (share := common_share(self.sources.datasets)):
+            stored[SHARE_OF_SOURCES] = share
+        return stored
+
+    def _has_same_input(self, build: Build) -> bool:
+        return build.id in (self._input_id, _hashed([self._input_id, _split_sizes(build)]))
+
     def _find_in(self, dataset: Snapshot) -> Build | None:
         """The build that may be this one: by its id, or as a first conversion that is alike."""
-        first, ids = dataset.manifest.builds, (self._input_id, self._build_id)
+        first = dataset.manifest.builds
         for build in first + dataset.appended:
-            if build.id in ids:
+            if self._has_same_input(build):
                 return build
         for build in [] if dataset.manifest.pruned else first:
-            sizes = tuple(map(build.positions, SPLITS))
-            if (build.options, sizes) == (self.options.to_json(), self.kept.split_sizes):
+            if (build.options, _split_sizes(build)) == (self._options, self.kept.split_sizes):
                 return build
         return None
 
@@ -151,7 +165,7 @@ class Conversion:
         """Mend the build, if it has the shards of this conversion. None if it has others."""
         if dataset.manifest.was_pruned(build.id):
             return Stored(build, len(build.shards), changed=False, notes=[_PRUNED])
-        if tuple(map(build.positions, SPLITS)) != self.kept.split_sizes:
+        if _split_sizes(build) != self.kept.split_sizes:
             return None
         folder, with_sources = root / build.id, renews_sources or _has_damaged_sources(root, build)
         written = self._write_shards(folder, with_sources, build)
@@ -171,7 +185,7 @@ class Conversion:
         written = self._write_shards(folder, with_sources=True)
         write_unless_there(folder / SPANS_FILE, self._origins.to_bytes())
         self._write_rejects(folder)
-        build = describe_build(build_id, self.options.to_json(), self._counts(written), written)
+        build = describe_build(build_id, self._options, self._counts(written), written)
         return build, sum(each.was_there for each in written)
 
     def _write_shards(
@@ -265,6 +279,10 @@ def _has_damaged_rejects(root: WritablePath, build: Build) -> bool:
     except (DataError, MissingError):
         return True
     return False
+
+
+def _split_sizes(build: Build) -> tuple[int, ...]:
+    return tuple(map(build.positions, SPLITS))
 
 
 def _hashed(identity: list[object]) -> str:

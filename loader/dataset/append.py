@@ -6,7 +6,7 @@ from loader.dataset.build import delete_build, lanes_for
 from loader.dataset.committing import add_commit, open_for_commits
 from loader.dataset.manifest import Build
 from loader.dataset.number_kinds import large_in_builds
-from loader.dataset.origins import Origins, read_origins
+from loader.dataset.origins import Origins, RecordedGame, read_origins
 from loader.dataset.publish import check_written, holds_dataset
 from loader.dataset.shapes import Shapes
 from loader.dataset.snapshot import Snapshot
@@ -26,9 +26,9 @@ class Appender:
         self, folder: WritablePath, game: Game, positions: int, build_id: str, origins: Origins
     ) -> None:
         self._folder, self._build_id = folder, build_id
-        self._files: dict[tuple[int, int], list[str]] = {}  # of the new games, by key and line
-        for key, file, line in origins.games():
-            self._files.setdefault((key, line), []).append(file)
+        self._files: dict[RecordedGame, list[str]] = {}  # of each new game, less its file
+        for new in origins.games():
+            self._files.setdefault(new._replace(file=""), []).append(new.file)
         self.may_repeat_games = False
         checked: set[str] = set()
         if holds_dataset(folder):  # A refusal should come before the dataset is given a log.
@@ -67,27 +67,28 @@ class Appender:
     def _refuse_repeats(self, builds: list[Build]) -> None:
         """Raise if one of these builds has the new games already.
 
-        Two sources may well share a game, but not at the same line of the same file, nor all games.
+        Two sources may well share a game, but not all games, nor one with the same players at the
+        same line of the same file.
         """
         if any(build.id == self._build_id for build in builds):  # The same append was quicker.
             return
-        keys = {key for key, _ in self._files}
+        keys = {game.key for game in self._files}
         for build in builds:
             if not build.is_shuffled:  # A writer's games come from no file.
                 continue
             old = read_origins(self._folder, build).games()
             self.may_repeat_games |= not old
-            repeats = len(old)
-            if not all(key in keys for key, _, _ in old):
-                repeats = sum(self._is_new_too(*game) for game in old)
-            if repeats:
+            has_all = all(game.key in keys for game in old)
+            if repeats := [game for game in old if has_all or self._is_new_too(game)]:
+                example = min(game.file for game in repeats)
                 raise UsageError(
-                    f"{self._folder} already has {repeats:,} of these games, from another source "
-                    "or with other flags, so nothing was appended. Name only the new files, or "
-                    f"merge the two: board-loader convert {self._folder} SOURCE NEW --dedup exact"
+                    f"{self._folder} already has {len(repeats):,} of these games, "
+                    f"{f'such as one in {example}, ' if example else ''}from another source or "
+                    "with other flags, so nothing was appended. Name only the new files, or merge "
+                    f"the two: board-loader convert {self._folder} SOURCE NEW --dedup exact"
                 )
 
-    def _is_new_too(self, key: int, file: str, line: int) -> bool:
+    def _is_new_too(self, old: RecordedGame) -> bool:
         """Paths start at whatever folder was named, so one may be the end of the other."""
-        paths = self._files.get((key, line), []) if file else []
-        return any(f"/{file}".endswith(f"/{p}") or p.endswith(f"/{file}") for p in paths if p)
+        paths = filter(None, self._files.get(old._replace(file=""), [])) if old.file else []
+        return any(f"/{old.file}".endswith(f"/{p}") or p.endswith(f"/{old.file}") for p in paths)

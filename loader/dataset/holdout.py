@@ -5,6 +5,7 @@ claim, and no prune touches it. Where there is no such file, the builds' options
 """
 
 import contextlib
+from collections.abc import Iterable
 
 from loader.dataset.commits import holdout_line
 from loader.dataset.committing import writable
@@ -12,6 +13,8 @@ from loader.dataset.manifest import read_manifest
 from loader.dataset.snapshot import Snapshot
 from loader.errors import LostFileError, NoDatasetError, UsageError
 from loader.storage import ReadablePath
+
+SHARE_OF_SOURCES = "holdout_of_sources"  # among the options of a build made from datasets
 
 
 def share_to_use(root: ReadablePath, named: float | None) -> float:
@@ -24,6 +27,15 @@ def share_to_use(root: ReadablePath, named: float | None) -> float:
     with contextlib.suppress(NoDatasetError):
         return inherited_share(Snapshot.start(root, read_manifest(root)).recent()) or 0.0
     return 0.0
+
+
+def common_share(roots: Iterable[ReadablePath]) -> float | None:
+    """The share of those datasets that have one, unless they differ or one is not known."""
+    try:
+        shares = {share_to_use(root, None) for root in roots} - {0}
+    except UsageError:
+        return None
+    return shares.pop() if len(shares) == 1 else None
 
 
 def method_to_use(root: ReadablePath) -> str:
@@ -74,7 +86,7 @@ def _share_in_builds(dataset: Snapshot) -> float | None:
     if "val" in dataset.split_sizes:  # Only then is it worth reading the whole log.
         dataset = dataset.reaching_back()
     for build in reversed(dataset.manifest.builds + dataset.appended):
-        share = build.options.get("holdout")
+        share = build.options.get(SHARE_OF_SOURCES, build.options.get("holdout"))
         is_conversions_default = build.is_shuffled and share == 0
         if share is not None and not is_conversions_default:
             return float(share)

@@ -52,6 +52,14 @@ class Players(NamedTuple):
     white_rank: str = ""
 
 
+class RecordedGame(NamedTuple):
+    key: int
+    line: int
+    file: str
+    black: str
+    white: str
+
+
 class Span(NamedTuple):
     size: int
     file: str = ""
@@ -184,10 +192,14 @@ class Origins:
         """bool (s,): False for positions from a dataset that had no sources."""
         return (self.spans["file"] > 0) | (self.spans["ply"] != UNKNOWN_PLY)
 
-    def games(self) -> set[tuple[int, str, int]]:
-        """The key, file and line of each span that is recorded."""
-        spans = self.spans[self.recorded][["key", "file", "line"]].tolist()
-        return {(key, self.texts[file], line) for key, file, line in spans}
+    def games(self) -> set[RecordedGame]:
+        """One for each span that is recorded."""
+        spans = self.spans[self.recorded][["key", "line", "file", "black", "white"]].tolist()
+        texts = self.texts
+        return {
+            RecordedGame(key, line, texts[file], texts[black], texts[white])
+            for key, line, file, black, white in spans
+        }
 
     def shortened(self, paths: ShortPaths) -> Origins:
         """With every path starting at its source. The players' names may be the same texts."""

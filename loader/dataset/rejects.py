@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from loader.dataset.manifest import REJECTS, Build
+from loader.dataset.origins import NO_ORIGINS, read_origins
 from loader.errors import DataError, MissingError
 from loader.storage import ReadablePath, WritablePath
 
@@ -53,6 +54,8 @@ def check_rejects(root: ReadablePath, build: Build) -> None:
     try:
         data = file.read()
     except MissingError as error:
+        if read_origins(root, build) is NO_ORIGINS:  # Both were deleted, to publish no names.
+            return
         raise MissingError(f"{file} is missing. {_REMEDY}") from error
     if _with_checksum(data) != data or _count_rows(data) != build.counts["rejected"]:
         raise DataError(f"{file} is damaged. {_REMEDY}")
@@ -69,7 +72,10 @@ def _count_rows(data: bytes) -> int | None:
     """By reading them all. None if that fails."""
     rows = 0
     try:
-        for batch in pq.ParquetFile(io.BytesIO(data)).iter_batches(use_threads=False):
+        file = pq.ParquetFile(io.BytesIO(data))
+        if len(file.metadata.metadata or {}) > 1 and not _CHECKSUM.search(data):
+            return None  # Besides Arrow's own entry it has ours, which is damaged.
+        for batch in file.iter_batches(use_threads=False):
             batch.validate(full=True)
             rows += len(batch) if batch.schema == _SCHEMA else 0
     except (pa.ArrowException, OSError, ValueError):
