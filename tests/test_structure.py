@@ -2,14 +2,11 @@
 
 import ast
 import itertools
-import json
 import threading
 import time
 
 import pytest
 
-import loader
-from loader.dataset.manifest import Manifest, checksum
 from loader.threads import OrderedMap
 from tests.helpers import ROOT
 
@@ -48,19 +45,6 @@ def test_imports_point_one_way():
                 checked += 1
             assert part in LIBRARIES.get(top, {part}), f"{file} imports {top}"
     assert checked > 300
-
-
-def test_rewriting_a_manifest_keeps_the_keys_that_it_does_not_know(copy):
-    content = json.loads((copy / "manifest.json").read_text())
-    del content["sha256"]
-    (build,) = content["builds"]
-    for level in (content, build, build["columns"]["move"], build["splits"]["train"][0]):
-        level["later"] = [1, {"a": 2}]
-    (copy / "manifest.json").write_text(json.dumps(content | {"sha256": checksum(content)}))
-    loader.Writer(copy, "gomoku").close()
-    rewritten = json.loads((copy / "manifest.json").read_text())
-    assert rewritten == content | {name: rewritten[name] for name in ("version", "log", "sha256")}
-    assert Manifest.from_bytes((copy / "manifest.json").read_bytes(), "").log
 
 
 def test_working_ahead_keeps_the_order_its_bound_and_errors():

@@ -13,8 +13,6 @@ import numpy as np
 from loader.games import GAMES, WHITE, Game
 from loader.games.game import MAX_NUM_MOVES, described_game
 
-KEYS = ("game", "board_size", "description")
-
 
 def game_to_json(game: Game) -> dict[str, Any]:
     content: dict[str, Any] = {"game": game.name, "board_size": game.board_size}

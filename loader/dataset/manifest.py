@@ -1,8 +1,4 @@
-"""manifest.json: what a dataset holds, with a checksum for every byte of its shards.
-
-A later release may add keys within this format version. Each level of the manifest keeps those in
-`unknown`, so that writing it again loses none.
-"""
+"""manifest.json: what a dataset holds, with a checksum for every byte of its shards."""
 
 from __future__ import annotations
 
@@ -14,7 +10,7 @@ import re
 import secrets
 import shlex
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -37,19 +33,6 @@ BUILD_FOLDER = "[0-9a-f]{16}"
 LOG_FOLDER = "commits-[0-9a-f]{16}"
 MANIFEST_COPY_ENDING = ".manifest"  # after the name of a log's folder
 
-_MANIFEST_KEYS = (
-    "format",
-    "version",
-    "needs",
-    *game_json.KEYS,
-    "layout",
-    "lanes",
-    "builds",
-    "log",
-    "pruned",
-    "renumberings",
-)
-
 Json = dict[str, Any]
 BAD_JSON = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
@@ -61,24 +44,26 @@ class Shard:
     block_bytes: str  # hexadecimal words, one a block; strings keep a huge manifest quick to read
     block_crc32: str
     first_source_row: int = 0  # in a build that is not shuffled
-    unknown: Json = field(default_factory=dict, compare=False)
 
     @property
     def bytes(self) -> int:
         return int(from_words(self.block_bytes).sum())
 
     def to_json(self) -> Json:
-        content = {key: value for key, value in vars(self).items() if key != "unknown"}
+        content = dict(vars(self))
         if not self.first_source_row:
             del content["first_source_row"]
-        return content | self.unknown
+        return content
 
     @staticmethod
     def from_json(content: Json) -> Shard:
-        known, unknown = _split(
-            content, "file", "positions", "block_bytes", "block_crc32", "first_source_row"
+        return Shard(
+            file=content["file"],
+            positions=content["positions"],
+            block_bytes=content["block_bytes"],
+            block_crc32=content["block_crc32"],
+            first_source_row=content.get("first_source_row", 0),
         )
-        return Shard(**known, unknown=unknown)
 
 
 @dataclass(frozen=True)
@@ -109,8 +94,6 @@ class Build:
     columns: dict[str, ColumnType]
     counts: dict[str, int]
     splits: dict[str, list[Shard]]
-    unknown: Json = field(default_factory=dict, compare=False)
-    unknown_of_columns: dict[str, Json] = field(default_factory=dict, compare=False)
     journal: JournalRange | None = None  # if a `Writer`'s games went through one
 
     @property
@@ -136,10 +119,7 @@ class Build:
         return f"{self.id}/{shard.file}"
 
     def to_json(self) -> Json:
-        columns = {
-            name: vars(stored) | self.unknown_of_columns.get(name, {})
-            for name, stored in self.columns.items()
-        }
+        columns = {name: vars(stored) for name, stored in self.columns.items()}
         content = {
             "id": self.id,
             "options": self.options,
@@ -151,21 +131,19 @@ class Build:
         }
         if self.journal:
             content["journal"] = self.journal.to_json()
-        return content | self.unknown
+        return content
 
     @staticmethod
     def from_json(content: Json) -> Build:
-        known, rest = _split(content, "id", "options", "block_positions", "counts")
-        nested, unknown = _split(rest, "cells", "columns", "splits", "journal")
-        columns, unknown_of_columns = _columns(nested["cells"], json.dumps(nested["columns"]))
-        splits = {name: list(map(Shard.from_json, s)) for name, s in nested["splits"].items()}
+        splits = {name: list(map(Shard.from_json, s)) for name, s in content["splits"].items()}
         build = Build(
-            **known,
-            columns=columns,
+            id=content["id"],
+            options=content["options"],
+            block_positions=content["block_positions"],
+            columns=_columns(content["cells"], json.dumps(content["columns"])),
+            counts=content["counts"],
             splits=splits,
-            unknown=unknown,
-            unknown_of_columns=unknown_of_columns,
-            journal=JournalRange.from_json(nested["journal"]) if "journal" in nested else None,
+            journal=JournalRange.from_json(content["journal"]) if "journal" in content else None,
         )
         for shard in build.shards:
             if not re.fullmatch(r"\w+/[\w-]+\.tar", build.shard_path(shard)):
@@ -181,7 +159,6 @@ class Manifest:
     game: Game
     lanes: int  # see `loader.feed.order`
     builds: list[Build]
-    unknown: Json = field(default_factory=dict, compare=False)
     log: str | None = None  # if the dataset can grow, the folder of its commits
     pruned: Pruned | None = None
     renumberings: int = 0  # how many repairs may have changed the indices of positions
@@ -231,7 +208,6 @@ class Manifest:
             content["pruned"] = self.pruned.to_json()
         if self.renumberings:
             content["renumberings"] = self.renumberings
-        content |= self.unknown
         return (json.dumps(content | {"sha256": checksum(content)}, indent=1) + "\n").encode()
 
     @staticmethod
@@ -376,28 +352,20 @@ def _parse(content: Json, where: object) -> Manifest:
     if content.pop("sha256", None) != checksum(content):
         raise ValueError("its checksum does not match")
     game = known_game(content, where)
-    known, unknown = _split(content, *_MANIFEST_KEYS)
-    builds, lanes = list(map(Build.from_json, known["builds"])), known["lanes"]
-    if (log := known.get("log")) is not None and not re.fullmatch(LOG_FOLDER, log):
+    builds, lanes = list(map(Build.from_json, content["builds"])), content["lanes"]
+    if (log := content.get("log")) is not None and not re.fullmatch(LOG_FOLDER, log):
         raise ValueError(f"{log!r} is not the name of a folder of commits")
     if not (builds or log) or not isinstance(lanes, int) or lanes < 1:
         raise ValueError("it has no builds or no lanes")
-    pruned = Pruned.from_json(known["pruned"]) if "pruned" in known else None
-    return Manifest(game, lanes, builds, unknown, log, pruned, known.get("renumberings", 0))
+    pruned = Pruned.from_json(content["pruned"]) if "pruned" in content else None
+    return Manifest(game, lanes, builds, log, pruned, content.get("renumberings", 0))
 
 
 @functools.lru_cache(maxsize=64)
-def _columns(cells: str, described: str) -> tuple[dict[str, ColumnType], dict[str, Json]]:
+def _columns(cells: str, described: str) -> dict[str, ColumnType]:
     """Kept, since the thousands of builds of a self-play run have the same few."""
-    columns, unknown = {"cells": ColumnType(cells)}, {}
+    columns = {"cells": ColumnType(cells)}
     for name, entry in json.loads(described).items():
-        stored, unknown[name] = _split(entry, "dtype", "shape", "constant")
-        columns[name] = ColumnType(stored["dtype"], tuple(stored["shape"]), stored.get("constant"))
+        columns[name] = ColumnType(entry["dtype"], tuple(entry["shape"]), entry.get("constant"))
     check_types(columns)
-    return columns, unknown
-
-
-def _split(content: Json, *keys: str) -> tuple[Json, Json]:
-    """The entries with these keys, and the others."""
-    named = {key: content[key] for key in keys if key in content}
-    return named, {key: value for key, value in content.items() if key not in named}
+    return columns
