@@ -252,14 +252,6 @@ def test_a_faulty_kernel_gives_way_to_torch(few, monkeypatch, fault):
     assert_same([batch.to("cpu")], [loader.collate(records(few["othello"])[:1], **options)])
 
 
-def test_an_old_triton_is_no_fault(few, monkeypatch):
-    monkeypatch.delattr("triton.constexpr_function")
-    with pytest.warns(loader.LoaderWarning, match="needs Triton 3.5") as said:
-        batches = [batch.to("cpu") for batch in loader.Feed(few["gomoku"], 8, **TRITON)]
-    assert ["report" in str(warning.message) for warning in said] == [False]
-    assert_same(batches, loader.Feed(few["gomoku"], 8))
-
-
 def test_it_is_refused_where_it_cannot_run(few, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with pytest.raises(loader.UsageError, match="CUDA only"):

@@ -351,15 +351,6 @@ class TritonBackend(Backend):
         plain = TorchBackend(self.assembler, self.history)
         expected = first_batch(plain)
         try:
-            import triton
-
-            if not hasattr(triton, "constexpr_function"):
-                warn(
-                    "The GPU kernel needs Triton 3.5 or later, which comes with torch 2.9. This is "
-                    f"Triton {triton.__version__}, so the slower torch backend is used. Upgrade "
-                    "torch, or give backend='torch' to avoid this warning."
-                )
-                return plain
             made = first_batch(self)
             difference = _first_difference(made, expected)
             if not difference:
@@ -370,8 +361,9 @@ class TritonBackend(Backend):
         except Exception as error:  # Triton raises all kinds, as does the C compiler that it runs.
             fault = f"failed ({type(error).__name__}: {str(error).strip()[-300:]})"
         warn(
-            f"The Triton kernel {fault}, so the slower torch backend is used. Please report "
-            "this. backend='torch' avoids the attempt and this warning."
+            f"The Triton kernel {fault}, so the slower torch backend is used. It needs Triton 3.6 "
+            "or later; if you have that, please report this. backend='torch' avoids the attempt "
+            "and this warning."
         )
         return plain
 
