@@ -66,12 +66,6 @@ class LoaderError(_Lines):
 class UsageError(LoaderError, ValueError):
     """An argument cannot work. It is also a `ValueError`, and a command exits with code 2.
 
-    Args:
-        lines, message: As for `LoaderError`.
-
-    Attributes:
-        message: The whole message, which names the argument and says what is allowed.
-
     Example:
         >>> try:
         ...     loader.Feed("data/shards", batch_size=0)
@@ -84,12 +78,6 @@ class UsageError(LoaderError, ValueError):
 class DataError(LoaderError):
     """A source or a dataset is malformed or damaged. A command exits with code 3.
 
-    Args:
-        lines, message: As for `LoaderError`.
-
-    Attributes:
-        message: The whole message, which names the file or the record.
-
     Example:
         >>> try:
         ...     loader.collate([{"__key__": "17", "history.npy": b"not an array"}])
@@ -101,12 +89,6 @@ class DataError(LoaderError):
 
 class StorageError(LoaderError):
     """A disk, a server or a cluster failed, or a file is missing. A command exits with code 4.
-
-    Args:
-        lines, message: As for `LoaderError`.
-
-    Attributes:
-        message: The whole message, which names the file and says what to check.
 
     Example:
         >>> import os
@@ -162,12 +144,6 @@ class AbsentError(UsageError, AttributeError):
 
 class LoaderWarning(_Lines, UserWarning):
     """The work went on, but the result may not be what you meant.
-
-    Args:
-        lines, message: As for `LoaderError`.
-
-    Attributes:
-        message: The whole message, as `str(warning)` gives it.
 
     Example:
         >>> import warnings

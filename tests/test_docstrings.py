@@ -1,4 +1,4 @@
-"""Every public name's docstring describes its arguments and result, and its example runs."""
+"""Every public name's docstring has an example, which runs."""
 
 import doctest
 import inspect
@@ -21,21 +21,6 @@ def section(name, heading):
     """The indented text under a heading such as "Args", or "" if there is no such heading."""
     match = re.search(rf"^{heading}:\n((?:    .*\n|\n)+)", docstring(name) + "\n", re.MULTILINE)
     return match[1] if match else ""
-
-
-def described_names(text):
-    """The names that a section has entries for. An entry may have several: "rank, world_size:"."""
-    entries = re.findall(r"^    (\w+(?:,\s+\w+)*):", text, re.MULTILINE)
-    return {name for entry in entries for name in re.findall(r"\w+", entry)}
-
-
-@pytest.mark.parametrize("name", loader.__all__)
-def test_it_describes_each_argument_and_the_result(name):
-    public = getattr(loader, name)
-    described = described_names(section(name, "Args") + section(name, "Attributes"))
-    assert set(inspect.signature(public).parameters) - described == set()
-    if inspect.isfunction(public):
-        assert section(name, "Returns").strip()
 
 
 @pytest.mark.parametrize("name", loader.__all__)

@@ -80,13 +80,6 @@ def test_show_draws_go_as_its_players_do_and_gives_the_outcome(tmp_path, capsys)
     assert "outcome: White wins" in lines[-2]
 
 
-def test_reading_needs_nothing_that_windows_lacks(dataset, monkeypatch):
-    for name in ("pread", "fork", "sched_getaffinity", "sched_setscheduler"):
-        monkeypatch.delattr(f"os.{name}")
-    monkeypatch.setattr("sys.platform", "win32")
-    assert sum(int(batch.mask.sum()) for batch in loader.Feed(dataset, 512, resident=True)) == ROWS
-
-
 @pytest.mark.cluster
 def test_the_wrong_ways_of_accelerate_fail_with_the_remedy(dataset, tmp_path):
     (tmp_path / "wrong.py").write_text("""

@@ -22,7 +22,7 @@ class Summary:
     Every row is accounted for: `rows_read` is always the sum of `positions`, `rejected`,
     `duplicates_removed` and `left_out`.
 
-    Args:
+    Attributes:
         destination: The dataset's folder or URL.
         game: The game's name.
         board_size: N, for a board of N×N. None for any other.
@@ -45,9 +45,6 @@ class Summary:
         left_out: How many positions `where` and `fraction` left out.
         commit: With `append`, the dataset's newest commit afterwards. Otherwise None.
         board_shape: The board's (H, W).
-
-    Returns:
-        A frozen record with those fields. `convert` makes it, so you need not.
 
     Example:
         >>> summary = loader.convert("data/divided", "data/half", fraction=0.5, workers=0)
