@@ -83,6 +83,9 @@ def fit_stage(train: Stage, val: Stage, ridge: float) -> tuple[np.ndarray, dict[
     """The scores, and each fit's mean absolute error in discs on the held-out positions."""
     mean = train.target.mean()
     scores = ridge_scores(train.indices, train.target - mean, ridge)
+    facts = {"positions": len(val.target), "offset": mean}
+    if not len(val.target):  # Every board of an early stage may be in `train`.
+        return scores, facts
     weights = np.linalg.lstsq(train.features.astype(float), train.target)[0]
     guesses = scores[val.indices].sum(1) + mean, val.features @ weights, mean
     seen = np.bincount(train.indices.ravel(), minlength=_ENTRIES) > 0
@@ -91,7 +94,15 @@ def fit_stage(train: Stage, val: Stage, ridge: float) -> tuple[np.ndarray, dict[
         "unseen": 1 - seen[np.unique(val.indices)].mean(),
         "unseen_lookups": 1 - seen[val.indices].mean(),
     }
-    return scores, errors | unseen | {"positions": len(val.target), "offset": mean}
+    return scores, errors | unseen | facts
+
+
+def describe(row: dict[str, Any]) -> str:
+    """The table's cells for a stage's errors and its unseen configurations."""
+    if not row["positions"]:
+        return " | ".join("–" * (len(_FITS) + 2))
+    errors = " | ".join(f"{row[name]:.2f}" for name in _FITS)
+    return f"{errors} | {row['unseen']:.1%} | {row['unseen_lookups']:.2%}"
 
 
 def plot(rows: list[dict[str, Any]], file: Path) -> None:
@@ -124,20 +135,19 @@ def main() -> None:
     print("| Discs | Held out | Patterns | Features | Constant | Never seen | Of look-ups |")
     print("|---" * 7 + "|")
     for stage in range(options.stages):
-        if len(train[stage].target) and len(val[stage].target):
+        if len(train[stage].target):
             scores[stage], row = fit_stage(train[stage], val[stage], options.ridge)
             first = first_discs(stage, options.stages)
             last = first_discs(stage + 1, options.stages) - 1
             rows.append({"stage": stage, "discs": [first, last], **row})
-            errors = " | ".join(f"{row[name]:.2f}" for name in _FITS)
-            unseen = f"{row['unseen']:.1%} | {row['unseen_lookups']:.2%}"
-            print(f"| {first}–{last} | {row['positions']:,} | {errors} | {unseen} |")
-    if not rows:
+            print(f"| {first}–{last} | {row['positions']:,} | {describe(row)} |")
+    measured = [row for row in rows if row["positions"]]
+    if not measured:
         raise loader.DataError(f"{options.dataset} has too few games with a known result.")
     np.save(options.out / "scores.npy", scores)
     (options.out / "metrics.json").write_text(json.dumps(rows, indent=2) + "\n")
     require_matplotlib()
-    plot(rows, options.out / "errors.png")
+    plot(measured, options.out / "errors.png")
 
 
 if __name__ == "__main__":

@@ -142,9 +142,12 @@ def test_ridge_scores_solve_the_normal_equations():
 
 @pytest.mark.slow
 def test_fit_othello(played, tmp_path):
-    done = job("fit_othello", played["othello"].dataset, "--out", tmp_path, "--stages=4")
+    done = job("fit_othello", played["othello"].dataset, "--out", tmp_path, "--stages=20")
     assert done.returncode == 0, done.stderr
-    assert [row["discs"] for row in metrics(tmp_path)] == [[4, 18], [19, 33], [34, 48], [49, 63]]
+    rows = metrics(tmp_path)
+    assert [row["discs"] for row in rows] == [[first, first + 2] for first in range(4, 64, 3)]
+    # All boards of the first stage are in train, and it is fitted all the same.
+    assert (rows[0]["positions"], np.load(tmp_path / "scores.npy")[0].any()) == (0, True)
     assert 0 < metrics(tmp_path)[-1]["unseen"] < 1
     assert (tmp_path / "errors.png").stat().st_size > 1000
 
