@@ -1,14 +1,13 @@
-"""Reading many blocks in one call, against zlib, tarfile and NumPy."""
+"""Reading many blocks in one call, against tarfile and NumPy."""
 
 import io
-import zlib
 
 import numpy as np
 import pytest
 
 import loader
 from loader.dataset import build, tar
-from loader.dataset.checksums import crc32_of_each
+from loader.dataset.manifest import from_words
 from loader.dataset.snapshot import Snapshot
 from loader.dataset.table import Positions
 from loader.storage import DiskPath, locate
@@ -16,14 +15,20 @@ from loader.storage.ranges import read_ranges
 from tests.helpers import first_block, records, write_dataset
 
 
-def test_checksums_equal_zlibs():
-    random = np.random.default_rng(0)
-    # Around the 300 words that are left, and around the 2,048 of a stretch.
-    words = [1, 2, 144, 299, 300, 301, 445, 600, 601, 2347, 2348, 2349, 4396, 30_000]
-    bounds = 8 * np.cumsum([0, *words, *random.integers(1, 9000, 50)])
-    for data in (random.integers(0, 256, bounds[-1], np.uint8), np.zeros(bounds[-1], np.uint8)):
-        expected = [zlib.crc32(block) for block in np.split(data, bounds[1:-1])]
-        assert crc32_of_each(data, bounds) == expected
+@pytest.mark.parametrize("damaged", [(0,), (1,), (2,), (0, 1)])
+def test_a_read_of_several_blocks_names_the_first_that_is_damaged(dataset, tmp_path, damaged):
+    game, table = first_block(dataset)
+    write_dataset(tmp_path, game, table.slice(0, 30), block=10)
+    split = Snapshot.open(locate(tmp_path)).split("train")
+    ((_, shard),) = split.shards
+    starts = np.append(0, from_words(shard.block_bytes).cumsum())
+    (file,) = tmp_path.rglob("*.tar")
+    data = bytearray(file.read_bytes())
+    for block in damaged:
+        data[starts[block + 1] - 1] ^= 1  # Padding, which only the checksum looks at.
+    file.write_bytes(data)
+    with pytest.raises(loader.DataError, match=f"byte {starts[damaged[0]]:,} fails its checksum"):
+        split.read_blocks(np.arange(3))
 
 
 def test_ranges_of_files_that_are_there_or_not(tmp_path):

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import zlib
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from zlib_ng import zlib_ng
 
 import loader
 from loader.bench import limit
@@ -116,7 +116,7 @@ class Workloads:
             buffer = memoryview(bytearray(max(length for _, _, length in blocks)))
             for descriptor, offset, length in itertools.cycle(blocks):
                 os.preadv(descriptor, [buffer[:length]], offset)
-                yield zlib.crc32(buffer[:length])
+                yield zlib_ng.crc32(buffer[:length])
 
     def backend(self, name: str, device: str = "cpu") -> Backend:
         encoding = Planes().bound(OutputSpec(self.game, torch.device(device)).resolved())

@@ -6,14 +6,13 @@ import contextlib
 import copy
 import hashlib
 import itertools
-import zlib
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from loader.dataset.blocks import MALFORMED, unpack_blocks
-from loader.dataset.checksums import crc32_of_each
 from loader.dataset.manifest import Build, Manifest, Shard, from_words, read_manifest
 from loader.dataset.schema import ColumnType, ColumnTypes, joined_types
 from loader.dataset.table import Positions
@@ -207,7 +206,13 @@ class Split:
         data, sizes = read_ranges(files, self._offsets[blocks] - shard_starts, bounds)
         if (sizes != shard_ends - shard_starts).any():
             return None
-        return data if crc32_of_each(data, bounds) == self._checksums[blocks].tolist() else None
+        # One CRC-32 covers all the blocks. Each call lets go of the GIL, and may wait milliseconds
+        # to get it back from the training loop. Combining the stored checksums keeps it.
+        checksums, lengths = self._checksums[blocks].tolist(), np.diff(bounds).tolist()
+        expected = 0
+        for checksum, length in zip(checksums, lengths, strict=True):
+            expected = zlib_ng.crc32_combine(expected, checksum, length)
+        return data if zlib_ng.crc32(data.data) == expected else None
 
     def _verified(self, block: int) -> np.ndarray:
         """Read a block as uint8, or raise an error that says what is wrong with them."""
@@ -221,7 +226,7 @@ class Split:
             data, size = file.read_range(offset, end - start)
             if size != expected:
                 self._damaged(shard, f"it has {size:,} bytes, not {expected:,}")
-            if zlib.crc32(data) != self._checksums[block]:
+            if zlib_ng.crc32(data) != self._checksums[block]:
                 self._damaged(shard, f"the block at byte {offset:,} fails its checksum")
             return data
 
