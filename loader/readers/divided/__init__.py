@@ -9,7 +9,7 @@ import numpy as np
 
 from loader.dataset.digests import game_digests
 from loader.dataset.origins import Origins, Span, runs_of
-from loader.dataset.spool import Spool, SpoolEntry
+from loader.dataset.spool import Spool
 from loader.dataset.table import Positions
 from loader.games import BLACK, Gomoku
 from loader.games.gomoku import Rule
@@ -56,7 +56,7 @@ def read(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Event]
         return
     file = _File(name)
     parts: list[Positions] = []
-    spooled: list[SpoolEntry] = []
+    spooled: list[int] = []  # offsets in the spool
     with Spool() as spool:
         try:
             for piece in text.pieces(stream, name):
