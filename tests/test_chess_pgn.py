@@ -71,6 +71,7 @@ SPELLINGS = {
     "figurines": lambda pgn: pgn.replace("Nc6", "♞c6").replace("Bb5", "♗b5").replace("=Q", "♕"),
     "typeset": lambda pgn: pgn.replace("O-O", "O–O").replace(" 1/2-1/2", "\u00a0½–½"),
     "ChessBase": lambda pgn: pgn.replace("Club", "Café").replace(" 1/2-1/2", " ½-½").encode("l1"),
+    "Latin-1": lambda pgn: pgn.replace("Ann", "Zoé").replace("Bg4", "Bg4 {é}").encode("latin-1"),
     "UCI": lambda pgn: pgn.replace(
         MOVES, "e2e4 d7d5 e4e5 f7f5 e5f6 b8c6 f1b5 c8g4 g1f3 d8d6 e1g1 e8a8 f6g7 a7a6 g7h8q"
     ),
@@ -82,6 +83,20 @@ SPELLINGS = {
 def test_a_spelling_changes_nothing(name):
     clean, spelt = Read(CLEAN * 2), Read(SPELLINGS[name](CLEAN * 2))
     assert (spelt.sizes, spelt.rejects, spelt.digests) == ([15, 15], [], clean.digests)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "kept"),
+    [("O-O-O", "O–O–O", 11), ("exf6", "e×f6", 4), ("e5 ", "e5\xa0", 2)],
+)
+def test_moves_that_are_not_utf8_are_reported_as_that(old, new, kept):
+    read = Read((CLEAN.replace(old, new) + CLEAN).encode("cp1252"))
+    ((line, reason),) = read.rejects
+    assert (read.sizes, line, "save the file as UTF-8" in reason) == ([kept, 15], 7, True)
+
+
+def test_a_tag_in_quotes_that_are_not_utf8():
+    assert Read(CLEAN.replace('"1900"', "“1900”").encode("cp1252"))["elo"][0] == 1900
 
 
 def annotated(seed):
@@ -215,7 +230,7 @@ def test_what_is_passed_over_is_counted(middle, sizes, note):
 
 def test_players_and_plies():
     fen = "k7/8/8/8/8/8/8/K7 b - - 0 31"
-    (part,) = Read(f'[White "Jo "K" \\"Ré\\""][FEN "{fen}"] 31... Kb8 *'.encode("l1")).parts
+    (part,) = Read(f'[White "Jo "K" \\"Ré\\""][FEN "{fen}"] 31... Kb8 *').parts
     (span,) = part.origins.spans
     assert (part.origins.texts[span["white"]], span["ply"]) == ('Jo "K" "Ré"', 61)
 

@@ -91,6 +91,20 @@ def test_two_byte_characters_swallow_nothing():
             assert read(f"(;PB[{name}]SZ[9];B[aa])".encode(charset))[1].size == 9
 
 
+@pytest.mark.parametrize("after", [b"junk;B[bb]", b"? SZ[9];B[bb]"])
+def test_junk_after_a_name_that_does_not_decode_is_reported(after):
+    """If the name ran on to the next bracket, the game would silently lack a move or its size."""
+    table, _, (reject,) = read(b"(;PB[Jos\xe9]" + after + b";W[cc])")
+    assert (table, "malformed" in reject.reason) == (None, True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_wide_text_needs_its_byte_order_mark(encoding):
+    assert names("\ufeffh8_i9\n".encode(encoding)) == "h8 i9"
+    with pytest.raises(loader.DataError, match="no byte-order mark; save it as UTF-8"):
+        read("h8_i9\n".encode(encoding))
+
+
 @pytest.mark.slow
 @settings(max_examples=300)
 @pytest.mark.parametrize("charset", CHARSETS)

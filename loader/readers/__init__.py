@@ -54,6 +54,7 @@ _ARCHIVE = re.compile(  # zip, gzip, bzip2, xz, 7z, rar, zstd, pzstd, tar
     rb"|.{257}ustar[ \0]",
     re.DOTALL,
 )
+_ZEROS_IN_TEXT = re.compile(rb"\0{0,3}(?:[\t\n\r -~]\0{1,3}){4}")
 _HEAD_BYTES = 1 << 13
 
 
@@ -151,9 +152,14 @@ def _with_format(items: Iterator[Record | Event], found: Format) -> Iterator[Rec
 
 
 def _not_data(file: File, head: bytes, by_ending: Format | None) -> Event | None:
-    """Report a misnamed archive or a failed download. It is an error if data was expected."""
+    """Report a misnamed archive, unreadable text or a failed download.
+
+    It is an error if data was expected.
+    """
     if not by_ending and _ARCHIVE.match(head):
         what = "an archive, but not named .zip, .tar, .gz, .bz2, .xz or .zst; unpack or rename it"
+    elif _ZEROS_IN_TEXT.match(head):
+        what = "not UTF-8, and may be UTF-16 with no byte-order mark; save it as UTF-8"
     else:
         what = text.failed_download(head) or ""
     if not what:

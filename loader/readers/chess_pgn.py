@@ -153,15 +153,11 @@ def _value(written: bytes) -> str:
     """A tag's value without its quotes, and "" for the "?" that stands for an unknown one."""
     if plain := _PLAIN_VALUE.fullmatch(written):
         return plain[1].decode()
-    written = written[:_LONGEST_VALUE]
-    try:
-        value = written.decode()
-    except UnicodeDecodeError:  # PGN's own standard is Latin-1, and ChessBase keeps to it.
-        value = written.decode("cp1252", "replace")
+    value = written[:_LONGEST_VALUE].decode(errors="replace")
     if value[:1] == value[-1:] == '"' and value[1:2] != '"':
         value = value[1:-1]
     else:
-        value = value.strip("\"'“”],; \t\u00a0")
+        value = value.strip("\"'“”],; \t\u00a0\ufffd")  # The last is for quotes that are not UTF-8.
     value = value.replace('\\"', '"').replace("\\\\", "\\").strip()
     return "" if value == "?" else value
 
@@ -222,6 +218,8 @@ def _illegal_move(source: _Text, found: Scanned, move: int, why: Illegal) -> Rej
     word = source.data[place : place + 40].split()[0].decode(errors="replace")
     if found.actions[move] == NEVER_CLOSED:
         fault = f"the bracket {word[0]} is never closed"
+    elif "\N{REPLACEMENT CHARACTER}" in word:
+        fault = f"{word} is not UTF-8, so save the file as UTF-8"
     elif why == Illegal.OFF_BOARD:
         fault = f"{word} is not a move in SAN or UCI"
     else:

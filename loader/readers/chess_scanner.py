@@ -89,13 +89,9 @@ def _is_one_of(characters: bytes) -> np.ndarray:
 
 
 def _spellings() -> np.ndarray:
-    """int64 (n, 3): the packed bytes, their count and the plain byte, in UTF-8 and Windows-1252."""
-    spelt = [
-        (character.encode(charset, "ignore"), ord(plain))
-        for charset in ("utf-8", "cp1252")
-        for character, plain in _PLAIN.items()
-    ]
-    return np.array([(_packed(data), len(data), plain) for data, plain in spelt if data])
+    """int64 (n, 3): a character's packed bytes in UTF-8, their count, and the plain byte."""
+    spelt = [(character.encode(), ord(plain)) for character, plain in _PLAIN.items()]
+    return np.array([(_packed(data), len(data), plain) for data, plain in spelt])
 
 
 _TAG_CODES = np.array(list(map(_tag_code, TAGS)))

@@ -14,7 +14,7 @@ from loader.readers.events import Diagnostic, Reject
 
 MAX_GAME = 64 << 20  # bytes, with all variations and comments
 MAX_TOKENS = 1_000_000  # nodes, values and parentheses in a game
-MAX_OTHER_TEXT = 1 << 20  # bytes of a value that is not UTF-8, which a pattern takes byte by byte
+MAX_OTHER_TEXT = 1 << 20  # bytes of a value that is not UTF-8
 
 _UTF8 = (
     rb"(?:[^\\\]\x80-\xff]++|\\[\0-\x7f]?+|[\xc2-\xdf][\x80-\xbf]"
@@ -31,17 +31,16 @@ _ROOT_ONLY = (b"GM", b"FF", b"SZ")
 _NEXT_GAME = re.compile(rb"\(\s*+(?:;\s*+([A-Za-z]++)|GM|FF|SZ|CA|AP)\s*+\[[^\[\]]*+\]")
 _POINTS = (b"B", b"W", b"AB", b"AW", b"AE")  # properties that never hold text
 
-_ONE_BYTE = re.compile(rb"(?:[^\\\]]++|\\.)*+\]", re.DOTALL)
-_TWO_BYTES = [
-    re.compile(rb"(?:\\?+[%b][\x40-\xfe]|[^\\\]]|\\.)*+\]" % first_bytes, re.DOTALL)
-    for first_bytes in (rb"\x81-\xfe", rb"\x81-\x9f\xe0-\xfc")  # GBK and Big5; Shift-JIS
-]
-# What may follow a value: another value, a property, or the end of a game. That end counts only if
-# no bracket comes between it and the next game.
-_GOES_ON = re.compile(
-    rb"\s*+\[|[\s;(]*+(?:[A-Z][A-Za-z]*+\s*+\[|\)[^\[\]]*?(?:\(\s*+;|\Z)|[A-Za-z]*+\s*+\Z)"
+# Up to the next bracket that may end a value. Backslashes after a byte that is not ASCII may be
+# part of a character, so they are not taken to escape it.
+_TO_BRACKET = re.compile(rb"(?:[^\\\]]++|(?<=[\x80-\xff])\\++|\\.)*+\]", re.DOTALL)
+_GOES_ON = re.compile(  # What shows that a value has ended:
+    rb"\s*+\["  # another value
+    rb"|[\s;(]*+[A-Z][A-Za-z]*+\s*+\["  # a property
+    rb"|[\s;(]*+\)[^\[\]]*?(?:\(\s*+;|\Z)"  # the game's end, and no bracket before the next game
+    rb"|[\s;(]*+[A-Za-z]*+\s*+\Z"  # the end of the data
+    rb"|[^\]]*?[A-Z]\[[^\[\]\\\x80-\xff]*+\]"  # junk, and then a property that must not be lost
 )
-_NEAR, _FAR = 1 << 8, 1 << 12  # A wrong reading may never end, so look close by first.
 
 Property = tuple[bytes, bytes, int]  # its name, its value, and the value's offset in the game
 
@@ -157,7 +156,7 @@ def _parse(data: bytes, begin: int) -> _Parsed:
         end = match.end() if match else None
         if match and match.lastindex == 2:  # A property, whose value is not UTF-8.
             end = _value_end(data, match.end())
-            if end and end - match.end() > MAX_OTHER_TEXT:  # Then that end may be the wrong one.
+            if end and end - match.end() > MAX_OTHER_TEXT:
                 return _Parsed(nodes, fault, end, has_long_text=True)
         if not (match and end):
             junk = None if _UNFINISHED.match(data, at) else _JUNK.match(data, at)
@@ -220,18 +219,14 @@ def _game_within(data: bytes, start: int, end: int, label: bytes) -> int | None:
 def _value_end(data: bytes, start: int) -> int | None:
     """The offset just after the closing bracket of a value that is not UTF-8, if it has one.
 
-    In Shift-JIS, GBK and Big5 a character's second byte may be a backslash or a bracket. `CA` is
-    often absent or wrong, and names get cut mid-character, so each value is judged by its own
-    bytes: it ends at the first bracket, in any of these readings, after which SGF goes on.
+    After a byte that is not ASCII, a backslash or a bracket may be a character's second byte, as
+    in Shift-JIS, GBK and Big5. `CA` cannot settle that: it may come later or be absent, and names
+    get cut mid-character. So a bracket there ends the value only if SGF goes on after it.
     """
-    for reach in (_NEAR, _FAR, len(data)):
-        plain = _ONE_BYTE.match(data, start, start + reach)
-        stop = start + min(reach, MAX_OTHER_TEXT)
-        others = [form.match(data, start, stop) for form in _TWO_BYTES]
-        ends = [m.end() for m in (plain, *others) if m and _GOES_ON.match(data, m.end())]
-        # A reading that would swallow a move is less likely than a fault, which gets reported.
-        if ends and not (plain and _MOVE.search(data, plain.end(), min(ends))):
-            return min(ends)
-        if plain and reach != _NEAR:
-            return plain.end()
+    at = start
+    while found := _TO_BRACKET.match(data, at):
+        at = found.end()
+        last_byte = found[0][:-1].rstrip(b"\\")[-1:]  # before the bracket and any backslashes
+        if last_byte.isascii() or _GOES_ON.match(data, at):
+            return at
     return None

@@ -1,7 +1,6 @@
 """Text as people have it → UTF-8 with plain newlines, in pieces of whole lines."""
 
 import codecs
-import json
 import re
 from collections.abc import Iterator
 from typing import Protocol
@@ -15,6 +14,13 @@ PIECE = 1 << 20
 MAX_EXPANSION = 500
 FREE_EXPANSION = 16 << 20  # bytes that any file may unpack to
 
+# UTF-32 comes first, since its little-endian mark begins with that of UTF-16.
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
 _LFS_POINTER = b"version https://git-lfs"
 _HTML = re.compile(rb"\s*(<\?xml[^>]*>\s*)?<(!doctype\s+html|html|head|body)", re.IGNORECASE)
 
@@ -136,13 +142,13 @@ def lines(stream: Stream, name: str) -> Iterator[tuple[int, str]]:
 
 
 def utf8(stream: Stream) -> Iterator[bytes]:
-    """The stream in chunks, turned into UTF-8 if it is UTF-16 or UTF-32."""
+    """The stream in chunks. It is taken as UTF-8, unless a byte-order mark names another form."""
     data = stream.read(PIECE)
-    # No text starts with four zeros, but a file that a crash has damaged may.
-    may_be_wide = any(data[:4]) and first_line(stream) == 1
-    encoding = json.detect_encoding(data) if may_be_wide else "utf-8"
-    is_wide = not encoding.startswith("utf-8")
-    decoder = codecs.getincrementaldecoder(encoding)("replace") if is_wide else None
+    decoder = None
+    for mark, encoding in _BYTE_ORDER_MARKS.items():
+        if data.startswith(mark) and first_line(stream) == 1:
+            decoder = codecs.getincrementaldecoder(encoding)("replace")
+            break
     while True:
         last = len(data) < PIECE
         yield decoder.decode(data, last).encode() if decoder else data
