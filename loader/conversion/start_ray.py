@@ -1,11 +1,11 @@
 """Starting Ray, and a private Ray that listens on loopback only and contacts nothing outside.
 
-Ray has no options for much of this, so parts of it are patched while it starts. Should Ray rename
-one of them, starting fails rather than goes on unguarded.
+Ray has no options for much of this, and reads some of its variables only when it is imported, which
+the caller may have done already. So parts of it are patched while it starts. Should Ray rename one
+of them, starting fails rather than goes on unguarded.
 """
 
 import contextlib
-import json
 import logging
 import os
 import secrets
@@ -38,7 +38,6 @@ _WITHOUT_AGENTS = (
     "--metrics_export_port=-1",
     "--runtime_env_agent_port=-1",
     "--dashboard_agent_listen_port=-1",
-    "--undefok=dashboard_agent_listen_port",  # Older raylets lack that flag.
 )
 _LONGEST_TMPDIR = 20  # Ray's sockets lie below it, and the path of a socket may have 107 bytes.
 
@@ -46,14 +45,15 @@ _LONGEST_TMPDIR = 20  # Ray's sockets lie below it, and the path of a socket may
 def init_ray(**options: Any) -> None:
     """`ray.init`, except that SIGTERM goes on doing what it did before.
 
-    Ray's own handlers would print a native stack dump and exit.
+    Ray's own handlers would print a native stack dump and exit. Putting ours back afterwards would
+    leave Ray's in charge for the seconds that it takes to start.
     """
     import ray
     from ray._private import ray_constants, utils
 
     with (
-        mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True, create=True),
-        mock.patch.object(utils, "set_sigterm_handler", create=True),
+        mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+        mock.patch.object(utils, "set_sigterm_handler"),
     ):
         ray.init(logging_level=logging.ERROR, **options)
 
@@ -80,7 +80,6 @@ def private_ray(cpus: int) -> Iterator[None]:
             cleanup.enter_context(_own_token())
             started: list[subprocess.Popen[bytes]] = []
             cleanup.callback(_shut_down, started)
-            spilling = {"type": "filesystem", "params": {"directory_path": spill}}
             with _environment(_ENVIRONMENT), _patched(started):
                 init_ray(
                     address="local",
@@ -88,9 +87,9 @@ def private_ray(cpus: int) -> Iterator[None]:
                     num_gpus=0,
                     include_dashboard=False,
                     log_to_driver=False,
+                    object_spilling_directory=spill,
                     _temp_dir=short,
                     _system_config={
-                        "object_spilling_config": json.dumps(spilling),
                         "enable_metrics_collection": False,
                         "task_events_report_interval_ms": 0,  # Only a dashboard reads them.
                         "enable_pipe_based_agent_to_parent_health_check": True,
@@ -139,13 +138,14 @@ def _patched(started: list[subprocess.Popen[bytes]]) -> Iterator[None]:
         return info
 
     with (
+        # Without this, Ray swaps a loopback address that it is given for the machine's own.
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        # Under `uv run`, Ray would upload the working folder. Older Rays have no such setting.
-        mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False, create=True),
+        # Under `uv run`, Ray would upload the working folder.
+        mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
         mock.patch.multiple(node.Node, **dict.fromkeys(_NOT_STARTED, mock.DEFAULT)),
         mock.patch.object(services, "start_ray_process", start_process),
         # This would import a web server, only to choose a flag for an agent.
-        mock.patch.object(utils, "get_dashboard_dependency_error", create=True),
+        mock.patch.object(utils, "get_dashboard_dependency_error"),
     ):
         yield
 
@@ -153,15 +153,16 @@ def _patched(started: list[subprocess.Popen[bytes]]) -> Iterator[None]:
 @contextlib.contextmanager
 def _own_token() -> Iterator[None]:
     """Give this Ray a token of its own, or it would write one to ~/.ray."""
-    from ray import _raylet
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
-    with contextlib.ExitStack() as cleanup:
-        # Ray caches the token, and the program may use another Ray before or after this one.
-        if tokens := getattr(_raylet, "AuthenticationTokenLoader", None):  # Older Rays have none.
-            tokens.instance().reset_cache()
-            cleanup.callback(tokens.instance().reset_cache)
+    # Ray caches the token, and the program may use another Ray before or after this one.
+    tokens = AuthenticationTokenLoader.instance()
+    tokens.reset_cache()
+    try:
         with _environment({"RAY_AUTH_TOKEN": secrets.token_hex()}):
             yield
+    finally:
+        tokens.reset_cache()
 
 
 @contextlib.contextmanager
