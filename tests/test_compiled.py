@@ -165,6 +165,13 @@ def test_a_constant_that_changes_at_run_time_spoils_no_later_run(install, run):
     assert run(other=OTHER.replace("[5, 10]", "[5, 11]")) == (TOTAL + 1, False)
 
 
+def test_a_patched_constant_is_not_served_to_the_same_source(install, run):
+    with install() as module:
+        module.other.FAR += 1
+        assert module.total(3) == TOTAL + 1
+    assert run() == (TOTAL, False)
+
+
 def test_what_cannot_be_described_is_not_cached(run, folder):
     main = """
 import other

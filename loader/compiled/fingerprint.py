@@ -2,8 +2,11 @@
 
 Numba compiles a function's bytecode, and freezes into it the globals that it names. So that is
 what is hashed: the bytecode, the value of each constant, and the same for each function that it
-calls, in whatever file. No path or line number counts, and no source file is read, since it may
-have changed after it was imported.
+calls, in whatever file. No path or line number counts.
+
+A hash of the source would be shorter, but could serve stale code: a file may change after it was
+imported, and a constant may be patched before its kernel compiles. It would also have to cover
+every file that a kernel's module imports, so that most edits would compile many kernels again.
 """
 
 import dis

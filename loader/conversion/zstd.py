@@ -1,4 +1,8 @@
-"""Zstandard as a stream. pyarrow unpacks it, with any number of frames and skippable frames."""
+"""Zstandard as a stream. pyarrow unpacks it, with any number of frames and skippable frames.
+
+This adds what pyarrow lacks: it leaves the packed stream open, tells a window that is too large
+from damage, and notices a file that is cut just after one of pzstd's headers.
+"""
 
 import io
 from typing import Any
