@@ -8,6 +8,7 @@ from collections import Counter
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 
@@ -154,6 +155,13 @@ def assert_same(batches, others):
 def slow(*values):
     """Parameters that `make quick` leaves out."""
     return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
+def has_ended(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:  # It ended between those two questions.
+        return True
 
 
 def wait_until(condition, seconds=120):

@@ -27,6 +27,7 @@ from tests.helpers import (
     convert,
     files,
     fresh,
+    has_ended,
     wait_until,
     whole,
 )
@@ -77,7 +78,7 @@ def test_a_local_ray_is_private_and_survives_killed_workers(corpus, tmp_path):
             assert run.wait(120) == 0
         finally:
             run.send_signal(signal.SIGINT)
-    wait_until(lambda: not any(p.is_running() and p.status() != "zombie" for p in family))
+    wait_until(lambda: all(map(has_ended, family)))
     pipe.unlink()
     pipe.write_text("h8_h7:a1\n")
     convert([corpus, pipe], tmp_path / "plain")

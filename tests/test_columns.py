@@ -2,6 +2,7 @@
 
 import importlib.util
 import tempfile
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -51,6 +52,7 @@ def served(values, dtype=None):
 @settings(max_examples=8)
 @given(st.data())
 def test_every_dtype(dataset, data):
+    warnings.filterwarnings("ignore", "The extra .* was stored")  # A large float64 is whole.
     game, table = first_block(dataset)
     table, draw = table.slice(0, SIZE), data.draw
     shapes = st.sampled_from([(SIZE,), (SIZE, 3), (SIZE, 2, 2), ()])

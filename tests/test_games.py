@@ -87,6 +87,7 @@ def test_duplicates(played, game, tmp_path):
         columns = [
             b.inputs,
             *(c[:, None].long() for c in (b.to_play, b.move, b.outcome, b.has_outcome)),
+            *(c[:, None].long() for c in b.extras.values()),
         ]
         return sorted(map(tuple, torch.cat(columns, 1).tolist()))
 

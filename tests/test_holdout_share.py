@@ -75,7 +75,7 @@ def test_a_lost_or_damaged_share_is_repaired(tmp_path, share):
 
 @pytest.mark.parametrize("append", [False, True])
 def test_a_conversions_share_counts_as_stored_and_outlasts_it(tmp_path, append):
-    lines = (f"{a}1_{b}2\n" for a, b in itertools.product("abcde", repeat=2))
+    lines = (f"{a}1_{b}2_h8\n" for a, b in itertools.product("abcde", repeat=2))
     (tmp_path / "games.txt").write_text("".join(lines))
     convert(tmp_path / "games.txt", run := tmp_path / "run", holdout=0.5, append=append)
     assert share_to_use(locate(run), None) == 0.5

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from jobs.training import launch
-from tests.helpers import ROOT, ROWS, cli, job, python, wait_until
+from tests.helpers import ROOT, ROWS, cli, has_ended, job, python, wait_until
 from tests.servers import free_port
 
 pytestmark = pytest.mark.cluster
@@ -102,7 +102,7 @@ def test_sigterm_ends_a_conversion_on_ray_tidily(tmp_path):
         family = psutil.Process(run.pid).children(recursive=True)
         run.send_signal(signal.SIGTERM)
         assert (run.communicate()[1], run.returncode) == ("Interrupted.\n", 130)
-    wait_until(lambda: not any(p.is_running() and p.status() != "zombie" for p in family))
+    wait_until(lambda: all(map(has_ended, family)))
     assert not (tmp_path / "out").exists()
 
 

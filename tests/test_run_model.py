@@ -121,10 +121,10 @@ class Run(RuleBasedStateMachine):
         self.look()
         number = next(n for n in self.numbers if n not in self.held_out)
         file = self.folder / f"{number}.txt"
-        file.write_text(f"{spelt(OPENING)}:{spelt([number])}\n")
+        file.write_text(f"{spelt([*OPENING, number])}\n")
         self.commits.append([number])
         for repeat in range(1 + twice):
-            summary = convert(file, self.path, append=True)
+            summary = convert(file, self.path, append=True, where="ply == 2")
             assert (summary.commit, summary.changed) == (len(self.commits), not repeat)
         if share := Snapshot.open(locate(self.path)).appended[-1].options["holdout"]:
             self.share_in_builds = share
@@ -249,8 +249,9 @@ class Run(RuleBasedStateMachine):
 def test_a_run_against_its_model(tmp_path, monkeypatch):
     monkeypatch.setattr(commits, "SUMMARY_COMMITS", 3)
     monkeypatch.setattr(pruning, "_DELETIONS", 1)
-    (tmp_path / "all.txt").write_text("".join(f"{spelt([*OPENING, n])}\n" for n in range(200)))
-    convert(tmp_path / "all.txt", tmp_path / "all", holdout=HOLDOUT, where="ply == 2")
+    with loader.Writer(tmp_path / "all", "gomoku", holdout=HOLDOUT) as writer:
+        for number in range(200):
+            add(writer, number)
     held_out = set(loader.Dataset(tmp_path / "all", "val")[:].move.tolist())
     limits = settings(max_examples=6, stateful_step_count=30)  # The profile fixes the seed.
     run_state_machine_as_test(lambda: Run(tmp_path, held_out), settings=limits)

@@ -17,7 +17,7 @@ from jobs.training import matches, opponent, search
 from jobs.training.evaluate import describe
 from jobs.training.policy import Policy, cut_history
 from tests import reference, warm
-from tests.helpers import TINY_SELFPLAY, convert, job, wait_until, whole
+from tests.helpers import TINY_SELFPLAY, convert, has_ended, job, wait_until, whole
 from tests.servers import torchrun
 
 TINY = ["--blocks=1", "--channels=8", "--epochs=4", "--augment", "--device=cpu"]
@@ -172,10 +172,12 @@ def test_selfplay_goes_on_after_a_kill(tmp_path):
         wait_until(lambda: "val" in loader.Feed(tmp_path / "games", 1).splits)
         family = psutil.Process(process.pid).children(recursive=True)
         process.kill()
-    wait_until(lambda: not any(p.is_running() and p.status() != "zombie" for p in family))
+    wait_until(lambda: all(map(has_ended, family)))
     before = torch.load(file)
     done = job("selfplay", *options, f"--minutes={(before['seconds'] + 1) / 60}")
-    assert f"Going on from commit {before['feed']['commits'][0]}" in done.stdout, done.stderr
+    assert f"Going on from commit {before['feed']['parts'][0]['commit']}" in done.stdout, (
+        done.stderr
+    )
     assert torch.load(file)["feed"]["epoch"] > before["feed"]["epoch"]
     assert "Keeping every game" in done.stdout
     first, *_, last = json.loads((tmp_path / "curve.json").read_text())

@@ -206,7 +206,7 @@ def test_a_writer_that_is_passed_to_many_tasks_makes_one_commit(tmp_path):
 
 
 def test_a_holdout_takes_whole_games_and_the_same_ones_as_convert(tmp_path):
-    games = [[cell, cell + 1, cell + 2] for cell in range(0, 180, 3)]
+    games = [[15 * x + y, 200, 201] for x in range(8) for y in range(x, 8)]  # No mirror images
     with loader.Writer(tmp_path / "run", "gomoku", holdout=0.3, flush_positions=40) as writer:
         for moves in games:
             writer.add_game(moves, weight=[0, 1, 1])
