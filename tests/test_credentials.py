@@ -13,7 +13,7 @@ import trustme
 
 import loader
 from loader.storage import credentials, locate
-from loader.storage.client import Client
+from loader.storage.http import Client
 from loader.threads import OrderedMap
 from tests.servers import file_server, free_port, s3_error
 

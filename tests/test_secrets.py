@@ -4,6 +4,7 @@ import base64
 import copy
 import io
 import json
+import logging
 import multiprocessing
 import pickle
 import shutil
@@ -13,6 +14,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import urllib3
 from torch.utils.data import DataLoader
 
 import loader
@@ -191,13 +193,30 @@ def redirect_to_nowhere(request):
     request.answer(302, b"", Location=f"http://127.0.0.1:port{request.path}")
 
 
-@pytest.mark.parametrize("trouble", ["stall", "drop", "503", echo, redirect_to_nowhere, None])
-def test_a_servers_fault_is_reported_without_the_secret(tmp_path, trouble):
+def bad_headers(request):
+    request.close_connection = True
+    request.wfile.write(b"HTTP/1.1 404 No\r\n" + request.raw_requestline + b"\r\n")
+
+
+@pytest.mark.parametrize(
+    "trouble", ["stall", "drop", "503", echo, redirect_to_nowhere, bad_headers, None]
+)
+def test_a_servers_fault_is_reported_without_the_secret(tmp_path, trouble, caplog):
+    caplog.set_level(logging.DEBUG)
     with file_server(tmp_path, lambda _: trouble) as port:
         url = URL.replace(":9/", f":{port if trouble else free_port()}/")
         with pytest.raises(loader.LoaderError) as caught:
             loader.Dataset(url, timeout=0.1, retry_for=0)
     assert_clean_error(caught.value)
+    assert_clean(caplog.text)
+
+
+def test_a_programs_own_requests_are_still_logged(private, caplog):
+    caplog.set_level(logging.DEBUG)
+    loader.Dataset(private.url("query"))
+    urllib3.request("GET", f"http://{private.host}/own?kept")
+    assert "/own?kept" in caplog.text
+    assert_clean(caplog.text)
 
 
 @pytest.mark.parametrize("kind", ["password", "query"])

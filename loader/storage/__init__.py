@@ -63,10 +63,9 @@ def locate(path: PathLike, options: StoreOptions = _DEFAULTS) -> ReadablePath:
 
 
 def _web_path(url: str, options: StoreOptions) -> ReadablePath:
-    from loader.storage.client import Client
-    from loader.storage.hosts import host_of
+    from loader.storage.access import Access
+    from loader.storage.http import Client, host_of
     from loader.storage.web import WebPath
-    from loader.storage.web_access import Access
 
     server = path = ""
     with contextlib.suppress(ValueError):  # Its text may quote a secret.

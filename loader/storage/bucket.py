@@ -12,7 +12,8 @@ from urllib.parse import parse_qsl
 
 from loader.errors import DeniedError, HiddenError, MissingError, StorageError, UsageError, warn
 from loader.storage.base import PARTIAL, Listed, NoConditionalWrites, WritablePath
-from loader.storage.client import (
+from loader.storage.credentials import Login, environment, login_for
+from loader.storage.http import (
     PROXY_LOGIN,
     Answer,
     Client,
@@ -21,7 +22,6 @@ from loader.storage.client import (
     process_lock,
     range_header,
 )
-from loader.storage.credentials import Login, environment, login_for
 from loader.storage.options import StoreOptions
 from loader.storage.retries import TransientError
 from loader.storage.versions import changed, open_version

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from loader.storage.client import process_lock
+from loader.storage.http import process_lock
 from loader.threads import stop_event
 
 # A cloud instance's credentials can be slow to come, and look absent until they do.

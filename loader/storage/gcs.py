@@ -18,7 +18,7 @@ from google.auth import exceptions
 
 from loader.errors import StorageError
 from loader.storage.bucket import WRITER, BucketPath, Page, Refusal, Stat, first_variable, parsing
-from loader.storage.client import Answer, process_lock, raise_if_transient, untrusted
+from loader.storage.http import Answer, process_lock, raise_if_transient, untrusted
 from loader.storage.retries import TransientError
 
 _SCOPE = "https://www.googleapis.com/auth/devstorage.read_write"

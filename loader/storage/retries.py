@@ -1,4 +1,8 @@
-"""Retrying requests during a store's outage: how long to pause, when to warn, when to give up."""
+"""Retrying requests during a store's outage: how long to pause, when to warn, when to give up.
+
+The libraries' own loops are turned off. urllib3's `Retry` and botocore's count attempts where we
+count seconds, cannot be woken from a pause, and take a login page with the status 200 for success.
+"""
 
 import itertools
 import math

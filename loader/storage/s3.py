@@ -17,8 +17,8 @@ from botocore.awsrequest import AWSRequest
 from loader.errors import StorageError
 from loader.storage.aws_profile import Profile, read_profile
 from loader.storage.bucket import WRITER, BucketPath, Page, Refusal, Stat, first_variable, parsing
-from loader.storage.client import Answer, raise_if_transient, untrusted
 from loader.storage.credentials import Environment, environment
+from loader.storage.http import Answer, raise_if_transient, untrusted
 from loader.storage.retries import TransientError
 
 LARGEST_PUT = 1 << 30  # A larger file goes in parts of this size. S3 takes 5 GiB at most.

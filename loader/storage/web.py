@@ -7,20 +7,21 @@ from typing import Any, NamedTuple, Self, TypeVar
 from urllib.parse import urljoin, urlsplit
 
 from loader.errors import DeniedError, HiddenError, MissingError, StorageError
+from loader.storage.access import Access
 from loader.storage.base import ReadablePath
-from loader.storage.client import (
+from loader.storage.http import (
     PROXY_LOGIN,
     Answer,
     Client,
+    Host,
+    host_of,
     part_of,
     process_lock,
     raise_if_transient,
     range_header,
 )
-from loader.storage.hosts import Host, host_of
 from loader.storage.options import TOKEN_HOST_VARIABLE, TOKEN_VARIABLE
 from loader.storage.retries import TransientError
-from loader.storage.web_access import Access
 
 T = TypeVar("T")
 

@@ -2,16 +2,44 @@
 
 import os
 import re
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 from loader.errors import StorageError, UsageError
-from loader.storage.client import basic_login
-from loader.storage.hosts import Host
+from loader.storage.http import Host, basic_login
 from loader.storage.options import TOKEN_HOST_VARIABLE, TOKEN_VARIABLE, StoreOptions, check_token
-from loader.storage.secret import Secret
 
 _DEFAULT_TOKEN_HOST = "huggingface.co:443"
 _NAME_AND_PORT = re.compile(r"(https?://)?(?P<name>[\w.-]+|\[[0-9a-f:]+\])(:(?P<port>\d+))?/?")
+
+
+class Secret:
+    """A token, a password or a URL's query. A pickle leaves its text out.
+
+    Args:
+        text: None in a copy that has lost it.
+        for_tasks: Keep the text in every pickle. This is for one that goes only to a cluster's
+            tasks, since their pickles cannot be told from those that are saved.
+    """
+
+    def __init__(self, text: str | None, for_tasks: bool = False) -> None:
+        self.text = text
+        self._for_tasks = for_tasks
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.with_text() if self._for_tasks else (Secret, (None,))
+
+    def __deepcopy__(self, _copies: object) -> Self:
+        return self  # It would otherwise be copied as it is pickled.
+
+    def with_text(self) -> tuple[Any, ...]:
+        """`__reduce__` for a pickle that is not saved."""
+        return Secret, (self.text, self._for_tasks)
+
+
+# multiprocessing has a pickler of its own, for what it sends to a new process, a pool or a queue.
+ForkingPickler.register(Secret, Secret.with_text)
 
 
 class Access:

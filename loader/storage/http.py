@@ -1,13 +1,15 @@
 """HTTP for every remote store: connections, proxies, and telling a whole answer from a bad one.
 
-The stores' own clients are used only for credentials. pyarrow's have no conditional write and hide
-an answer's status and headers, and boto3 holds the GIL for too long to read a feed's blocks.
+Amazon's and Google's clients compose requests and parse answers, but they send through `Client`
+too. So timeouts, proxies, certificates, forks and cancellation work alike on every store.
 """
 
 import base64
 import contextlib
 import functools
 import io
+import ipaddress
+import logging
 import os
 import queue
 import re
@@ -15,7 +17,8 @@ import socket
 import ssl
 import threading
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 from urllib.parse import unquote_to_bytes, urlsplit
 
@@ -23,7 +26,6 @@ import urllib3
 from urllib3 import BaseHTTPResponse as Answer
 
 from loader.errors import StorageError, UsageError, warn
-from loader.storage.hosts import Host, host_of
 from loader.storage.options import StoreOptions
 from loader.storage.retries import Retries, TransientError
 from loader.threads import stop_event
@@ -34,8 +36,62 @@ _WEB_PAGE = re.compile(
 _CONTENT_RANGE = re.compile(r"bytes (?P<start>\d+|\*)[^/]*/(?P<size>\d+)")
 _QUERY = re.compile(r"\?\S+")
 _SHORT_BODY = 1 << 14  # bytes
+_PORTS = {"http": 80, "https": 443}
+# Which statuses are worth another attempt, and how long a pause the server asks for.
+_RETRY = urllib3.Retry(status_forcelist={408, 429, 500, *range(502, 600)})
 
 PROXY_LOGIN = "The proxy wants a login: put USER:PASSWORD@ before the host in its address."
+
+
+class Host(NamedTuple):
+    """A web server. Another port or scheme is another server."""
+
+    scheme: str
+    name: str
+    port: int
+
+    @property
+    def is_private(self) -> bool:
+        """Whether a request to it is encrypted, or stays on this machine."""
+        if self.scheme == "https" or self.name == "localhost":
+            return True
+        try:
+            return ipaddress.ip_address(self.name.strip("[]")).is_loopback
+        except ValueError:
+            return False
+
+
+def host_of(url: str) -> Host | None:
+    """The URL's server, or None if it names no valid one."""
+    with contextlib.suppress(ValueError):
+        # By the parser that makes the connection. `urlsplit` finds another host in some URLs.
+        parts = urllib3.util.parse_url(url)
+        if parts.host and parts.scheme in _PORTS:
+            return Host(parts.scheme, parts.host, parts.port or _PORTS[parts.scheme])
+    return None
+
+
+_is_unlogged = ContextVar("is_unlogged", default=False)
+
+
+@contextlib.contextmanager
+def unlogged() -> Iterator[None]:
+    """Drop what libraries would log of a signed query in this thread. Other logging goes on."""
+    before = _is_unlogged.set(True)
+    try:
+        yield
+    finally:
+        _is_unlogged.reset(before)
+
+
+for _name in (
+    "botocore.auth",
+    "botocore.parsers",
+    "urllib3.connection",
+    "urllib3.connectionpool",
+    "urllib3.util.retry",
+):
+    logging.getLogger(_name).addFilter(lambda _record: not _is_unlogged.get())
 
 
 class Part(NamedTuple):
@@ -93,18 +149,19 @@ class Client:
             headers = {**headers, "Content-Length": str(len(body))}
         ca_bundle = ca_bundle if parts.scheme == "https" else None
         try:
-            answer = _connections(os.getpid(), proxy, ca_bundle).urlopen(
-                method,
-                url,
-                headers=headers,
-                # As a stream, or the timeout would apply to the whole upload.
-                body=io.BytesIO(body) if body else None,
-                timeout=self.timeout,
-                retries=False,
-                redirect=False,
-                decode_content=decode,
-                preload_content=not headers_only,
-            )
+            with unlogged():
+                answer = _connections(os.getpid(), proxy, ca_bundle).urlopen(
+                    method,
+                    url,
+                    headers=headers,
+                    # As a stream, or the timeout would apply to the whole upload.
+                    body=io.BytesIO(body) if body else None,
+                    timeout=self.timeout,
+                    retries=False,
+                    redirect=False,
+                    decode_content=decode,
+                    preload_content=not headers_only,
+                )
             return _without_body(answer) if headers_only else answer
         except urllib3.exceptions.HTTPError as error:
             failure = _failure(where, error, proxy, ca_bundle)
@@ -137,9 +194,13 @@ def _failure(
         return UsageError(f"{where}: the server's address is not valid.")
     if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in error.args):
         return untrusted(where, error, ca_bundle)
-    reason = _QUERY.sub("", str(error))  # It may quote an answer that repeats the request.
     through = f", through the proxy {urlsplit(proxy).hostname}" if proxy else ""
-    return TransientError(f"{reason}{through}")
+    return TransientError(f"{without_query(str(error))}{through}")
+
+
+def without_query(text: str) -> str:
+    """For a text that quotes an answer, which may repeat the request."""
+    return _QUERY.sub("", text)
 
 
 def untrusted(where: object, error: Exception, ca_bundle: str | None = None) -> StorageError:
@@ -166,10 +227,10 @@ def raise_if_transient(answer: Answer, code: str = "") -> None:
 
     `code` is the store's own name for the fault, such as SlowDown.
     """
-    if answer.status in (408, 429) or (answer.status >= 500 and answer.status != 501):
+    if _RETRY.is_retry("GET", answer.status):
         retry_after = 0.0
         with contextlib.suppress(urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
-            retry_after = urllib3.Retry().get_retry_after(answer) or 0
+            retry_after = _RETRY.get_retry_after(answer) or 0
         reason = f"HTTP {answer.status} {code}".strip()
         raise TransientError(reason, reached=True, retry_after=retry_after)
     # A gateway or a login page answers 200. A stored web page comes as a range, with 206.
