@@ -202,6 +202,12 @@ def hub_server(root, redirects=lambda path: True):
         yield hub
 
 
+def s3_login(request):
+    """Whatever says who signed a request: its header, or its URL's query. Empty if nobody did."""
+    query = unquote(urlsplit(request.path).query)
+    return request.headers["Authorization"] or (query if "X-Amz-Signature" in query else "")
+
+
 def s3_error(request, status, code):
     request.answer(status, f"<Error><Code>{code}</Code></Error>".encode())
 
@@ -210,8 +216,8 @@ def s3_error(request, status, code):
 def s3_with_policy(upstream):
     """S3's access control, in front of the `s3_server` at that address. Yields the policy.
 
-    `keys` are the access keys that exist, with None for unsigned requests. `may_use(key)` and
-    `may_list(prefix)` say what those may do. A missing key is a 404 only if it may be listed.
+    `keys` are the access keys that exist. `may_use(key)` and `may_list(prefix)` say what those may
+    do. A missing key is a 404 only if it may be listed.
     `denied` may hold "s3:DeleteObject" and "s3:DeleteObjectVersion".
     """
     policy = SimpleNamespace(keys={"test"}, may_use=lambda _: True, may_list=lambda _: True)
@@ -220,8 +226,9 @@ def s3_with_policy(upstream):
     def guard(request):
         body = request.rfile.read(int(request.headers.get("Content-Length", 0)))
         url = urlsplit(request.path)
-        key, prefix = unquote(url.path).split("/", 2)[2], dict(parse_qsl(url.query)).get("prefix")
-        signer = re.search("Credential=([^/]+)", request.headers.get("Authorization", ""))
+        key = unquote(url.path).lstrip("/").partition("/")[2]
+        prefix = dict(parse_qsl(url.query)).get("prefix")
+        signer = re.search("Credential=([^/]+)", s3_login(request))
         if (signer and signer[1]) not in policy.keys:
             return s3_error(request, 403, "InvalidAccessKeyId" if signer else "AccessDenied")
         if not (policy.may_use(key) if key else policy.may_list(prefix or "")):
@@ -229,9 +236,8 @@ def s3_with_policy(upstream):
         deletion = "s3:DeleteObjectVersion" if "versionId=" in url.query else "s3:DeleteObject"
         if request.command == "DELETE" and deletion in policy.denied:
             return s3_error(request, 403, "AccessDenied")
-        headers = {"Authorization": "public"} | dict(request.headers)  # or moto checks its ACLs
         with contextlib.closing(http.client.HTTPConnection(urlsplit(upstream).netloc)) as store:
-            store.request(request.command, request.path, body, headers)
+            store.request(request.command, request.path, body, dict(request.headers))
             answer = store.getresponse()
             data = answer.read()
         if answer.status == 404 and not policy.may_list(key):

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 import botocore.credentials
 import botocore.session
+import botocore.utils
 import pytest
 import trustme
 
@@ -15,7 +16,7 @@ import loader
 from loader.storage import credentials, locate
 from loader.storage.http import Client
 from loader.threads import OrderedMap
-from tests.servers import file_server, free_port, s3_error
+from tests.servers import file_server, free_port, s3_error, s3_login
 
 KEYS = "aws_access_key_id = key\naws_secret_access_key = secret\n"
 MODELS = botocore.session.Session().get_component("data_loader")  # Shared, as they load slowly.
@@ -58,8 +59,12 @@ def noting(logins):
 def test_a_profile_gives_the_endpoint_the_region_and_the_authority(
     root, authority, monkeypatch, loopback_only
 ):
+    def note(request):
+        logins.append(s3_login(request))
+        return "serve"
+
     logins = []
-    with file_server(root, noting(logins), certificate=authority.certificate) as port:
+    with file_server(root, lambda _: note, certificate=authority.certificate) as port:
         shared = f"{KEYS}region = moon-1\nendpoint_url = https://127.0.0.1:{port}\n"
         bundles = {"own": authority.file, "typo": root / "absent", "other": root / "other.pem"}
         trustme.CA().cert_pem.write_to_path(bundles["other"])
@@ -103,7 +108,7 @@ def test_the_address_is_the_one_that_boto3_would_use(root, monkeypatch, settings
         pass
 
     def ours(client, where, method, url, *_, **__):
-        raise NotSent(url)
+        raise NotSent(url.partition("?")[0])
 
     def theirs(request, **_):
         raise NotSent(request.url)
@@ -123,6 +128,34 @@ def test_the_address_is_the_one_that_boto3_would_use(root, monkeypatch, settings
     assert found.value.args == expected.value.args
 
 
+@pytest.mark.parametrize("use", ["read", "size"])
+def test_a_bucket_in_another_region_is_followed_there(root, use):
+    def store(request):
+        regions.append(re.search(r"Credential=key/\d+/([^/]+)", s3_login(request))[1])
+        if regions[-1] == "moon-2":
+            return "serve"
+        return request.answer(301, b"", x_amz_bucket_region="moon-2")
+
+    regions = []
+    (root / "config").write_text(f"[default]\n{KEYS}region = moon-1\n")
+    with file_server(root, lambda _: store) as port:
+        file = locate(f"s3://b/file?endpoint_override=http://127.0.0.1:{port}")
+        assert getattr(file, use)() and file.read() == b"content"
+    assert regions == ["moon-1", "moon-2", "moon-2"]
+
+
+@pytest.mark.parametrize("config", ["[default]\ndefaults_mode = auto", "[other", "[profile other]"])
+def test_a_public_bucket_needs_no_profile_and_no_metadata_service(root, monkeypatch, config):
+    asked = []
+    monkeypatch.setattr(botocore.utils.IMDSRegionProvider, "provide", asked.append)
+    monkeypatch.setattr(botocore.credentials.InstanceMetadataProvider, "load", asked.append)
+    monkeypatch.setenv("AWS_PROFILE", "default")
+    (root / "config").write_text(config)
+    with file_server(root) as port:
+        file = locate(f"s3://b/file?endpoint_override=http://127.0.0.1:{port}&anonymous=true")
+        assert (file.read(), file.size(), asked) == (b"content", 7, [])
+
+
 @pytest.fixture
 def instance(root, monkeypatch):
     """A private bucket, and a stand-in for the instance's role, which answers after `delays`."""
@@ -136,7 +169,7 @@ def instance(root, monkeypatch):
         return botocore.credentials.Credentials("role", "secret")
 
     def guard(request):
-        is_allowed = request.headers["Authorization"] or instance.is_public
+        is_allowed = s3_login(request) or instance.is_public
         if is_allowed and "list-type" not in request.path:
             return "serve"
         return s3_error(request, 403, "AccessDenied")
@@ -226,6 +259,7 @@ def test_googles_tokens_come_through_an_authority_of_your_own(
         # The URL's own address is not the emulator's, so it still gets the credentials.
         monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"127.0.0.1:{free_port()}")
         assert (locate(url).read(), logins) == (b"content", ["Bearer fresh"])
+        assert (list(locate(url).walk()), logins) == ([], ["Bearer fresh"] * 2)
 
 
 @pytest.mark.parametrize("scheme", ["http://", ""])

@@ -116,14 +116,14 @@ def test_erasing_on_gcs_names_the_generation(tmp_path):
 
     def store(request):
         if request.command == "DELETE":
-            deleted.append(parse_qs(urlsplit(request.path).query))
+            deleted.append(parse_qs(urlsplit(request.path).query).get("generation"))
             return request.answer(204, b"")
         described = json.dumps({"size": "1", "generation": "17"}).encode()
         return request.answer(404 if deleted else 200, described)
 
     with file_server(tmp_path, lambda _: store) as port:
         locate(f"gs://b/file?endpoint_override=http://127.0.0.1:{port}&anonymous=true").erase()
-    assert deleted == [{"generation": ["17"]}]
+    assert deleted == [["17"]]
 
 
 @pytest.mark.slow

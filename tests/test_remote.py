@@ -1,6 +1,8 @@
 """Object stores and web servers, well and unwell."""
 
+import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -15,7 +17,7 @@ import trustme
 from torch.utils.data import DataLoader
 
 import loader
-from loader.storage import TIMEOUT, locate, retries
+from loader.storage import TIMEOUT, StoreOptions, locate, retries
 from tests.helpers import assert_same, cli, convert, files, slow, small_shards
 from tests.servers import file_server, free_port, gcs_server, hub_server
 
@@ -78,6 +80,62 @@ def test_converting_replacing_and_feeding_on_gcs(corpus, dataset, tree_file):
         assert_same(feed(url("out")), feed(dataset))
         with pytest.raises(loader.StorageError, match="absent"):
             feed(url("absent"))
+        large = os.urandom(9 << 20)  # From 8 MiB on, Google's client uploads in another way.
+        locate(url("large")).write(large)
+        assert locate(url("large")).read() == large
+
+
+def test_a_large_file_goes_to_s3_in_parts(s3, monkeypatch):
+    monkeypatch.setattr("loader.storage.s3.LARGEST_PUT", 5 << 20)  # the least that S3 allows
+    bucket, large = s3.bucket(), os.urandom(6 << 20)
+    locate(f"s3://{bucket}/large").write(large)
+    stored = s3.client.get_object(Bucket=bucket, Key="large")
+    assert stored["ETag"].endswith('-2"') and stored["Body"].read() == large
+
+
+@pytest.mark.parametrize("is_ours", [True, False])
+@pytest.mark.parametrize("scheme", ["s3", "gs"])
+def test_creating_a_file_when_the_first_answer_is_lost(tmp_path, scheme, is_ours):
+    writers = {}  # by the name of each file that exists
+
+    def store(request):
+        body = request.rfile.read(int(request.headers.get("Content-Length", 0))).decode()
+        sent = f"{request.path} {request.headers} {body}"
+        if request.command == "DELETE":
+            return request.answer(204, b"")
+        if request.command in ("GET", "HEAD"):
+            writer = writers["file"] if is_ours else "another"
+            described = json.dumps({"size": "4", "metadata": {"board-loader-writer": writer}})
+            return request.answer(200, described.encode(), X_Amz_Meta_Board_Loader_Writer=writer)
+        name = "scratch" if "partial" in sent else "file"
+        if name in writers and ("If-None-Match: *" in sent or "ifGenerationMatch=0" in sent):
+            return request.answer(412, b"")
+        writers[name] = re.search(r"board-loader-writer\W+(\w+)", sent)[1]
+        if name == "scratch":
+            return request.answer(200, b"{}" if scheme == "gs" else b"")
+        request.close_connection = True
+        return None
+
+    with file_server(tmp_path, lambda _: store) as port:
+        assert locate(URLS[scheme].format(port=port, path="b/file")).create(b"data") == is_ours
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs"])
+@pytest.mark.parametrize("body", [b"", b"{}", b"<Other/>", b"<ListBucketResult><Cont"])
+def test_another_answer_passes_for_neither_a_listing_nor_a_copy(tmp_path, scheme, body):
+    asked = []
+
+    def other(request):
+        request.rfile.read(int(request.headers.get("Content-Length", 0)))
+        asked.append(request.path)
+        request.answer(200, body)
+
+    with file_server(tmp_path, lambda _: other) as port:
+        folder = locate(URLS[scheme].format(port=port, path="b/run"), StoreOptions(retry_for=0))
+        for use in (lambda: list(folder.walk()), lambda: (folder / "a").move_to(folder / "b")):
+            with pytest.raises(loader.StorageError, match="gave up"):
+                use()
+    assert len(asked) == 2  # The libraries neither try again nor ask for anything of their own.
 
 
 def test_https_checks_the_certificate(dataset, monkeypatch):
@@ -206,6 +264,7 @@ def test_a_web_page_or_wrong_bytes_are_read_again(dataset, scheme):
         ("gs", 401, b"{}", "401.*credentials"),
         ("s3", 400, b"<Error><Code>ExpiredToken</Code></Error>", "credentials have expired"),
         ("s3", 301, b"<Error><Code>PermanentRedirect</Code></Error>", "region"),
+        ("s3", 403, b"<Error><Message>Request has expired</Message></Error>", "clock"),
         ("http", 401, b"", "token="),
     ],
 )

@@ -211,6 +211,26 @@ def test_a_servers_fault_is_reported_without_the_secret(tmp_path, trouble, caplo
     assert_clean(caplog.text)
 
 
+def quote_the_request(request):
+    quoted = request.path.replace("&", "&amp;")
+    request.answer(403, f"<Error><Code>Odd</Code><Message>{quoted}</Message></Error>".encode())
+
+
+@pytest.mark.parametrize("trouble", ["drop", "503", echo, bad_headers, quote_the_request])
+def test_a_url_that_is_signed_for_s3_is_in_no_error_or_log(tmp_path, trouble, caplog, monkeypatch):
+    for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN"):
+        monkeypatch.setenv(f"AWS_{name}", SECRET)
+    caplog.set_level(logging.DEBUG)
+    asked = []
+    with file_server(tmp_path, lambda path: asked.append(path) or trouble) as port:
+        file = locate(f"s3://b/a?endpoint_override=http://127.0.0.1:{port}", StoreOptions(1, 0))
+        with pytest.raises(loader.StorageError) as caught:
+            file.read_range(0, 1)
+    assert f"X-Amz-Security-Token={SECRET}" in asked[0]
+    assert_clean_error(caught.value)
+    assert_clean(caplog.text, pickle.dumps(file))
+
+
 def test_a_programs_own_requests_are_still_logged(private, caplog):
     caplog.set_level(logging.DEBUG)
     loader.Dataset(private.url("query"))

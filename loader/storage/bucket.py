@@ -21,6 +21,7 @@ from loader.storage.http import (
     part_of,
     process_lock,
     range_header,
+    without_query,
 )
 from loader.storage.options import StoreOptions
 from loader.storage.retries import TransientError
@@ -68,7 +69,8 @@ class Refusal(Exception):
     """An HTTP error that retrying will not mend. `code` and `text` come from the store's answer."""
 
     def __init__(self, status: int, code: str, text: str) -> None:
-        super().__init__(f"HTTP {status} {code}".strip() + (f": {text[:300]}" if text else ""))
+        text = without_query(text)[:300]
+        super().__init__(f"HTTP {status} {code}".strip() + (f": {text}" if text else ""))
         self.status, self.code = status, code
 
     @property
@@ -280,11 +282,19 @@ class BucketPath(WritablePath):
     def _find_credentials(self, patiently: bool) -> Any:
         """Return the credentials, or None. Requests then go unsigned, as a public bucket allows."""
 
+    @abstractmethod
+    def _credential_faults(self) -> contextlib.AbstractContextManager[None]:
+        """Turn the library's errors about credentials into ours."""
+
     def _is_anonymous(self) -> bool:
         return self._bucket.anonymous
 
     def _credentials(self) -> Any:
-        return None if self._is_anonymous() else self._login().credentials(self._find_credentials)
+        return None if self._is_anonymous() else self._login().credentials(self._look)
+
+    def _look(self, patiently: bool) -> Any:
+        with self._credential_faults():
+            return self._find_credentials(patiently)
 
     def _login(self) -> Login:
         return login_for(self.scheme, environment(self._VARIABLES))
@@ -438,7 +448,7 @@ class BucketPath(WritablePath):
                 # A public bucket may deny a listing, and that is not worth a wait for credentials.
                 if not (writing or self._credentials()) and self._can_read_the_witness():
                     raise
-            self._login().renew(self._find_credentials, refused)
+            self._login().renew(self._look, refused)
             return request()
 
         def translated() -> T:
@@ -481,5 +491,7 @@ def parsing() -> Iterator[None]:
     """Make a parsing error transient: the answer was cut short, or came from a proxy or gateway."""
     try:
         yield
+    except UsageError:  # It is a `ValueError` too.
+        raise
     except (ValueError, SyntaxError, KeyError, TypeError, AttributeError) as error:
         raise TransientError("the answer is cut short, or is not from an object store") from error

@@ -222,6 +222,12 @@ def _without_body(answer: Answer) -> Answer:
     return urllib3.HTTPResponse(headers=answer.headers, status=answer.status)
 
 
+def unread(answer: Answer) -> Answer:
+    """The answer's status and data, for a library that expects to read them from the network."""
+    data = io.BytesIO(answer.data or b"")
+    return urllib3.HTTPResponse(data, status=answer.status, preload_content=False)
+
+
 def raise_if_transient(answer: Answer, code: str = "") -> None:
     """Raise a `TransientError` if the answer is a failure that is worth retrying.
 
