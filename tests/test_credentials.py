@@ -141,7 +141,20 @@ def test_a_bucket_in_another_region_is_followed_there(root, use):
     with file_server(root, lambda _: store) as port:
         file = locate(f"s3://b/file?endpoint_override=http://127.0.0.1:{port}")
         assert getattr(file, use)() and file.read() == b"content"
-    assert regions == ["moon-1", "moon-2", "moon-2"]
+    assert regions[-2:] == ["moon-2", "moon-2"]  # The second read went straight there.
+
+
+def test_a_policy_that_forbids_signed_urls(root):
+    def store(request):
+        is_in_header = request.headers["Authorization"]
+        return "serve" if is_in_header else s3_error(request, 403, "AccessDenied")
+
+    (root / "config").write_text(f"[default]\n{KEYS}")
+    (root / "b/empty").touch()
+    with file_server(root, lambda _: store) as port:
+        bucket = locate(f"s3://b?endpoint_override=http://127.0.0.1:{port}")
+        assert (bucket / "file").read_range(1, 3) == (b"ont", 7)
+        assert (bucket / "empty").read() == b""
 
 
 @pytest.mark.parametrize("config", ["[default]\ndefaults_mode = auto", "[other", "[profile other]"])

@@ -264,7 +264,8 @@ def test_a_web_page_or_wrong_bytes_are_read_again(dataset, scheme):
         ("gs", 401, b"{}", "401.*credentials"),
         ("s3", 400, b"<Error><Code>ExpiredToken</Code></Error>", "credentials have expired"),
         ("s3", 301, b"<Error><Code>PermanentRedirect</Code></Error>", "region"),
-        ("s3", 403, b"<Error><Message>Request has expired</Message></Error>", "clock"),
+        ("s3", 403, b"<Error><Code>RequestTimeTooSkewed</Code></Error>", "clock"),
+        ("s3", 407, b"<html><p>Log in", "proxy wants a login"),
         ("http", 401, b"", "token="),
     ],
 )

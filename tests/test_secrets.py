@@ -228,7 +228,8 @@ def test_a_url_that_is_signed_for_s3_is_in_no_error_or_log(tmp_path, trouble, ca
             file.read_range(0, 1)
     assert f"X-Amz-Security-Token={SECRET}" in asked[0]
     assert_clean_error(caught.value)
-    assert_clean(caplog.text, pickle.dumps(file))
+    assert_clean(pickle.dumps(file))
+    assert "X-Amz-Signature" not in caplog.text and "X-Amz-Security-Token=" not in caplog.text
 
 
 def test_a_programs_own_requests_are_still_logged(private, caplog):

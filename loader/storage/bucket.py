@@ -21,7 +21,6 @@ from loader.storage.http import (
     part_of,
     process_lock,
     range_header,
-    without_query,
 )
 from loader.storage.options import StoreOptions
 from loader.storage.retries import TransientError
@@ -69,8 +68,7 @@ class Refusal(Exception):
     """An HTTP error that retrying will not mend. `code` and `text` come from the store's answer."""
 
     def __init__(self, status: int, code: str, text: str) -> None:
-        text = without_query(text)[:300]
-        super().__init__(f"HTTP {status} {code}".strip() + (f": {text}" if text else ""))
+        super().__init__(f"HTTP {status} {code}".strip() + (f": {text[:300]}" if text else ""))
         self.status, self.code = status, code
 
     @property

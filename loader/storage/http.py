@@ -86,7 +86,6 @@ def unlogged() -> Iterator[None]:
 
 for _name in (
     "botocore.auth",
-    "botocore.parsers",
     "urllib3.connection",
     "urllib3.connectionpool",
     "urllib3.util.retry",
@@ -194,13 +193,9 @@ def _failure(
         return UsageError(f"{where}: the server's address is not valid.")
     if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in error.args):
         return untrusted(where, error, ca_bundle)
+    reason = _QUERY.sub("", str(error))  # It may quote an answer that repeats the request.
     through = f", through the proxy {urlsplit(proxy).hostname}" if proxy else ""
-    return TransientError(f"{without_query(str(error))}{through}")
-
-
-def without_query(text: str) -> str:
-    """For a text that quotes an answer, which may repeat the request."""
-    return _QUERY.sub("", text)
+    return TransientError(f"{reason}{through}")
 
 
 def untrusted(where: object, error: Exception, ca_bundle: str | None = None) -> StorageError:
@@ -228,17 +223,13 @@ def unread(answer: Answer) -> Answer:
     return urllib3.HTTPResponse(data, status=answer.status, preload_content=False)
 
 
-def raise_if_transient(answer: Answer, code: str = "") -> None:
-    """Raise a `TransientError` if the answer is a failure that is worth retrying.
-
-    `code` is the store's own name for the fault, such as SlowDown.
-    """
+def raise_if_transient(answer: Answer) -> None:
+    """Raise a `TransientError` if the answer is a failure that is worth retrying."""
     if _RETRY.is_retry("GET", answer.status):
         retry_after = 0.0
         with contextlib.suppress(urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
             retry_after = _RETRY.get_retry_after(answer) or 0
-        reason = f"HTTP {answer.status} {code}".strip()
-        raise TransientError(reason, reached=True, retry_after=retry_after)
+        raise TransientError(f"HTTP {answer.status}", reached=True, retry_after=retry_after)
     # A gateway or a login page answers 200. A stored web page comes as a range, with 206.
     if answer.status == 200 and _WEB_PAGE.match(answer.data or b""):
         raise TransientError("the answer is a web page, not the file")

@@ -10,9 +10,9 @@ import io
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import botocore.loaders
 import botocore.session
@@ -20,9 +20,10 @@ from botocore import exceptions
 from botocore.awsrequest import AWSPreparedRequest, AWSResponse
 from botocore.config import Config
 from botocore.credentials import ReadOnlyCredentials
-from botocore.parsers import ResponseParserError, RestXMLParser
+from botocore.parsers import ResponseParserError
 from s3transfer.futures import NonThreadedExecutor
 from s3transfer.manager import TransferConfig, TransferManager
+from urllib3 import HTTPResponse
 
 from loader.errors import StorageError, UsageError
 from loader.storage.bucket import WRITER, BucketPath, Page, Refusal, Stat, first_variable, parsing
@@ -30,18 +31,12 @@ from loader.storage.credentials import Environment, environment
 from loader.storage.http import Answer, raise_if_transient, unlogged, unread, untrusted
 from loader.storage.retries import TransientError
 
-T = TypeVar("T")
-
 LARGEST_PUT = 1 << 30  # A larger file goes in parts of this size. S3 takes 5 GiB at most.
 _VALID_SECONDS, _REUSE_SECONDS = 900, 300  # of a signed URL. The margin is for clocks that differ.
 _INSTANCE_SECONDS = 5  # for an answer from an instance's metadata service. botocore waits for one.
 _BUSY = ("SlowDown", "RequestTimeout", "InternalError", "OperationAborted", "IncompleteBody")
-_WRONG_REGION = (
-    "AuthorizationHeaderMalformed",
-    "AuthorizationQueryParametersError",
-    "IllegalLocationConstraintException",
-)
-_OUT_OF_TIME = ("Request has expired", "Request is not valid yet", "Request is not yet valid")
+_WRONG_REGION = ("AuthorizationHeaderMalformed", "IllegalLocationConstraintException")
+_REDIRECTS = (301, 302, 307)
 _UNREACHABLE = (
     exceptions.ConnectionError,
     exceptions.HTTPClientError,
@@ -69,12 +64,8 @@ class _Signed(NamedTuple):
     """A URL from which any range of an object can be read."""
 
     url: str
-    client: _Client
+    ca_bundle: str | None
     signed_at: float  # by `time.time`
-
-
-class WrongRegion(Refusal):
-    """The store says that the bucket is in another region."""
 
 
 class S3Path(BucketPath):
@@ -85,21 +76,35 @@ class S3Path(BucketPath):
     _signed: _Signed | None = None
 
     def _get(self, headers: dict[str, str]) -> Answer:
-        kept = self._signed
-        if kept and 0 <= time.time() - kept.signed_at < _REUSE_SECONDS:
-            with contextlib.suppress(Refusal):  # Its credentials may have expired.
-                return self._send(kept.client, "GET", kept.url, headers)
-
-        def sign_and_get(client: _Client) -> Answer:
-            with unlogged():
-                url = client.api.generate_presigned_url(
-                    "get_object", {"Bucket": self._name, "Key": self._key}, _VALID_SECONDS
-                )
-            answer = self._send(client, "GET", url, headers)
-            self._signed = _Signed(url, client, time.time())
+        signed = self._signed
+        if not (signed and 0 <= time.time() - signed.signed_at < _REUSE_SECONDS):
+            signed = self._signed = self._sign()
+        answer = self._bucket.send(self, "GET", signed.url, headers, ca_bundle=signed.ca_bundle)
+        raise_if_transient(answer)
+        if answer.status == 404:
+            raise Refusal(404, "", "")
+        if answer.status < 300 or answer.status == 416:
             return answer
+        self._signed = None
+        return self._get_with_the_client(headers["Range"])
 
-        return self._with_client(sign_and_get)
+    def _sign(self) -> _Signed:
+        with self._asked() as client, unlogged():
+            url = client.api.generate_presigned_url(
+                "get_object", {"Bucket": self._name, "Key": self._key}, _VALID_SECONDS
+            )
+        return _Signed(url, client.ca_bundle, time.time())
+
+    def _get_with_the_client(self, byte_range: str) -> Answer:
+        """After a signed URL is refused. The client finds the bucket's region, or the cause."""
+        try:
+            got = self._request("get_object", Key=self._key, Range=byte_range)
+        except Refusal as refusal:
+            if refusal.status == 416:  # The file is empty, or ends before the range.
+                return HTTPResponse(status=416)
+            raise
+        about = got["ResponseMetadata"]
+        return HTTPResponse(got["Body"].read(), about["HTTPHeaders"], about["HTTPStatusCode"])
 
     def _stat(self) -> Stat:
         try:
@@ -126,14 +131,15 @@ class S3Path(BucketPath):
 
     def _put(self, data: bytes, writer: str | None) -> None:
         if len(data) > LARGEST_PUT and not writer:
-            self._with_client(functools.partial(self._put_in_parts, data))
+            self._put_in_parts(data)
             return
         condition = {"IfNoneMatch": "*", "Metadata": {WRITER: writer}} if writer else {}
         self._request("put_object", Key=self._key, Body=data, **condition)
 
-    def _put_in_parts(self, data: bytes, client: _Client) -> None:
+    def _put_in_parts(self, data: bytes) -> None:
         sizes = TransferConfig(multipart_threshold=LARGEST_PUT, multipart_chunksize=LARGEST_PUT)
-        with TransferManager(client.api, sizes, executor_cls=NonThreadedExecutor) as transfers:
+        with self._asked() as client:
+            transfers = TransferManager(client.api, sizes, executor_cls=NonThreadedExecutor)
             transfers.upload(io.BytesIO(data), self._name, self._key).result()
 
     def _copy(self, target: Self) -> None:
@@ -154,7 +160,7 @@ class S3Path(BucketPath):
         return session.get_credentials()
 
     def _remedy(self, refusal: Refusal) -> str:
-        if isinstance(refusal, WrongRegion):
+        if refusal.status in _REDIRECTS or refusal.code in _WRONG_REGION:
             return (
                 "The region or the endpoint is wrong for this bucket. "
                 f"Set AWS_REGION, or add ?region={self._bucket.region or 'NAME'} to the URL."
@@ -165,33 +171,31 @@ class S3Path(BucketPath):
 
     def _request(self, operation: str, **parameters: Any) -> dict[str, Any]:
         """Call the client's method of that name, for this bucket."""
-        return self._with_client(
-            lambda client: getattr(client.api, operation)(Bucket=self._name, **parameters)
-        )
+        with self._asked() as client:
+            return getattr(client.api, operation)(Bucket=self._name, **parameters)
 
-    def _with_client(self, use: Callable[[_Client], T]) -> T:
-        """Call `use`. If the store names another region, call it again with a client for that."""
-        region, asked_before = self._bucket.region, _asking.set(self)
+    @contextlib.contextmanager
+    def _asked(self) -> Iterator[_Client]:
+        """Yield the client, to make requests for this path, and turn its errors into ours."""
+        asked_before = _asking.set(self)
         try:
-            try:
-                return use(self._client())
-            except WrongRegion:
-                if self._bucket.region == region:
-                    raise
-            return use(self._client())
+            yield self._client()
+        except exceptions.ClientError as error:
+            raise _refusal(error.response) from error
+        except ResponseParserError as error:
+            raise TransientError("the answer is cut short, or is not from S3") from error
         except exceptions.ParamValidationError as error:
             raise UsageError(f"{self}: S3 allows no such name. Check the URL. {error}") from error
-        except (exceptions.ClientError, ResponseParserError) as error:
-            # `_send` raises for every refusal, so this answer had the status 200.
-            raise TransientError("the request failed midway, or did not reach S3") from error
         finally:
             _asking.reset(asked_before)
 
     def _client(self) -> _Client:
+        credentials = self._credentials()
+        with self._credential_faults():  # This renews those that expire soon.
+            keys = credentials.get_frozen_credentials() if credentials else None
         bucket, variables = self._bucket, environment(self._VARIABLES)
+        settings = variables, _profiles(variables, bucket.opened_at)
         try:
-            settings = variables, _profiles(variables, bucket.opened_at)
-            keys = self._keys_to_sign_with()
             return _new_client(settings, keys, bucket.endpoint(), bucket.region, bucket.anonymous)
         except (exceptions.BotoCoreError, ValueError) as error:
             raise StorageError(
@@ -199,37 +203,24 @@ class S3Path(BucketPath):
                 "Check the URL, AWS_PROFILE, and the files in ~/.aws."
             ) from error
 
-    def _keys_to_sign_with(self) -> ReadOnlyCredentials | None:
-        credentials = self._credentials()
-        with self._credential_faults():  # This renews those that expire soon.
-            return credentials.get_frozen_credentials() if credentials else None
-
-    def _send(
-        self,
-        client: _Client,
-        method: str,
-        url: str,
-        headers: dict[str, str],
-        body: bytes | None = None,
-    ) -> Answer:
-        answer = self._bucket.send(self, method, url, headers, body, ca_bundle=client.ca_bundle)
-        if answer.status < 300 or answer.status == 416:
-            raise_if_transient(answer)
-            return answer
-        said = _error_in(answer)
-        code, text = said.get("Code") or "", said.get("Message") or ""
-        raise_if_transient(answer, code)
-        if code in _BUSY:
-            raise TransientError(f"HTTP {answer.status} {code}", reached=True)
-        if text.startswith(_OUT_OF_TIME):  # It comes as AccessDenied, which may mean "missing".
-            code = "RequestTimeTooSkewed"
-        region = answer.headers.get("x-amz-bucket-region") or said.get("Region") or ""
-        elsewhere = region and region != client.api.meta.region_name and answer.status == 400
-        if answer.status in (301, 307) or code in _WRONG_REGION or elsewhere:
-            if re.fullmatch(r"[\w-]+", region, re.ASCII):
-                self._bucket.region = region
-            raise WrongRegion(answer.status, code, text)
-        raise Refusal(answer.status, code, text)
+    def _send(self, request: AWSPreparedRequest, ca_bundle: str | None) -> AWSResponse:
+        """Send a request that botocore has composed."""
+        headers = {
+            name: value.decode() if isinstance(value, bytes) else value
+            for name, value in request.headers.items()
+            if name != "Expect"  # urllib3 would not wait for the "100 Continue" that this asks for.
+        }
+        body = request.body.read() if hasattr(request.body, "read") else request.body
+        answer = self._bucket.send(
+            self, request.method, request.url, headers, body, ca_bundle=ca_bundle
+        )
+        raise_if_transient(answer)
+        region = answer.headers.get("x-amz-bucket-region", "")
+        if answer.status in (*_REDIRECTS, 400) and re.fullmatch(r"[\w-]+", region, re.ASCII):
+            self._bucket.region = region  # botocore follows it there, but not in the URLs it signs.
+        elif answer.status in _REDIRECTS:  # botocore would keep asking for the region.
+            raise Refusal(answer.status, "", "")
+        return AWSResponse(request.url, answer.status, answer.headers, unread(answer))
 
     @contextlib.contextmanager
     def _credential_faults(self) -> Iterator[None]:
@@ -290,24 +281,16 @@ def _new_client(
             defaults_mode="standard",  # A profile's "auto" would ask the metadata service.
             # Many other stores lack Amazon's newer checksums. A signature covers the data instead.
             request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
             s3={"payload_signing_enabled": True},
         ),
     )
-    client = _Client(api, session.get_config_variable("ca_bundle") or None)
-    api.meta.events.register("before-send.s3", functools.partial(_send_for_botocore, client))
+    ca_bundle = session.get_config_variable("ca_bundle") or None
+    api.meta.events.register(
+        "before-send.s3", lambda request, **_: _asking.get()._send(request, ca_bundle)
+    )
     api.meta.events.register("before-parameter-build.s3.GetObject", _stay_in_the_region)
-    return client
-
-
-def _send_for_botocore(client: _Client, request: AWSPreparedRequest, **_: Any) -> AWSResponse:
-    headers = {
-        name: value.decode() if isinstance(value, bytes) else value
-        for name, value in request.headers.items()
-        if name != "Expect"  # urllib3 would not wait for the "100 Continue" that this asks for.
-    }
-    body = request.body.read() if hasattr(request.body, "read") else request.body
-    answer = _asking.get()._send(client, request.method, request.url, headers, body)
-    return AWSResponse(request.url, answer.status, answer.headers, unread(answer))
+    return _Client(api, ca_bundle)
 
 
 def _stay_in_the_region(context: dict[str, Any], **_: Any) -> None:
@@ -315,11 +298,12 @@ def _stay_in_the_region(context: dict[str, Any], **_: Any) -> None:
     context["use_global_endpoint"] = False
 
 
-def _error_in(answer: Answer) -> dict[str, Any]:
-    """The fields of S3's description of an error. A proxy's answer or a HEAD's has none."""
-    response = {"status_code": answer.status, "headers": answer.headers, "body": answer.data or b""}
-    with unlogged(), contextlib.suppress(ResponseParserError):
-        said = RestXMLParser().parse(response, None).get("Error", {})
-        if said.get("Code") != str(answer.status):  # botocore makes this code up.
-            return said
-    return {}
+def _refusal(response: dict[str, Any]) -> Exception:
+    """Our error for the answer that is in one of botocore's."""
+    status, said = response["ResponseMetadata"]["HTTPStatusCode"], response.get("Error", {})
+    code, text = said.get("Code") or "", said.get("Message") or ""
+    if code == str(status):  # botocore makes both up where the answer has no body.
+        code = text = ""
+    if status in (200, 500) or code in _BUSY:  # A copy that fails midway has one of those two.
+        return TransientError(f"HTTP {status} {code}", reached=True)
+    return Refusal(status, code, text)
