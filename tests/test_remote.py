@@ -93,6 +93,26 @@ def test_a_large_file_goes_to_s3_in_parts(s3, monkeypatch):
     assert stored["ETag"].endswith('-2"') and stored["Body"].read() == large
 
 
+@pytest.mark.parametrize("scheme", ["s3", "gs"])
+def test_a_listing_goes_on_past_its_first_page(tmp_path, scheme):
+    def page(request):
+        is_first = "=second" not in request.path
+        key = "run/a" if is_first else "run/b"
+        if scheme == "gs":
+            listing = {"kind": "storage#objects", "items": [{"name": key, "size": "1"}]}
+            body = json.dumps(listing | ({"nextPageToken": "second"} if is_first else {}))
+        else:
+            body = (
+                f"<ListBucketResult><IsTruncated>{json.dumps(is_first)}</IsTruncated>"
+                "<NextContinuationToken>second</NextContinuationToken>"
+                f"<Contents><Key>{key}</Key><Size>1</Size></Contents></ListBucketResult>"
+            )
+        request.answer(200, body.encode())
+
+    with file_server(tmp_path, lambda _: page) as port:
+        assert list(locate(URLS[scheme].format(port=port, path="b/run")).names()) == ["a", "b"]
+
+
 @pytest.mark.parametrize("is_ours", [True, False])
 @pytest.mark.parametrize("scheme", ["s3", "gs"])
 def test_creating_a_file_when_the_first_answer_is_lost(tmp_path, scheme, is_ours):
