@@ -23,7 +23,10 @@ STORAGE_FAULT = 4
 INTERRUPTED = 130
 
 # A Ray job runs from an uploaded folder, so pip may never have installed these on its node.
-_DEPENDENCIES = "botocore google numba numpy psutil pyarrow ray torch tqdm urllib3 webdataset"
+_DEPENDENCIES = (
+    "botocore google numba numpy psutil pyarrow ray s3transfer torch tqdm urllib3 webdataset "
+    "zlib_ng"
+)
 
 
 class Parser(argparse.ArgumentParser):
