@@ -20,7 +20,7 @@ import urllib.request
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
-from urllib.parse import unquote_to_bytes, urlsplit
+from urllib.parse import quote, unquote_to_bytes, urlsplit
 
 import urllib3
 from urllib3 import BaseHTTPResponse as Answer
@@ -93,6 +93,24 @@ for _name in (
     logging.getLogger(_name).addFilter(lambda _record: not _is_unlogged.get())
 
 
+_query = ContextVar("query", default="")  # of the request that this thread is sending
+
+
+@contextlib.contextmanager
+def _query_set_aside(url: str) -> Iterator[str]:
+    """Yield the URL without its query, which `HTTPConnection` adds again.
+
+    urllib3 would escape it twice, a byte at a time. For a URL that is signed with a session token,
+    that takes almost as long as all the rest of a request.
+    """
+    address, mark, query = url.partition("#")[0].partition("?")
+    before = _query.set(mark + quote(query, safe="%/?:@!$&'()*+,;="))
+    try:
+        yield address
+    finally:
+        _query.reset(before)
+
+
 class Part(NamedTuple):
     """A range of a file."""
 
@@ -148,10 +166,10 @@ class Client:
             headers = {**headers, "Content-Length": str(len(body))}
         ca_bundle = ca_bundle if parts.scheme == "https" else None
         try:
-            with unlogged():
+            with unlogged(), _query_set_aside(url) as address:
                 answer = _connections(os.getpid(), proxy, ca_bundle).urlopen(
                     method,
-                    url,
+                    address,
                     headers=headers,
                     # As a stream, or the timeout would apply to the whole upload.
                     body=io.BytesIO(body) if body else None,
@@ -326,12 +344,14 @@ def _connections(_process: int, proxy: str | None, ca_bundle: str | None) -> url
 
 
 class HTTPConnection(urllib3.connection.HTTPConnection):
-    """A connection that closes its socket when the thread that reads from it is told to stop.
-
-    The timeout is not enough, since a server that keeps sending bytes slowly never triggers it.
-    """
+    def putrequest(self, method: str, url: str, *args: Any, **kwargs: Any) -> None:
+        super().putrequest(method, url + _query.get(), *args, **kwargs)
 
     def getresponse(self) -> urllib3.HTTPResponse:  # type: ignore[override]
+        """Close the socket if this thread is told to stop.
+
+        The timeout is not enough, since a server that keeps sending bytes slowly never triggers it.
+        """
         with stop_event().calling(functools.partial(_hang_up, self.sock)):
             return super().getresponse()  # This reads the body too.
 
