@@ -43,6 +43,13 @@ def expected(corpus, tmp_path_factory):
     return files(folder)
 
 
+def write_if_read(pipe, data):
+    try:
+        return pipe.write(data)
+    except BrokenPipeError:
+        return 0
+
+
 def test_a_local_ray_is_private_and_survives_killed_workers(corpus, tmp_path):
     """A source that is a pipe holds a task in place while we look, and then kill it."""
     pipe = tmp_path / "pipe"
@@ -62,7 +69,7 @@ def test_a_local_ray_is_private_and_survives_killed_workers(corpus, tmp_path):
         command, env={k: v for k, v in os.environ.items() if k not in ours}
     ) as run:
         try:
-            with open(pipe, "w"):
+            with open(pipe, "wb", buffering=0) as held:
                 family = psutil.Process(run.pid).children(recursive=True)
                 sockets = [
                     s for p in [psutil.Process(run.pid), *family] for s in p.net_connections()
@@ -74,7 +81,8 @@ def test_a_local_ray_is_private_and_survives_killed_workers(corpus, tmp_path):
                 for worker in busy:
                     worker.kill()
                 wait_until(lambda: not any(worker.is_running() for worker in busy))
-            pipe.write_text("h8_h7:a1\n")
+                # Through the same handle: closing it could end the next attempt's file early.
+                wait_until(lambda: write_if_read(held, b"h8_h7:a1\n"))
             assert run.wait(120) == 0
         finally:
             run.send_signal(signal.SIGINT)
