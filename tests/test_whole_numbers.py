@@ -16,6 +16,7 @@ from loader.dataset import played
 from loader.dataset.shapes import Shapes
 from tests.helpers import convert, records, whole
 from tests.own_games import write
+from tests.runs import die, in_forks
 
 pytestmark = pytest.mark.filterwarnings("error::loader.LoaderWarning")
 
@@ -144,6 +145,18 @@ def test_datasets_keep_floats_and_large_numbers_apart(tmp_path, ids):
         with pytest.raises(loader.UsageError, match=r"'id'.*float32"):
             attempt()
     assert ids_in(tmp_path / "converted") == [ids[0]]
+
+
+def test_a_merger_also_checks_the_games_in_a_dead_writers_journal(tmp_path):
+    def play_and_die():
+        loader.Writer(tmp_path / "large", "gomoku").add_game([0], extras={"id": ODD})
+        die()
+
+    assert in_forks(play_and_die) == [-9]
+    with loader.Writer(tmp_path / "floats", "gomoku") as writer:
+        writer.add_game([1], extras={"id": 0.5})
+    with pytest.raises(loader.UsageError, match=f"has {ODD:,} in"):
+        convert([tmp_path / "large", tmp_path / "floats"], tmp_path / "merged")
 
 
 def test_small_whole_numbers_mix_with_floats_everywhere(tmp_path):

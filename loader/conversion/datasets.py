@@ -17,7 +17,6 @@ from loader.conversion.runner import Call, Task
 from loader.conversion.where import OF_THE_MOVER
 from loader.dataset.manifest import Build, Manifest
 from loader.dataset.origins import NO_ORIGINS, Origins, read_origins, read_source_rows
-from loader.dataset.recovery import recover
 from loader.dataset.schema import relative_width
 from loader.dataset.snapshot import Snapshot
 from loader.dataset.split import Split
@@ -53,16 +52,14 @@ class Datasets:
     left_out: Counter[str]
 
 
-def open_datasets(
-    roots: Sequence[ReadablePath], wanted: ReadOptions, options: BuildOptions
+def plan_datasets(
+    snapshots: Sequence[Snapshot], wanted: ReadOptions, options: BuildOptions
 ) -> Datasets:
     """Plan the tasks that read these datasets, and join the records of their sources."""
     builds: list[tuple[Snapshot, Build]] = []
     games = Counter[Game]()
     others = Counter[str]()
-    for root in roots:
-        recover(root)
-        snapshot = Snapshot.open(root)
+    for snapshot in snapshots:
         count = snapshot.counts.get("games", 1) if snapshot.positions else 0
         if wanted.admits(snapshot.game):
             builds += [(snapshot, build) for build in snapshot.builds]

@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 from dataclasses import dataclass
 
-from loader.conversion.datasets import open_datasets
+from loader.conversion.datasets import plan_datasets
 from loader.conversion.filters import BY_FRACTION, BY_WHERE, extras_for_where, with_flags
 from loader.conversion.numbering import Corpus, number_positions
 from loader.conversion.options import BuildOptions
@@ -14,6 +14,7 @@ from loader.conversion.shares import by_section, read_share, share_large_files
 from loader.conversion.sources import Sources, as_notes, no_data, split_into_tasks
 from loader.conversion.summary import describe_unknown
 from loader.dataset.number_kinds import check_merging
+from loader.dataset.recovery import recover
 from loader.dataset.snapshot import Snapshot
 from loader.errors import DataError, UsageError
 from loader.games import Game, rules_of
@@ -49,11 +50,13 @@ def read_sources(
     max_bad: float,
     shown: bool,
 ) -> ReadResult:
-    if options.where or len(sources.datasets) > 1:
-        admitted = [d for d in map(Snapshot.open, sources.datasets) if wanted.admits(d.game)]
-        check_merging(admitted)
-        options = with_flags(options, admitted)
-    datasets = open_datasets(sources.datasets, wanted, options)
+    for root in sources.datasets:
+        recover(root)
+    snapshots = list(map(Snapshot.open, sources.datasets))
+    admitted = [snapshot for snapshot in snapshots if wanted.admits(snapshot.game)]
+    check_merging(admitted)
+    options = with_flags(options, admitted)
+    datasets = plan_datasets(snapshots, wanted, options)
     results = _run_readers(runner, datasets.calls, sources, wanted, options, max_bad == 0, shown)
     stats: list[ReadStats] = [result.returned for result in results]
     chunks, reject_batches = [], []
