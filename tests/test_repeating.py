@@ -200,3 +200,10 @@ def test_the_same_on_s3(s3, name):
         with pytest.raises(loader.UsageError, match="nothing was written"):
             repeat(name, f"s3://{bucket}/old", overwrite=name != "holdout")
     assert s3.contents(bucket, "old") == before
+
+
+def test_a_folder_that_is_also_named_with_two_slashes(tmp_path):
+    (tmp_path / "games").mkdir()
+    (tmp_path / "games/a.txt").write_text("h8_h7_a1\n")
+    convert([tmp_path / "games", f"/{tmp_path}/games"], tmp_path / "out")
+    assert loader.Dataset(tmp_path / "out").source(0).file == "games/a.txt"

@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 import json
+import re
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -99,7 +100,7 @@ class ShortPaths:
     """
 
     def __init__(self, roots: Iterable[str]) -> None:
-        left = {root.rstrip("/") for root in roots if _is_absolute(root)}
+        left = {_tidied(root) for root in roots if _is_absolute(root)}
         self._names: dict[str, str] = {}
         for depth in itertools.count(1):
             names = {root: "/".join(root.split("/")[-depth:]).lstrip("/") for root in left}
@@ -112,10 +113,15 @@ class ShortPaths:
         """A path that is short already stays as it is."""
         if not _is_absolute(path):
             return path
-        root = path
+        root = path = _tidied(path)
         while root and root not in self._names:
             root = root.rpartition("/")[0]
         return (self._names.get(root, "") + path[len(root) :]).strip("/")
+
+
+def _tidied(path: str) -> str:
+    """`abspath` keeps the two slashes of "//data", which no depth would tell from "/data"."""
+    return re.sub("^/+", "/", path).rstrip("/")
 
 
 def _is_absolute(path: str) -> bool:
