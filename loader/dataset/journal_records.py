@@ -20,7 +20,7 @@ from loader.dataset.table import Positions
 Layout = tuple[tuple[str, np.dtype, tuple[int, ...] | None], ...]
 
 
-class RecordedGame(NamedTuple):
+class JournalGame(NamedTuple):
     positions: Positions
     spans: np.ndarray  # SPAN (s,)
 
@@ -38,7 +38,7 @@ def pack_game(positions: Positions, origins: Origins) -> bytes:
     return b"".join([_layout_line(layout), sizes, *values, origins.spans.tobytes()])
 
 
-def unpack_game(record: bytes) -> RecordedGame:
+def unpack_game(record: bytes) -> JournalGame:
     """Raises one of `blocks.MALFORMED`. The columns' values are not checked."""
     start = record.index(b"\n") + 1
     layout = _layout_of(record[:start])
@@ -49,10 +49,10 @@ def unpack_game(record: bytes) -> RecordedGame:
         values = np.frombuffer(record[start : start + size], dtype)
         columns[name] = values.reshape(() if shape is None else (-1, *shape))
         start += size
-    return RecordedGame(Positions(columns), np.frombuffer(record[start:], SPAN))
+    return JournalGame(Positions(columns), np.frombuffer(record[start:], SPAN))
 
 
-def joined_origins(games: Sequence[RecordedGame]) -> Origins:
+def joined_origins(games: Sequence[JournalGame]) -> Origins:
     """Of these games' positions, one after another. They come from no file and name no player."""
     given = np.frombuffer(b"".join(game.spans.tobytes() for game in games), SPAN)
     spans = np.zeros(len(given), SPAN)

@@ -100,7 +100,7 @@ def _collate_blocks(
     game = games.pop()
     types = joined_types([AddedColumns(game).types(table.types) for _, table in tables])
     for record, (_, table) in zip(records, tables, strict=True):
-        check_joining(table.columns, types, _name(record))
+        check_joining(table.columns, types, f"record {_name(record)}")
     output = OutputSpec(game, device, dtype).resolved()
     make_batch = _planes_batcher(kind, output, tuple(types.items()), default_threads())
     return make_batch(tables)
@@ -193,8 +193,9 @@ def _targets(records: list[Record], extras: list[str]) -> dict[str, np.ndarray]:
     for name, arrays in stacked.items():
         values = np.stack(arrays)
         if values.dtype == np.float64:  # as when one export has ints and another floats
+            joined = {name: ColumnType.of(values)}
             for record, array in zip(records, arrays, strict=True):
-                check_joining({name: array}, {name: ColumnType.of(values)}, _name(record))
+                check_joining({name: array}, joined, f"record {_name(record)}")
             values = values.astype(np.float32)
         targets[served_name(name)] = values
     return targets
@@ -216,12 +217,12 @@ def _sent(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 def _name(record: Record) -> str:
-    return f"record {record.get('__key__', '?')} of {record.get('__url__', 'the pipeline')}"
+    return f"{record.get('__key__', '?')} of {record.get('__url__', 'the pipeline')}"
 
 
 def _damaged(record: Record, error: Exception) -> DataError:
     reason = f"it lacks {error}" if isinstance(error, KeyError) else error
     return DataError(
-        f"Record {record.get('__key__', '?')} of {record.get('__url__', 'the pipeline')} is "
-        f"damaged: {reason}. Check the dataset with `board-loader verify`."
+        f"Record {_name(record)} is damaged: {reason}. "
+        "Check the dataset with `board-loader verify`."
     )
