@@ -54,13 +54,12 @@ def own_batch_sizes():
     list(make(100 + RANK))
 
 
-def one_more_loop(wrap=lambda feed: feed, then=lambda feed: None, group=None, **options):
+def one_more_loop(wrap=lambda feed: feed, group=None, **options):
     feed = make(**options)
     batches = wrap(feed)
     train(batches, group)
     if RANK == 0:
         list(batches)
-    then(feed)
     train(batches, group)
 
 
@@ -94,7 +93,17 @@ def a_state_on_one_rank():
 
 
 def one_more_loop_and_set_epoch():
-    one_more_loop(then=lambda feed: feed.set_epoch(7))
+    def slow_on_rank_0(batches):
+        for batch in batches:
+            yield batch
+            time.sleep(0.05 * (RANK == 0))  # So the other rank compares first.
+
+    feed = make()
+    train(feed)
+    if RANK == 0:
+        list(feed)
+    feed.set_epoch(7)
+    train(slow_on_rank_0(feed))
 
 
 def a_lone_look():

@@ -61,7 +61,11 @@ class Agreement:
 
     def check_of(self, loop: Loop) -> "LoopCheck | None":
         """Call this as a loop hands out its first batch. None if there are no ranks to compare."""
-        return LoopCheck(self, loop) if self._ranks.are_a_group() else None
+        if not self._ranks.are_a_group():
+            return None
+        if loop.was_chosen and self._key:  # The place of its last loop no longer holds.
+            self.compare(None)
+        return LoopCheck(self, loop)
 
     def worker_made_batch(self, message: tuple[object, Loop]) -> None:
         """Workers cannot use the store, so the first one reports each of its batches."""
@@ -97,7 +101,7 @@ class Agreement:
 
 
 class LoopCheck:
-    """The comparisons of one loop. It uses the store at most three times."""
+    """The comparisons of one loop. It uses the store a few times, and not at each step."""
 
     def __init__(self, agreement: Agreement, loop: Loop) -> None:
         self._agreement, self._was_chosen = agreement, loop.was_chosen
