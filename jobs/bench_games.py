@@ -20,13 +20,13 @@ from loader import readers
 from loader.bench.timing import Entry, time_in_turns
 from loader.bench.workloads import again
 from loader.cli import report_errors
-from loader.dataset.layouts import boards, history_bits
-from loader.dataset.table import Positions
 from loader.encodings import ENCODINGS
 from loader.encodings.base import OutputSpec
 from loader.games import WHITE, Game, rules_of
 from loader.readers.events import ParsedGames
 from loader.readers.records import ReadOptions, Record
+from loader.table.layouts import boards, history_bits
+from loader.table.positions import Positions
 
 _BATCH = 4096
 

@@ -22,13 +22,13 @@ import loader
 from jobs.peers import trial, work
 from jobs.peers.ranks import on_every_rank
 from jobs.training.launch import leave_group
+from loader.batching.backends.base import default_threads
 from loader.bench.limit import BATCHES_A_CALL
 from loader.bench.timing import Entry, hardware, time_in_turns
 from loader.bench.workloads import Workloads
 from loader.cli import report_errors
-from loader.dataset.layouts import boards
-from loader.dataset.table import Positions
-from loader.feed.backends.base import default_threads
+from loader.table.layouts import boards
+from loader.table.positions import Positions
 
 OURS = "board-loader"
 PEERS = {  # name: (module, whether its rows are move lists)

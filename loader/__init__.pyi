@@ -1,16 +1,17 @@
-from .batch import Batch as Batch
+from .batching.batch import Batch as Batch
+from .batching.collate import collate as collate
+from .batching.encode import encode as encode
+from .batching.encode import encode_batch as encode_batch
+from .batching.live import encode_moves as encode_moves
+from .batching.live import legal_moves as legal_moves
+from .batching.lookup import Dataset as Dataset
 from .conversion.driver import convert as convert
 from .conversion.summary import Summary as Summary
 from .dataset.pruning import prune as prune
-from .dataset.writer import Writer as Writer
 from .encodings.breakthrough import BreakthroughAttacks as BreakthroughAttacks
 from .encodings.breakthrough import BreakthroughPerspective as BreakthroughPerspective
 from .encodings.breakthrough import breakthrough_changes as breakthrough_changes
 from .encodings.custom import Encoding as Encoding
-from .encodings.encode import encode as encode
-from .encodings.encode import encode_batch as encode_batch
-from .encodings.live import encode_moves as encode_moves
-from .encodings.live import legal_moves as legal_moves
 from .encodings.othello import OthelloFeatures as OthelloFeatures
 from .encodings.othello import OthelloPatterns as OthelloPatterns
 from .errors import DataError as DataError
@@ -18,9 +19,7 @@ from .errors import LoaderError as LoaderError
 from .errors import LoaderWarning as LoaderWarning
 from .errors import StorageError as StorageError
 from .errors import UsageError as UsageError
-from .feed.collate import collate as collate
 from .feed.feed import Feed as Feed
-from .feed.lookup import Dataset as Dataset
 from .games.cells import cell_name as cell_name
 from .games.cells import cell_number as cell_number
 from .games.spec import GameSpec as GameSpec
@@ -28,6 +27,7 @@ from .notation import board_str2steps as board_str2steps
 from .notation import history_from_board as history_from_board
 from .notation import history_from_moves as history_from_moves
 from .notation import steps2board_str as steps2board_str
+from .writer.writer import Writer as Writer
 
 __version__: str
 from .notation import uci_move as uci_move

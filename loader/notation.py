@@ -4,13 +4,13 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from loader.dataset.schema import HISTORY_LENGTH
 from loader.errors import UsageError, check_int
 from loader.games import BLACK, WHITE, Chess, rules_of
 from loader.games.cells import MAX_SIZE, cell_name, checked_cell, named_cell
 from loader.games.moves import Moves, checked_replay, moves_of
 from loader.readers.divided.parse import EMPTY_LINE, SIZE
 from loader.readers.divided.rows import board_lines, stones_of
+from loader.table.schema import HISTORY_LENGTH
 
 Board = list[list[int]]  # [letter][number − 1]: 1 Black, −1 White, 0 empty
 

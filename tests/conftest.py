@@ -114,7 +114,7 @@ def dataset(corpus, tmp_path_factory):
 def large_tiles(monkeypatch):
     """For many samples in Triton's interpreter, whose time goes by the number of programs."""
     if not torch.cuda.is_available():
-        monkeypatch.setattr("loader.feed.backends.triton_backend._SAMPLES_A_PROGRAM", 256)
+        monkeypatch.setattr("loader.batching.backends.triton_backend._SAMPLES_A_PROGRAM", 256)
 
 
 @pytest.fixture

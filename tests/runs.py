@@ -9,7 +9,7 @@ from collections import Counter
 from unittest import mock
 
 import loader
-from loader.dataset.origins import Origins
+from loader.dataset.tracing import pack_origins, unpack_origins
 from loader.storage import locate
 
 
@@ -60,8 +60,8 @@ def as_in_format_2(folder):
     """Take out of a run on a disk all that releases of format 2 did not write."""
     remove(folder, lambda n: n.endswith((".newest", ".manifest", "/commit.json", ".totals.json")))
     for file in folder.glob("*/sources.bin"):
-        origins = Origins.from_bytes(file.read_bytes(), file)
-        file.write_bytes(dataclasses.replace(origins, copied=False).to_bytes())
+        origins = unpack_origins(file.read_bytes(), file)
+        file.write_bytes(pack_origins(dataclasses.replace(origins, copied=False)))
 
 
 def in_forks(*functions):

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import loader
-from loader.storage import base, credentials, locate
+from loader.storage import credentials, locate, paths
 from tests.helpers import ROOT, convert, served
 from tests.runs import games_in_order, is_commit, remove, write_games
 from tests.servers import file_server, s3_error, s3_with_policy
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("error::loader.LoaderWarning")
 
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
-    monkeypatch.setattr(base, "CACHE_SECONDS", 0)
+    monkeypatch.setattr(paths, "CACHE_SECONDS", 0)
     monkeypatch.setattr(credentials, "PAUSES", ())
 
 

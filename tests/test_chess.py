@@ -15,7 +15,7 @@ import torch
 
 import loader
 from loader.cli import main
-from loader.dataset.origins import Origins
+from loader.dataset.tracing import unpack_origins
 from tests import chess_reference as plain
 from tests.helpers import ROOT, TRITON, convert, files, fresh, records, small_shards, whole
 from tests.test_docs import follow
@@ -296,7 +296,7 @@ def test_real_files_give_lc0s_sums(real_data, tmp_path):
             fields = batch.mask, batch.move, batch.legal, batch.inputs.sum((1, 2, 3)).long()
             sums += torch.stack([field.sum() for field in fields])
         (spans,) = (tmp_path / str(number)).glob("*/sources.bin")
-        games = Origins.from_bytes(spans.read_bytes(), spans).games()
+        games = unpack_origins(spans.read_bytes(), spans).games()
         names = "games", "positions", "label_sum", "legal_moves", "input_sum"
         assert [len(games), *sums.tolist()] == [int(row[name]) for name in names], row["file"]
 

@@ -10,10 +10,10 @@ import pytest
 
 import loader
 from loader import readers
-from loader.dataset.table import Positions
 from loader.readers import chess_pgn, chess_scanner, text
 from loader.readers.events import Count, ParsedGames, Reject
 from loader.readers.records import ReadOptions
+from loader.table.positions import Positions
 from tests.chess_reference import CROWDED, boards_of, move_number, random_game
 
 TAGS = '[Event "Club"]\n[White "Ann"]\n[Black "Bo"]\n[WhiteElo "1900"]\n[Result "1/2-1/2"]\n\n'

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import loader
-from loader.dataset import schema
-from loader.dataset.schema import FLOATS, INDICES, NUMBERS, SIGNED, Column, Role
+from loader.table import schema
+from loader.table.schema import FLOATS, INDICES, NUMBERS, SIGNED, Column, Role
 from tests import reference
 from tests.helpers import EXACTLY, TRITON, assert_same, first_block, records, whole, write_dataset
 

@@ -115,7 +115,7 @@ def at_each_line(files, interrupt, work, every=1):
     return step + 1
 
 
-WRITING = ("dataset/writer.py", "flushing.py", "committing.py", "journal_commits.py", "/journal.py")
+WRITING = ("writer/writer.py", "flushing.py", "committing.py", "journal_commits.py", "/journal.py")
 
 
 def test_ctrl_c_at_every_line_of_a_flush(tmp_path):

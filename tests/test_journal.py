@@ -17,11 +17,12 @@ import pytest
 
 import loader
 from loader.cli import main
-from loader.dataset import flushing, journal, journal_commits, writer
+from loader.dataset import journal, journal_commits
 from loader.dataset.holdout import store_share
 from loader.errors import DeniedError
 from loader.storage import DiskPath, locate
 from loader.storage.s3 import S3Path
+from loader.writer import flushing, writer
 from tests import own_games
 from tests.helpers import ROOT, assert_same, fresh
 from tests.runs import (

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 
 import loader
-from loader.dataset.legal import legal_bits, legal_mask
-from loader.dataset.policy import dense_policy, policy_columns
-from loader.dataset.table import index_dtype
+from loader.table.legal import legal_bits, legal_mask
+from loader.table.policy import dense_policy, policy_columns
+from loader.table.positions import index_dtype
 from tests.helpers import TRITON, convert, first_block, whole, write_dataset
 
 BACKENDS = [{"backend": "numba"}, {"backend": "torch"}, TRITON]

@@ -8,7 +8,7 @@ import pytest
 import loader
 from loader.cli import main
 from loader.dataset import commits
-from loader.storage import DiskPath, base
+from loader.storage import DiskPath, paths
 from tests.helpers import ROOT, convert, indices, whole
 from tests.runs import (
     add_numbered,
@@ -275,7 +275,7 @@ def test_a_web_server_that_has_lost_a_commit_or_is_slow_to_show_it(run, monkeypa
     hidden = newest.rename(run / "hidden")
     with file_server(run) as port:
         with monkeypatch.context() as patch, pytest.raises(loader.DataError, match=r"10\.json"):
-            patch.setattr(base, "CACHE_SECONDS", 0)
+            patch.setattr(paths, "CACHE_SECONDS", 0)
             loader.Dataset(f"http://127.0.0.1:{port}")
         threading.Timer(0.3, hidden.rename, [newest]).start()
         assert loader.Dataset(f"http://127.0.0.1:{port}").commit == 10

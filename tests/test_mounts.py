@@ -10,7 +10,7 @@ import pytest
 
 import loader
 from loader.cli import main
-from loader.storage import DiskPath, base
+from loader.storage import DiskPath, paths
 from tests.helpers import ROOT, convert, served
 from tests.runs import games_in_order, is_commit, remove, write_games
 from tests.servers import NotFoundCache, file_server
@@ -93,14 +93,14 @@ def test_a_commit_that_is_asked_for_before_the_pointer_names_it(run, cached, mon
     pointer.write_bytes(stale)
     hide(cached, run, "commits-*/0000000002.json")
     assert feed.refresh(commit=2) == 2
-    monkeypatch.setattr(base, "CACHE_SECONDS", 0)
+    monkeypatch.setattr(paths, "CACHE_SECONDS", 0)
     with pytest.raises(loader.UsageError, match="no commit 3"):
         feed.refresh(commit=3)
 
 
 @pytest.mark.parametrize("lost", [is_commit(2), lambda name: name == "manifest.json"])
 def test_a_real_loss_is_an_error_after_the_wait(run, cached, lost, monkeypatch):
-    monkeypatch.setattr(base, "CACHE_SECONDS", 0.05)
+    monkeypatch.setattr(paths, "CACHE_SECONDS", 0.05)
     write_games(run, [1])
     feed = loader.Feed(cached.path, 4, window=100)
     remove(write_games(run, [2]), lost)
@@ -110,8 +110,8 @@ def test_a_real_loss_is_an_error_after_the_wait(run, cached, lost, monkeypatch):
 
 
 def test_only_lost_shards_are_waited_for_and_only_the_first(run, cached, monkeypatch):
-    monkeypatch.setattr(base, "CACHE_SECONDS", 0.05)
-    monkeypatch.setattr(base, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(paths, "CACHE_SECONDS", 0.05)
+    monkeypatch.setattr(paths, "QUIET_SECONDS", 0)
     write_games(run, [1, 2, 3])
     data = loader.Dataset(cached.path)
     loader.prune(run, 6)
@@ -125,7 +125,7 @@ def test_only_lost_shards_are_waited_for_and_only_the_first(run, cached, monkeyp
 
 @pytest.mark.filterwarnings("error:.*cache")
 def test_a_reader_that_a_prune_has_overtaken_does_not_wait(run, cached, monkeypatch):
-    monkeypatch.setattr(base, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(paths, "QUIET_SECONDS", 0)
     write_games(run, [1])
     feed = loader.Feed(cached.path, 4, window=3)
     loader.prune(write_games(run, [2, 3]), 3)
@@ -135,7 +135,7 @@ def test_a_reader_that_a_prune_has_overtaken_does_not_wait(run, cached, monkeypa
 
 @pytest.mark.filterwarnings("error::loader.LoaderWarning")
 def test_a_local_disk_is_not_waited_for(run, monkeypatch):
-    monkeypatch.setattr(base, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(paths, "QUIET_SECONDS", 0)
     shard, link = loader.Dataset(write_games(run, [1, 2])).shards
     os.remove(shard)
     os.remove(link)

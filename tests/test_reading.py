@@ -9,9 +9,9 @@ import loader
 from loader.dataset import build, tar
 from loader.dataset.manifest import from_words
 from loader.dataset.snapshot import Snapshot
-from loader.dataset.table import Positions
 from loader.storage import DiskPath, locate
 from loader.storage.ranges import read_ranges
+from loader.table.positions import Positions
 from tests.helpers import first_block, records, write_dataset
 
 

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 
 import loader
 from loader import readers
-from loader.dataset.layouts import boards
-from loader.dataset.table import Positions
 from loader.games import rules_of
 from loader.readers import File, text
 from loader.readers.events import ParsedGames, Reject
 from loader.readers.records import ReadOptions
+from loader.table.layouts import boards
+from loader.table.positions import Positions
 from tests import oracles
 from tests.helpers import ROWS, convert, files, whole
 

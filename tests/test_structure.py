@@ -10,21 +10,27 @@ import pytest
 from loader.threads import OrderedMap
 from tests.helpers import ROOT
 
-BASE = {"errors", "compiled", "hashing", "threads", "progress"}
+BASE = {"errors", "compiled", "hashing", "threads", "progress", "spool"}
 MAY_IMPORT = {
     "games": set(),
     "storage": set(),
-    "batch": set(),
-    "dataset": {"games", "storage"},
-    "readers": {"games", "dataset"},
-    "notation": {"games", "dataset", "readers"},
+    "table": {"games"},
+    "dataset": {"games", "storage", "table"},
+    "writer": {"games", "storage", "table", "dataset"},
+    "readers": {"games", "table"},
+    "notation": {"games", "table", "readers"},
     "synthetic": {"games", "readers"},
-    "encodings": {"games", "dataset"},
-    "conversion": {"games", "storage", "dataset", "readers"},
-    "feed": {"games", "storage", "dataset", "encodings", "batch"},
-    "bench": {"storage", "dataset", "encodings", "feed"},
+    "conversion": {"games", "storage", "table", "dataset", "readers"},
+    "encodings": {"games", "table"},
+    "batching": {"games", "storage", "table", "dataset", "encodings"},
+    "feed": {"games", "storage", "table", "dataset", "encodings", "batching"},
+    "bench": {"storage", "table", "dataset", "encodings", "batching", "feed"},
 } | {name: set() for name in BASE}
-LIBRARIES = {"ray": {"conversion"}, "torch": {"batch", "encodings", "feed", "bench"}, "jobs": set()}
+LIBRARIES = {
+    "ray": {"conversion"},
+    "torch": {"encodings", "batching", "feed", "bench"},
+    "jobs": set(),
+}
 
 
 def imports(file):

@@ -13,10 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 import loader
 from jobs.peers import plain_encodings
+from loader.batching.backends import triton_backend
+from loader.batching.backends.triton_backend import TritonBackend
 from loader.encodings import ENCODINGS
 from loader.encodings.base import DTYPES
-from loader.feed.backends import triton_backend
-from loader.feed.backends.triton_backend import TritonBackend
 from tests import reference
 from tests.helpers import (
     ROOT,
@@ -147,7 +147,7 @@ def test_more_entries_than_are_handled_at_once(tmp_path, large_tiles):
 @pytest.fixture
 def launches(monkeypatch):
     """The name of each Triton kernel that is launched, and of each torch operation with one."""
-    from loader.feed.backends.triton_kernel import gather_samples
+    from loader.batching.backends.triton_kernel import gather_samples
 
     launched, launch = [], type(gather_samples).run
 

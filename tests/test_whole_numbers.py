@@ -12,8 +12,8 @@ import torch
 import loader
 from loader.cli import main
 from loader.conversion.where import Operand, Where
-from loader.dataset import played
 from loader.dataset.shapes import Shapes
+from loader.writer import played
 from tests.helpers import convert, records, whole
 from tests.own_games import write
 from tests.runs import die, in_forks

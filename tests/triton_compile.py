@@ -18,7 +18,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import loader
-from loader.feed.backends.triton_backend import TritonBackend
+from loader.batching.backends.triton_backend import TritonBackend
 
 
 def compiled_kernels(capability, path, options):

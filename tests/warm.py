@@ -26,7 +26,7 @@ _IMPORTS = [
     __name__,
     "loader.cli",
     "loader.conversion.driver",
-    "loader.dataset.writer",
+    "loader.writer.writer",
     "loader.feed.feed",
     "ray",
     "torch._dynamo",  # Every optimizer imports it.

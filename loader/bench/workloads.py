@@ -14,24 +14,24 @@ from torch import Tensor
 from zlib_ng import zlib_ng
 
 import loader
+from loader.batching.added_columns import AddedColumns
+from loader.batching.assembler import Assembler
+from loader.batching.backends import BACKENDS
+from loader.batching.backends.base import Backend
+from loader.batching.backends.triton_backend import TritonBackend
+from loader.batching.encode import stack_planes
 from loader.bench import limit
 from loader.dataset.export import position_records
-from loader.dataset.layouts import boards
 from loader.dataset.manifest import from_words
-from loader.dataset.schema import HISTORY_LENGTH
 from loader.dataset.snapshot import Snapshot
 from loader.encodings.base import OutputSpec, Tensors
-from loader.encodings.encode import stack_planes
 from loader.encodings.planes import Planes
 from loader.feed import pipeline
-from loader.feed.added_columns import AddedColumns
-from loader.feed.assembler import Assembler
-from loader.feed.backends import BACKENDS
-from loader.feed.backends.base import Backend
-from loader.feed.backends.triton_backend import TritonBackend
 from loader.feed.sampling import Batching, Sampling
 from loader.feed.sources import BlockSource, in_groups
 from loader.storage import locate
+from loader.table.layouts import boards
+from loader.table.schema import HISTORY_LENGTH
 
 Batches = Generator[Any, None, None]
 

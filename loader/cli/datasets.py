@@ -13,8 +13,8 @@ from loader.storage import locate, require_writable
 if TYPE_CHECKING:
     from loader.dataset.inspection import Survey
     from loader.dataset.snapshot import Snapshot
-    from loader.dataset.table import Positions
     from loader.games import Rules
+    from loader.table.positions import Positions
 
 _MOST_SOURCES = 10  # how many sources `info` lists
 _MOST_POLICY_MOVES = 8  # how many of the policy's moves `show` lists
@@ -90,7 +90,7 @@ def _info_json(snapshot: "Snapshot", survey: "Survey") -> dict[str, Any]:
 
 def _extras(snapshot: "Snapshot") -> dict[str, dict[str, Any]]:
     """Return the stored dtype and shape of each extra, and what it turns with, by its name."""
-    from loader.dataset.schema import Role, column, joined_types, served_name
+    from loader.table.schema import Role, column, joined_types, served_name
 
     types = joined_types(split.types for split in snapshot.splits() if split.types)
     return {
@@ -152,13 +152,13 @@ def show(dataset: str, index: int, split: str, png: str | None) -> None:
     """Print one position as a diagram, with its label, policy, outcome and source."""
     from loader.cli.diagram import diagram, legend, policy_marks
     from loader.cli.pictures import position_picture
-    from loader.dataset.layouts import boards, known_boards
-    from loader.dataset.origins import Tracer
-    from loader.dataset.policy import dense_policy
     from loader.dataset.recovery import recover
-    from loader.dataset.schema import column, served_name
+    from loader.dataset.tracing import Tracer
     from loader.games import rules_of
     from loader.games.gomoku import Rule
+    from loader.table.layouts import boards, known_boards
+    from loader.table.policy import dense_policy
+    from loader.table.schema import column, served_name
 
     recover(locate(dataset))
     opened = _open(dataset).split(split)

@@ -8,9 +8,9 @@ import numpy as np
 
 from loader.cli.diagram import grid_of, recent_moves
 from loader.dataset.inspection import Survey
-from loader.dataset.schema import HISTORY_LENGTH
 from loader.errors import UsageError
 from loader.games import BLACK, Game, rules_of
+from loader.table.schema import HISTORY_LENGTH
 
 _WOOD, _MARK, _BLUE = "#e8c98a", "#d62728", "#1f6fb2"
 

@@ -16,15 +16,16 @@ from loader.conversion.read_task import Chunk, ReadStats
 from loader.conversion.runner import Call, Task
 from loader.conversion.where import OF_THE_MOVER
 from loader.dataset.manifest import Build, Manifest
-from loader.dataset.origins import NO_ORIGINS, Origins, read_origins, read_source_rows
-from loader.dataset.schema import relative_width
 from loader.dataset.snapshot import Snapshot
 from loader.dataset.split import Split
-from loader.dataset.table import Positions
+from loader.dataset.tracing import read_origins, read_source_rows
 from loader.errors import MissingError, PrunedError, UsageError
 from loader.games import Game
 from loader.readers.records import ReadOptions, left_out
 from loader.storage import ReadablePath
+from loader.table.origins import NO_ORIGINS, Origins
+from loader.table.positions import Positions
+from loader.table.schema import relative_width
 from loader.threads import OrderedMap
 
 _READS = 8  # at once

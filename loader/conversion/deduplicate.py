@@ -16,18 +16,18 @@ from numpy import uint64
 
 from loader.compiled import kernel
 from loader.conversion import exchange
-from loader.conversion.exchange import BUCKET_SHIFT, Part
+from loader.conversion.exchange import BUCKET_SHIFT, Piece
 from loader.conversion.numbering import NUMBERS, Corpus
 from loader.conversion.options import BuildOptions
 from loader.conversion.runner import Call, Runner, Task, run_all
 from loader.conversion.summary import MOVED
-from loader.dataset.layouts import history_bits
-from loader.dataset.renumbering import entry_places, renumbered
-from loader.dataset.schema import Turns, column, flag_of, relative_width
-from loader.dataset.table import Positions
 from loader.errors import UsageError
 from loader.games import Game
 from loader.hashing import derive_key, hash_all, keyed_hash
+from loader.table.layouts import history_bits
+from loader.table.positions import Positions
+from loader.table.schema import Turns, column, flag_of, relative_width
+from loader.table.turning import entry_places, renumbered
 
 _MOST_SYMMETRIES = 256  # A position's is one byte.
 _AT_ONCE = 2048  # positions whose history_bits fit the processor's cache
@@ -38,7 +38,7 @@ _LEAK = np.dtype([("part", np.int32), ("high", np.uint64), ("low", np.uint64), (
 
 @dataclass(frozen=True)
 class Deduplication:
-    parts: list[Part]  # the positions to keep; once prepared, with the scratch columns `NUMBERS`
+    parts: list[Piece]  # the positions to keep; once prepared, with the scratch columns `NUMBERS`
     split_sizes: tuple[int, int]  # train and val
     counts: dict[str, int]
 
@@ -74,7 +74,7 @@ def deduplicate(
     sizes = (totals.pop("train"), totals.pop("val"))
 
     if options.dedup != "none":
-        parts = [Part(r.outputs[0], r.returned["train"] + r.returned["val"]) for r in results]
+        parts = [Piece(r.outputs[0], r.returned["train"] + r.returned["val"]) for r in results]
     else:
         parts = corpus.parts
         if options.holdout_by == "position":
@@ -91,9 +91,9 @@ def deduplicate(
     return Deduplication(parts, sizes, dict(totals))
 
 
-def _then(part: Part, step: exchange.Step) -> Part:
+def _then(part: Piece, step: exchange.Step) -> Piece:
     """The part, with one more step to prepare it."""
-    return Part(part.handle, part.positions, functools.partial(_in_turn, part.prepare, step))
+    return Piece(part.handle, part.positions, functools.partial(_in_turn, part.prepare, step))
 
 
 def _in_turn(first: exchange.Step | None, second: exchange.Step, table: Positions) -> Positions:

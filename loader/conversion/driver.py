@@ -19,7 +19,6 @@ from loader.conversion.summary import Summary, summary_of_build
 from loader.dataset.holdout import method_to_use, share_to_use
 from loader.dataset.publish import Destination, holds_dataset
 from loader.dataset.recovery import recover
-from loader.dataset.spool import Spool
 from loader.errors import (
     LoaderWarning,
     UsageError,
@@ -32,6 +31,7 @@ from loader.errors import (
 from loader.games import GAMES
 from loader.games.cells import MAX_SIZE
 from loader.readers.records import ReadOptions
+from loader.spool import Spool
 from loader.storage import (
     DiskPath,
     PathLike,

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from loader.conversion.runner import Call, Handle, Runner, Task, run_all
-from loader.dataset.table import Positions, group_rows
+from loader.table.positions import Positions, group_rows
 
 TASK_POSITIONS = 1 << 20
 FAN_OUT = 32
@@ -22,7 +22,7 @@ Step = Callable[[Positions], Positions]
 
 
 @dataclass(frozen=True)
-class Part:
+class Piece:
     """A table that some task made, and that the runner keeps."""
 
     handle: Handle
@@ -32,13 +32,13 @@ class Part:
 
 def exchange(
     runner: Runner,
-    parts: Sequence[Part],
+    parts: Sequence[Piece],
     route: Step,
     buckets: int,
     width: int,
     name: str,
     shown: bool,
-) -> list[list[Part]]:
+) -> list[list[Piece]]:
     """Sort the positions into so many buckets, and return each bucket's parts.
 
     `route` gives a table the int64 scratch column `sort_key`, which names each row's bucket.
@@ -61,13 +61,13 @@ def exchange(
         first_step = None
         for result in run_all(runner, calls, name, shown):
             for handle, (piece, positions) in zip(result.outputs, result.returned, strict=True):
-                by_range[piece].append(Part(handle, positions))
+                by_range[piece].append(Piece(handle, positions))
     return list(by_range.values())
 
 
-def _groups(parts: Sequence[Part], most_positions: int) -> Iterator[list[Part]]:
+def _groups(parts: Sequence[Piece], most_positions: int) -> Iterator[list[Piece]]:
     """Runs of parts that one task can hold."""
-    group: list[Part] = []
+    group: list[Piece] = []
     positions = 0
     for part in parts:
         if group and positions + part.positions > most_positions:

@@ -9,9 +9,14 @@ import numpy as np
 from loader.conversion.options import BuildOptions
 from loader.conversion.summary import UNKNOWN, WITHOUT
 from loader.conversion.where import Names, Operand, rank_number, rating_number
-from loader.dataset.layouts import layout_of
-from loader.dataset.origins import UNKNOWN_PLY, Origins
-from loader.dataset.schema import (
+from loader.dataset.snapshot import Snapshot
+from loader.games import BLACK, Game
+from loader.games.gomoku import Rule
+from loader.hashing import derive_key, hash_all
+from loader.table.layouts import layout_of
+from loader.table.origins import UNKNOWN_PLY, Origins
+from loader.table.positions import Positions
+from loader.table.schema import (
     FLAG,
     ColumnType,
     ColumnTypes,
@@ -22,11 +27,6 @@ from loader.dataset.schema import (
     served_name,
     stored_name,
 )
-from loader.dataset.snapshot import Snapshot
-from loader.dataset.table import Positions
-from loader.games import BLACK, Game
-from loader.games.gomoku import Rule
-from loader.hashing import derive_key, hash_all
 
 BY_WHERE, BY_FRACTION = "left_out_by_where", "left_out_by_fraction"
 _BUILT_IN_FLAGS = ("opening",)

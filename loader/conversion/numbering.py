@@ -11,15 +11,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from loader.conversion.exchange import Part
+from loader.conversion.exchange import Piece
 from loader.conversion.options import BuildOptions
 from loader.conversion.read_task import Chunk
 from loader.conversion.runner import Handle
-from loader.dataset.origins import Origins
-from loader.dataset.schema import ColumnType, joined_types
-from loader.dataset.table import Positions
 from loader.errors import DataError
 from loader.games import Game
+from loader.table.origins import Origins
+from loader.table.positions import Positions
+from loader.table.schema import ColumnType, joined_types
 
 NUMBERS = ("ordinal", "split", "source_row")  # the scratch columns that numbering gives a table
 
@@ -29,7 +29,7 @@ class Corpus:
     """All that was read. The positions themselves stay with the runner, in `parts`."""
 
     game: Game
-    parts: list[Part]  # once prepared, with `types` and the scratch columns `NUMBERS`
+    parts: list[Piece]  # once prepared, with `types` and the scratch columns `NUMBERS`
     positions: int  # that the filters kept
     ordinals: int  # how many were read, but for the forgotten ones
     forgotten: int  # the positions of the games that were left out whole, and so were not numbered
@@ -103,7 +103,7 @@ def number_positions(
             dtype,
         )
         if kept := int(chunk.kept.sum()):
-            parts.append(Part(handle, kept, functools.partial(_numbered, numbering)))
+            parts.append(Piece(handle, kept, functools.partial(_numbered, numbering)))
         if chunk.origins:
             origins.append(_final_origins(chunk, chunk.origins, first_source_row + firsts[games]))
             held_out += int(chunk.kept[is_held_out[games]].sum())

@@ -69,6 +69,6 @@ class BuildOptions:
     @property
     def holdout_threshold(self) -> int:
         """A game or board is held out if its 64-bit hash is below this."""
-        from loader.dataset.digests import holdout_threshold  # It needs Numba too.
+        from loader.table.digests import holdout_threshold  # It needs Numba too.
 
         return holdout_threshold(self.holdout)

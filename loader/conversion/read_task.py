@@ -17,9 +17,6 @@ from loader.conversion.options import BuildOptions
 from loader.conversion.runner import Task
 from loader.conversion.sources import Item
 from loader.conversion.where import OF_THE_MOVER
-from loader.dataset.origins import Origins, Players
-from loader.dataset.schema import ColumnType
-from loader.dataset.table import Positions
 from loader.errors import DataError
 from loader.games import Game
 from loader.hashing import derive_key
@@ -27,6 +24,9 @@ from loader.readers import File
 from loader.readers.events import Count, Event, ParsedGames, Reject, Sought
 from loader.readers.records import ReadOptions
 from loader.storage import WritablePath
+from loader.table.origins import Origins, Players
+from loader.table.positions import Positions
+from loader.table.schema import ColumnType
 
 EXAMPLES = 5  # how many bad rows and warnings are quoted
 _REJECTS_A_BATCH = 16384

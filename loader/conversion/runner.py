@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from loader import progress
-from loader.dataset.spool import Spool
-from loader.dataset.table import Positions
+from loader.spool import Spool
+from loader.table.positions import Positions
 
 Handle = Any  # stands for an output, without holding it
 Task = Generator[Any, None, Any]

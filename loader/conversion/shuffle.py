@@ -14,10 +14,10 @@ from loader.conversion.options import SPLITS
 from loader.conversion.runner import Call, Runner, Task, run_all
 from loader.dataset.build import WrittenShard, write_shard
 from loader.dataset.manifest import Build
-from loader.dataset.schema import relative_width
-from loader.dataset.table import Positions
 from loader.hashing import derive_key, permute_all
 from loader.storage import WritablePath
+from loader.table.positions import Positions
+from loader.table.schema import relative_width
 
 SHARD_POSITIONS = 1 << 20
 

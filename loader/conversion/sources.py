@@ -13,7 +13,7 @@ from loader.dataset.publish import holds_dataset
 from loader.errors import DataError, MissingError, UsageError
 from loader.readers import divided
 from loader.storage import DiskPath, ReadablePath, WritablePath, require_writable
-from loader.storage.base import Listed
+from loader.storage.paths import Listed
 
 _TASK_BYTES = 64 << 20
 _FILE_COST = 32 << 10  # opening a file takes about as long as parsing this many bytes

@@ -21,18 +21,17 @@ from loader.dataset.append import Appender
 from loader.dataset.build import WrittenShard, describe_build, new_manifest, write_unless_there
 from loader.dataset.holdout import SHARE_OF_SOURCES, common_share, store_share
 from loader.dataset.manifest import MANIFEST, REJECTS, Build, read_manifest
-from loader.dataset.origins import (
-    NO_ORIGINS,
+from loader.dataset.publish import Destination
+from loader.dataset.snapshot import Snapshot
+from loader.dataset.tracing import (
     SPANS_FILE,
-    Origins,
-    ShortPaths,
+    pack_origins,
     read_origins,
     read_source_rows,
 )
-from loader.dataset.publish import Destination
-from loader.dataset.snapshot import Snapshot
 from loader.errors import DataError, MissingError, StorageError, UsageError
 from loader.storage import WritablePath
+from loader.table.origins import NO_ORIGINS, Origins, ShortPaths
 
 _PRUNED = "the dataset had this conversion and has pruned it, so it is not written again"
 _NOT_CHECKED = (
@@ -175,7 +174,7 @@ class Conversion:
         if build.counts["rejected"] != self.found.rejected:
             return None
         if with_sources:
-            write_unless_there(folder / SPANS_FILE, self._origins.to_bytes())
+            write_unless_there(folder / SPANS_FILE, pack_origins(self._origins))
         if renews_sources or _has_damaged_rejects(root, build):
             self._write_rejects(folder)
         return Stored(build, sum(each.was_there for each in written), changed=False)
@@ -183,7 +182,7 @@ class Conversion:
     def _write(self, folder: WritablePath, build_id: str) -> tuple[Build, int]:
         """Write a new build. Also returns how many of its shards were there already."""
         written = self._write_shards(folder, with_sources=True)
-        write_unless_there(folder / SPANS_FILE, self._origins.to_bytes())
+        write_unless_there(folder / SPANS_FILE, pack_origins(self._origins))
         self._write_rejects(folder)
         build = describe_build(build_id, self._options, self._counts(written), written)
         return build, sum(each.was_there for each in written)

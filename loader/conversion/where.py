@@ -15,11 +15,11 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from loader.dataset.schema import FLAG
-from loader.dataset.whole_numbers import EXACT_IN_FLOAT64, is_whole
 from loader.errors import UsageError
 from loader.games import BLACK, WHITE
 from loader.games.gomoku import Rule
+from loader.table.schema import FLAG
+from loader.table.whole_numbers import EXACT_IN_FLOAT64, is_whole
 
 MAX_LENGTH = 10_000
 

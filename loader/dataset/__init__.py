@@ -1,1 +1,1 @@
-"""The table of positions, and how it is stored. docs/format.md defines the stored format."""
+"""The stored format, which docs/format.md defines."""

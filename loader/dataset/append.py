@@ -6,13 +6,14 @@ from loader.dataset.build import delete_build, lanes_for
 from loader.dataset.committing import add_commit, open_for_commits
 from loader.dataset.manifest import Build
 from loader.dataset.number_kinds import large_in_builds
-from loader.dataset.origins import Origins, RecordedGame, read_origins
 from loader.dataset.publish import check_written, holds_dataset
 from loader.dataset.shapes import Shapes
 from loader.dataset.snapshot import Snapshot
+from loader.dataset.tracing import read_origins
 from loader.errors import StorageError, UsageError
 from loader.games import Game
 from loader.storage import WritablePath
+from loader.table.origins import Origins, RecordedGame
 
 
 class Appender:

@@ -13,7 +13,6 @@ import numpy as np
 from loader.compiled import copy_items, kernel
 from loader.dataset import tar
 from loader.dataset.game_json import game_to_json
-from loader.dataset.layouts import layout_of
 from loader.dataset.manifest import (
     FORMAT,
     check_version,
@@ -22,9 +21,10 @@ from loader.dataset.manifest import (
     stated_version,
     version_for,
 )
-from loader.dataset.schema import ColumnTypes, Turns, check_types, column
-from loader.dataset.table import Arrays, Positions
 from loader.games import Game
+from loader.table.layouts import layout_of
+from loader.table.positions import Arrays, Positions
+from loader.table.schema import ColumnTypes, Turns, check_types, column
 
 META = "meta.json"
 CONTENTS = "contents.json"  # in place of that, in a record of one exported position

@@ -11,20 +11,20 @@ from typing import Any
 from loader.dataset import tar
 from loader.dataset.blocks import MALFORMED, pack_block, stored_blocks
 from loader.dataset.commits import COMMIT_COPY
-from loader.dataset.layouts import layout_of
 from loader.dataset.manifest import JOURNAL_NOTE, REJECTS, Build, Manifest, Shard, to_words
-from loader.dataset.origins import (
+from loader.dataset.tracing import (
     SOURCE_ROWS_ENDING,
     SPANS_FILE,
     pack_source_rows,
     read_origins,
     source_rows_name,
 )
-from loader.dataset.schema import ColumnType, ColumnTypes, relative_width
-from loader.dataset.table import Positions
 from loader.errors import DataError, MissingError
 from loader.games import Game
 from loader.storage import WritablePath
+from loader.table.layouts import layout_of
+from loader.table.positions import Positions
+from loader.table.schema import ColumnType, ColumnTypes, relative_width
 
 BLOCK_POSITIONS = 8192
 

@@ -15,11 +15,15 @@ import pyarrow.parquet as pq
 from loader import progress
 from loader.dataset import tar
 from loader.dataset.blocks import CONTENTS
-from loader.dataset.layouts import boards, known_boards
-from loader.dataset.legal import legal_mask
-from loader.dataset.policy import dense_policy
-from loader.dataset.renumbering import renumbered
-from loader.dataset.schema import (
+from loader.dataset.snapshot import Snapshot
+from loader.errors import LoaderError, MissingError, UsageError
+from loader.games import BLACK, WHITE, Game, rules_of
+from loader.storage import DiskPath, WritablePath
+from loader.table.layouts import boards, known_boards
+from loader.table.legal import legal_mask
+from loader.table.policy import dense_policy
+from loader.table.positions import Positions
+from loader.table.schema import (
     HISTORY_LENGTH,
     TARGETS,
     column,
@@ -27,11 +31,7 @@ from loader.dataset.schema import (
     served_dtype,
     served_name,
 )
-from loader.dataset.snapshot import Snapshot
-from loader.dataset.table import Positions
-from loader.errors import LoaderError, MissingError, UsageError
-from loader.games import BLACK, WHITE, Game, rules_of
-from loader.storage import DiskPath, WritablePath
+from loader.table.turning import renumbered
 
 _BLOCKS_A_PARQUET = 32
 _SMALL_BLOCK = 1024  # positions

@@ -8,14 +8,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from loader.dataset.layouts import known_boards, layout_of
-from loader.dataset.origins import Origins, Tracer
-from loader.dataset.schema import HISTORY_LENGTH
 from loader.dataset.snapshot import Snapshot
 from loader.dataset.split import Split
-from loader.dataset.table import Positions
+from loader.dataset.tracing import Tracer
 from loader.games import BLACK, WHITE, rules_of
 from loader.games.gomoku import Rule
+from loader.table.layouts import known_boards, layout_of
+from loader.table.origins import Origins
+from loader.table.positions import Positions
+from loader.table.schema import HISTORY_LENGTH
 from loader.threads import OrderedMap
 
 _MOST_POSITIONS, _MOST_BLOCKS = 1 << 21, 2048  # that a survey reads

@@ -17,16 +17,16 @@ import json
 
 from loader.dataset.build import delete_build, describe_build, write_shard
 from loader.dataset.committing import add_commit, commits_after, finish_commit, writable
-from loader.dataset.digests import holdout_threshold
 from loader.dataset.holdout import share_in_file
 from loader.dataset.journal import Journal
 from loader.dataset.journal_records import joined_origins, unpack_game
 from loader.dataset.manifest import BAD_JSON, JOURNAL_NOTE, Build, JournalRange
-from loader.dataset.origins import SPANS_FILE
 from loader.dataset.snapshot import Snapshot
-from loader.dataset.table import Positions
+from loader.dataset.tracing import SPANS_FILE, pack_origins
 from loader.errors import LoaderError, MissingError, StorageError
 from loader.storage import ReadablePath, WritablePath
+from loader.table.digests import holdout_threshold
+from loader.table.positions import Positions
 
 
 def commit_games(journal: Journal, seen: Snapshot) -> Snapshot:
@@ -129,7 +129,7 @@ def _write_shards(
         if start < stop:
             shard = write_shard(folder, split, 0, 0, dataset.game, table.slice(start, stop))
             shards.append(shard.from_source_row(start))
-    (folder / SPANS_FILE).create(joined_origins(train + val).to_bytes())
+    (folder / SPANS_FILE).create(pack_origins(joined_origins(train + val)))
     counts = {
         "games": len(games),
         "rows_read": len(table),

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from loader.dataset.origins import SPAN, Origins
-from loader.dataset.schema import ColumnType, check_types
-from loader.dataset.table import Positions
+from loader.table.origins import SPAN, Origins
+from loader.table.positions import Positions
+from loader.table.schema import ColumnType, check_types
 
 # For each column: its name, its dtype, and the shape of a row, or None if it is one constant.
 Layout = tuple[tuple[str, np.dtype, tuple[int, ...] | None], ...]

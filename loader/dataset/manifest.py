@@ -16,11 +16,11 @@ from typing import Any
 import numpy as np
 
 from loader.dataset import game_json
-from loader.dataset.schema import COLUMNS, ColumnType, check_types, column
 from loader.dataset.totals import Pruned
 from loader.errors import DataError, LostFileError, MissingError, NoDatasetError, StorageError
 from loader.games import Game
 from loader.storage import ReadablePath, WritablePath
+from loader.table.schema import COLUMNS, ColumnType, check_types, column
 
 FORMAT = "board-loader"
 VERSION = 3  # the newest that is read; a file has the oldest version that can hold it

@@ -11,12 +11,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from loader.dataset.commits import SHAPE_PREFIX
 from loader.dataset.committing import writable
 from loader.dataset.manifest import Build, Manifest
-from loader.dataset.schema import COLUMNS, FLOATS, TARGETS, ColumnTypes, served_name
 from loader.dataset.snapshot import Snapshot
 from loader.dataset.split import Split
-from loader.dataset.whole_numbers import EXACT_IN_FLOAT32, WIDE_INTS, cannot_join, large_extras
 from loader.errors import MissingError, UsageError
 from loader.storage import WritablePath
+from loader.table.schema import COLUMNS, FLOATS, TARGETS, ColumnTypes, served_name
+from loader.table.whole_numbers import EXACT_IN_FLOAT32, WIDE_INTS, cannot_join, large_extras
 
 _FLOATS, _LARGE = "floats", "large whole numbers"
 

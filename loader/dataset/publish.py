@@ -29,7 +29,7 @@ from loader.dataset.manifest import (
     lost_manifest,
     read_manifest,
 )
-from loader.dataset.origins import SOURCE_ROWS_ENDING, SPANS_FILE, source_rows_name
+from loader.dataset.tracing import SOURCE_ROWS_ENDING, SPANS_FILE, source_rows_name
 from loader.errors import (
     DataError,
     DeniedError,
@@ -40,7 +40,7 @@ from loader.errors import (
     UsageError,
 )
 from loader.storage import ReadablePath, WritablePath
-from loader.storage.base import PARTIAL
+from loader.storage.paths import PARTIAL
 
 _OUR_MANIFEST = re.compile(rf'"format"\s*:\s*"{FORMAT}"'.encode())
 _OUR_FILES = (

@@ -9,9 +9,9 @@ from loader.dataset.journal_records import unpack_game
 from loader.dataset.manifest import read_manifest
 from loader.dataset.shapes import Shapes
 from loader.dataset.snapshot import Snapshot
-from loader.dataset.table import Positions
 from loader.errors import LostFileError, NoDatasetError, StorageError, UsageError, warn
 from loader.storage import ReadablePath, WritablePath
+from loader.table.positions import Positions
 
 
 def recover(root: ReadablePath) -> None:

@@ -12,9 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from loader.dataset.manifest import REJECTS, Build
-from loader.dataset.origins import NO_ORIGINS, read_origins
+from loader.dataset.tracing import read_origins
 from loader.errors import DataError, MissingError
 from loader.storage import ReadablePath, WritablePath
+from loader.table.origins import NO_ORIGINS
 
 _REMEDY = "Restore it from a copy, or repeat the conversion."
 # The footer has the CRC-32 of the whole file, taken while its own digits are zeros.

@@ -38,9 +38,9 @@ from loader.dataset.manifest import (
     manifest_in,
     read_manifest,
 )
-from loader.dataset.origins import SPANS_FILE, read_origins
 from loader.dataset.recovery import recover
 from loader.dataset.snapshot import Snapshot
+from loader.dataset.tracing import SPANS_FILE, read_origins
 from loader.errors import DataError, LostFileError, MissingError, UsageError
 from loader.games import Game
 from loader.storage import WritablePath

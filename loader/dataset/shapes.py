@@ -10,9 +10,13 @@ from collections.abc import Iterable
 
 from loader.dataset.commits import SHAPE_PREFIX
 from loader.dataset.committing import writable
-from loader.dataset.given import ARGUMENTS
 from loader.dataset.number_kinds import NumberKinds
-from loader.dataset.schema import (
+from loader.dataset.snapshot import Snapshot
+from loader.errors import UsageError
+from loader.games import Game
+from loader.storage import WritablePath
+from loader.table.given import ARGUMENTS
+from loader.table.schema import (
     COLUMNS,
     TARGETS,
     ColumnTypes,
@@ -21,10 +25,6 @@ from loader.dataset.schema import (
     served_name,
     stored_name,
 )
-from loader.dataset.snapshot import Snapshot
-from loader.errors import UsageError
-from loader.games import Game
-from loader.storage import WritablePath
 
 Use = tuple[str, tuple[int, ...]]  # a column's stored name, and the shape of a position's value
 

@@ -14,13 +14,13 @@ from zlib_ng import zlib_ng
 
 from loader.dataset.blocks import MALFORMED, unpack_blocks
 from loader.dataset.manifest import Build, Manifest, Shard, from_words, read_manifest
-from loader.dataset.schema import ColumnType, ColumnTypes, joined_types
-from loader.dataset.table import Positions
 from loader.dataset.tar import SECTOR
 from loader.dataset.totals import SplitTotals, Totals
 from loader.errors import DataError, LoaderError, MissingError, OutOfRangeError, PrunedError
 from loader.storage import DiskPath, ReadablePath, absence
 from loader.storage.ranges import read_ranges
+from loader.table.positions import Positions
+from loader.table.schema import ColumnType, ColumnTypes, joined_types
 
 _LARGE_BLOCK = 1 << 20  # bytes
 _MEMBER_BYTES = 896  # that a member of a tar takes beyond its values, on average

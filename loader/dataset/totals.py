@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from loader.dataset.schema import ColumnType, check_types
+from loader.table.schema import ColumnType, check_types
 
 
 @dataclass(frozen=True)

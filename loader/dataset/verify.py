@@ -9,12 +9,13 @@ from loader.dataset.build import is_whole_flush
 from loader.dataset.commits import COMMIT_COPY, checkpoints_between
 from loader.dataset.leftovers import list_files
 from loader.dataset.manifest import JOURNAL_NOTE, Build, log_names, read_manifest, repair_advice
-from loader.dataset.origins import NO_ORIGINS, Origins, read_origins, read_source_rows
 from loader.dataset.repair import build_folders
 from loader.dataset.snapshot import Snapshot
 from loader.dataset.split import Split
+from loader.dataset.tracing import read_origins, read_source_rows
 from loader.errors import DataError, LoaderError, MissingError, PrunedError, warn
 from loader.storage import WritablePath
+from loader.table.origins import NO_ORIGINS, Origins
 from loader.threads import OrderedMap
 
 _READS = 8  # at once

@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loader.dataset.schema import HISTORY_LENGTH
 from loader.errors import UsageError, check_bool, check_choice, check_int
 from loader.games import Game
 from loader.games.game import MAX_CELLS, Orientations
+from loader.table.schema import HISTORY_LENGTH
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.uint8, torch.bool)
 SPARE_ROWS = 64  # see `BackendEncoding.on_triton`

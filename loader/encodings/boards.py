@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loader.dataset.schema import HISTORY_LENGTH
 from loader.encodings.base import BackendEncoding, OutputSpec, Tensors
 from loader.games import Game
+from loader.table.schema import HISTORY_LENGTH
 
 
 class Boards(BackendEncoding):

@@ -20,13 +20,13 @@ from numpy import uint64
 from torch import Tensor
 
 from loader.compiled import fence, inlined, kernel, lowest_bit, pointer_to, stream_bits, test_bytes
-from loader.dataset.schema import HISTORY_LENGTH
 from loader.encodings.base import Tensors
 from loader.encodings.planes import Planes
 from loader.errors import UsageError
 from loader.games import BLACK, Chess, Game
 from loader.games.chess_board import CELLS, KING, SIZE
 from loader.games.chess_moves import MIRROR
+from loader.table.schema import HISTORY_LENGTH
 
 PLANES, CLOCK_PLANE = 112, 109
 LAYERS = 2 * KING  # of the history bits

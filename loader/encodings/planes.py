@@ -23,10 +23,10 @@ from loader.compiled import (
     stream_bits,
     test_bytes,
 )
-from loader.dataset.schema import HISTORY_LENGTH
 from loader.encodings.base import BackendEncoding, Tensors, rows_of
 from loader.encodings.buffers import Buffers
 from loader.games import BLACK, Game
+from loader.table.schema import HISTORY_LENGTH
 from loader.threads import OrderedMap
 
 _WORD = 64  # bits

@@ -1,4 +1,1 @@
-"""Stored blocks → batches.
-
-order → segments of raw history (gather) → a backend and the assembler → Batch
-"""
+"""Which rows of which blocks come when, on each rank. `batching` makes them into batches."""

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from loader.batch import Batch
-from loader.dataset.schema import HISTORY_LENGTH
+from loader.batching.added_columns import checked_legal
+from loader.batching.backends import choose_backend
+from loader.batching.backends.base import default_threads
+from loader.batching.batch import Batch
 from loader.encodings import AnyEncoding
 from loader.encodings.base import DTYPES, checked_device, checked_pad_to
 from loader.errors import (
@@ -21,11 +23,8 @@ from loader.errors import (
     check_positive,
 )
 from loader.feed import growth, pipeline, ranks, wrappers
-from loader.feed.added_columns import checked_legal
 from loader.feed.advice import Advice
 from loader.feed.agreement import Agreement, Loop
-from loader.feed.backends import choose_backend
-from loader.feed.backends.base import default_threads
 from loader.feed.iteration import Batches, Iteration, hand_out
 from loader.feed.parts import Parts, Paths, Token, Window
 from loader.feed.sampler import Sampler
@@ -36,6 +35,7 @@ from loader.feed.state import State, at_epoch, first_state, loop_start, refreshe
 from loader.feed.workers import SharedState
 from loader.games import Game
 from loader.storage import TIMEOUT, StoreOptions
+from loader.table.schema import HISTORY_LENGTH
 
 _TRIES_AGAINST_PRUNES = 5
 

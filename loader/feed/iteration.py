@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterator
 
 from torch.utils.data import get_worker_info
 
-from loader.batch import Batch
+from loader.batching.batch import Batch
 from loader.errors import UsageError, warn
 from loader.feed.agreement import Agreement, Loop
 from loader.feed.sampling import Sampling, served_by_step

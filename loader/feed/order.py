@@ -17,17 +17,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from loader.batching.gather import Runs
 from loader.compiled import kernel
 from loader.hashing import derive_key, hash_all, permute_all
-
-
-class Runs(NamedTuple):
-    """Samples in order, as r runs. A run is consecutive rows of one shuffled block."""
-
-    block: np.ndarray  # int64 (r,)
-    first: np.ndarray  # int64 (r,)
-    length: np.ndarray  # int64 (r,)
-    real: np.ndarray  # bool (r,): False for padding
 
 
 class Pieces(NamedTuple):

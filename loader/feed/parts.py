@@ -9,13 +9,13 @@ from typing import Any
 from loader.dataset.commits import SUMMARY_COMMITS
 from loader.dataset.manifest import read_manifest
 from loader.dataset.recovery import recover
-from loader.dataset.schema import Role, column, served_name
 from loader.dataset.snapshot import Snapshot
 from loader.dataset.split import Split
 from loader.errors import NoDatasetError, PrunedError, UsageError, check_int, check_positive
 from loader.feed.weighting import MAX_COUNT, Weights, has_weights, read_weights
 from loader.games import Game
 from loader.storage import PathLike, ReadablePath, StoreOptions, locate
+from loader.table.schema import Role, column, served_name
 
 MAX_PARTS = 256
 # Each appended build was shuffled only in itself, so a dataset that has some is shuffled in memory

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from loader.batch import Batch
-from loader.feed.gather import Blocks, Segment
+from loader.batching.batch import Batch
+from loader.batching.gather import Blocks, Segment
 from loader.feed.sampling import Plan, Sampling
 from loader.feed.sources import BlockSource, in_groups
 from loader.threads import OrderedMap

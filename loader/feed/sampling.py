@@ -13,9 +13,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from loader.batching.gather import BLOCK_KEY, Runs
 from loader.compiled import kernel
-from loader.feed.gather import BLOCK_KEY
-from loader.feed.order import Order, Permutation, Pieces, Runs
+from loader.feed.order import Order, Permutation, Pieces
 from loader.feed.sources import BlockSource
 
 Counts = tuple[int, ...]  # of samples, one for each part

@@ -6,22 +6,22 @@ from typing import Any
 
 import torch
 
-from loader.batch import Batch
-from loader.dataset.schema import ColumnType, joined_types
+from loader.batching.added_columns import AddedColumns
+from loader.batching.assembler import Assembler, input_shape
+from loader.batching.backends.base import Backend
+from loader.batching.batch import Batch
 from loader.dataset.split import Split
 from loader.encodings import AnyEncoding, find_encoding
 from loader.encodings.base import OutputSpec
 from loader.errors import PrunedError, UsageError
 from loader.feed import pipeline
-from loader.feed.added_columns import AddedColumns
-from loader.feed.assembler import Assembler, input_shape
-from loader.feed.backends.base import Backend
 from loader.feed.epochs import Draw, Draws
 from loader.feed.parts import Part, Parts
 from loader.feed.sampling import Sampling
 from loader.feed.sources import BlockSource, WindowSource
 from loader.feed.weighting import Weights
 from loader.games import Game
+from loader.table.schema import ColumnType, joined_types
 
 _TRIAL_POSITIONS = 4096
 _MOST_SYMMETRIES = 256  # A sample's is one byte.

@@ -8,19 +8,19 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from loader.dataset.schema import fixed_bytes
+from loader.batching.added_columns import AddedColumns
+from loader.batching.backends.base import Backend
+from loader.batching.gather import Blocks
 from loader.dataset.split import Split
-from loader.dataset.table import Positions
-from loader.dataset.whole_numbers import check_joining
 from loader.errors import UsageError
-from loader.feed.added_columns import AddedColumns
-from loader.feed.backends.base import Backend
 from loader.feed.epochs import Draw
-from loader.feed.gather import Blocks
 from loader.feed.order import Order, Permutation
 from loader.feed.weighting import WeightedPermutation, Weights
 from loader.progress import size_text
 from loader.storage import DiskPath
+from loader.table.positions import Positions
+from loader.table.schema import fixed_bytes
+from loader.table.whole_numbers import check_joining
 from loader.threads import OrderedMap
 
 T = TypeVar("T")

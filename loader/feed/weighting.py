@@ -16,11 +16,12 @@ from functools import cached_property
 
 import numpy as np
 
-from loader.dataset.schema import Role, column, flag_of, served_name, stored_name
+from loader.batching.gather import Runs
 from loader.dataset.split import Split
 from loader.errors import UsageError
-from loader.feed.order import Permutation, Pieces, Runs, find_all
+from loader.feed.order import Permutation, Pieces, find_all
 from loader.hashing import derive_key, permute_all
+from loader.table.schema import Role, column, flag_of, served_name, stored_name
 from loader.threads import OrderedMap
 
 MAX_COUNT = 1_000_000  # the largest weight that is taken for a number of samples

@@ -8,10 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from loader.dataset.origins import Players, Span
-from loader.dataset.replays import positions_of_joined
-from loader.dataset.schema import FLAG
-from loader.dataset.table import Arrays
 from loader.errors import DataError
 from loader.games import BLACK, WHITE, Chess
 from loader.games.chess import STATED, replay_games
@@ -22,6 +18,10 @@ from loader.readers.chess_scanner import NEVER_CLOSED, TAGS, Scanned, scan
 from loader.readers.events import HEADING, Count, Event, ParsedGames, Reject, constant, sought
 from loader.readers.format import Format, Head
 from loader.readers.records import NO_RESULT, ReadOptions, left_out
+from loader.table.origins import Players, Span
+from loader.table.positions import Arrays
+from loader.table.replays import positions_of_joined
+from loader.table.schema import FLAG
 
 GAME = Chess.describe(8)
 MAX_GAME_BYTES = 16 << 20  # with its comments and variations

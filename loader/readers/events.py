@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from loader.dataset.digests import game_digests
-from loader.dataset.origins import Origins, Span
-from loader.dataset.schema import FLAG
-from loader.dataset.table import Positions
 from loader.games import Game
+from loader.table.digests import game_digests
+from loader.table.origins import Origins, Span
+from loader.table.positions import Positions
+from loader.table.schema import FLAG
 
 
 @dataclass(frozen=True, slots=True)

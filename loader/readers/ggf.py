@@ -5,7 +5,6 @@ import math
 import re
 from collections.abc import Iterator
 
-from loader.dataset.origins import Players
 from loader.games import Othello
 from loader.readers import text
 from loader.readers.events import Count, Event, Reject
@@ -14,6 +13,7 @@ from loader.readers.move_lines import OTHELLO_PASSES, cell_numbers
 from loader.readers.records import NOT_A_MOVE, OTHER_START, ReadOptions, Record, left_out
 from loader.readers.sgf_facts import Facts
 from loader.readers.sgf_syntax import Tree, trees
+from loader.table.origins import Players
 
 NAMES = ("othello", "reversi")  # as GM has them
 GAME = Othello.describe(8)

@@ -12,9 +12,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from loader.dataset.origins import Span, runs_of
-from loader.dataset.policy import policy_columns
-from loader.dataset.table import Positions, index_dtype
 from loader.errors import DataError, UsageError
 from loader.games import BLACK, WHITE, Game, Gomoku
 from loader.games.cells import MAX_SIZE
@@ -23,6 +20,9 @@ from loader.readers import text
 from loader.readers.events import Count, Event, ParsedGames, Reject, sought
 from loader.readers.format import Format
 from loader.readers.records import ReadOptions, left_out
+from loader.table.origins import Span, runs_of
+from loader.table.policy import policy_columns
+from loader.table.positions import Positions, index_dtype
 
 MAX_BYTES = 256 << 20  # of a file, and of the arrays that are read from it. Real ones have 20 MB.
 

@@ -13,10 +13,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from loader.dataset.layouts import layout_of
-from loader.dataset.origins import UNKNOWN_PLY, Span
-from loader.dataset.policy import policy_columns
-from loader.dataset.schema import HISTORY_LENGTH
 from loader.errors import DataError
 from loader.games import BLACK, WHITE, Game, Go
 from loader.games.cells import MAX_SIZE
@@ -25,6 +21,10 @@ from loader.readers import text
 from loader.readers.events import Event, ParsedGames, Reject
 from loader.readers.format import Format, Head
 from loader.readers.records import ReadOptions, left_out
+from loader.table.layouts import layout_of
+from loader.table.origins import UNKNOWN_PLY, Span
+from loader.table.policy import policy_columns
+from loader.table.schema import HISTORY_LENGTH
 
 _LINES = 2 * HISTORY_LENGTH + 3
 _PLANE = re.compile("[0-9a-fA-F]+[01]")  # The last digit is one cell, and the others four each.

@@ -7,13 +7,13 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from loader.dataset.origins import Players
 from loader.games import BLACK, WHITE, Breakthrough, Game, Othello
 from loader.readers import text
 from loader.readers.events import Event, Reject
 from loader.readers.format import Format, Head
 from loader.readers.move_lines import OTHELLO_PASSES, cell_numbers
 from loader.readers.records import NOT_A_MOVE, OTHER_START, ReadOptions, Record
+from loader.table.origins import Players
 
 _TAG = re.compile(r'\[\s*+(\w++)\s++"([^\]]*+)\]\s*+')
 # Chess in PGN can look like either, so a game must also begin as only that game can.

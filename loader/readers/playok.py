@@ -10,7 +10,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from loader.dataset.origins import Players
 from loader.games import BLACK, WHITE, Gomoku
 from loader.games.cells import MAX_SIZE
 from loader.games.gomoku import Rule
@@ -19,6 +18,7 @@ from loader.readers.events import Count, Event
 from loader.readers.format import Format, Head
 from loader.readers.move_lines import cell_numbers
 from loader.readers.records import NOT_A_MOVE, ReadOptions, Record
+from loader.table.origins import Players
 
 _TAG = re.compile(r'\[GameType\s++"++61\b', re.IGNORECASE)
 _GAME_TYPE = re.compile(r"61(?:,\s*+(\d\d?)\b.*)?", re.ASCII)  # Gomoku, and the board's size

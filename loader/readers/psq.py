@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from loader.dataset.origins import Players
 from loader.games import BLACK, WHITE, Gomoku
 from loader.games.cells import MAX_SIZE
 from loader.games.gomoku import Rule, first_five, rule_named
@@ -15,6 +14,7 @@ from loader.readers import text
 from loader.readers.events import Diagnostic, Event, Reject
 from loader.readers.format import Format, Head
 from loader.readers.records import NOT_A_MOVE, ReadOptions, Record
+from loader.table.origins import Players
 
 _HEADER = re.compile(r"piskvorky\s+(\d{1,3})\s*x\s*(\d{1,3})", re.IGNORECASE)
 

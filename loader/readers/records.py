@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from loader.dataset.origins import Players, Span, runs_of
-from loader.dataset.replays import positions_of
-from loader.dataset.table import Arrays
 from loader.games import Game, rules_of
 from loader.games.rules import ILLEGAL_REASONS, Illegal, Replay
 from loader.readers.events import Count, Event, ParsedGames, Reject, sought
+from loader.table.origins import Players, Span, runs_of
+from loader.table.positions import Arrays
+from loader.table.replays import positions_of
 
 NOT_A_MOVE = -1  # the action for text that names no move
 AS_GOMOKU = "if they are Gomoku, give --read-as gomoku"

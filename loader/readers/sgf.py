@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from loader.dataset.table import Arrays
 from loader.games import Game, Go, Gomoku, Rules, go
 from loader.games.cells import MAX_SIZE
 from loader.games.gomoku import first_five
@@ -18,6 +17,7 @@ from loader.readers.format import Format, Head
 from loader.readers.records import AS_GOMOKU, NOT_A_MOVE, PASSED, ReadOptions, Record, left_out
 from loader.readers.sgf_facts import Facts
 from loader.readers.sgf_syntax import Property, Tree, trees
+from loader.table.positions import Arrays
 
 LIKE_GOMOKU = Count("Go games that look like Gomoku")
 

@@ -4,10 +4,10 @@ import math
 import re
 import unicodedata
 
-from loader.dataset.origins import Players
 from loader.games import BLACK, WHITE
 from loader.games.gomoku import Rule, rule_named
 from loader.readers.sgf_syntax import Tree
+from loader.table.origins import Players
 
 _NAMES = (b"GM", b"SZ", b"KM", b"RE", b"RU", b"HA", b"CA", b"PB", b"PW", b"BR", b"WR")
 _NAMES_OF_GGF = (b"TY", b"BO", b"RB", b"RW")

@@ -6,15 +6,15 @@ import re
 from urllib.parse import unquote, urlsplit
 
 from loader.errors import UsageError
-from loader.storage.base import (
+from loader.storage.disk import DiskPath
+from loader.storage.options import TIMEOUT, StoreOptions
+from loader.storage.paths import (
     NoConditionalWrites,
     ReadablePath,
     WritablePath,
     absence,
     require_writable,
 )
-from loader.storage.disk import DiskPath
-from loader.storage.options import TIMEOUT, StoreOptions
 
 __all__ = [
     "TIMEOUT",

@@ -11,18 +11,18 @@ from typing import Any, BinaryIO, ClassVar, NamedTuple, Self, TypeVar
 from urllib.parse import parse_qsl
 
 from loader.errors import DeniedError, HiddenError, MissingError, StorageError, UsageError, warn
-from loader.storage.base import PARTIAL, Listed, NoConditionalWrites, WritablePath
 from loader.storage.credentials import Login, environment, login_for
 from loader.storage.http import (
     PROXY_LOGIN,
     Answer,
     Client,
-    Part,
+    FileRange,
     part_of,
     process_lock,
     range_header,
 )
 from loader.storage.options import StoreOptions
+from loader.storage.paths import PARTIAL, Listed, NoConditionalWrites, WritablePath
 from loader.storage.retries import TransientError
 from loader.storage.versions import changed, open_version
 
@@ -373,10 +373,12 @@ class BucketPath(WritablePath):
         self._bucket.witness = self._bucket.witness or self.path
         return result
 
-    def _read_part(self, offset: int, length: int | None, expected_size: int | None = None) -> Part:
+    def _read_part(
+        self, offset: int, length: int | None, expected_size: int | None = None
+    ) -> FileRange:
         """Read a range, with retries. A `length` of None reads to the end of the file."""
 
-        def attempt() -> Part:
+        def attempt() -> FileRange:
             answer = self._get(range_header(offset, length))
             part = part_of(answer, offset, length, self)
             states_size = answer.status != 200 or "Content-Length" in answer.headers

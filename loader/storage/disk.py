@@ -12,7 +12,7 @@ from typing import BinaryIO, Self
 import psutil
 
 from loader.errors import MissingError, StorageError
-from loader.storage.base import PARTIAL, Listed, NoConditionalWrites, WritablePath
+from loader.storage.paths import PARTIAL, Listed, NoConditionalWrites, WritablePath
 from loader.storage.versions import changed, open_version
 
 _UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)

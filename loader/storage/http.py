@@ -111,7 +111,7 @@ def _query_set_aside(url: str) -> Iterator[str]:
         _query.reset(before)
 
 
-class Part(NamedTuple):
+class FileRange(NamedTuple):
     """A range of a file."""
 
     data: bytes
@@ -261,7 +261,7 @@ def range_header(offset: int, length: int | None) -> dict[str, str]:
     return {"Range": f"bytes={offset}-{last}"}
 
 
-def part_of(answer: Answer, offset: int, length: int | None, where: object) -> Part:
+def part_of(answer: Answer, offset: int, length: int | None, where: object) -> FileRange:
     """Take the requested range from the answer to a request with `range_header(offset, length)`.
 
     Raises a `TransientError` if the answer is cut short, or holds another range.
@@ -272,10 +272,10 @@ def part_of(answer: Answer, offset: int, length: int | None, where: object) -> P
         part = data[offset:][:length]
         if len(part) < len(data):
             _warn_of_whole_files(urlsplit(str(where)).netloc)
-        return Part(part, len(data), version)
+        return FileRange(part, len(data), version)
     stated = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", ""))
     if answer.status == 416:  # The file ends before the range starts.
-        return Part(b"", int(stated["size"]) if stated else 0, None)
+        return FileRange(b"", int(stated["size"]) if stated else 0, None)
     if not stated or stated["start"] != str(offset):
         raise TransientError("the answer does not give the range that was asked for", reached=True)
     size = int(stated["size"])
@@ -283,7 +283,7 @@ def part_of(answer: Answer, offset: int, length: int | None, where: object) -> P
     expected = remaining if length is None else min(remaining, max(length, 0))
     if len(data) < expected:
         raise TransientError("the answer was cut short", reached=True)
-    return Part(data[:expected], size, version)
+    return FileRange(data[:expected], size, version)
 
 
 def basic_login(url: str) -> str | None:

@@ -8,7 +8,6 @@ from urllib.parse import urljoin, urlsplit
 
 from loader.errors import DeniedError, HiddenError, MissingError, StorageError
 from loader.storage.access import Access
-from loader.storage.base import ReadablePath
 from loader.storage.http import (
     PROXY_LOGIN,
     Answer,
@@ -21,6 +20,7 @@ from loader.storage.http import (
     range_header,
 )
 from loader.storage.options import TOKEN_HOST_VARIABLE, TOKEN_VARIABLE
+from loader.storage.paths import ReadablePath
 from loader.storage.retries import TransientError
 
 T = TypeVar("T")

@@ -7,10 +7,6 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from loader.dataset.digests import game_digests
-from loader.dataset.origins import Origins, Span, runs_of
-from loader.dataset.spool import Spool
-from loader.dataset.table import Positions
 from loader.games import BLACK, Gomoku
 from loader.games.gomoku import Rule
 from loader.readers import text
@@ -18,6 +14,10 @@ from loader.readers.divided import parse, rows
 from loader.readers.events import HEADING, Diagnostic, Event, ParsedGames, Reject, constant
 from loader.readers.format import Format, Head
 from loader.readers.records import ReadOptions, left_out
+from loader.spool import Spool
+from loader.table.digests import game_digests
+from loader.table.origins import Origins, Span, runs_of
+from loader.table.positions import Positions
 
 ENDING = ".board2action.txt"
 SIBLING_ENDING = ".hitted_record.txt"

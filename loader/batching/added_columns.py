@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from loader.dataset.legal import legal_bits
-from loader.dataset.renumbering import Padding
-from loader.dataset.schema import STORED_LEGAL, ColumnType, ColumnTypes
 from loader.dataset.split import Split
-from loader.dataset.table import Positions
 from loader.errors import UsageError, check_bool
 from loader.games import Game
 from loader.games.moves import checked_variant
+from loader.table.legal import legal_bits
+from loader.table.positions import Positions
+from loader.table.schema import STORED_LEGAL, ColumnType, ColumnTypes
+from loader.table.turning import Padding
 
 
 def checked_legal(legal: bool | str) -> bool | str:

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loader.dataset.schema import HISTORY_LENGTH
 from loader.encodings.base import checked_pad_to
 from loader.errors import UsageError
 from loader.games import BLACK, WHITE, Game
 from loader.games.moves import named_game
 from loader.games.spec import GameSpec
+from loader.table.schema import HISTORY_LENGTH
 
 
 def encode(

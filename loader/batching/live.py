@@ -11,10 +11,6 @@ import torch
 from torch import Tensor
 
 from loader.compiled import kernel
-from loader.dataset.given import finite_numbers, in_usual_dtype
-from loader.dataset.layouts import history_bits, stone_bits_of
-from loader.dataset.schema import FLAG, HISTORY_LENGTH, served_dtype
-from loader.dataset.table import Arrays, Positions
 from loader.encodings import AnyEncoding, find_encoding
 from loader.encodings.base import (
     BackendEncoding,
@@ -36,6 +32,10 @@ from loader.games.moves import (
     named_game,
 )
 from loader.games.rules import Columns
+from loader.table.given import finite_numbers, in_usual_dtype
+from loader.table.layouts import history_bits, stone_bits_of
+from loader.table.positions import Arrays, Positions
+from loader.table.schema import FLAG, HISTORY_LENGTH, served_dtype
 
 # For so few, one copy of the finished inputs is quicker than launching a device's kernels.
 _FEW_GAMES = 16

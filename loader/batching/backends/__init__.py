@@ -5,11 +5,11 @@ import os
 
 import torch
 
+from loader.batching.backends.base import Backend
+from loader.batching.backends.numba_backend import NumbaBackend
+from loader.batching.backends.torch_backend import TorchBackend
+from loader.batching.backends.triton_backend import TritonBackend
 from loader.errors import UsageError, check_choice
-from loader.feed.backends.base import Backend
-from loader.feed.backends.numba_backend import NumbaBackend
-from loader.feed.backends.torch_backend import TorchBackend
-from loader.feed.backends.triton_backend import TritonBackend
 
 _KINDS: tuple[type[Backend], ...] = (NumbaBackend, TorchBackend, TritonBackend)
 BACKENDS = {kind.name: kind for kind in _KINDS}

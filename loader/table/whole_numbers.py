@@ -8,8 +8,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from loader.dataset.schema import ColumnTypes, Role, column, served_name
 from loader.errors import UsageError, warn
+from loader.table.schema import ColumnTypes, Role, column, served_name
 
 EXACT_IN_FLOAT32 = 2**24  # It has every whole number up to this one.
 EXACT_IN_FLOAT64 = 2**53

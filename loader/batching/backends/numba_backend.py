@@ -6,11 +6,11 @@ kernel is called once for a group of batches.
 
 import torch
 
-from loader.batch import Batch
-from loader.dataset.layouts import layout_of
-from loader.dataset.table import Positions
+from loader.batching.backends.base import Backend
+from loader.batching.batch import Batch
 from loader.encodings.planes import Planes
-from loader.feed.backends.base import Backend
+from loader.table.layouts import layout_of
+from loader.table.positions import Positions
 
 _GROUP_BYTES = 32 << 20  # of planes
 _MOST_GROUP_SAMPLES = 8192

@@ -9,7 +9,7 @@ import numpy as np
 from numpy import uint64
 
 from loader.compiled import copy_items, kernel
-from loader.dataset.schema import (
+from loader.table.schema import (
     POLICY_TOTAL,
     ColumnType,
     ColumnTypes,
@@ -20,7 +20,7 @@ from loader.dataset.schema import (
     joined_dtype,
     joined_types,
 )
-from loader.dataset.whole_numbers import converted
+from loader.table.whole_numbers import converted
 
 Arrays = dict[str, np.ndarray]
 

@@ -11,20 +11,20 @@ from typing import Any, Self
 
 from loader.dataset.build import lanes_for
 from loader.dataset.committing import open_for_commits
-from loader.dataset.flushing import GameBuffer
 from loader.dataset.holdout import inherited_share, store_share
 from loader.dataset.journal import Header
 from loader.dataset.journal_records import pack_game
-from loader.dataset.played import PlayedGame, played_positions
 from loader.dataset.recovery import recover
-from loader.dataset.schema import Turns
 from loader.dataset.shapes import Shapes
 from loader.dataset.snapshot import Snapshot
-from loader.dataset.whole_numbers import large_extras
 from loader.errors import LoaderError, UsageError, check_fraction, check_int, check_positive
 from loader.games.moves import Moves, moves_of, named_game
 from loader.games.spec import GameSpec
 from loader.storage import TIMEOUT, PathLike, StoreOptions, locate, require_writable
+from loader.table.schema import Turns
+from loader.table.whole_numbers import large_extras
+from loader.writer.flushing import GameBuffer
+from loader.writer.played import PlayedGame, played_positions
 
 MAX_UNROLL = 64
 

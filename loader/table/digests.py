@@ -10,10 +10,10 @@ import numpy as np
 from numpy import uint64
 
 from loader.compiled import kernel
-from loader.dataset.schema import Identity, column
-from loader.dataset.table import Positions, as_words
 from loader.games import Game
 from loader.hashing import derive_key, keyed_hash
+from loader.table.positions import Positions, as_words
+from loader.table.schema import Identity, column
 
 _key = functools.cache(derive_key)
 _ROWS_AT_ONCE = 64

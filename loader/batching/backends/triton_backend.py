@@ -26,18 +26,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loader.batch import Batch
+from loader.batching.assembler import Assembler
+from loader.batching.backends.base import Backend, CopyStream
+from loader.batching.backends.torch_backend import TorchBackend
+from loader.batching.batch import Batch
+from loader.batching.gather import Blocks, Segment
 from loader.compiled import copy_items, kernel
-from loader.dataset.layouts import cell_bits
-from loader.dataset.schema import Turns, column
-from loader.dataset.table import Positions
 from loader.encodings.base import SPARE_ROWS, Tensors, row_bytes, rows_of
 from loader.encodings.custom import Custom
 from loader.errors import LoaderError, LoaderWarning, warn
-from loader.feed.assembler import Assembler
-from loader.feed.backends.base import Backend, CopyStream
-from loader.feed.backends.torch_backend import TorchBackend
-from loader.feed.gather import Blocks, Segment
+from loader.table.layouts import cell_bits
+from loader.table.positions import Positions
+from loader.table.schema import Turns, column
 
 # A batch's labels and extras are made as three matrices, one for each dtype that they may have.
 _GROUPS = (torch.int64, torch.float32, torch.bool)
@@ -270,7 +270,7 @@ class TritonBackend(Backend):
     def _current_stream(self) -> int:
         if self.output.device.type != "cuda":
             return 0
-        from loader.feed.backends import triton_kernel
+        from loader.batching.backends import triton_kernel
 
         return triton_kernel.current_stream(self.output.device.index)
 
@@ -334,7 +334,7 @@ class TritonBackend(Backend):
         matrices: list[Tensor],
     ) -> None:
         """Run the kernel for `size` samples from `start` on, to fill `rows` and `matrices`."""
-        from loader.feed.backends import triton_kernel
+        from loader.batching.backends import triton_kernel
 
         tables = self._cell_tables, self._move_tables
         triton_kernel.launch(self._spec, plan, *tables, rows, *matrices, runs, start, size)

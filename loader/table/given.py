@@ -5,14 +5,14 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from loader.dataset.schema import COLUMNS, FLAG, TARGETS, Turns, stored_name
-from loader.dataset.table import Arrays
-from loader.dataset.whole_numbers import EXACT_IN_FLOAT32, EXACT_IN_FLOAT64, first_large
 from loader.errors import UsageError
 from loader.games import BLACK, WHITE, Game
 from loader.games.gomoku import Rule
 from loader.games.moves import check_length, checked_numbers
 from loader.games.rules import Illegal, Replay
+from loader.table.positions import Arrays
+from loader.table.schema import COLUMNS, FLAG, TARGETS, Turns, stored_name
+from loader.table.whole_numbers import EXACT_IN_FLOAT32, EXACT_IN_FLOAT64, first_large
 
 MAX_NAME_BYTES = 40  # So that a tar's header holds any name, once it is encoded.
 MAX_EXTRAS, MAX_BYTES = 256, 1 << 20  # of a game, and of all its extras for one position

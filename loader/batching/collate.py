@@ -10,21 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loader.batch import Batch
+from loader.batching.added_columns import AddedColumns
+from loader.batching.assembler import Assembler
+from loader.batching.backends import choose_backend
+from loader.batching.backends.base import Backend, TableBatcher, default_threads
+from loader.batching.batch import Batch
+from loader.batching.encode import stack_planes
 from loader.dataset import blocks
-from loader.dataset.schema import HISTORY_LENGTH, TARGETS, ColumnType, joined_types, served_name
-from loader.dataset.table import Positions
-from loader.dataset.whole_numbers import check_joining
 from loader.encodings.base import DTYPES, OutputSpec, checked_device
-from loader.encodings.encode import stack_planes
 from loader.encodings.planes import Planes
 from loader.errors import DataError, UsageError, check_choice, check_int
-from loader.feed.added_columns import AddedColumns
-from loader.feed.assembler import Assembler
-from loader.feed.backends import choose_backend
-from loader.feed.backends.base import Backend, TableBatcher, default_threads
 from loader.games import BLACK, WHITE
 from loader.games.game import MAX_PIECE_KINDS
+from loader.table.positions import Positions
+from loader.table.schema import HISTORY_LENGTH, TARGETS, ColumnType, joined_types, served_name
+from loader.table.whole_numbers import check_joining
 
 Record = Mapping[str, Any]
 

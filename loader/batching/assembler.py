@@ -13,15 +13,15 @@ import torch
 from numpy import uint64
 from torch import Tensor
 
-from loader.batch import Batch
+from loader.batching.batch import Batch
 from loader.compiled import count_bits, kernel, lowest_bit
-from loader.dataset.renumbering import entry_places
-from loader.dataset.schema import FLAG, ColumnTypes, Role, Turns, column, served_dtype, served_name
-from loader.dataset.table import Arrays, Positions
 from loader.encodings.base import BackendEncoding, OutputSpec, Tensors
 from loader.encodings.custom import Custom
 from loader.errors import UsageError
 from loader.games import WHITE
+from loader.table.positions import Arrays, Positions
+from loader.table.schema import FLAG, ColumnTypes, Role, Turns, column, served_dtype, served_name
+from loader.table.turning import entry_places
 
 Values = TypeVar("Values", np.ndarray, Tensor)
 

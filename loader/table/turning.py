@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from loader.dataset.layouts import layout_of
-from loader.dataset.schema import ColumnType, ColumnTypes, Turns, column
-from loader.dataset.table import Positions, index_dtype
 from loader.games import WHITE, Game
 from loader.games.game import Orientations
+from loader.table.layouts import layout_of
+from loader.table.positions import Positions, index_dtype
+from loader.table.schema import ColumnType, ColumnTypes, Turns, column
 
 
 def renumbered(

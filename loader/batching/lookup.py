@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from loader.batch import Batch
-from loader.dataset.origins import Source, Tracer
+from loader.batching.added_columns import AddedColumns, checked_legal
+from loader.batching.assembler import Assembler, input_shape
+from loader.batching.backends import choose_backend
+from loader.batching.backends.base import TableBatcher
+from loader.batching.batch import Batch
 from loader.dataset.recovery import recover
-from loader.dataset.schema import HISTORY_LENGTH, Role, column, served_name
 from loader.dataset.snapshot import Snapshot
-from loader.dataset.table import Positions
+from loader.dataset.tracing import Origin, Tracer
 from loader.encodings import AnyEncoding, find_encoding
 from loader.encodings.base import checked_output
 from loader.errors import UsageError, check_int, printable
-from loader.feed.added_columns import AddedColumns, checked_legal
-from loader.feed.assembler import Assembler, input_shape
-from loader.feed.backends import choose_backend
-from loader.feed.backends.base import TableBatcher
 from loader.progress import size_text
 from loader.storage import TIMEOUT, PathLike, StoreOptions, locate
+from loader.table.positions import Positions
+from loader.table.schema import HISTORY_LENGTH, Role, column, served_name
 from loader.threads import OrderedMap
 
 _READS = 8  # at once
@@ -142,7 +142,7 @@ class Dataset:
         batch = self._batcher([(0, self._added.add(table))])
         return dataclasses.replace(batch, index=torch.from_numpy(index).to(batch.index.device))
 
-    def source(self, index: int) -> Source:
+    def source(self, index: int) -> Origin:
         """Look up where the position with this index came from.
 
         Returns:

@@ -3,9 +3,9 @@
 import numpy as np
 
 from loader.compiled import kernel
-from loader.dataset.renumbering import entry_places
-from loader.dataset.schema import POLICY_TOTAL, column
-from loader.dataset.table import Arrays, Positions, index_dtype
+from loader.table.positions import Arrays, Positions, index_dtype
+from loader.table.schema import POLICY_TOTAL, column
+from loader.table.turning import entry_places
 
 
 def policy_columns(weights: np.ndarray) -> Arrays:

@@ -15,9 +15,9 @@ import numpy as np
 from numpy import uint64
 
 from loader.compiled import copy_items, inlined, kernel, lowest_bit, test_bytes
-from loader.dataset.schema import HISTORY_LENGTH, ColumnType
-from loader.dataset.table import Arrays, Positions, index_dtype
 from loader.games import BLACK, Game
+from loader.table.positions import Arrays, Positions, index_dtype
+from loader.table.schema import HISTORY_LENGTH, ColumnType
 
 
 def cell_bits(game: Game) -> int:

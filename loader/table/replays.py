@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from loader.dataset.layouts import layout_of
-from loader.dataset.table import Positions, index_dtype
 from loader.games import Game
 from loader.games.rules import Replay, Replays
+from loader.table.layouts import layout_of
+from loader.table.positions import Positions, index_dtype
 
 
 def positions_of(game: Game, replays: Sequence[Replay], scores: np.ndarray) -> Positions:

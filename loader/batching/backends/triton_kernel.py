@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 
 if TYPE_CHECKING:
-    from loader.feed.backends.triton_backend import KernelSpec
+    from loader.batching.backends.triton_backend import KernelSpec
 
 _CHUNK = tl.constexpr(32)
 _GOLDEN = tl.constexpr(0x9E3779B97F4A7C15)

@@ -9,12 +9,12 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from loader.batch import Batch
-from loader.dataset.schema import fixed_bytes
-from loader.dataset.table import Positions
+from loader.batching.assembler import Assembler
+from loader.batching.batch import Batch
+from loader.batching.gather import BLOCK_KEY, Blocks, Segment, Slots, gather, on_host, shuffled
 from loader.encodings.planes import num_planes
-from loader.feed.assembler import Assembler
-from loader.feed.gather import BLOCK_KEY, Blocks, Segment, Slots, gather, on_host, shuffled
+from loader.table.positions import Positions
+from loader.table.schema import fixed_bytes
 
 _SEGMENT_BYTES = 8 << 20  # of the columns that are not ragged, which then stay in the cache
 _LEAST_GROUP_SAMPLES = 1024  # Waking a thread costs as much as encoding 100 samples.

@@ -17,10 +17,9 @@ from numba import carray
 from numpy import uint64
 
 from loader.compiled import copy_from, copy_items, kernel, pointer_to
-from loader.dataset.schema import ColumnTypes, column
-from loader.dataset.table import STRIDE, Positions, as_words
-from loader.feed.order import Runs
 from loader.hashing import keyed_hash, permute_all
+from loader.table.positions import STRIDE, Positions, as_words
+from loader.table.schema import ColumnTypes, column
 
 # Names a block, and says how it is shuffled in one pass through the data.
 BLOCK_KEY = np.dtype(
@@ -37,6 +36,15 @@ BLOCK_KEY = np.dtype(
     ],
     align=True,
 )
+
+
+class Runs(NamedTuple):
+    """Samples in order, as r runs. A run is consecutive rows of one shuffled block."""
+
+    block: np.ndarray  # int64 (r,)
+    first: np.ndarray  # int64 (r,)
+    length: np.ndarray  # int64 (r,)
+    real: np.ndarray  # bool (r,): False for padding
 
 
 class Blocks(NamedTuple):

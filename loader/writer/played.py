@@ -7,8 +7,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from loader.dataset.digests import game_digests
-from loader.dataset.given import (
+from loader.errors import UsageError, is_number
+from loader.games import Game, rules_of
+from loader.games.moves import checked_replay, move_numbers
+from loader.games.rules import Replay
+from loader.table.digests import game_digests
+from loader.table.given import (
     check_not_rounded,
     checked_array,
     given_extras,
@@ -16,16 +20,12 @@ from loader.dataset.given import (
     given_replay,
     refuse_shape,
 )
-from loader.dataset.legal import legal_columns, legal_mask
-from loader.dataset.origins import Origins, Span, runs_of
-from loader.dataset.policy import policy_columns
-from loader.dataset.replays import positions_of
-from loader.dataset.schema import POLICY_TOTAL, Turns
-from loader.dataset.table import Arrays, Positions, index_dtype
-from loader.errors import UsageError, is_number
-from loader.games import Game, rules_of
-from loader.games.moves import checked_replay, move_numbers
-from loader.games.rules import Replay
+from loader.table.legal import legal_columns, legal_mask
+from loader.table.origins import Origins, Span, runs_of
+from loader.table.policy import policy_columns
+from loader.table.positions import Arrays, Positions, index_dtype
+from loader.table.replays import positions_of
+from loader.table.schema import POLICY_TOTAL, Turns
 
 # A value may exceed 1 by this much through rounding, which is one step of a bfloat16.
 _ROUNDING = 2**-7

@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loader.batch import Batch
-from loader.dataset.layouts import cell_bits
-from loader.dataset.schema import HISTORY_LENGTH
-from loader.dataset.table import Arrays, Positions
+from loader.batching.assembler import Assembler, torch_dtype
+from loader.batching.backends.base import Backend, CopyStream
+from loader.batching.batch import Batch
 from loader.encodings.base import Tensors
-from loader.feed.assembler import Assembler, torch_dtype
-from loader.feed.backends.base import Backend, CopyStream
 from loader.games import BLACK
+from loader.table.layouts import cell_bits
+from loader.table.positions import Arrays, Positions
+from loader.table.schema import HISTORY_LENGTH
 
 _ALIGNMENT = 8  # bytes. Each array starts at a multiple, so that it can be viewed as any dtype.
 
@@ -116,7 +116,7 @@ class TorchBackend(Backend):
     def _history_bits(self, raw: Tensors, to_play: Tensor) -> Tensor:
         """Expand the stored history to history bits, with each sample's symmetry applied.
 
-        The result is uint8 (B, 2, K·H·W). `loader.dataset.layouts` defines that, and the two stored
+        The result is uint8 (B, 2, K·H·W). `loader.table.layouts` defines that, and the two stored
         forms. A sample's `symmetry` is its row in the cell maps, which have Black's and White's.
         """
         cells = raw["cells"]  # (entries,): all samples' entries, one sample after another

@@ -6,9 +6,9 @@ import numpy as np
 from numpy import uint64
 
 from loader.compiled import kernel
-from loader.dataset.layouts import layout_of
-from loader.dataset.table import Arrays, Positions, index_dtype
 from loader.games import Game, rules_of
+from loader.table.layouts import layout_of
+from loader.table.positions import Arrays, Positions, index_dtype
 
 _MOST_MOVES_AS_BITS = 1024  # In a game with more, few are legal at once, and a list is shorter.
 

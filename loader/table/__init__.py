@@ -1,0 +1,1 @@
+"""Positions in memory, with no input or output."""
