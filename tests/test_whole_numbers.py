@@ -11,8 +11,9 @@ import torch
 
 import loader
 from loader.cli import main
-from loader.conversion.where import Operand, Where
+from loader.conversion.where import Where
 from loader.dataset.shapes import Shapes
+from loader.readers.facts import Fact
 from loader.writer import played
 from tests.helpers import convert, records, whole
 from tests.own_games import write
@@ -50,7 +51,7 @@ def test_comparisons_are_as_exact_as_pythons():
     others |= {name: columns[name].tolist() for name in columns if name in ("ints", "bytes")}
 
     def values(name):
-        return Operand(columns[name], np.ones(len(ints), bool))
+        return Fact(columns[name], np.ones(len(ints), bool))
 
     for name, column in columns.items():
         for text, other in others.items():

@@ -8,11 +8,12 @@ import numpy as np
 
 from loader.conversion.options import BuildOptions
 from loader.conversion.summary import UNKNOWN, WITHOUT
-from loader.conversion.where import Names, Operand, rank_number, rating_number
+from loader.conversion.where import rank_number, rating_number
 from loader.dataset.snapshot import Snapshot
 from loader.games import BLACK, Game
 from loader.games.gomoku import Rule
 from loader.hashing import derive_key, hash_all
+from loader.readers.facts import Fact, Texts
 from loader.table.layouts import layout_of
 from loader.table.origins import UNKNOWN_PLY, Origins
 from loader.table.positions import Positions
@@ -74,26 +75,26 @@ class _Operands:
     source_rows: np.ndarray
     flags: frozenset[str]
 
-    def named(self, name: str) -> Operand:
+    def named(self, name: str) -> Fact:
         everywhere = np.ones(len(self.table), np.bool_)
         if name == "stones":
-            return Operand(layout_of(self.game).stones(self.table), everywhere)
+            return Fact(layout_of(self.game).stones(self.table), everywhere)
         if name == "ply":
             plies = self.origins.plies(self.source_rows, self.table, self.game)
-            return Operand(plies, plies != UNKNOWN_PLY)
+            return Fact(plies, plies != UNKNOWN_PLY)
         if name == "player":
             players = self._of_the_mover("black", "white")
-            return Operand(players, players.map(bool))
+            return Fact(players, players.map(bool))
         if name in ("rank", "rating"):
             ranks = self._of_the_mover("black_rank", "white_rank")
             numbers = ranks.map(rank_number if name == "rank" else rating_number)
-            return Operand(numbers, ~np.isnan(numbers))
+            return Fact(numbers, ~np.isnan(numbers))
         if name.startswith(FLAG):
-            return Operand(self._has(name.removeprefix(FLAG)), everywhere)
+            return Fact(self._has(name.removeprefix(FLAG)), everywhere)
         stored = stored_name(name)
         # A flag is false where it is absent, and a weight is 1.
         has_default = name in (*_BUILT_IN_FLAGS, *self.flags) or column(stored).filler
-        return Operand(self._column(stored), everywhere if has_default else self._has(name))
+        return Fact(self._column(stored), everywhere if has_default else self._has(name))
 
     def _has(self, name: str) -> np.ndarray:
         """bool (n,): which positions state this value."""
@@ -115,10 +116,10 @@ class _Operands:
             return self.table[stored]
         return self.table.astype({stored: ColumnType("f4")})[stored]
 
-    def _of_the_mover(self, for_black: str, for_white: str) -> Names:
+    def _of_the_mover(self, for_black: str, for_white: str) -> Texts:
         spans, at = self.origins.spans, self.origins.find(self.source_rows)
         black, white = spans[for_black][at], spans[for_white][at]
-        return Names(np.where(self.table["to_play"] == BLACK, black, white), self.origins.texts)
+        return Texts(np.where(self.table["to_play"] == BLACK, black, white), self.origins.texts)
 
 
 def with_flags(options: BuildOptions, datasets: Iterable[Snapshot]) -> BuildOptions:

@@ -11,13 +11,14 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
 from loader.errors import UsageError
 from loader.games import BLACK, WHITE
 from loader.games.gomoku import Rule
+from loader.readers.facts import Fact, Texts
 from loader.table.schema import FLAG
 from loader.table.whole_numbers import EXACT_IN_FLOAT64, is_whole
 
@@ -48,27 +49,7 @@ _EXACT_RANK = re.compile(
 _NUMERALS = {"初": 1} | {numeral: n for n, numeral in enumerate("一二三四五六七八九", 1)}
 
 
-@dataclass(frozen=True)
-class Names:
-    """A text for each position, held as int (n,) indices into a list of texts."""
-
-    numbers: np.ndarray
-    texts: list[str]
-
-    def map(self, function: Callable[[str], Any]) -> np.ndarray:
-        """(n,): the function of each position's text. It is called once for each text in use."""
-        used, inverse = np.unique(self.numbers, return_inverse=True)
-        return np.array([function(self.texts[number]) for number in used.tolist()])[inverse]
-
-
-class Operand(NamedTuple):
-    """What a name stands for in n positions."""
-
-    values: np.ndarray | Names  # (n,), and anything where it is not known
-    is_known: np.ndarray  # bool (n,)
-
-
-Values = Callable[[str], Operand]  # by name
+Values = Callable[[str], Fact]  # by name
 
 
 @dataclass(frozen=True)
@@ -153,9 +134,9 @@ def _tree(text: str) -> ast.Expression:
     return tree
 
 
-def _made_up(name: str) -> Operand:
-    values = Names(np.zeros(1, int), [""]) if name == "player" else np.zeros(1)
-    return Operand(values, np.ones(1, np.bool_))
+def _made_up(name: str) -> Fact:
+    values = Texts(np.zeros(1, int), [""]) if name == "player" else np.zeros(1)
+    return Fact(values, np.ones(1, np.bool_))
 
 
 def rank_number(text: str) -> float:
@@ -189,7 +170,7 @@ def _truth(node: ast.expr, values: Values) -> Truth:
     if not isinstance(node, ast.Name):
         _refuse(node, "is not a condition. Use comparisons, and, or, not and in")
     value = values(node.id).values
-    holds = value.map(bool) if isinstance(value, Names) else value != 0
+    holds = value.map(bool) if isinstance(value, Texts) else value != 0
     return _where_known(holds, [node], values)
 
 
@@ -217,13 +198,13 @@ def _compare(left: ast.expr, how: ast.cmpop, right: ast.expr, values: Values) ->
         _refuse(whole, "must compare a name with a number, a text or another name")
 
     a, b = _operand(left, right, values), _operand(right, left, values)
-    if isinstance(how, ast.In | ast.NotIn) and isinstance(a, str) and isinstance(b, Names):
+    if isinstance(how, ast.In | ast.NotIn) and isinstance(a, str) and isinstance(b, Texts):
         return b.map(lambda text: (a in text) == isinstance(how, ast.In))
     if type(how) not in _COMPARISONS:
         _refuse(whole, "is not allowed. Use ==, or `in` with a list such as (1, 2)")
     compare = _COMPARISONS[type(how)]
-    if isinstance(a, Names) or isinstance(b, Names):
-        names, text = (a, b) if isinstance(a, Names) else (b, a)
+    if isinstance(a, Texts) or isinstance(b, Texts):
+        names, text = (a, b) if isinstance(a, Texts) else (b, a)
         if not (isinstance(text, str) and isinstance(how, ast.Eq | ast.NotEq)):
             _refuse(whole, "must compare a player with a text in quotes, by == or != or `in`")
         return names.map(lambda name: compare(name, text))

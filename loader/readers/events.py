@@ -1,11 +1,12 @@
 """What a reader yields: positions by game, bad rows, and warnings."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from loader.games import Game
+from loader.readers.facts import Fact
 from loader.table.digests import game_digests
 from loader.table.origins import Origins, Span
 from loader.table.positions import Positions
@@ -25,6 +26,8 @@ class ParsedGames:
     digests: np.ndarray  # uint64 (g, 2): each whole game, named by its parsed content
     origins: Origins  # in which a position's source row is its row in `positions`
     first: int = 0  # in a part of a large game, how many of its positions came before
+    facts: dict[str, Fact] = field(default_factory=dict)  # those asked for, if the file has them
+    offered: tuple[str, ...] = ()  # the names of a table's facts, whether asked for or not
 
     @staticmethod
     def whole_games(

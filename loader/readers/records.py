@@ -29,11 +29,16 @@ class ReadOptions:
     Attributes:
         game, size: Which games to keep. They also apply where a file does not say.
         read_as: What the records are, whatever they claim.
+        columns: Pairs of our name for a table's column and theirs, which is "" if it has none.
+        facts, tags: The names and the tags that --where and --extras use.
     """
 
     game: str | None = None
     size: int | None = None
     read_as: str | None = None
+    columns: tuple[tuple[str, str], ...] = ()
+    facts: frozenset[str] = frozenset()
+    tags: frozenset[str] = frozenset()
 
     def admits(self, game: Game) -> bool:
         """Whether records of this game, on this board, are to be kept."""
