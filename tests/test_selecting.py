@@ -197,15 +197,23 @@ def test_where_for_files_and_datasets(go, tmp_path, where, kept):
         ("rule == 1", "unknown name rule"),
         ("player == Ann", "in quotes"),
         ("ply = 3", "=="),
-        ("ply + 1 > stones", "not a name"),
-        ("__import__('os').system('true')", "not a condition"),
-        ("ply.real > 0", "must compare a name"),
+        ("ply ** 2 > stones", "not allowed"),
+        ("player + 1 > 0", "is text"),
+        ("player == 'Ann' or 'Bo'", "not a condition"),
+        ("player > 'A'", "compare texts by"),
+        ("player == 3", "a text with a number"),
+        ("ply in stones", "needs a text, or a list"),
+        ("ply * 9_000_000_000 * 9_000_000_000 > 0", "beyond the limit"),
+        ("tag(Event) == 'a'", "not allowed"),
+        ("game < 3", "--extras game"),
+        ("__import__('os').system('true')", "not allowed"),
+        ("ply.real > 0", "not allowed"),
         ("ply > '3'", "a number"),
         ("1 == 1", "must compare a name"),
         ("(" * 4000 + "ply" + ")" * 4000, "cannot be parsed"),
         ("ply > 100", "keeps none"),
     ],
-    ids=range(11),
+    ids=lambda value: value[:20],
 )
 def test_mistakes_in_where(go, tmp_path, where, message):
     with pytest.raises(loader.UsageError, match=message):
@@ -282,9 +290,9 @@ def test_mistakes_are_named_by_their_cause(played, tmp_path):
 
 
 @pytest.mark.parametrize("rank", ["5dxyz", "5d 3k", "0d", "10d", "99k", "p5k", "5d?"])
-def test_where_refuses_what_is_no_rank(tmp_path, rank):
+def test_where_refuses_what_is_no_rank(go, tmp_path, rank):
     with pytest.raises(loader.UsageError, match="a rank such as '5k'"):
-        convert(tmp_path, tmp_path / "out", where=f"rank >= '{rank}'")
+        convert(go, tmp_path / "out", where=f"rank >= '{rank}'")
 
 
 def test_where_takes_ranks_as_people_write_them(go, tmp_path):

@@ -25,6 +25,9 @@ ATOMS = [
     ("has_komi", "komi is not null"),
     ("has_a == 0", "a is null"),
     ("won", "coalesce(won, false)"),
+    ("abs(a - komi) < 3", "abs(a - komi) < 3"),
+    ("b / a > 0.5", "b / nullif(a, 0) > 0.5"),
+    ("-a * 3 % 4 + a // 2", "(4 - a * 3 % 4) % 4 + a // 2 != 0"),
 ]
 
 

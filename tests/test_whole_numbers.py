@@ -11,7 +11,7 @@ import torch
 
 import loader
 from loader.cli import main
-from loader.conversion.where import Where
+from loader.conversion.expressions import Expression, Scope
 from loader.dataset.shapes import Shapes
 from loader.readers.facts import Fact
 from loader.writer import played
@@ -50,18 +50,17 @@ def test_comparisons_are_as_exact_as_pythons():
     others |= {f"{HUGE}.0": [HUGE] * len(ints), f"{HUGE - 1}.0": [HUGE - 1] * len(ints)}
     others |= {name: columns[name].tolist() for name in columns if name in ("ints", "bytes")}
 
-    def values(name):
-        return Fact(columns[name], np.ones(len(ints), bool))
+    scope = Scope(len(ints), lambda name: Fact(columns[name], np.ones(len(ints), bool)), bool)
 
     for name, column in columns.items():
         for text, other in others.items():
             for sign, compare in SIGNS.items():
-                found = Where.parse(f"{name} {sign} {text}").truth(values).is_true
+                found = Expression.parse(f"{name} {sign} {text}", "--where").value(scope).is_true
                 assert found.tolist() == list(map(compare, column.tolist(), other)), (name, text)
-                found = Where.parse(f"{text} {sign} {name}").truth(values).is_true
+                found = Expression.parse(f"{text} {sign} {name}", "--where").value(scope).is_true
                 assert found.tolist() == list(map(compare, other, column.tolist())), (name, text)
     with pytest.raises(loader.UsageError, match="more digits"):
-        Where.parse(f"ints < {HUGE}.5")
+        Expression.parse(f"ints < {HUGE}.5", "--where")
 
 
 def test_where_tells_neighbours_apart(tmp_path):

@@ -26,7 +26,7 @@ from loader.games import Game
 from loader.hashing import derive_key, hash_all, keyed_hash
 from loader.table.layouts import history_bits
 from loader.table.positions import Positions
-from loader.table.schema import Turns, column, flag_of, relative_width
+from loader.table.schema import Turns, column, flag_of, relative_width, stored_name
 from loader.table.turning import entry_places, renumbered
 
 _MOST_SYMMETRIES = 256  # A position's is one byte.
@@ -113,7 +113,7 @@ def _with_hashes(game: Game, options: BuildOptions, table: Positions) -> Positio
     stones = hash_all(np.arange(4 * game.layer_cells), derive_key("stones")).reshape(2, 2, -1)
     maps = game.orientations(with_views=False)
     hashes = np.ascontiguousarray(stones[..., maps.cells[0].T])  # (half, colour, cell, symmetry)
-    compared = _compared_columns(table, game) if options.dedup != "none" else []
+    compared = _compared_columns(table, game, options) if options.dedup != "none" else []
     found, targets = [], []
     at_once = math.ceil(_AT_ONCE / relative_width(table.types))
     for start in range(0, len(table), at_once):
@@ -136,9 +136,11 @@ def _with_hashes(game: Game, options: BuildOptions, table: Positions) -> Positio
     return table
 
 
-def _compared_columns(table: Positions, game: Game) -> list[str]:
-    """Those that must be equal in duplicates: all extras but those about players and clocks."""
-    ignored = {*game.player_extras, *map(flag_of, game.player_extras)}
+def _compared_columns(table: Positions, game: Game, options: BuildOptions) -> list[str]:
+    """Those that must be equal in duplicates: all extras but those about players and records."""
+    of_records = [extra.name for extra in options.extras if extra.is_about_the_record(game)]
+    ignored = {*game.player_extras, *map(stored_name, of_records)}
+    ignored |= set(map(flag_of, ignored))
     names = [name for name in table.extras if name not in ignored and table.columns[name].ndim]
     names += [name for name in ("legal_bits", "legal_moves") if name in table.columns]
     return ["outcome", *sorted(names)] if names or table["outcome"].dtype.kind == "f" else []

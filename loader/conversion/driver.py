@@ -5,7 +5,7 @@ import dataclasses
 import os
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from loader.conversion import cluster
 from loader.conversion.deduplicate import deduplicate
@@ -41,6 +41,7 @@ from loader.storage import (
     locate,
     require_writable,
 )
+from loader.table.schema import FLAG
 from loader.threads import OrderedMap
 
 
@@ -62,6 +63,8 @@ def convert(
     where: str | None = None,
     fraction: float = 1.0,
     append: bool = False,
+    extras: str | Sequence[str] | Mapping[str, str] | None = None,
+    columns: str | Mapping[str, str | None] | None = None,
 ) -> Summary:
     """Check, shuffle and store the positions in `source` as a dataset at `dest`.
 
@@ -84,6 +87,8 @@ def convert(
         where: Keep only the positions for which this holds, such as "outcome > 0 and ply >= 10".
         fraction: Keep this share of the positions, the same ones every time.
         append: Add the result to the dataset at `dest`, as one commit.
+        extras: More numbers to store, such as "ply,gap=elo-opponent_elo", or a dict by name.
+        columns: Which of a table's columns is which, such as "move=line", or a dict by our name.
 
     Returns:
         A `Summary` of what was read, kept and set aside. If `dest` holds this conversion already,
@@ -96,7 +101,7 @@ def convert(
         ('gomoku', 15, ['train', 'val'])
     """
     started = time.perf_counter()
-    wanted = _read_options(game, size, read_as)
+    wanted = _read_options(game, size, read_as, columns)
     max_bad = check_fraction("max_bad", max_bad)
     workers = None if workers is None else check_int("workers", workers)
     folder = _lasting_folder(dest)
@@ -113,8 +118,13 @@ def convert(
         share = share_to_use(folder, holdout)
         holdout_by = holdout_by or (method_to_use(folder) if share else None)
     share, holdout_by = 0.0 if share is None else share, holdout_by or "game"
-    options = BuildOptions.checked(seed, dedup, share, holdout_by, where, fraction)
+    options = BuildOptions.checked(seed, dedup, share, holdout_by, where, fraction, extras)
     options = dataclasses.replace(options, is_holdout_inherited=append and holdout is None)
+    wanted = dataclasses.replace(
+        wanted,
+        facts=options.names | {name.removeprefix(FLAG) for name in options.names},
+        tags=frozenset(tag for each in options.expressions for tag in each.tags),
+    )
 
     with contextlib.ExitStack() as stack:
         # A long listing goes on while Ray starts; a short one reports its errors before that.
@@ -147,14 +157,37 @@ def convert(
     )
 
 
-def _read_options(game: str | None, size: int | None, read_as: str | None) -> ReadOptions:
+def _read_options(
+    game: str | None, size: int | None, read_as: str | None, columns: object
+) -> ReadOptions:
     check_choice("game", game, (*GAMES, None))
     check_choice("read_as", read_as, (*GAMES, None))
     if game and read_as not in (None, game):
         raise UsageError(f"--read-as {read_as} leaves no game for --game {game} to keep.")
     if size is not None:
         size = check_int("size", size, 2, MAX_SIZE)
-    return ReadOptions(game, size, read_as)
+    return ReadOptions(game, size, read_as, () if columns is None else _column_pairs(columns))
+
+
+def _column_pairs(given: object) -> tuple[tuple[str, str], ...]:
+    """Our names and theirs, from "ours=theirs,…" or a dict."""
+    pairs: list[Sequence[object]] = [[given]]
+    if isinstance(given, str):
+        pairs = [item.split("=", 1) for item in given.split(",") if item.strip()]
+    elif isinstance(given, Mapping):
+        pairs = [(ours, "" if theirs is None else theirs) for ours, theirs in given.items()]
+    names: dict[str, str] = {}
+    for pair in pairs:
+        match pair:
+            case [str(ours), str(theirs)] if ours.strip().isidentifier():
+                if names.setdefault(ours.strip(), theirs.strip()) != theirs.strip():
+                    raise UsageError(f"--columns gives {ours.strip()} two columns.")
+            case _:
+                raise UsageError(
+                    f"--columns must pair our names with the table's, as in move=best_move, "
+                    f"and {given!r:.100} does not."
+                )
+    return tuple(names.items())
 
 
 def _named_sources(source: PathLike | Sequence[PathLike], dest: WritablePath) -> list[ReadablePath]:

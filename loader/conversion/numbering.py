@@ -11,9 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from loader.conversion.chunks import Chunk, common_game_numbers
 from loader.conversion.exchange import Piece
-from loader.conversion.options import BuildOptions
-from loader.conversion.read_task import Chunk
 from loader.conversion.runner import Handle
 from loader.errors import DataError
 from loader.games import Game
@@ -47,15 +46,13 @@ class _Numbering:
     version: np.ndarray
     firsts: np.ndarray  # int64 (g,): each game's first ordinal
     sizes: np.ndarray
-    held_out: np.ndarray  # bool (g,)
     types: dict[str, ColumnType]
     first_source_row: int  # of the files, whose source rows follow the datasets'
     source_row_dtype: type
+    game_numbers: frozenset[str]
 
 
-def number_positions(
-    chunks: Sequence[tuple[Handle, Chunk]], of_datasets: Origins, options: BuildOptions
-) -> Corpus:
+def number_positions(chunks: Sequence[tuple[Handle, Chunk]], of_datasets: Origins) -> Corpus:
     """Give each position an ordinal: games in order of their digests, rows in order of the file.
 
     Copies of one game get different ordinals, so that they part in the shuffle. Which copy comes
@@ -77,11 +74,11 @@ def number_positions(
     ends = np.cumsum(sizes[order])
     firsts = np.empty_like(sizes)
     firsts[order] = ends - sizes[order]
-    threshold = options.holdout_threshold if options.holdout_by == "game" else 0
-    is_held_out = digests[:, 0] < np.uint64(threshold)
     types = joined_types(chunk.types for _, chunk in chunks)
     first_source_row = of_datasets.end
     dtype = np.uint32 if first_source_row + sizes.sum() < 2**32 else np.int64
+    game_numbers = common_game_numbers([chunk for _, chunk in chunks])
+    types |= dict.fromkeys(game_numbers, ColumnType(np.dtype(dtype).name))
 
     # Of the datasets' sources, only those are kept of which a filter kept some position.
     used = [chunk.used for _, chunk in chunks if chunk.used is not None and not chunk.origins]
@@ -89,25 +86,17 @@ def number_positions(
         of_datasets = of_datasets.only(np.isin(of_datasets.spans["start"], np.concatenate(used)))
     parts = []
     origins = [of_datasets]
-    held_out = first_game = 0
+    first_game = 0
     for handle, chunk in chunks:
         games = slice(first_game, first_game + len(chunk.sizes))
         first_game = games.stop
         numbering = _Numbering(
-            chunk.version,
-            firsts[games],
-            chunk.sizes,
-            is_held_out[games],
-            types,
-            first_source_row,
-            dtype,
+            chunk.version, firsts[games], chunk.sizes, types, first_source_row, dtype, game_numbers
         )
         if kept := int(chunk.kept.sum()):
             parts.append(Piece(handle, kept, functools.partial(_numbered, numbering)))
         if chunk.origins:
             origins.append(_final_origins(chunk, chunk.origins, first_source_row + firsts[games]))
-            held_out += int(chunk.kept[is_held_out[games]].sum())
-        held_out += chunk.held_out
 
     # Where a large file was cut into parts is no part of the identity, so equal digests merge.
     return Corpus(
@@ -116,7 +105,7 @@ def number_positions(
         positions=sum(part.positions for part in parts),
         ordinals=int(sizes.sum()),
         forgotten=sum(chunk.forgotten_rows for _, chunk in chunks),
-        held_out=held_out,
+        held_out=sum(chunk.held_out for _, chunk in chunks),
         types=types,
         origins=Origins.join(origins),
         digest=hashlib.sha256(ordered[is_last].tobytes() + ends[is_last].tobytes()).hexdigest(),
@@ -153,12 +142,9 @@ def _numbered(numbering: _Numbering, table: Positions) -> Positions:
     rows = scratch.get("row", slice(None))
     shift = numbering.firsts - (np.cumsum(sizes) - sizes)
     ordinal = (np.arange(sizes.sum()) + np.repeat(shift, sizes))[rows]
-    if "source_row" in scratch:  # It was read from datasets.
-        split, source_row = scratch["split"], scratch["source_row"]
-    else:
-        split = np.repeat(numbering.held_out, sizes).view(np.uint8)[rows]
-        source_row = ordinal + numbering.first_source_row
-    table = table.keep_scratch().astype(numbering.types)
+    source_row = scratch.get("source_row", ordinal + numbering.first_source_row)
+    numbers = {name: table[name] + source_row for name in numbering.game_numbers}
+    table = table.keep_scratch("split").with_columns(**numbers).astype(numbering.types)
     return table.with_scratch(
-        ordinal=ordinal, split=split, source_row=source_row.astype(numbering.source_row_dtype)
+        ordinal=ordinal, source_row=source_row.astype(numbering.source_row_dtype)
     )

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from loader.errors import LoaderWarning, UsageError, check_choice, check_fraction, check_int
 
 if TYPE_CHECKING:
-    from loader.conversion.where import Where
+    from loader.conversion.expressions import Expression
+    from loader.conversion.extras import Extra
 
 DEDUP = ("none", "exact", "symmetry")
 HOLDOUT_BY = ("game", "position")
@@ -23,15 +24,25 @@ class BuildOptions:
     dedup: str
     holdout: float
     holdout_by: str
-    where: Where | None = None
+    where: Expression | None = None
     fraction: float = 1.0
+    extras: tuple[Extra, ...] = ()
+    flags: frozenset[str] = frozenset()  # the extras that the source datasets hold as bools
     is_holdout_inherited: bool = False  # from the dataset that is appended to
 
     @staticmethod
     def checked(
-        seed: int, dedup: str, holdout: float, holdout_by: str, where: str | None, fraction: float
+        seed: int,
+        dedup: str,
+        holdout: float,
+        holdout_by: str,
+        where: str | None,
+        fraction: float,
+        extras: object,
     ) -> BuildOptions:
-        from loader.conversion.where import Where  # It needs Numba, which `--help` does not.
+        # These need Numba, which `--help` does not.
+        from loader.conversion.expressions import Expression
+        from loader.conversion.extras import parse_extras
 
         if not check_fraction("fraction", fraction):
             raise UsageError("fraction must be above 0, or nothing would be kept.")
@@ -43,10 +54,28 @@ class BuildOptions:
             message = "--holdout-by does nothing without --holdout, so no new holdout is made."
             warnings.warn(message, LoaderWarning, stacklevel=3)
             holdout_by = "game"  # the default, so that the build's id does not depend on it
-        parsed = None if where is None else Where.parse(where)
         return BuildOptions(
-            check_int("seed", seed), dedup, float(holdout), holdout_by, parsed, float(fraction)
+            seed=check_int("seed", seed),
+            dedup=dedup,
+            holdout=float(holdout),
+            holdout_by=holdout_by,
+            where=None if where is None else Expression.parse(where, "--where"),
+            fraction=float(fraction),
+            extras=() if extras is None else parse_extras(extras),
         )
+
+    @property
+    def expressions(self) -> list[Expression]:
+        return [*filter(None, [self.where]), *(extra.expression for extra in self.extras)]
+
+    @property
+    def names(self) -> frozenset[str]:
+        """Those in --where and --extras."""
+        return frozenset(name for each in self.expressions for name in each.names)
+
+    @property
+    def holds_out_games(self) -> bool:
+        return bool(self.holdout) and self.holdout_by == "game"
 
     @property
     def filters(self) -> bool:
@@ -60,6 +89,8 @@ class BuildOptions:
             stated["where"] = self.where.text
         if self.fraction < 1:
             stated["fraction"] = self.fraction
+        if self.extras:
+            stated["extras"] = {extra.name: extra.expression.text for extra in self.extras}
         return stated
 
     def as_named(self) -> BuildOptions:

@@ -2,17 +2,17 @@
 
 import itertools
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from loader.conversion.datasets import plan_datasets
-from loader.conversion.filters import BY_FRACTION, BY_WHERE, extras_for_where, with_flags
+from loader.conversion.names import GAME, check_names, flags_of
 from loader.conversion.numbering import Corpus, number_positions
 from loader.conversion.options import BuildOptions
 from loader.conversion.read_task import EXAMPLES, ReadStats, read_items
 from loader.conversion.runner import Call, Handle, Runner, TaskResult, run_all
 from loader.conversion.shares import by_section, read_share, share_large_files
 from loader.conversion.sources import Sources, as_notes, no_data, split_into_tasks
-from loader.conversion.summary import describe_unknown
+from loader.conversion.summary import BY_FRACTION, BY_WHERE, describe_unknown
 from loader.dataset.number_kinds import check_merging
 from loader.dataset.recovery import recover
 from loader.dataset.snapshot import Snapshot
@@ -22,6 +22,7 @@ from loader.readers import LOOKED_FOR
 from loader.readers.events import notes_of_missing
 from loader.readers.records import AS_GOMOKU, ReadOptions
 from loader.readers.sgf import LIKE_GOMOKU
+from loader.table.schema import FLAG
 
 _DOUBTFUL_SHARE = 0.1  # By chance, a real game of Go now and then ends on its first five in a row.
 
@@ -55,7 +56,7 @@ def read_sources(
     snapshots = list(map(Snapshot.open, sources.datasets))
     admitted = [snapshot for snapshot in snapshots if wanted.admits(snapshot.game)]
     check_merging(admitted)
-    options = with_flags(options, admitted)
+    options = replace(options, flags=flags_of(admitted))
     datasets = plan_datasets(snapshots, wanted, options)
     results = _run_readers(runner, datasets.calls, sources, wanted, options, max_bad == 0, shown)
     stats: list[ReadStats] = [result.returned for result in results]
@@ -100,7 +101,8 @@ def read_sources(
 
     total = sum(task.diagnostics for task in stats)
     diagnostics = _examples([task.first_diagnostics for task in stats], total, "warnings")
-    corpus = number_positions(chunks, datasets.origins, options)
+    _check_names(options, stats)
+    corpus = number_positions(chunks, datasets.origins)
     filtered = sum((task.left_out for task in stats), Counter[str]())
     left_out = _left_out(corpus, options, filtered)
     forgotten_games = sum(chunk.forgotten_games for _, chunk in chunks)
@@ -159,10 +161,18 @@ def _doubts(like_gomoku: int, games: Counter[Game]) -> list[str]:
     ]
 
 
+def _check_names(options: BuildOptions, stats: list[ReadStats]) -> None:
+    """Raise if --where or --extras has a name that no source has."""
+    known = {name for task in stats for name in task.names}
+    known |= {FLAG + name for name in known if not name.startswith(FLAG)}
+    if options.where:
+        check_names(options.where, known)
+    for extra in options.extras:
+        check_names(extra.expression, known | {GAME} if extra.is_game_number else known)
+
+
 def _left_out(corpus: Corpus, options: BuildOptions, counted: Counter[str]) -> dict[str, int]:
     """How many positions each filter that was used left out. Raises if none is left."""
-    if options.where:
-        options.where.check_names(extras_for_where(corpus.types))
     if not corpus.positions:
         flag = "--fraction" if counted[BY_FRACTION] else "--where"
         read = corpus.ordinals + corpus.forgotten

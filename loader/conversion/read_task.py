@@ -1,8 +1,7 @@
-"""The task that reads source files into chunks of positions."""
+"""The task that runs readers, and keeps what they yield: chunks of positions, and bad rows."""
 
 import dataclasses
 import json
-import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,54 +10,26 @@ import numpy as np
 
 from loader import readers
 from loader.conversion import archives, exchange
+from loader.conversion.chunks import Chunk, chunk_of, joined
 from loader.conversion.contents import SMALL_FILE, texts
-from loader.conversion.filters import kept_rows
+from loader.conversion.extras import count_unknown
+from loader.conversion.names import names_of_columns
 from loader.conversion.options import BuildOptions
 from loader.conversion.runner import Task
 from loader.conversion.sources import Item
-from loader.conversion.where import OF_THE_MOVER
 from loader.errors import DataError
 from loader.games import Game
-from loader.hashing import derive_key
 from loader.readers import File
 from loader.readers.events import Count, Event, ParsedGames, Reject, Sought
 from loader.readers.records import ReadOptions
 from loader.storage import WritablePath
-from loader.table.origins import Origins, Players
 from loader.table.positions import Positions
-from loader.table.schema import ColumnType
 
 EXAMPLES = 5  # how many bad rows and warnings are quoted
 _REJECTS_A_BATCH = 16384
 _MAX_REJECT_TEXT = 1000
+_UNKNOWN = "positions whose extra {} is unknown, and so 0"
 _OPENINGS = 'moves of openings that the organisers imposed, flagged in extras["opening"]'
-
-
-@dataclass(frozen=True)
-class Chunk:
-    """What the driver knows about one table that a reading task made.
-
-    The table holds g games one after another, where a part of a large game or a dataset's shard
-    also counts as one. Its scratch column `version` is this chunk's. With a filter, the scratch
-    column `row` numbers its positions as they were before the filter. A table that was read from
-    datasets also has the scratch columns `split` and `source_row`.
-    """
-
-    game: Game
-    digests: np.ndarray  # uint64 (g, 2)
-    sizes: np.ndarray  # int64 (g,), before any filter
-    kept: np.ndarray  # int64 (g,), after it
-    types: dict[str, ColumnType]
-    origins: Origins | None  # if it was read from files; source rows count from the table's start
-    used: np.ndarray | None  # with a filter, int64: the starts of the spans that it kept any of
-    held_out: int = 0  # if it was read from datasets
-    forgotten_games: int = 0  # that the filters left out whole, and that are not among the g
-    forgotten_rows: int = 0
-
-    @property
-    def version(self) -> np.ndarray:
-        """A checksum of the content, to show whether a task that ran again read the same."""
-        return np.array(zlib.crc32(self.digests.tobytes() + self.sizes.tobytes()))
 
 
 @dataclass
@@ -70,6 +41,7 @@ class ReadStats:
     games: Counter[Game] = field(default_factory=Counter)
     counts: Counter[str] = field(default_factory=Counter)
     left_out: Counter[str] = field(default_factory=Counter)
+    names: set[str] = field(default_factory=set)  # that the sources give to --where and --extras
     sought: set[Sought] = field(default_factory=set)
     rejected: int = 0
     diagnostics: int = 0
@@ -96,21 +68,27 @@ def read_files(
     options: BuildOptions,
     strict: bool,
 ) -> Task:
+    """`collect` for these files."""
+    return collect(_counted(_events(files, wanted, stats), stats), stats, options, strict)
+
+
+def collect(events: Iterable[Event], stats: ReadStats, options: BuildOptions, strict: bool) -> Task:
     """Yields tables and batches of rejects, and returns `stats`. `strict` allows no reject."""
-    parsed: dict[Game, list[ParsedGames]] = {}
+    chunks: dict[Game, list[tuple[Chunk, Positions]]] = {}
     rejects: list[Reject] = []
     waiting = 0
-    for event in _events(files, wanted, stats):
+    for event in events:
         if isinstance(event, ParsedGames):
-            parsed.setdefault(event.game, []).append(event)
-            if event.first == 0:  # The later parts of a large game are not counted again.
-                stats.games[event.game] += len(event.sizes)
-            if "opening" in event.positions.columns:
-                stats.counts[_OPENINGS] += int(event.positions["opening"].sum())
+            chunk, table = chunk_of(event, options, stats.left_out)
+            chunks.setdefault(event.game, []).append((chunk, table))
+            for extra in options.extras:
+                stats.counts[_UNKNOWN.format(extra.name)] += count_unknown(extra, table)
+            if options.expressions:
+                stats.names.update(event.offered, names_of_columns(event.positions.types))
             waiting += len(event.positions)
             if waiting >= exchange.TASK_POSITIONS // 2:
-                yield from (_chunk(parts, options, stats) for parts in parsed.values())
-                parsed, waiting = {}, 0
+                yield from (_output(several, stats) for several in chunks.values())
+                chunks, waiting = {}, 0
         elif isinstance(event, Count):
             stats.counts[event.what] += event.amount
         elif isinstance(event, Sought):
@@ -130,10 +108,21 @@ def read_files(
             stats.diagnostics += 1
             if len(stats.first_diagnostics) < EXAMPLES:
                 stats.first_diagnostics.append(f"{event.file}, line {event.line}: {event.message}.")
-    yield from (_chunk(parts, options, stats) for parts in parsed.values())
+    yield from (_output(several, stats) for several in chunks.values())
     if rejects:
         yield _reject_batch(rejects, stats)
     return stats
+
+
+def _counted(events: Iterable[Event], stats: ReadStats) -> Iterator[Event]:
+    """Count the games in files. A dataset's manifest has the count of its own."""
+    for event in events:
+        if isinstance(event, ParsedGames):
+            if event.first == 0:  # The later parts of a large game are not counted again.
+                stats.games[event.game] += len(event.sizes)
+            if "opening" in event.positions.columns:
+                stats.counts[_OPENINGS] += int(event.positions["opening"].sum())
+        yield event
 
 
 def _events(files: Iterable[File], wanted: ReadOptions, stats: ReadStats) -> Iterator[Event]:
@@ -154,67 +143,11 @@ def _events(files: Iterable[File], wanted: ReadOptions, stats: ReadStats) -> Ite
     yield from readers.read(small, wanted)
 
 
-def _chunk(parsed: list[ParsedGames], options: BuildOptions, stats: ReadStats) -> Positions:
-    """Join the games into one table and filter it. Its `Chunk` is added to `stats`."""
-    game = parsed[0].game
-    table = Positions.concat([part.positions for part in parsed])
-    types = table.types
-    digests = np.concatenate([part.digests for part in parsed])
-    sizes = np.concatenate([part.sizes for part in parsed])
-    starts = np.cumsum(sizes) - sizes  # each game's first row
-    part_starts = np.cumsum([0, *(len(part.positions) for part in parsed[:-1])]).tolist()
-    origins = Origins.join(
-        part.origins.moved(start) for part, start in zip(parsed, part_starts, strict=True)
-    )
-    game_of_span = starts.searchsorted(origins.spans["start"], "right") - 1
-    origins = origins.changed(key=digests[game_of_span, 0])
-
-    kept, used = sizes, None
-    if options.filters:
-        rows = np.arange(len(table))
-        before = np.repeat([part.first for part in parsed], [len(part.sizes) for part in parsed])
-        in_game = rows + np.repeat(before - starts, sizes)
-        keys = np.repeat(digests[:, 1], sizes) + in_game.astype(np.uint64)
-        keep = kept_rows(game, table, origins, rows, keys, options, stats.left_out)
-        kept = np.add.reduceat(keep, starts, dtype=np.int64)
-        rows = rows[keep]
-        table = table.take(rows).with_scratch(row=rows)
-        used = origins.spans["start"][np.unique(origins.find(rows))]
-        if options.where and options.where.names & set(OF_THE_MOVER):
-            # Then the players decide what is kept, so they are part of a game's identity.
-            digests[:, 1] += _hash_players(origins, starts)
-    chunk = Chunk(game, digests, sizes, kept, types, origins, used)
-    if game.forgets_left_out_games and not kept.all():
-        chunk, table = _only_kept_games(chunk, origins, table)
+def _output(several: list[tuple[Chunk, Positions]], stats: ReadStats) -> Positions:
+    """The chunks' tables as one. Its `Chunk` is added to `stats`."""
+    chunk, table = joined(several)
     stats.chunks.append(chunk)
-    return table.with_scratch(version=chunk.version)
-
-
-def _only_kept_games(chunk: Chunk, origins: Origins, table: Positions) -> tuple[Chunk, Positions]:
-    """A filtered chunk and its table, as if the games of which nothing is kept were never read."""
-    stays, sizes = chunk.kept > 0, chunk.sizes
-    rows_gone = np.cumsum(sizes * ~stays)  # (g,): before each game that stays
-    game_of_span = (np.cumsum(sizes) - sizes).searchsorted(origins.spans["start"], "right") - 1
-    is_used = np.isin(origins.spans["start"], np.asarray(chunk.used))
-    moved = origins.moved(-rows_gone[game_of_span])
-    smaller = dataclasses.replace(
-        chunk,
-        digests=chunk.digests[stays],
-        sizes=sizes[stays],
-        kept=chunk.kept[stays],
-        origins=Origins.join([moved.only(stays[game_of_span])]),  # This drops the unused names.
-        used=moved.spans["start"][is_used],
-        forgotten_games=int((~stays).sum()),
-        forgotten_rows=int(rows_gone[-1]),
-    )
-    return smaller, table.with_scratch(row=table.scratch["row"] - rows_gone.repeat(chunk.kept))
-
-
-def _hash_players(origins: Origins, starts: np.ndarray) -> np.ndarray:
-    """uint64 (g,): a hash of the names and ranks in each game that starts at these rows."""
-    players = origins.spans[list(Players._fields)][origins.find(starts)].tolist()
-    stated = (json.dumps([origins.texts[number] for number in numbers]) for numbers in players)
-    return np.array(list(map(derive_key, stated)))
+    return table
 
 
 def _reject_batch(rejects: list[Reject], stats: ReadStats) -> np.ndarray:

@@ -10,6 +10,7 @@ from loader.progress import size_text
 from loader.storage import ReadablePath
 
 MOVED = "moved_to_train"  # a count of a build: the held-out positions whose boards are in train
+BY_WHERE, BY_FRACTION = "left_out_by_where", "left_out_by_fraction"
 # Counts of a build, stored only if they are above 0. Both are part of what --where left out.
 UNKNOWN = "left_out_unknown"  # the positions for which the condition is unknown
 WITHOUT = "left_out_without_"  # and a name: those of them that lack it

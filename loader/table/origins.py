@@ -160,6 +160,20 @@ class Origins:
             first == UNKNOWN_PLY, UNKNOWN_PLY, first + source_rows - self.spans["start"][at]
         )
 
+    def rows_in_game(self, source_rows: np.ndarray) -> np.ndarray:
+        """int64 (n,): how many source rows lie between each and its game's first."""
+        spans = self.spans
+        before = np.roll(spans, 1)
+        # Only a game with a line for each position has several spans. A copy starts its plies anew.
+        goes_on = (spans["step"] > 0) & (spans["line"] > before["line"])
+        goes_on &= (spans["key"] == before["key"]) & (spans["file"] == before["file"])
+        goes_on &= (spans["ply"] == UNKNOWN_PLY) | (spans["ply"] > before["ply"])
+        goes_on[:1] = False
+        game_starts = spans["start"][~goes_on]
+        return np.asarray(
+            source_rows - game_starts[game_starts.searchsorted(source_rows, "right") - 1]
+        )
+
     @property
     def recorded(self) -> np.ndarray:
         """bool (s,): False for positions from a dataset that had no sources."""

@@ -1,0 +1,150 @@
+"""What the names in --where and --extras stand for."""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from loader.conversion.expressions import Expression, Scope, rank_number, rating_number
+from loader.dataset.snapshot import Snapshot
+from loader.errors import UsageError
+from loader.games import BLACK
+from loader.games.gomoku import Rule
+from loader.readers.events import ParsedGames
+from loader.readers.facts import Fact, Texts
+from loader.table.layouts import layout_of
+from loader.table.origins import UNKNOWN_PLY
+from loader.table.schema import (
+    FLAG,
+    ColumnType,
+    ColumnTypes,
+    Role,
+    column,
+    flag_of,
+    is_flag,
+    served_name,
+    stored_name,
+)
+
+GAME = "game"  # It is known only once all games are read, so only --extras can have it, and bare.
+OF_POSITIONS = ("ply", "has_ply", "stones", "to_play", "outcome", "has_outcome")
+OF_THE_MOVER = ("player", "has_player", "rank", "has_rank", "rating", "has_rating")
+_BUILT_IN_FLAGS = ("opening",)
+
+
+@dataclass(frozen=True)
+class Names:
+    """The names of some positions. Those of other files may be others.
+
+    A table's facts come first, then the positions' extras, and then what is built in.
+    """
+
+    parsed: ParsedGames
+    source_rows: np.ndarray  # int64 (n,): the positions' places in `parsed.origins`
+    flags: frozenset[str]  # the extras that the source datasets hold as bools
+
+    @functools.cached_property
+    def scope(self) -> Scope:
+        return Scope(len(self.parsed.positions), functools.cache(self._fact), self.is_built_in)
+
+    def is_built_in(self, name: str) -> bool:
+        return name not in self.parsed.facts and not self.is_stored(name)
+
+    def is_stored(self, name: str) -> bool:
+        stored = stored_name(name)
+        held = self.parsed.positions.columns.get(stored)
+        return held is not None and _is_one_number(stored, ColumnType.of(held))
+
+    def _fact(self, name: str) -> Fact | None:
+        table = self.parsed.positions
+        everywhere, stored = np.ones(len(table), np.bool_), stored_name(name)
+        if name in self.parsed.facts:
+            return self.parsed.facts[name]
+        if name.startswith(FLAG):
+            return Fact(self._has(name.removeprefix(FLAG)), everywhere)
+        # A flag is false where it is absent, and a weight is 1.
+        if name in (*_BUILT_IN_FLAGS, *self.flags) or column(stored).filler:
+            filled = table.astype({stored: ColumnType("f4" if column(stored).filler else "bool")})
+            return Fact(filled[stored], everywhere)
+        if self.is_stored(name):
+            return Fact(table[stored], self._where_stated(name))
+        if name == "stones":
+            return Fact(layout_of(self.parsed.game).stones(table), everywhere)
+        if name == "ply":
+            plies = self.parsed.origins.plies(self.source_rows, table, self.parsed.game)
+            return Fact(plies, plies != UNKNOWN_PLY)
+        if name == "player":
+            players = self._of_the_mover("black", "white")
+            return Fact(players, players.map(bool))
+        if name in ("rank", "rating"):
+            ranks = self._of_the_mover("black_rank", "white_rank")
+            numbers = ranks.map(rank_number if name == "rank" else rating_number)
+            values = np.nan_to_num(numbers).astype(np.int64 if name == "rank" else np.float64)
+            return Fact(values, ~np.isnan(numbers))
+        return None
+
+    def _has(self, name: str) -> np.ndarray:
+        """bool (n,): which positions state this value."""
+        table = self.parsed.positions
+        is_column = {stored_name(name), stored_name(FLAG + name)} & table.columns.keys()
+        if name in self.parsed.facts or (not is_column and name in (*OF_POSITIONS, *OF_THE_MOVER)):
+            fact = self.scope.fact(name)
+            assert fact
+            return fact.is_known
+        return self._where_stated(name)
+
+    def _where_stated(self, name: str) -> np.ndarray:
+        """`_has` for a column, which the positions need not have."""
+        table, game = self.parsed.positions, self.parsed.game
+        if name == game.score_column:  # A game that ended early has a winner, but no score.
+            return np.asarray(table["has_outcome"] & ((table[name] != 0) | (table["outcome"] == 0)))
+        if name == "rule" and name in game.unknown_extras and name in table.columns:
+            return np.asarray(table[name] != Rule.UNKNOWN)
+        flag = stored_name(FLAG + name)
+        if flag in table.columns and not self.is_stored(FLAG + name):
+            return np.zeros(len(table), np.bool_)  # `check_names` will refuse it.
+        return table.astype({flag: ColumnType("bool")})[flag]
+
+    def _of_the_mover(self, for_black: str, for_white: str) -> Texts:
+        origins = self.parsed.origins
+        spans, at = origins.spans, origins.find(self.source_rows)
+        is_black = self.parsed.positions["to_play"] == BLACK
+        return Texts(np.where(is_black, spans[for_black][at], spans[for_white][at]), origins.texts)
+
+
+def _is_one_number(stored: str, held: ColumnType) -> bool:
+    described = column(stored)
+    return not (described.role is Role.INTERNAL or described.lengths or held.shape)
+
+
+def flags_of(datasets: Iterable[Snapshot]) -> frozenset[str]:
+    """The extras that these hold as bools. Positions that lack one could not tell."""
+    builds = [build for dataset in datasets for build in dataset.builds]
+    types = [(name, held) for build in builds for name, held in build.columns.items()]
+    others = {name for name, held in types if held.dtype != "bool" or held.shape}
+    return frozenset(served_name(name) for name, _ in types if name not in others)
+
+
+def names_of_columns(types: ColumnTypes) -> set[str]:
+    """The extras that have one number a position, and the `has_` flags of all."""
+    extras = {name for name in types if column(name).role is Role.EXTRA}
+    flags = {flag_of(name) for name in extras if not (is_flag(name) or column(name).flag)}
+    single = {name for name in extras if _is_one_number(name, types[name])}
+    return set(map(served_name, flags | single))
+
+
+def check_names(expression: Expression, of_sources: set[str]) -> None:
+    """Raise unless each name is built in, or among those that some source has."""
+    known = [*OF_POSITIONS, *OF_THE_MOVER, *sorted(of_sources - {*OF_POSITIONS, *OF_THE_MOVER})]
+    unknown = expression.names - {*known}
+    if GAME in unknown:
+        raise UsageError(
+            f"{expression.flag} cannot calculate with {GAME}, since games are numbered once all "
+            f"are read. Store it with --extras {GAME}, and then convert that dataset."
+        )
+    if unknown:
+        raise UsageError(
+            f"{expression.flag} has the unknown name {min(unknown)}. The known ones are "
+            f"{', '.join(known)}. Text goes in quotes."
+        )
