@@ -99,11 +99,11 @@ def flipped(data, at):
 @pytest.mark.parametrize(
     ("pack", "message"),
     [
-        (lambda: frame(GAMES)[:-1], "damaged or cut short"),
-        (lambda: frame(GAMES)[:3], "damaged or cut short"),
-        (lambda: frame(GAMES) + frame(GAMES)[:40], "damaged or cut short"),
+        (lambda: frame(GAMES)[:-1], "cut short.*--partial"),
+        (lambda: frame(GAMES)[:3], "cut short.*--partial"),
+        (lambda: frame(GAMES) + frame(GAMES)[:40], "cut short.*--partial"),
         (lambda: frame(GAMES) + b"junk", "damaged or cut short"),
-        (lambda: frame(GAMES) + written_by("pzstd")[:12], "the last frame is missing"),
+        (lambda: frame(GAMES) + written_by("pzstd")[:12], "cut short.*--partial"),
         (lambda: flipped(written_by("zstd"), -1), "damaged or cut short.*checksum"),
         (lambda: GAMES, "damaged or cut short"),
         (lambda: b"<!DOCTYPE html>", "an HTML page"),

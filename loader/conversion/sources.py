@@ -9,9 +9,12 @@ from typing import NamedTuple
 
 from loader import readers
 from loader.conversion import archives, selection
+from loader.conversion.unpacking import COMPRESSED_ENDINGS, Unpacked, translate_errors
 from loader.dataset.publish import holds_dataset
 from loader.errors import DataError, MissingError, UsageError
 from loader.readers import divided
+from loader.readers.partial import CutShortError
+from loader.readers.text import PIECE
 from loader.storage import DiskPath, ReadablePath, WritablePath, require_writable
 from loader.storage.paths import Listed
 
@@ -36,7 +39,7 @@ class Item(NamedTuple):
         """About how much work it is to read, in bytes of plain text."""
         if self.member:
             return _FILE_COST + self.member.file_size
-        packed = self.path.lower().endswith(archives.COMPRESSED_ENDINGS)
+        packed = self.path.lower().endswith(COMPRESSED_ENDINGS)
         return _FILE_COST + self.size * (_TYPICAL_EXPANSION if packed else 1)
 
 
@@ -167,13 +170,28 @@ def _is_gzip_copy(item: Item, sizes: dict[str, int], sources: Sequence[WritableP
     if plain == item.path or plain not in sizes:
         return False
     file = sources[item.source].at(item.path)
-    stated_size, _ = file.read_range(max(item.size - 4, 0), 4)  # of the content, in the last bytes
-    if int.from_bytes(stated_size, "little") != sizes[plain] % 2**32:
+    # The last bytes have the size of the content, or of its last member if it has several.
+    stated_size, _ = file.read_range(max(item.size - 4, 0), 4)
+    is_stated = int.from_bytes(stated_size, "little") == sizes[plain] % 2**32
+    if not (is_stated or _unpacked_size(file, item.size) == sizes[plain]):
         raise DataError(
             f"{file} and the file beside it without .gz differ, so one may be cut short or out of "
             "date. Remove or rename that one."
         )
     return True
+
+
+def _unpacked_size(file: WritablePath, packed_size: int) -> int | None:
+    """None if it is cut short."""
+    size = 0
+    with file.open_source(packed_size) as stream, translate_errors(file):
+        unpacked = Unpacked(stream, str(file))
+        try:
+            while data := unpacked.read(PIECE):
+                size += len(data)
+        except CutShortError:
+            return None
+    return size
 
 
 def _is_other_copy(item: Item, sizes: dict[str, int]) -> bool:
