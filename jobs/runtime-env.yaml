@@ -2,6 +2,7 @@
 #   ray job submit --working-dir . --runtime-env jobs/runtime-env.yaml -- python -m jobs.convert ...
 # A conversion needs no torch. Add it here for the other jobs.
 pip:
+  - backports.zstd>=1.0; python_version < "3.14"
   - botocore>=1.36
   - google-auth[requests]>=2.30
   - google-cloud-storage>=3.0

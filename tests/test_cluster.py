@@ -129,16 +129,22 @@ class TestOnTwoNodes:
         job = ["job", "submit", "--address", cluster.url, "--working-dir", "."]
         return fresh(BIN / "ray", *job, "--", sys.executable, *command, cwd=ROOT)
 
-    def test_a_job_joins_this_cluster_though_others_run_on_the_machine(self, cluster):
-        """Ray finds those by their raylets' command lines, so an idle shell can stand for one."""
+    def test_a_job_joins_this_cluster_uploads_only_code_and_refuses_a_relative_destination(
+        self, cluster, corpus
+    ):
+        code = f"""import os, loader.cli
+print("at", os.environ["RAY_ADDRESS"], "with", sorted(os.listdir()))
+exit(loader.cli.main(["convert", "{corpus}", "shards"]))"""
+        # Ray finds other clusters by their raylets' command lines, so a shell can stand for one.
         with contextlib.ExitStack() as others:
             for _ in range(30):
                 command = ["raylet", "-c", "read line", f"--gcs-address=127.0.0.1:{free_port()}"]
                 others.enter_context(
                     subprocess.Popen(command, executable="sh", stdin=subprocess.PIPE)
                 )
-            done = self.submit(cluster, "-c", "import os; print('at', os.environ['RAY_ADDRESS'])")
-        assert f"at {cluster.address}\n" in done.stdout, done.stdout
+            done = self.submit(cluster, "-c", code)
+        assert f"at {cluster.address} with ['jobs', 'loader']\n" in done.stdout, done.stdout
+        assert (done.returncode != 0, "would vanish" in done.stdout) == (True, True)
 
     def test_a_submitted_job_writes_the_same_bytes(self, cluster, corpus, expected, s3):
         bucket = s3.bucket()
@@ -148,15 +154,6 @@ class TestOnTwoNodes:
         assert done.returncode == 0, done.stdout + done.stderr
         assert s3.contents(bucket, "a") == expected
         assert "reading: 100%" in done.stdout
-
-    def test_a_job_uploads_only_code_and_refuses_a_relative_destination(self, cluster, corpus):
-        code = f"""import os, loader.cli
-print("uploaded", sorted(os.listdir()))
-exit(loader.cli.main(["convert", "{corpus}", "shards"]))"""
-        done = self.submit(cluster, "-c", code)
-        assert done.returncode != 0
-        assert "uploaded ['jobs', 'loader']" in done.stdout
-        assert "would vanish" in done.stdout
 
     def test_a_node_that_cannot_see_a_path_is_named(self, cluster, corpus, tmp_path, monkeypatch):
         monkeypatch.chdir(tmp_path)  # /proc/self/cwd is then another folder in every other process.

@@ -114,6 +114,7 @@ def test_the_examples_of_where(tmp_path):
         "'RAPFI' in player": 6,
         "rank >= '5d'": 5,
         "rating > 2400": 8,
+        "'Renju' in tag('RU')": 11 + 3,
     }
 
 

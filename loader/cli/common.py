@@ -24,8 +24,8 @@ INTERRUPTED = 130
 
 # A Ray job runs from an uploaded folder, so pip may never have installed these on its node.
 _DEPENDENCIES = (
-    "botocore google numba numpy psutil pyarrow ray s3transfer torch tqdm urllib3 webdataset "
-    "zlib_ng"
+    "backports botocore google numba numpy psutil pyarrow ray s3transfer torch tqdm urllib3 "
+    "webdataset zlib_ng"
 )
 
 
