@@ -19,7 +19,7 @@ from loader.readers.records import ReadOptions
 from tests.helpers import convert, files
 
 OTHELLO = ["f5 d6 c3 d3 c4", "f5 f6 e6 f4", "c4 e3 f6 e6 f5", "f5 d6 c3 a1", "d3 c5 zz"]
-PAWNS = ["a2-a3 a7-a6 b2-b3", "c2-c3 h7-h6", "d2-d3 d7-d6 d3-d4 e7-e6", "a2-a3 a7-a4"]
+PAWNS = ["a2-b3 a7-a6 b2-a3", "c2-c3 h7-h6", "d2-d3 d7-d6 d3-d4 e7-e6", "a2-a3 a7-a4"]
 CHESS = ["e4 e5 Nf3 {[%clk 0:01:00]} Nc6", "d4 d5 c4 (3. Nf3) e6", "e4 e5 Ke3", "c4 -- d4"]
 GOMOKU = ["h8_i9_j7", "h8 h7 a1 b2", "H8I9K3", "h8_i9_h8"]
 # Each would be read otherwise at the start of a file than in its middle, or the other way round.

@@ -131,7 +131,7 @@ def _recognise(file: File, data: bytes, wanted: ReadOptions) -> Format | Event:
     if fault := _not_data(file, data, found):
         return fault
 
-    head = Head(data, wanted, file.named)
+    head = Head(data, wanted, file.named, file.name)
     found = found or next((each for each in FORMATS if each.recognise(head)), None)
     if found:
         return found
