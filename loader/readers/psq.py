@@ -25,7 +25,7 @@ _LEAGUE = re.compile(rf"\d{_COMMA}([a-z].*)", re.IGNORECASE)
 # The result ends the file's name, round_A_B_result. The trailer's digit is not the winner.
 # A number with a leading zero, or of four digits, is part of a date instead.
 _RESULT = re.compile(
-    r"(?:^|/)(?:(?:0|[1-9]\d{0,2})_){3}([012])\.psq(\.(gz|bz2|xz))?$", re.IGNORECASE
+    r"(?:^|/)(?:(?:0|[1-9]\d{0,2})_){3}([012])\.psq(\.(gz|bz2|xz|zst))?$", re.IGNORECASE
 )
 _SCORES = {"0": 0, "1": BLACK, "2": WHITE}
 _MOST_LINES = 10_000
@@ -54,7 +54,7 @@ def read(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Record
     if ends_in_bad_move:
         actions.append(NOT_A_MOVE)
     rule = _rule(trailer)
-    result = _RESULT.search(name)
+    result = _RESULT.search(name) if _is_from_tournament(trailer) else None
     score = _SCORES[result[1]] if result else math.nan
     if winner := _winner_on_board(actions, size, rule):
         if result and score != winner:
@@ -115,6 +115,13 @@ def _imposed_moves(moves: list[re.Match[str]]) -> int:
         if milliseconds.strip("0.,"):
             return turn
     return 0  # Where no move took any time, none is known to be theirs.
+
+
+def _is_from_tournament(trailer: list[str]) -> bool:
+    """Whether it ends with two engines, -1 and a league. Other files may be named for a date."""
+    if len(trailer) < 4 or not _LEAGUE.match(trailer[-1].replace('"', "")):
+        return False
+    return _players(trailer[-4:]) != Players()
 
 
 def _rule(trailer: list[str]) -> Rule:
