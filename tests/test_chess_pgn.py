@@ -12,10 +12,13 @@ import loader
 from loader import readers
 from loader.readers import chess_pgn, chess_scanner, text
 from loader.readers.events import Count, ParsedGames, Reject
+from loader.readers.facts import tag_fact
 from loader.readers.records import ReadOptions
 from loader.table.positions import Positions
 from tests.chess_reference import CROWDED, boards_of, move_number, random_game
+from tests.helpers import ROOT
 
+ODD = ROOT / "tests/fixtures/odd-inputs/chess"
 TAGS = '[Event "Club"]\n[White "Ann"]\n[Black "Bo"]\n[WhiteElo "1900"]\n[Result "1/2-1/2"]\n\n'
 MOVES = "1. e4 d5 2. e5 f5 3. exf6 Nc6 4. Bb5 Bg4 5. Nf3 Qd6 6. O-O O-O-O 7. fxg7 a6 8. gxh8=Q"
 CLEAN = f"{TAGS}{MOVES} 1/2-1/2\n\n"
@@ -39,6 +42,35 @@ class Read:
         known = table[f"has_{name}"] if f"has_{name}" in table.columns else np.ones(len(table))
         assert not table[name][known == 0].any()
         return [v if k else None for v, k in zip(table[name].tolist(), known, strict=True)]
+
+    def tag(self, name):
+        """For each position, the text or None."""
+        facts = [part.facts[tag_fact(name)] for part in self.parts]
+        pairs = (zip(fact.values.map(str), fact.is_known, strict=True) for fact in facts)
+        return [value if is_known else None for each in pairs for value, is_known in each]
+
+
+@pytest.mark.parametrize("name", sorted({file.name for file in ODD.glob("*.pgn")} - {"dutch.pgn"}))
+def test_an_odd_file_equals_its_clean_twin(name):
+    odd, clean = (Read((folder / name).read_bytes()) for folder in (ODD, ODD / "clean"))
+    assert (odd.rejects, odd.sizes, odd.parts[0].game.name) == ([], clean.sizes, "chess")
+    for column in ("move", "outcome"):
+        assert odd[column] == clean[column]
+    if name == "minutes.pgn":
+        assert (odd["base_time"], odd["clock"][:3]) == ([5400] * 8, [5400, 5400, 5366])
+    if name == "daily.pgn":
+        assert odd["clock"] == [86400] * 8
+    assert ("contradicts: 1" in odd.notes) == name.startswith("result-against")
+
+
+def lettered(pgn, letters):
+    """With these letters for the king, the queen, the rook, the bishop and the knight."""
+    return pgn.replace(MOVES, MOVES.translate(str.maketrans("KQRBN", letters)))
+
+
+def ending(pgn, result):
+    """With this in place of the result after the moves, and with no Result tag."""
+    return pgn.replace('[Result "1/2-1/2"]', "").replace("1/2-1/2", result)
 
 
 SPELLINGS = {
@@ -74,6 +106,26 @@ SPELLINGS = {
     "Latin-1": lambda pgn: pgn.replace("Ann", "Zoé").replace("Bg4", "Bg4 {é}").encode("latin-1"),
     "UCI": lambda pgn: pgn.replace(
         MOVES, "e2e4 d7d5 e4e5 f7f5 e5f6 b8c6 f1b5 c8g4 g1f3 d8d6 e1g1 e8a8 f6g7 a7a6 g7h8q"
+    ),
+    "spaced figurines": lambda pgn: pgn.replace("Nc6", "♞ c6").replace("Bb5", "♗\ufe0e\nb5"),
+    "a figurine that promotes": lambda pgn: pgn.replace("=Q", "(♕)").replace("a6", "♟ a6"),
+    "old marks": lambda pgn: pgn.replace("=Q", "=(Q)†").replace("g4", "g4⁉").replace("xg7", "g7:"),
+    "letters for pawns": lambda pgn: pgn.replace(" e4", " Pe4").replace(" a6", " Pa6"),
+    "German": lambda pgn: lettered(pgn, "KDTLS").replace("d5", "d5 {Nf6} (1... Sf6)"),
+    "Dutch": lambda pgn: lettered(pgn, "KDTLP"),
+    "Czech": lambda pgn: lettered(pgn, "KDVSJ"),
+    "Romanian": lambda pgn: lettered(pgn, "RDTNC"),
+    "two languages": lambda pgn: lettered(CLEAN, "KDTLR") + lettered(CLEAN, "RDTFC"),
+    "decimal points": lambda pgn: ending(pgn, "0,5 : 0.5"),
+    "a spaced result": lambda pgn: ending(pgn, "½ – ½"),
+    "a spaced tag": lambda pgn: pgn.replace(" 1/2-1/2", " *").replace("1/2-1/2", "0,5 : 0,5"),
+    "double brackets": lambda pgn: pgn.replace("]", "]]").replace("[White", "[[White"),
+    "numbered titles": lambda pgn: pgn.replace("[Event", "1. Весна, B22\n1.5.2024\n[Event"),
+    "Markdown": lambda pgn: f"```pgn\n{TAGS}{MOVES}\n```\nAnd:\n~~~\n{TAGS}{MOVES}\n~~~\nBye",
+    "a long preface": lambda pgn: pgn.replace("1. e4", "{" + "1. f5 d6\n" * 1200 + "} 1. e4"),
+    "a long foreword": lambda pgn: "{" + "words\n" * 2000 + "}" + pgn,
+    "sorted tags": lambda pgn: pgn.replace(
+        TAGS, "".join(f"{tag}\n\n" for tag in sorted(TAGS.strip().split("\n")))
     ),
     "the usual FEN": lambda pgn: pgn.replace("[White ", f'[FEN "{chess.STARTING_FEN}"][White '),
 }
@@ -147,6 +199,20 @@ def test_games_equal_python_chess_wherever_the_file_is_cut(piece, monkeypatch):
         ("180+2", "0:01:30", (180, 2, 90)),  # berserk
         ("5400+30", "1:30:21", (5400, 30, 5400)),
         ("40/7200:20/3600:900+30", "1:59:00", (7200, 0, 7200)),
+        ("15+0", "0:00:08", (15, 0, 7.5)),  # berserk, and rounded
+        ("1+0", "0:00:00.5", (1, 0, 1)),  # an engine
+        ('480+0"][Event "Rapid swiss', "0:04:00", (480, 0, 480)),  # which has no berserk
+        ("0+1", "0:00:03", (0, 1, 3)),
+        ("0+10", "0:00:10", (0, 10, 10)),
+        ("0+10", "0:00:07", (0, 10, None)),
+        ("90+30", "1:30:57", (5400, 30, 5400)),
+        ("90+30", "0:01:55", (90, 30, 90)),
+        ("3+2", "0:03:01", (180, 2, 180)),
+        ("40/120:60", "1:58:00", (7200, 0, 7200)),
+        ("2+30", "2:00:00", (None,) * 3),
+        ("300", "0:09:58", (300, 0, None)),  # at odds
+        ("1/259200", "0:00:05", (259200, 0, 259200)),
+        ("1/60:300", "soon", (60, 0, None)),
         ("10.5+0.25", "soon", (10.5, 0.25, None)),
         *[(control, "0:03:00", (None,) * 3) for control in ("-", "?", "90 min", "90:00")],
     ],
@@ -160,6 +226,115 @@ def test_the_base_time_is_no_clock_in_the_middle_of_a_game():
     tags = '[TimeControl "5400"][FEN "k7/8/8/8/8/8/8/K7 w - - 0 60"]'
     read = Read(f"{tags} 60. Kb1 {{[%clk 0:00:35]}} Kb8 {{[%clk 0:00:40]}} 61. Kc1 *")
     assert read["clock"] == [None, None, 35]
+
+
+def test_each_game_has_its_own_unit_of_time():
+    game = '[TimeControl "3+2"] 1. e4 e5 {{[%clk {}]}} *\n'
+    read = Read("".join(map(game.format, ("0:00:04", "0:03:00", "", "0:02:00"))))
+    assert read["base_time"][::2] == [3, 180, 3, 180]
+
+
+def test_a_clock_is_not_known_where_a_new_period_may_have_begun():
+    moves = zip(
+        ("Kb1", "Kb8", "Kc1", "Kc8", "Kd1"),
+        ("01:00", "02:00", "30:50", "02:20", "29:00"),
+        strict=True,
+    )
+    tags = '[TimeControl "40/5400+30:1800+30"][FEN "k7/8/8/8/8/8/8/K7 w - - 0 40"]'
+    read = Read(tags + " ".join(f"{move} {{[%clk 0:{clock}]}}" for move, clock in moves))
+    assert read["clock"] == [None, None, None, 120, 1850]
+
+
+def test_an_evaluation_before_the_first_move_is_the_first_positions():
+    black = '[FEN "k7/8/8/8/8/8/8/KQ6 b - - 0 1"]'
+    read = Read(
+        f'[Event "a"] {{[%eval 0.25]}} 1. e4 {{[%eval 0.5]}} e5 {{[%eval 9]}} * {black} Ka7 *'
+        f'{black} {{[%eval 7]}} * [Event "b"] 1. d4 * {black} 1... {{[%eval #4]}} Ka7 *'
+    )
+    assert read["eval"] == [0.25, -0.5, None, None, None]
+    assert read["mate"] == [None, None, None, None, -4]
+
+
+@pytest.mark.parametrize(
+    ("tag", "final", "outcome"),
+    [("*", "1 - 0", 1), ("*", "0:1", -1), ("1:0", "*", 1), ("0–1", "", -1), ("1-0", "0-1", None)],
+)
+def test_the_result_is_what_the_tag_and_the_moves_agree_on(tag, final, outcome):
+    read = Read(f'[Result "{tag}"]\n1. e4 e5 2. Nf3 {final}\n')
+    assert (read["outcome"][0], read.rejects) == (outcome, [])
+    assert ("two results" in read.notes) == (outcome is None)
+
+
+@pytest.mark.parametrize(
+    ("alone", "tags"),
+    [
+        ('[Event "a"]\n[Result "0-1"]\n \n', '[Round "2"]'),
+        ('[Event "a"]\n\n[Result "0-1"]\n\n\n', '[Black "b"]'),
+        ('[Site "a"]\n\n', '[Event "b"]'),
+        ('[White "a"]\n\n', '[Site "b"]\n[White "b"]'),
+    ],
+)
+def test_a_header_with_no_moves_lends_and_takes_nothing(alone, tags):
+    read = Read(f'[WhiteElo "900"]\n{alone}{tags}\n[BlackElo "800"]\n\n1. Nf3 *')
+    assert (read["outcome"], read["elo"], read["opponent_elo"]) == ([None], [None], [800])
+    assert (read.lines, "no moves passed over: 1" in read.notes) == ([alone.count("\n") + 2], True)
+
+
+def test_a_king_is_not_taken_for_a_rook():
+    """In French, R is the king. Only the later T shows that."""
+    fen = '[FEN "4k3/8/8/8/8/8/R7/4K3 w - - 0 1"]'
+    read, english = Read(f"{fen} 1. Re2 Rd8 2. Ta8+ *"), Read(f"{fen} 1. Ke2 Kd8 2. Ra8+ *")
+    assert (read["move"], read.rejects) == (english["move"], [])
+    assert "another language: 1" in read.notes
+
+
+@pytest.mark.parametrize(
+    ("content", "sizes"),
+    [
+        ((ODD / "dutch.pgn").read_text(), []),  # P is a knight or a pawn.
+        ("1. e4 e5 2. Se2 *", [2]),  # S is a knight or, in Czech, a bishop.
+        ('[FEN "4k3/8/8/8/8/8/R7/4K3 w - - 0 1"] 1. Re2 Rd8 2. Tb8 *', []),
+        ("1. Sf6 e5\n1. Sf3 e5", [2]),
+    ],
+)
+def test_a_language_is_never_guessed(content, sizes):
+    read = Read(content)
+    ((_, reason),) = read.rejects
+    assert (read.sizes, "language" in reason) == (sizes, True)
+
+
+def test_wanted_tags():
+    first = '[event "Blitz \\"A\\" [1]"][White_Team_Country "?"][Round ""] 1. Nf3 e5 *\n'
+    passed_over = '[Variant "Atomic"][Round "2"] 1. e4 * [Round "3"] 1. e5 *\n'
+    last = f'[White_Team_Captain "Zoë"][Round "{"4" * 300}"] 1. Sf3 *'
+    tags = frozenset({"Event", "White_Team_Country", "Round", "ROUND", "Other"})
+    read = Read(first + passed_over + last, tags=tags)
+    assert read.tag("Event") == ['Blitz "A" [1]'] * 2 + [None]
+    assert read.tag("White_Team_Country") == ["?", "?", None]
+    assert read.tag("Round") == read.tag("ROUND") == ["", "", "4" * 300]
+    assert read.tag("Other") == [None] * 3
+    assert Read(first).parts[0].facts == {}
+
+
+def test_each_line_may_be_a_game_of_its_own():
+    """Tables of games are read in this form, and their rows are found again by the lines."""
+    rows = [
+        "1. e4 e5 2. Nf3 1-0",
+        "e2e4 e7e5 *",
+        "*",
+        "d4 {never closed 0-1",
+        "1. e4 e5 ; a remark *",
+        "e5 e4 *",
+        "Nf3 1/2-1/2 1/2-1/2",
+        '[FEN "k7/8/8/8/8/8/8/K7 b - - 0 9"] a8b8 0-1',
+        "1.Sf3 Sf6 *",
+    ]
+    content = "".join(f'[Event "?"] {row}\n' for row in rows).encode()
+    events = list(chess_pgn.read(io.BytesIO(content), "a.csv", ReadOptions()))
+    (part,) = (event for event in events if isinstance(event, ParsedGames))
+    assert part.origins.spans["line"].tolist() == [1, 2, 4, 5, 7, 8, 9]
+    assert part.sizes.tolist() == [3, 2, 1, 2, 1, 1, 2]
+    assert [event.line for event in events if isinstance(event, Reject)] == [4, 6]
 
 
 def test_a_double_forfeit_is_no_castling():
@@ -186,7 +361,10 @@ def test_mate_and_stalemate_decide_where_no_result_is_given():
     ("middle", "sizes", "line", "said"),
     [
         ("1. e4 e5\n2. Ke3 Nc6 1-0", [2], 3, "move Ke3 is not legal in that position"),
-        ("1. e4 e5\n2. Sf3 Nc6 1-0", [2], 3, "Sf3 is not a move in SAN or UCI"),
+        ("1. Nf3 e5\n2. Sc3 Nc6 1-0", [2], 3, "Sc3 is not a move in SAN or UCI"),
+        ("1. e4 ×e5 c5 *", [1], 2, "×e5 is not a move"),
+        ("1. e4 × e5 c5 *", [1], 2, "× is not a move"),
+        ("1. e4 e5 2. N f3 *", [2], 2, "N is not a move"),
         ("1. d4 d5 2. Nf3 Nf6 3. Nd2 *", [4], 2, "more than one piece"),
         ("1. f3 e5 2. g4 Qh4 3. a3 *", [4], 2, "after the end of the game"),
         ("1. e4 {a\n\ne5 2. Nf3 1-0", [1], 2, "the bracket { is never closed"),
@@ -236,10 +414,12 @@ def test_players_and_plies():
 
 
 def test_an_endless_game_is_refused(monkeypatch):
-    monkeypatch.setattr(chess_pgn, "MAX_GAME_BYTES", 1 << 20)
-    for filler in ("words\n", "words "):
-        with pytest.raises(loader.DataError, match=r"a.pgn, from line \d+ on: a game or a line"):
-            Read(CLEAN + "1. e4 {" + filler * 600_000)
+    monkeypatch.setattr(chess_pgn, "MAX_GAME_BYTES", 1000)
+    monkeypatch.setattr(text, "PIECE", 700)
+    for begun in ("1. e4 {", TAGS + "1. e4 {", "{"):
+        for filler in ("words\n", "words "):
+            with pytest.raises(loader.DataError, match=r"a.pgn, from line 83 on: a game or a line"):
+                Read(f"{CLEAN * 10}A title\n\n{begun}{filler * 600}")
 
 
 @pytest.mark.parametrize(
@@ -248,8 +428,16 @@ def test_an_endless_game_is_refused(monkeypatch):
         ('[Event "a"]\n1. c4 c5 2. Nc3 *', {}, "chess"),
         ('[Event "a"]\n1. c4 c5 2. ♘f3 *', {}, "chess"),
         ('[Event "a"]\n1. c4 c5 2. d6 *', {}, "othello"),
-        ('[Event "a"]\n1. c4 c5 2. d3 *', {"game": "chess"}, "chess"),
-        ('[Event "a"]\n1. a2-a3 a7-a6 *', {}, "breakthrough"),
+        ('[Event "a"]\n1. c4 c5 2. d3 *', {}, "chess"),
+        ('[Event "a"]\n1. c4 c5 *', {"game": "chess"}, "chess"),
+        ('[ECO "A30"]\n1. c4 c5 *', {}, "chess"),
+        ('[Event "a"]\n1. f5 {unlike 1. Nf3} d6 *', {}, "othello"),
+        ('[Event "a"]\n1. a2-a3 a7-b6 *', {}, "breakthrough"),
+        ('[Variant "Breakthrough"]\n1. a2-a3 a7-a6 *', {}, "breakthrough"),
+        ('[Event "a"]\n1. a2-a3 a7-a6 *', {"read_as": "breakthrough"}, "breakthrough"),
+        ('[Event "a"]\n1. a2-a3 a7-a6 *', {"game": "chess", "named": False}, "chess"),
+        ('[Event "a"]\n1. a2-a3 a7-a5 *', {}, "chess"),
+        ('[Event "a"]\n1. e2-e3 a7-a6 2. f1-e2 g8-f6 *', {}, "chess"),
         ('[Event "a"]\n1. a2-a3 a7-a6 2. Ng1-f3 *', {}, "chess"),
         ('[Event "a"]\ne2e4 e7e5 *', {}, "chess"),
     ],
@@ -257,6 +445,12 @@ def test_an_endless_game_is_refused(monkeypatch):
 def test_chess_is_told_from_other_games_in_pgn(content, wanted, game):
     read = Read(content, **wanted)
     assert (read.parts[0].game.name, read.rejects) == (game, [])
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_moves_that_fit_both_chess_and_breakthrough_are_refused(named):
+    with pytest.raises(loader.DataError, match=r"a\.pgn .*--read-as chess"):
+        Read('[Event "a"]\n1. a2-a3 b7-b6 2. a3-a4 b6-b5 3. a4xb5 *', named)
 
 
 def test_chess_is_left_out_where_another_game_is_wanted():
@@ -268,6 +462,6 @@ def test_damaged_text_never_breaks_the_reader():
     for _ in range(300):
         data = bytearray(clean)
         for _ in range(6):
-            data[rng.randrange(len(data))] = rng.choice(b'{}()[]"%;\n\0\xe2.1e*\\')
+            data[rng.randrange(len(data))] = rng.choice(b'{}()[]"%;\n\0\xe2.1e*\\PS`:')
         data = bytes(data[: rng.randrange(len(data))])
         assert Read(CLEAN.encode() + data, game="chess").sizes[0] == 15

@@ -172,7 +172,7 @@ def test_imposed_moves_in_sgf(tmp_path):
     ("name", "moves", "winner", "warned"),
     [
         ("2024_03_15_1.psq", 10, -1, False),
-        ("24_3_15_1.psq", 10, -1, True),
+        ("0_3_15_1.psq", 10, -1, True),
         ("game.psq", 10, -1, False),
         ("2024_3_15_1.psq", 9, None, False),
         ("15_03_24_1.psq", 9, None, False),
@@ -182,7 +182,7 @@ def test_imposed_moves_in_sgf(tmp_path):
 )
 def test_a_psq_files_name_gives_no_result_against_the_board(tmp_path, name, moves, winner, warned):
     lines = (ODD / "2024_03_15_1.psq").read_text().splitlines()
-    (tmp_path / name).write_text("\n".join([*lines[: moves + 1], "-1"]))
+    (tmp_path / name).write_text("\n".join([*lines[: moves + 1], "A", "B", "-1", "1,Renju"]))
     assert len(convert(tmp_path / name, tmp_path / "out").warnings) == warned
     assert set(for_black(read((tmp_path / name).read_text(), name)[0])) == {winner}
 
@@ -191,7 +191,7 @@ def test_an_overline_does_not_overrule_the_name():
     """In Renju, it loses the game for Black."""
     moves = "".join(f"{x},1,5\n{2 * x},9,5\n" for x in (1, 2, 3, 5, 6)) + "4,1,5\n"
     for name in ("0_1_2_2.psq", "0_1_2_2.psq.xz"):
-        table = read(f"Piskvorky 15x15, 1:1, 0\n{moves}-1\n1,Renju\n", name)[0]
+        table = read(f"Piskvorky 15x15, 1:1, 0\n{moves}A\nB\n-1\n1,Renju\n", name)[0]
         assert for_black(table) == [-1] * 11
 
 
@@ -222,7 +222,7 @@ def test_playok_openings(words, winner):
 
 
 def test_playok_boards_draws_and_other_games():
-    game = PLAYOK.format("1. h8 s19").replace(",15", ",19").replace("1-0", "1/2-1/2")
+    game = PLAYOK.format("1. h8 s19").replace(",15", ",19").replace("1-0", "0.5-0.5")
     table, described, rejects = read(game + PLAYOK.format("1. f5 d6").replace("61,15", "5"))
     assert (described.size, for_black(table), rejects) == (19, [0, 0], [])
 

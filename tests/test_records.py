@@ -15,6 +15,7 @@ from loader import readers
 from loader.games import rules_of
 from loader.readers import File, text
 from loader.readers.events import ParsedGames, Reject
+from loader.readers.facts import tag_fact
 from loader.readers.records import ReadOptions
 from loader.table.layouts import boards
 from loader.table.positions import Positions
@@ -48,6 +49,7 @@ def wthor(*games, stated=None):
 
 PSQ = "Piskvorky 15x15, 11:11, 0\n8,8,0\n10,11,5\n1,15,9\nA.zip\nB.zip\n-1\n1,Renju2\n"
 PAWNS = '[Event "brkthr"] \n[Result "0-1"] \n1. a2-b3 b7-b6 2. b3-b4 b6-a5 3. b4xa5 resign 0-1\n'
+WON = "1. a2-b3 h7-h6 2. b3-b4 h6-h5 3. b4-b5 h5-h4 4. b5-b6 h4-h3 5. b6xa7 g7-g6 6. a7xb8"
 SGF = "(;GM[1]SZ[9]KM[7.5]RE[W+R];B[ab];W[]C[hi \\] (;B[cc\\])](;B[cd];W[tt])(;B[ee]))"
 
 
@@ -165,7 +167,14 @@ def test_a_cut_wthor_file(content):
     [
         (PSQ, "0_1_2_2.psq", [-1, 1, -1]),  # The trailer's digit is 1.
         (PSQ, "0_1_2_0.psq", [0, 0, 0]),
+        (PSQ, "0_1_2_1.psq.zst", [1, -1, 1]),
         (PSQ, "0x1-23(1).psq", None),
+        (PSQ.replace("1,Renju2\n", ""), "24_3_15_1.psq", None),
+        (PSQ.replace("A.zip\nB.zip\n", ""), "24_3_15_1.psq", None),
+        (PSQ.replace("Renju2", "Caro"), "0_1_2_1.psq", [1, -1, 1]),
+        (PAWNS.replace('"0-1"', '"1-0"'), "a", None),
+        (f'[Result "0-1"]\n{WON} 0-1', "a", [1, -1] * 5 + [1]),
+        ('[Event "a"]\n[Result "64-0"]\n\n[Black "b"]\n1. F5 D6', "a", None),
         (PAWNS, "a", [-1, 1, -1, 1, -1]),
         (PAWNS.replace("0-1", "*"), "a", None),
         (wthor((40, [56, 64])), "a", [1, -1]),
@@ -178,12 +187,54 @@ def test_a_cut_wthor_file(content):
         ('[Site "a"] [Result "24-40"]\n1. F5 D6', "a", [-1, 1]),
         ('[Black "a"]\n[Result "64-0"]\n\n[Black "b"]\n1. F5 D6', "a", None),
     ],
-    ids=range(14),
+    ids=range(21),
 )
 def test_outcomes(content, name, outcomes):
     table = read(content, name)[0]
     assert set(table["has_outcome"]) == {outcomes is not None}
     assert table["outcome"].tolist() == (outcomes or [0] * len(table))
+
+
+@pytest.mark.parametrize(
+    "respell",
+    [
+        lambda pgn: pgn.replace('"]', '"]]'),
+        lambda pgn: pgn.replace('Event "', 'Event "[1] '),
+        lambda pgn: pgn.replace("0-1", "0 – 1").replace("24-40", "24 : 40"),
+        lambda pgn: re.sub(r"\[Result.*", "", pgn).replace("0-1", "0:1").replace("4-4", "4 - 4"),
+        lambda pgn: f"1. Spring open\n{pgn}",
+        lambda pgn: f"```pgn\n{pgn.rpartition(' ')[0]}\n```\nThat was it.\n",
+    ],
+)
+def test_other_games_in_pgn_as_people_type_it(respell):
+    for clean in (PAWNS, '[Event "a"]\n[Result "24-40"]\n1. f5 d6 24-40\n'):
+        (table, _, rejects), wanted = read(respell(clean) * 2), read(clean * 2)[0]
+        assert (rejects, table["has_outcome"].all()) == ([], True)
+        for name in ("move", "outcome"):
+            assert table[name].tolist() == wanted[name].tolist()
+
+
+@pytest.mark.parametrize(
+    ("content", "tag", "texts"),
+    [
+        ('[Site "a \\"b\\""]\n1. f5 d6 *\n[Event ""]\n1. f5 *', "site", ['a "b"', 'a "b"', None]),
+        (PAWNS.replace("b3-b4", "b3-b6"), "Event", ["brkthr"] * 2),
+        ('[GameType "61,15"][Round ""]\n1. h8 *', "Round", [""]),
+        ("(;EV[Café \\]];B[aa];W[bb])(;SZ[19];EV[b];B[aa])", "ev", ["Café ]", "Café ]", None]),
+        (f"(;CA[gbk]GC[{'好' * 150}];B[aa])".encode("gbk"), "GC", ["好" * 150]),
+        ("(;GM[Othello]PC[GGS/os]B[f5];)", "PC", ["GGS/os"]),
+        (PSQ, "Event", [None] * 3),
+    ],
+    ids=range(7),
+)
+def test_wanted_tags(content, tag, texts):
+    file = File(content if isinstance(content, bytes) else content.encode(), "a", True)
+    for tags in ({tag}, set()):
+        events = readers.read([file], ReadOptions(tags=frozenset(tags)))
+        (part,) = (event for event in events if isinstance(event, ParsedGames))
+        assert set(part.facts) == set(map(tag_fact, tags))
+        for values, is_known in part.facts.values():
+            assert np.where(is_known, values.map(str), None).tolist() == texts
 
 
 def test_extras():

@@ -87,10 +87,10 @@ _PLAIN_NUMBERS = _number_moves(0)
 _QUEENING_NUMBERS = _number_moves(QUEEN)  # The rook's is the next, and then the bishop's.
 _KINDS, _SMALL_KINDS = _by_letter(LETTERS), _by_letter(LETTERS.lower())
 _FILES, _RANKS = _by_letter(" abcdefgh"), _by_letter(" 12345678")
-_IS_REMARK = _by_letter(" +#!?-=/") > 0
+_IS_REMARK = _by_letter(" +#!?-=/:") > 0
 _IS_LINK = _by_letter(" x-:") > 0
 _IS_CASTLE = _by_letter(" O0o") > 0
-_DASH, _EQUALS, _SLASH, _E, _P = b"-=/ep"
+_DASH, _EQUALS, _SLASH, _E, _P, _X = b"-=/epx"
 
 
 @kernel
@@ -103,7 +103,7 @@ def parse_move(text: np.ndarray, length: int) -> int:
         return NOT_A_MOVE
     if end > 2 and text[end - 2] == _E and text[end - 1] == _P:  # as in exd6ep
         end -= 2
-    if end < 2:
+    if end < 2 or text[0] == _X:  # Annotators mark a weak square as ×e5.
         return NOT_A_MOVE
     if _IS_CASTLE[text[0]]:
         for at in range(1, end):

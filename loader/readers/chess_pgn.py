@@ -4,6 +4,7 @@ import functools
 import math
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,11 +14,13 @@ from loader.games import BLACK, WHITE, Chess
 from loader.games.chess import STATED, replay_games
 from loader.games.chess_fen import USUAL_FEN, Chess960Error, Start, parse_fen
 from loader.games.rules import ILLEGAL_REASONS, MAX_MOVES, Illegal, StartError
-from loader.readers import chess_scanner, pgn, text
+from loader.readers import chess_clocks, chess_letters, chess_scanner, text
 from loader.readers.chess_scanner import NEVER_CLOSED, TAGS, Scanned, scan
 from loader.readers.events import HEADING, Count, Event, ParsedGames, Reject, constant, sought
-from loader.readers.format import Format, Head
-from loader.readers.records import NO_RESULT, ReadOptions, left_out
+from loader.readers.format import Format
+from loader.readers.pgn_recognition import game_in
+from loader.readers.pgn_tags import agreed, lead, tag_text
+from loader.readers.records import NO_RESULT, OVERRULED, ReadOptions, left_out, tag_facts
 from loader.table.origins import Players, Span
 from loader.table.positions import Arrays
 from loader.table.replays import positions_of_joined
@@ -30,51 +33,64 @@ _NAME = "chess in PGN"
 _VARIANTS = "games of Chess960 and other variants of chess passed over"
 _NULL_MOVES = "chess games that are kept only up to a null move"
 _EMPTY = "chess games with no moves passed over"
+_TRANSLATED = "chess games read with the pieces' letters of another language"
+_TWO_RESULTS = "chess games that state two results, of which neither is used"
 
 _ORDINARY = ("", "?", "-", "standard", "chess", "normal", "classical", "fromposition")
-_SCORES = {"1-0": WHITE, "0-1": BLACK, "1/2-1/2": 0, "1/2": 0, "½-½": 0}  # for Black
-_FINAL_SCORES = {
+_FINAL_SCORES = {  # for Black
     chess_scanner.UNFINISHED: math.nan,
     chess_scanner.WHITE_WINS: WHITE,
     chess_scanner.BLACK_WINS: BLACK,
     chess_scanner.DRAW: 0,
 }
-# Its first period, as in 300+3, 40/7200:3600 or 10.5+0.1.
-_TIME_CONTROL = re.compile(
-    r"(?:\d{1,3}/)?(\d{1,7}(?:\.\d+)?)(?:\+(\d{1,5}(?:\.\d+)?))?(?::[\d/+.]{3,}|:\*\d+)*", re.ASCII
-)
 _PLAIN_VALUE = re.compile(rb'"([\w-]{1,99})"')  # as nearly all are
 _LONGEST_VALUE = 255  # bytes of a tag that are looked at
 
 
-class _Header(NamedTuple):
-    """What a game's tags say. A number that they do not state is NaN."""
+class _Terms(NamedTuple):
+    """What the tags say that many games have in common."""
 
     start: Start
+    score: float  # for Black, or NaN
+    has_two_results: bool
+    control: chess_clocks.Control
+
+
+class _Header(NamedTuple):
+    terms: _Terms
     players: Players
-    score: float  # for Black
-    numbers: tuple[float, float, float, float]  # Black's and White's Elo, base time and increment
+    numbers: tuple[float, ...]  # Black's and White's Elo, and a row of `chess_clocks`' controls
 
 
 def read(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Event]:
     data = b""  # what is left to scan
     line = text.first_line(stream)  # on which that begins
+    for piece, is_last in _pieces(stream, name):
+        data += piece or b""
+        while (found := scan(data, is_last, wanted.tags)).used:
+            newlines = np.flatnonzero(np.frombuffer(data, np.uint8, found.used) == ord("\n"))
+            yield from _events(_Text(data, name, line, newlines), found, wanted)
+            data, line = data[found.used :], line + len(newlines)
+        if piece is None or len(data) > MAX_GAME_BYTES:
+            raise DataError(
+                f"{name}, from line {line} on: a game or a line is longer than the limit of "
+                f"{MAX_GAME_BYTES >> 20} MiB. Check that this is PGN, or remove that game."
+            )
+
+
+def _pieces(stream: text.Stream, name: str) -> Iterator[tuple[bytes | None, bool]]:
+    """Whole lines, and whether they are the last. None stands for a line that is too long."""
+    held = b""
     try:
-        pieces = text.pieces(stream, name, MAX_GAME_BYTES)
-        piece = next(pieces, None)
-        while piece is not None:
-            data, piece = data + piece, next(pieces, None)
-            while (found := scan(data, is_last=piece is None)).used:
-                newlines = np.flatnonzero(np.frombuffer(data, np.uint8, found.used) == ord("\n"))
-                yield from _events(_Text(data, name, line, newlines), found, wanted)
-                data, line = data[found.used :], line + len(newlines)
-            if len(data) > MAX_GAME_BYTES:
-                raise text.LongLineError
+        for piece in text.pieces(stream, name, MAX_GAME_BYTES):
+            if held:
+                yield held, False
+            held = piece
     except text.LongLineError:
-        raise DataError(
-            f"{name}, from line {line} on: a game or a line is longer than the limit of "
-            f"{MAX_GAME_BYTES >> 20} MiB. Check that this is PGN, or remove that game."
-        ) from None
+        yield held, False
+        yield None, False
+    else:
+        yield held, True
 
 
 class _Text(NamedTuple):
@@ -96,121 +112,136 @@ def _events(source: _Text, found: Scanned, wanted: ReadOptions) -> Iterator[Even
     if not wanted.admits(GAME):
         yield from _counted({left_out(GAME, wanted).what: len(found.begins)})
         return
-    headers, variants = [], 0
-    is_kept = np.zeros(len(found.begins), np.bool_)
-    games = zip(found.results.tolist(), found.lengths.tolist(), strict=True)
-    for game, (result, length) in enumerate(games):
-        tags = found.tags[game * len(TAGS) : (game + 1) * len(TAGS)]
+    headers: list[_Header | None] = []  # None for a game that is not read
+    variants = 0
+    games = zip(found.results.tolist(), *(found.tags[name] for name in TAGS), strict=True)
+    for game, (result, *tags) in enumerate(games):
         try:
-            header = _header(tags, _FINAL_SCORES[result])
+            headers.append(_header(tags, result))
+            variants += headers[game] is None
         except StartError as error:
+            headers.append(None)
             reason = f"the FEN {error}, so the game is set aside"
-            yield source.reject(found.begins[game], _value(tags[TAGS.index("fen")]), reason)
-            continue
-        if header is None:
-            variants += 1
-        elif length > MAX_MOVES:
-            reason = f"the game has more than the limit of {MAX_MOVES:,} moves, so it is set aside"
-            yield source.reject(found.begins[game], "", reason)
-        else:
-            headers.append(header)
-            is_kept[game] = True
+            yield source.reject(found.begins[game], _value(found.tags["fen"][game]), reason)
+    starts = [header.terms.start if header else None for header in headers]
+    found, translated = chess_letters.in_english(source.data, found, starts)
+    is_kept = np.array([header is not None for header in headers], np.bool_)
+    for game in np.flatnonzero(is_kept & (found.lengths > MAX_MOVES)).tolist():
+        reason = f"the game has more than the limit of {MAX_MOVES:,} moves, so it is set aside"
+        yield source.reject(found.begins[game], "", reason)
+        is_kept[game], headers[game] = False, None
+    kept = [header for header in headers if header]
     yield from _counted(
         {
             _VARIANTS: variants,
             _NULL_MOVES: found.null_moves,
             _EMPTY: found.empty_games,
+            _TRANSLATED: translated,
+            _TWO_RESULTS: sum(header.terms.has_two_results for header in kept),
             HEADING.what: found.other_lines,
         }
     )
-    if headers:
-        yield from _played(source, found, is_kept, headers)
+    if kept:
+        yield from _played(source, found, is_kept, kept, wanted)
 
 
 def _counted(amounts: dict[str, int]) -> Iterator[Count]:
     return (Count(what, amount) for what, amount in amounts.items() if amount)
 
 
-def _header(tags: list[bytes], final_score: float) -> _Header | None:
+def _header(tags: list[bytes], final_result: int) -> _Header | None:
     """From the values of `TAGS`. None if the game is not ordinary chess."""
-    _, result, variant, fen, control, black, white, black_elo, white_elo = tags
-    if _common_value(variant).lower().replace(" ", "") not in _ORDINARY:
+    event, result, variant, fen, control, black, white, black_elo, white_elo = tags
+    terms = _terms(result, final_result, variant, fen, control)
+    if terms is None:
+        return None
+    (black_rank, black_number), (white_rank, white_number) = _rating(black_elo), _rating(white_elo)
+    may_berserk = b"swiss" not in event  # There, the first move takes time as any other does.
+    players = Players(_value(black), _value(white), black_rank, white_rank)
+    return _Header(terms, players, (black_number, white_number, *terms.control, may_berserk))
+
+
+@functools.lru_cache(maxsize=4096)
+def _terms(
+    result: bytes, final_result: int, variant: bytes, fen: bytes, control: bytes
+) -> _Terms | None:
+    if _value(variant).lower().replace(" ", "") not in _ORDINARY:
         return None
     try:
-        start = parse_fen(_common_value(fen) or USUAL_FEN)
+        start = parse_fen(_value(fen) or USUAL_FEN)
     except Chess960Error:
         return None
-    ratings = _common_value(black_elo), _common_value(white_elo)
-    return _Header(
-        start,
-        Players(_value(black), _value(white), *ratings),
-        _SCORES.get(_common_value(result), final_score),
-        (_elo(ratings[0]), _elo(ratings[1]), *_time_control(_common_value(control))),
-    )
+    tagged = WHITE * lead(_value(result))
+    score = agreed(tagged, _FINAL_SCORES[final_result])
+    has_two_results = math.isnan(score) and not math.isnan(tagged)
+    return _Terms(start, score, has_two_results, chess_clocks.time_control(_value(control)))
 
 
 def _value(written: bytes) -> str:
     """A tag's value without its quotes, and "" for the "?" that stands for an unknown one."""
     if plain := _PLAIN_VALUE.fullmatch(written):
         return plain[1].decode()
-    value = written[:_LONGEST_VALUE].decode(errors="replace")
-    if value[:1] == value[-1:] == '"' and value[1:2] != '"':
-        value = value[1:-1]
-    else:
-        value = value.strip("\"'“”],; \t\u00a0\ufffd")  # The last is for quotes that are not UTF-8.
-    value = value.replace('\\"', '"').replace("\\\\", "\\").strip()
+    value = tag_text(written[:_LONGEST_VALUE].decode(errors="replace"))
     return "" if value == "?" else value
 
 
-_common_value = functools.lru_cache(maxsize=8192)(_value)
-
-
 @functools.lru_cache(maxsize=8192)
-def _elo(value: str) -> float:
-    """Unrated players are given 0, "-" or nothing."""
+def _rating(written: bytes) -> tuple[str, float]:
+    """As text, and as a number or NaN. Unrated players are given 0, "-" or nothing."""
+    value = _value(written)
     rating = re.fullmatch(r"([1-9]\d{0,3})(\.0*)?\??", value, re.ASCII)
-    return float(rating[1]) if rating else math.nan
-
-
-@functools.lru_cache(maxsize=1024)
-def _time_control(value: str) -> tuple[float, float]:
-    """The base time and the increment, in seconds."""
-    period = _TIME_CONTROL.fullmatch(value)
-    return (float(period[1]), float(period[2] or 0)) if period else (math.nan, math.nan)
+    return value, float(rating[1]) if rating else math.nan
 
 
 def _played(
-    source: _Text, found: Scanned, is_kept: np.ndarray, headers: list[_Header]
+    source: _Text, found: Scanned, is_kept: np.ndarray, headers: list[_Header], wanted: ReadOptions
 ) -> Iterator[Event]:
     """Replay the games for which bool (g,) `is_kept` is set. `headers` are theirs."""
-    firsts = (np.cumsum(found.lengths) - found.lengths)[is_kept]  # of each game's moves
+    games = np.flatnonzero(is_kept)
+    firsts = (np.cumsum(found.lengths) - found.lengths)[games]  # of each game's moves
     actions = found.actions[np.repeat(is_kept, found.lengths)]
-    beginnings = [header.start for header in headers]
+    beginnings = [header.terms.start for header in headers]
     replays, sizes, illegal = replay_games(beginnings, actions, found.lengths[is_kept])
     for game in np.flatnonzero(illegal):
         yield _illegal_move(source, found, firsts[game] + sizes[game], Illegal(illegal[game]))
     if not sizes.any():
         return
 
-    table = positions_of_joined(
-        GAME, replays, np.array([header.score for header in headers], float)
-    )
+    # A mate or a stalemate ends the game at once, so no other result can have followed it.
+    claimed = np.array([header.terms.score for header in headers], float)
+    scores = np.where(np.isnan(replays.scores), claimed, replays.scores)
+    table = positions_of_joined(GAME, replays, scores)
     game_of_row, starts = table.scratch["game"], np.cumsum(sizes) - sizes
     turn = np.arange(len(table)) - starts[game_of_row]
-    numbers = np.array([header.numbers for header in headers], np.float32)[game_of_row]
-    comments = found.comments[firsts[game_of_row] + turn]
-    ply = np.array([header.start.ply for header in headers])[game_of_row] + turn
-    stated = _stated(table["to_play"], turn, ply, numbers, comments)
-    table = table.keep_scratch().with_columns(**stated)
-    yield from _counted({NO_RESULT.what: int((~table["has_outcome"][turn == 0]).sum())})
+    ply = np.array([start.ply for start in beginnings])[game_of_row] + turn
+    numbers = np.array([header.numbers for header in headers], np.float32)
+
+    # A comment describes what follows its move, so a position is evaluated by the one before.
+    after = found.comments.take(firsts[game_of_row] + turn, axis=0)  # quicker than indexing
+    before = np.roll(after, 1, axis=0)
+    before[starts[sizes > 0]] = found.prefaces[games[sizes > 0]]
+    values = chess_clocks.times(numbers[:, 2:], game_of_row, ply, after[:, 0])
+    values |= _for_mover(table["to_play"], numbers[:, :2].take(game_of_row, axis=0), before)
+    table = table.keep_scratch().with_columns(**_with_flags(values))
+    yield from _counted(
+        {
+            NO_RESULT.what: int(np.isnan(scores[sizes > 0]).sum()),
+            OVERRULED.what: int((abs(scores - claimed)[sizes > 0] > 0).sum()),
+        }
+    )
     lines = source.lines(found.begins[is_kept]).tolist()
     spans = [
-        Span(size, source.file, line, 0, header.start.ply, header.players)
+        Span(size, source.file, line, 0, header.terms.start.ply, header.players)
         for size, line, header in zip(sizes.tolist(), lines, headers, strict=True)
         if size
     ]
-    yield ParsedGames.whole_games(GAME, table, sizes, spans)
+    facts = tag_facts(wanted, lambda name: _texts(found.tags[name]), games[game_of_row])
+    yield replace(ParsedGames.whole_games(GAME, table, sizes, spans), facts=facts)
     yield from sought(_NAME, ["outcome"], table)
+
+
+def _texts(values: list[bytes]) -> list[str | None]:
+    return [tag_text(value.decode(errors="replace")) if value else None for value in values]
 
 
 def _illegal_move(source: _Text, found: Scanned, move: int, why: Illegal) -> Reject:
@@ -218,6 +249,11 @@ def _illegal_move(source: _Text, found: Scanned, move: int, why: Illegal) -> Rej
     word = source.data[place : place + 40].split()[0].decode(errors="replace")
     if found.actions[move] == NEVER_CLOSED:
         fault = f"the bracket {word[0]} is never closed"
+    elif found.actions[move] == chess_letters.UNCLEAR:
+        fault = (
+            f"from {word} on, the pieces' letters fit no language, or more than one, "
+            "so write them as K, Q, R, B and N"
+        )
     elif "\N{REPLACEMENT CHARACTER}" in word:
         fault = f"{word} is not UTF-8, so save the file as UTF-8"
     elif why == Illegal.OFF_BOARD:
@@ -227,39 +263,21 @@ def _illegal_move(source: _Text, found: Scanned, move: int, why: Illegal) -> Rej
     return source.reject(place, word, f"{fault}; the game is kept up to there")
 
 
-def _stated(
-    to_play: np.ndarray,
-    turn: np.ndarray,
-    ply: np.ndarray,
-    numbers: np.ndarray,
-    comments: np.ndarray,
-) -> Arrays:
-    """The columns of `STATED` and their flags, for n positions of whole games in order.
-
-    Args:
-        turn: int64 (n,): how many positions of its game come before each.
-        ply: int64 (n,): the same, counting the moves before a FEN too.
-        numbers: float32 (n, 4): its game's `_Header.numbers`.
-        comments: float32 (n, 3): as `Scanned.comments`, for the move that is played in it.
-    """
-    black_elo, white_elo, base_time, increment = numbers.T
-    clock_after, eval_after, mate_after = comments.T
-    # A comment describes what follows its move. So a position has the evaluation of the move
-    # before, and the clock of the mover's own last move. Before that, it shows the base time, or
-    # half of it for a player who goes "berserk" in a tournament on Lichess.
-    is_as_commented = (clock_after == base_time / 2) | np.isnan(clock_after)
-    starting_time = np.where(is_as_commented, clock_after, base_time)
-    first_clock = np.where(ply < 2, starting_time, math.nan)
-    for_mover = np.where(turn > 0, to_play * WHITE, np.float32(math.nan))
-    values = {
+def _for_mover(to_play: np.ndarray, ratings: np.ndarray, comments: np.ndarray) -> Arrays:
+    """From float32 (n, 2) `ratings`, Black's and White's, and (n, 3) as `Scanned.comments`."""
+    black_elo, white_elo = ratings.T
+    _, evaluation, mate = comments.T
+    sign = to_play * np.float32(WHITE)
+    return {
         "elo": np.where(to_play == BLACK, black_elo, white_elo),
         "opponent_elo": np.where(to_play == BLACK, white_elo, black_elo),
-        "base_time": base_time,
-        "increment": increment,
-        "clock": np.where(turn >= 2, np.roll(clock_after, 2), first_clock),
-        "eval": np.roll(eval_after, 1) * for_mover + 0,  # Adding 0 turns −0.0 into 0.0.
-        "mate": np.roll(mate_after, 1).clip(-MAX_MOVES, MAX_MOVES) * for_mover,
+        "eval": evaluation * sign + 0,  # Adding 0 turns −0.0 into 0.0.
+        "mate": mate.clip(-MAX_MOVES, MAX_MOVES) * sign,
     }
+
+
+def _with_flags(values: Arrays) -> Arrays:
+    """The columns of `STATED` and their flags, from values that are NaN where they are unknown."""
     columns = {}  # A constant takes no room.
     for name, dtype in STATED.items():
         is_known = ~np.isnan(values[name])
@@ -271,31 +289,13 @@ def _stated(
     return columns
 
 
-_TAG = re.compile(r'\[\s*+[A-Za-z]\w*+\s++["“]')
-# Gomocup lists its results in PGN, with nothing but "1. d4 d5" for every game.
-_FIRST_MOVE = re.compile(
-    r"(?<![\w.-])(1\.\s*+(?!d4 d5 [01*])[a-h][34]|[a-h]2[a-h][34]|[bg]1[acfh]3)(?![\w-])"
-)
-_PIECES_MOVE = re.compile(
-    r"(?:\d\.|[a-h][1-8]\s)\s*+([KQRN♔-♞]([a-h][1-8]?)?[x-]?[a-h][1-8]|O-O)\b"
-)
-_CHESS_TAG = re.compile(r'\[(ECO|Variant) "|\[FEN "[^"]*K[^"]*"')
-
-
-def _is_chess(head: Head) -> bool:
-    if not (_TAG.search(head.text) or any(line.startswith("1.") for line in head.lines)):
-        return False
-    if head.named and head.wanted.read_as:
-        return head.wanted.read_as == GAME.name
-    if head.expected == GAME.name or _PIECES_MOVE.search(head.text):
-        return True
-    # Without a piece's letter, games of Othello and Breakthrough can begin just as chess does.
-    if pgn.OTHELLO.recognise(head) or pgn.BREAKTHROUGH.recognise(head):
-        return False
-    return bool(_FIRST_MOVE.search(head.text) or _CHESS_TAG.search(head.text))
-
-
 # Between a game's result and the next one's first tag, which even ends a comment that is open.
 _BOUNDARY = re.compile(rb'(?:1-0|0-1|1/2|\*)\s*+(?<=\n)(?=\[Event ")')
 
-FORMAT = Format(_NAME, read, _is_chess, shared_endings=(".pgn", ".txt"), boundary=_BOUNDARY)
+FORMAT = Format(
+    _NAME,
+    read,
+    lambda head: game_in(head) == GAME.name,
+    shared_endings=(".pgn", ".txt"),
+    boundary=_BOUNDARY,
+)

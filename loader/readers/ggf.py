@@ -60,7 +60,9 @@ def _read_game(tree: Tree, name: str, wanted: ReadOptions) -> Iterator[Record | 
     players = Players(*map(facts.text, ("PB", "PW", "RB", "RW")))
     source = functools.partial(tree.quote, properties)
     score = _disc_difference(facts)
-    yield Record(name, GAME, actions, source, score, line=tree.line, players=players)
+    yield Record(
+        name, GAME, actions, source, score, line=tree.line, players=players, tag=facts.of_root
+    )
 
 
 def _disc_difference(facts: Facts) -> float:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from loader.games import BLACK, WHITE, Gomoku
+from loader.games import BLACK, Gomoku
 from loader.games.cells import MAX_SIZE
 from loader.games.gomoku import Rule
 from loader.readers import pgn, text
@@ -25,20 +25,19 @@ _GAME_TYPE = re.compile(r"61(?:,\s*+(\d\d?)\b.*)?", re.ASCII)  # Gomoku, and the
 _COLOURS = ("black", "white")
 _CHOICES = (3, 6)  # the places among the words at which a colour may be chosen
 _SWAPS = {(3, "black"), (6, "white")}
-_FOR_FIRST_SEAT = {"1-0": BLACK, "0-1": WHITE, "1/2-1/2": 0}
 
 
 def read(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Record | Event]:
     for found in pgn.games_in(stream, name):
-        kind = _GAME_TYPE.fullmatch(found.tags.get("gametype", "61"))
+        kind = _GAME_TYPE.fullmatch(found.tag("gametype") or "61")
         size = int(kind[1] or Gomoku.usual_size) if kind else 0
         if not 5 <= size <= MAX_SIZE:
             yield Count("PlayOK games passed over, since their GameType is not Gomoku's")
             continue
         moves = [(line, word) for line, word in found.moves if word not in (*_COLOURS, "--")]
         choices = {(at, word) for at, (_, word) in enumerate(found.moves) if word in _COLOURS}
-        score = _FOR_FIRST_SEAT.get(found.result, math.nan)
-        seats = pgn.players_of(found.tags)
+        score = BLACK * found.lead()
+        seats = found.players
         if len(choices) > 1 or any(at not in _CHOICES for at, _ in choices):
             score, players = math.nan, Players()  # In this opening, the seats' colours are unknown.
         elif choices & _SWAPS:
@@ -56,6 +55,7 @@ def read(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Record
             extras={"rule": np.uint8(Rule.UNKNOWN)},
             line=found.line,
             players=players,
+            tag=found.tag,
         )
 
 

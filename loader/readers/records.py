@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from loader.games import Game, rules_of
 from loader.games.rules import ILLEGAL_REASONS, Illegal, Replay
 from loader.readers.events import Count, Event, ParsedGames, Reject, sought
+from loader.readers.facts import Fact, tag_fact
 from loader.table.origins import Players, Span, runs_of
 from loader.table.positions import Arrays
 from loader.table.replays import positions_of
@@ -17,6 +18,7 @@ NOT_A_MOVE = -1  # the action for text that names no move
 AS_GOMOKU = "if they are Gomoku, give --read-as gomoku"
 PASSED = Count("Gomoku games that are kept only up to a pass")
 NO_RESULT = Count("games with no known result")
+OVERRULED = Count("games that take their result from a last board which the stated one contradicts")
 OTHER_START = "the game starts from a position of its own, which is not read, so it is set aside"
 
 _TURNS_AT_ONCE = 1 << 15
@@ -60,6 +62,8 @@ class Record:
     line: int = 0  # on which it begins
     lines: Sequence[int] = ()  # of each sample, in a format that gives each a line of its own
     players: Players = field(default_factory=Players)
+    tag: Callable[[str], str | None] = lambda name: None  # a tag's text, or None if it is absent
+    board_decides: bool = False  # whatever `score` says, if the game ends on the last board
     may_be_gomoku: bool = False  # though it is read as another game
     history_only: int = 0  # So many of its first moves are no samples.
     optional: tuple[str, ...] = ("outcome",)  # columns that its format may or may not state
@@ -76,6 +80,13 @@ def left_out(game: Game, wanted: ReadOptions, unit: str = "games") -> Count:
     return Count(what)
 
 
+def tag_facts(
+    wanted: ReadOptions, texts_of: Callable[[str], list[str | None]], game_of_row: np.ndarray
+) -> dict[str, Fact]:
+    """The wanted tags. `texts_of` gives a tag's text in each game, or None where it is absent."""
+    return {tag_fact(name): Fact.of_texts(texts_of(name)).take(game_of_row) for name in wanted.tags}
+
+
 def play(items: Iterable[Record | Event], wanted: ReadOptions) -> Iterator[Event]:
     """Replay the records among `items`, and pass the events on."""
     # Games with the same columns wait, to be made into one table.
@@ -90,6 +101,9 @@ def play(items: Iterable[Record | Event], wanted: ReadOptions) -> Iterator[Event
             replay = rules_of(record.game).replay(np.asarray(record.actions, np.int64))
             if replay.illegal:
                 yield _illegal_move(record, replay)
+            if record.board_decides and abs(record.score - replay.score) > 0:  # not if one is NaN
+                record.score = replay.score
+                yield OVERRULED
             if record.history_only:
                 replay.to_play[np.flatnonzero(replay.to_play)[: record.history_only]] = 0
             if replay.to_play.any():
@@ -105,14 +119,14 @@ def play(items: Iterable[Record | Event], wanted: ReadOptions) -> Iterator[Event
                 if math.isnan(record.score) and math.isnan(replay.score):
                     yield NO_RESULT
             if turns >= _TURNS_AT_ONCE:
-                yield from _tables(waiting.values())
+                yield from _tables(waiting.values(), wanted)
                 waiting, turns = {}, 0
-    yield from _tables(waiting.values())
+    yield from _tables(waiting.values(), wanted)
 
 
-def _tables(kinds: Iterable[list[tuple[Record, Replay]]]) -> Iterator[Event]:
+def _tables(kinds: Iterable[list[tuple[Record, Replay]]], wanted: ReadOptions) -> Iterator[Event]:
     for games in kinds:
-        parsed, (record, _) = _positions(games), games[0]
+        parsed, (record, _) = _positions(games, wanted), games[0]
         yield parsed
         yield from sought(record.format, record.optional, parsed.positions)
 
@@ -126,7 +140,7 @@ def _illegal_move(record: Record, replay: Replay) -> Reject:
     return Reject(record.file, line, text, reason)
 
 
-def _positions(games: list[tuple[Record, Replay]]) -> ParsedGames:
+def _positions(games: list[tuple[Record, Replay]], wanted: ReadOptions) -> ParsedGames:
     records, replays = zip(*games, strict=True)
     game = records[0].game
     table = positions_of(game, replays, np.array([record.score for record in records], float))
@@ -139,7 +153,9 @@ def _positions(games: list[tuple[Record, Replay]]) -> ParsedGames:
     for name in records[0].by_move:
         columns[name] = np.concatenate([record.by_move[name][:size] for record, size in sized])
     spans = [span for record, size in sized for span in _spans(record, size)]
-    return ParsedGames.whole_games(game, table.keep_scratch().with_columns(**columns), sizes, spans)
+    table = table.keep_scratch().with_columns(**columns)
+    facts = tag_facts(wanted, lambda name: [each.tag(name) for each in records], record_of_row)
+    return replace(ParsedGames.whole_games(game, table, sizes, spans), facts=facts)
 
 
 def _spans(record: Record, size: int) -> Iterator[Span]:

@@ -71,6 +71,7 @@ def _read_game(tree: Tree, name: str, wanted: ReadOptions) -> Iterator[Record | 
     actions, properties = _actions(tree, game.size, name)
     source = functools.partial(tree.quote, properties)
     record = Record(name, game, actions, source, facts.score, line=tree.line, players=facts.players)
+    record.tag = facts.of_root
     record.by_move = _search_values(tree)
     if record.by_move or ".sgfs" in name[-9:].lower() or b"startTurnIdx" in tree.source:
         record.optional += ("value",)

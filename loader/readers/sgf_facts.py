@@ -59,7 +59,15 @@ class Facts:
 
     def text(self, name: str) -> str:
         """A value that may be in any character set, or ""."""
-        value = self._values.get(name, b"")[:_LONGEST]
+        return self._decoded(self._values.get(name, b"")[:_LONGEST])
+
+    def of_root(self, name: str) -> str | None:
+        """The first value of any property of the root, or None if the root lacks it."""
+        wanted = name.upper().encode()
+        values = (value for key, value, _ in self._tree.nodes[0] if key == wanted)
+        return next(map(self._decoded, values), None)
+
+    def _decoded(self, value: bytes) -> str:
         # Tools that turn a file into UTF-8 leave its `CA` as it was.
         for charset in ("utf-8", self["CA"]):
             try:
