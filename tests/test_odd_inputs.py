@@ -8,7 +8,6 @@ import lzma
 import random
 import re
 import shutil
-import struct
 import tarfile
 import time
 import zipfile
@@ -190,24 +189,13 @@ def test_other_compression_in_a_zip(tree_file, tmp_path, method):
     )
 
 
-def understated_zip():
-    """A gigabyte of bzip2 that declares 100 bytes."""
-    stream = io.BytesIO()
-    with (
-        zipfile.ZipFile(stream, "w", zipfile.ZIP_BZIP2) as archive,
-        archive.open("a.sgf", "w") as member,
-    ):
-        for _ in range(64):
-            member.write(bytes(1 << 24))
-    return stream.getvalue().replace(struct.pack("<I", 1 << 30), struct.pack("<I", 100))
-
-
 LARGE = {
     "quotes.pgn": (lambda: b'[Event "a"]\n[Black ' + b'"' * 2000 + b"\n1. f5 d6 *\n", "No row is"),
     "spaces.txt": (lambda: b"f5d6c3" + b" " * 60_000 + b"d3\n", "kept 4."),
     "tabs.psq": (lambda: PSQ.encode() + b"1" + b"\t" * 60_000 + b"?\n", "kept 3."),
     "spaces.pgn": (lambda: b'[Event "a"]\n1. f5 d6\n[A "' + b" " * 60_000 + b"x\n", "kept 2."),
-    "understated.zip": (understated_zip, "damaged"),
+    # A gigabyte of zeros in bzip2, whose headers declare 100 bytes. Packing it is slow.
+    "understated.zip": ((ODD / "understated.zip").read_bytes, "damaged"),
     "stones.sgf": (lambda: b"(" + b";AB[aa:ss]" * 200_000 + b")", "limit of 10,000 moves"),
     "passes.sgf.gz": (lambda: gzip.compress(b"(" + b";B[]" * 4_000_000 + b")"), "1,000,000 nodes"),
     "long.sgf": (lambda: b"(;B[aa]C[" + b"x" * (70 << 20) + b"])", "limit of 64 MB"),
@@ -240,6 +228,7 @@ SAMPLES = {
     "a.psq": PSQ,
     "a.pgn": PAWNS,
     "b.pgn": '[Event "a"]\n[Result "1-0"]\n1. f5 {a} d6 2. c3 *\n',
+    "d.pgn": '[Event "a"]\n[TimeControl "1+2"]\n1. Sf3 {[%clk 0:01:00]} ♞ f6 1 - 0\n',
     "a.sgf": SGF,
     "a.txt": "moves\nf5d6c3 +4\n",
     "b.txt": "h8_i9_j8\n",
@@ -252,7 +241,7 @@ SAMPLES = {
     "a.chunk": ("0" * 91 + "\n") * 16 + "0\n" + "0 " * 361 + "1\n1\n",
 }
 RUNS = [
-    *" \t\"',;:_.-+[](){}\\/1aB\0\xff",
+    *" \t\"',;:_.-+[](){}\\/1aB\0\udcff",
     "a1",
     "a1_",
     "1.",
@@ -280,7 +269,7 @@ def test_long_runs_of_any_character_take_linear_time(name):
             )
             started = time.process_time()
             try:
-                list(readers.read([File(content.encode("latin-1"), name, True)], ReadOptions()))
+                list(readers.read([File(content.encode(errors="surrogateescape"), name, True)], ReadOptions()))
             except loader.DataError as error:
                 assert name in str(error)
             assert time.process_time() - started < 3, (run, at)
