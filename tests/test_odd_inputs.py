@@ -269,7 +269,11 @@ def test_long_runs_of_any_character_take_linear_time(name):
             )
             started = time.process_time()
             try:
-                list(readers.read([File(content.encode(errors="surrogateescape"), name, True)], ReadOptions()))
+                list(
+                    readers.read(
+                        [File(content.encode(errors="surrogateescape"), name, True)], ReadOptions()
+                    )
+                )
             except loader.DataError as error:
                 assert name in str(error)
             assert time.process_time() - started < 3, (run, at)

@@ -1,5 +1,6 @@
 """Game records, with the oddities that real ones have."""
 
+import random
 import re
 import struct
 import tarfile
@@ -58,6 +59,7 @@ SGF = "(;GM[1]SZ[9]KM[7.5]RE[W+R];B[ab];W[]C[hi \\] (;B[cc\\])](;B[cd];W[tt])(;B
     [
         (PSQ, "h8 j11 a15"),
         (PSQ.replace("\n", "\r\n").encode("utf-16"), "h8 j11 a15"),
+        (PSQ.replace(",9", ",1\u202f900").replace(",5", ",5'000").replace(",", ";"), "h8 j11 a15"),
         ("My games\nH8_I9_I7\n\nh8_a1\n", "h8 i9 i7 h8 a1"),
         ("moves,score\nF5D6C3 ,+4\n", "f5 d6 c3"),
         ('[Event "x"]\n[Result "*"]\n1. F5 {a\ncomment} D6 (1... F6) 2. C3 *', "f5 d6 c3"),
@@ -76,7 +78,7 @@ SGF = "(;GM[1]SZ[9]KM[7.5]RE[W+R];B[ab];W[]C[hi \\] (;B[cc\\])](;B[cd];W[tt])(;B
         ("(;CA[UTF-8];B[aa]C[能];W[bb]C[能])\n(;B[cc]C[ゾ)ゾ [3k\\]])".encode("sjis"), "a1 b2 c3"),
         ('[Event "a"] [Result "*"] 1. F5 D6 * 1. F5 F6 * {a\nnote}', "f5 d6 f5 f6"),
     ],
-    ids=range(19),
+    ids=range(20),
 )
 def test_formats_are_recognised_and_read(content, moves):
     assert names(content) == moves
@@ -107,17 +109,17 @@ def test_wide_text_needs_its_byte_order_mark(encoding):
         read("h8_i9\n".encode(encoding))
 
 
-@pytest.mark.slow
-@settings(max_examples=300)
 @pytest.mark.parametrize("charset", CHARSETS)
-@given(data=st.data())
-def test_text_in_any_character_set_swallows_nothing(charset, data):
-    def words():
-        pieces = st.sampled_from([*CHARSETS[charset], *"() a\n", ":;", "\\\\", " [3k\\]"])
-        return "".join(data.draw(st.lists(pieces, max_size=8)))
+def test_text_in_any_character_set_swallows_nothing(charset):
+    chance = random.Random(charset)
+    pieces = [*CHARSETS[charset], *"() a\n", ":;", "\\\\", " [3k\\]"]
 
-    games = (f"(;PB[{words()}]SZ[9];B[aa]C[{words()}];W[bb]C[{words()}])" for _ in range(2))
-    assert names("".join(games).encode(charset), "a.sgf", size=9) == "a1 b2 a1 b2"
+    def words():
+        return "".join(chance.choices(pieces, k=chance.randrange(9)))
+
+    for _ in range(300):
+        games = "".join(f"(;PB[{words()}]SZ[9];B[aa]C[{words()}];W[bb]C[{words()}])" for _ in "ab")
+        assert names(games.encode(charset), "a.sgf", size=9) == "a1 b2 a1 b2", games
 
 
 @pytest.mark.parametrize(
@@ -126,6 +128,7 @@ def test_text_in_any_character_set_swallows_nothing(charset, data):
         (PSQ.replace("1,15,9", "8,8,9"), 2, 4, "occupied"),
         (PSQ.replace("1,15,9", "0,0,9"), 2, 4, "not a move on the board"),
         (PSQ.replace("10,11,5", "10,1"), 1, 3, "not a move on the board"),
+        (PSQ.replace("1,15,9", "1,15,9E+00"), 2, 4, "not a move on the board"),
         (PSQ.replace("10,11,5", "oops"), 1, 3, "not a move on the board"),
         ("h8_i9\nh8_p1_i9\n", 3, 2, "not a move on the board"),
         ("f5d6c3a1\n", 3, 1, "flips no disc"),
@@ -148,7 +151,7 @@ def test_text_in_any_character_set_swallows_nothing(charset, data):
         ("(;HA[4];W[qf];B[nc])(;HA[2];B[dd];B[pp];W[qf])", 3, 1, "handicap"),
         ("5d6c3d3\nf5d6c3\n", 3, 1, "not a move"),
     ],
-    ids=range(24),
+    ids=range(25),
 )
 def test_an_illegal_move_is_one_bad_row(content, kept, line, reason):
     table, _, (reject,) = read(content)
@@ -220,7 +223,7 @@ def test_other_games_in_pgn_as_people_type_it(respell):
         ('[Site "a \\"b\\""]\n1. f5 d6 *\n[Event ""]\n1. f5 *', "site", ['a "b"', 'a "b"', None]),
         (PAWNS.replace("b3-b4", "b3-b6"), "Event", ["brkthr"] * 2),
         ('[GameType "61,15"][Round ""]\n1. h8 *', "Round", [""]),
-        ("(;EV[Café \\]];B[aa];W[bb])(;SZ[19];EV[b];B[aa])", "ev", ["Café ]", "Café ]", None]),
+        ("(;EV[Ca\\\nfé \\]];B[aa];W[bb])(;SZ[19];EV[b];B[aa])", "ev", ["Café ]", "Café ]", None]),
         (f"(;CA[gbk]GC[{'好' * 150}];B[aa])".encode("gbk"), "GC", ["好" * 150]),
         ("(;GM[Othello]PC[GGS/os]B[f5];)", "PC", ["GGS/os"]),
         (PSQ, "Event", [None] * 3),

@@ -19,8 +19,9 @@ from loader.table.origins import Players
 _HEADER = re.compile(r"piskvorky\s+(\d{1,3})\s*x\s*(\d{1,3})", re.IGNORECASE)
 
 _COMMA = r"(?:\s*+[,;]| *+\t)\s*+"
-_MOVE = re.compile(rf"(-?\d{{1,9}}){_COMMA}(-?\d{{1,9}})(?:{_COMMA}(-?[\d.,]++))?", re.ASCII)
-_CUT_MOVE = re.compile(r"\d+[,;\t][\d,;\t]*")
+_TIME = r"-?\d[\d.,'\u2019 \u00a0\u202f]*+"  # with any thousands separators
+_MOVE = re.compile(rf"(-?\d{{1,9}}){_COMMA}(-?\d{{1,9}})(?:{_COMMA}({_TIME}))?", re.ASCII)
+_BAD_MOVE = re.compile(rf"\d++{_COMMA}(?:[-\d].*)?")  # Unlike a league, it goes on with a number.
 _LEAGUE = re.compile(rf"\d{_COMMA}([a-z].*)", re.IGNORECASE)
 # The result ends the file's name, round_A_B_result. The trailer's digit is not the winner.
 # A number with a leading zero, or of four digits, is part of a date instead.
@@ -103,7 +104,7 @@ def _moves(body: list[Line]) -> tuple[list[re.Match[str]], bool]:
     for move, (_, line) in zip(found, body, strict=True):
         if not move:
             more_moves_follow = any(found[len(moves) :])
-            return moves, more_moves_follow or bool(_CUT_MOVE.fullmatch(line))
+            return moves, more_moves_follow or bool(_BAD_MOVE.fullmatch(line))
         moves.append(move)
     return moves, False
 

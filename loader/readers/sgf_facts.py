@@ -14,6 +14,8 @@ _NAMES_OF_GGF = (b"TY", b"BO", b"RB", b"RW")
 _KEPT = frozenset(_NAMES + _NAMES_OF_GGF)
 _LONGEST = 200  # bytes of a value that are looked at
 
+_ESCAPE = re.compile(r"\\(?:\r\n?|\n|(.))")  # An escaped line break is no part of the text.
+
 _FOX = (b"foxwq", b"YuanYu")  # as `AP`
 # Chinese servers count in stones, each worth two points, and Fox writes hundredths.
 _IN_STONES = {2.75: 5.5, 3.25: 6.5, 3.75: 7.5}
@@ -71,7 +73,7 @@ class Facts:
         # Tools that turn a file into UTF-8 leave its `CA` as it was.
         for charset in ("utf-8", self["CA"]):
             try:
-                return re.sub(r"\\(.)", r"\1", value.decode(charset)).strip()
+                return _ESCAPE.sub(r"\1", value.decode(charset)).strip()
             except (LookupError, ValueError):
                 continue
         return value.decode(errors="replace").strip()
