@@ -19,13 +19,14 @@ from loader.table.origins import Players
 _HEADER = re.compile(r"piskvorky\s+(\d{1,3})\s*x\s*(\d{1,3})", re.IGNORECASE)
 
 _COMMA = r"(?:\s*+[,;]| *+\t)\s*+"
-_MOVE = re.compile(rf"(-?\d{{1,9}}){_COMMA}(-?\d{{1,9}})(?:{_COMMA}(-?[\d.,]++))?", re.ASCII)
-_CUT_MOVE = re.compile(r"\d+[,;\t][\d,;\t]*")
+_TIME = r"-?\d[\d.,'\u2019 \u00a0\u202f]*+"  # with any thousands separators
+_MOVE = re.compile(rf"(-?\d{{1,9}}){_COMMA}(-?\d{{1,9}})(?:{_COMMA}({_TIME}))?", re.ASCII)
+_BAD_MOVE = re.compile(rf"\d++{_COMMA}(?:[-\d].*)?")  # Unlike a league, it goes on with a number.
 _LEAGUE = re.compile(rf"\d{_COMMA}([a-z].*)", re.IGNORECASE)
 # The result ends the file's name, round_A_B_result. The trailer's digit is not the winner.
 # A number with a leading zero, or of four digits, is part of a date instead.
 _RESULT = re.compile(
-    r"(?:^|/)(?:(?:0|[1-9]\d{0,2})_){3}([012])\.psq(\.(gz|bz2|xz))?$", re.IGNORECASE
+    r"(?:^|/)(?:(?:0|[1-9]\d{0,2})_){3}([012])\.psq(\.(gz|bz2|xz|zst))?$", re.IGNORECASE
 )
 _SCORES = {"0": 0, "1": BLACK, "2": WHITE}
 _MOST_LINES = 10_000
@@ -54,7 +55,7 @@ def read(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Record
     if ends_in_bad_move:
         actions.append(NOT_A_MOVE)
     rule = _rule(trailer)
-    result = _RESULT.search(name)
+    result = _RESULT.search(name) if _is_from_tournament(trailer) else None
     score = _SCORES[result[1]] if result else math.nan
     if winner := _winner_on_board(actions, size, rule):
         if result and score != winner:
@@ -103,7 +104,7 @@ def _moves(body: list[Line]) -> tuple[list[re.Match[str]], bool]:
     for move, (_, line) in zip(found, body, strict=True):
         if not move:
             more_moves_follow = any(found[len(moves) :])
-            return moves, more_moves_follow or bool(_CUT_MOVE.fullmatch(line))
+            return moves, more_moves_follow or bool(_BAD_MOVE.fullmatch(line))
         moves.append(move)
     return moves, False
 
@@ -115,6 +116,13 @@ def _imposed_moves(moves: list[re.Match[str]]) -> int:
         if milliseconds.strip("0.,"):
             return turn
     return 0  # Where no move took any time, none is known to be theirs.
+
+
+def _is_from_tournament(trailer: list[str]) -> bool:
+    """Whether it ends with two engines, -1 and a league. Other files may be named for a date."""
+    if len(trailer) < 4 or not _LEAGUE.match(trailer[-1].replace('"', "")):
+        return False
+    return _players(trailer[-4:]) != Players()
 
 
 def _rule(trailer: list[str]) -> Rule:
