@@ -1,36 +1,41 @@
-"""A chess position from its FEN."""
+"""Chess positions from their FENs. A table may have a billion, so the parser is compiled."""
 
 import functools
-import re
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
 
-from loader.games.chess_board import (
-    CELLS,
-    KING,
-    PAWN,
-    ROOK,
-    SIZE,
-    is_in_check,
-    pawn_attacks,
-    position_on,
-)
+from loader.compiled import helper, kernel
+from loader.games.chess_board import CELLS, KING, PAWN, ROOK, SIZE, is_in_check, position_on
 from loader.games.chess_moves import LETTERS
 from loader.games.game import BLACK, WHITE
 from loader.games.rules import StartError
 
 USUAL_FEN = "rnbqkbnr/pppppppp/8/8/8/8/PPPPPPPP/RNBQKBNR w KQkq - 0 1"
 
-_FEN = re.compile(
-    r"(?P<board>[1-8pnbrqkPNBRQK/]{15,71}) (?P<side>[wb])(?: (?P<rights>-|[KQkqA-Ha-h]{1,4})"
-    r"(?: (?P<passed>-|[a-h][36])(?: (?P<clock>[0-9]{1,4})(?: (?P<number>[0-9]{1,4}))?)?)?)?"
-)
-_GAPS = str.maketrans({str(length): "." * length for length in range(1, SIZE + 1)})
-_PIECES = np.zeros(128, np.int8)  # by their letters
-_PIECES[list(LETTERS[1:].encode())] = WHITE * np.arange(1, KING + 1)
-_PIECES[list(LETTERS[1:].lower().encode())] = BLACK * np.arange(1, KING + 1)
-_KINGS_FILE = 4
+
+class Fault(IntEnum):
+    """Why the rules cannot play on from a FEN."""
+
+    NO = 0
+    SYNTAX = 1
+    KINGS = 2
+    PAWNS = 3
+    CHECK = 4
+    CHESS960 = 5
+
+
+FAULT_REASONS = {
+    Fault.SYNTAX: (
+        "does not have eight ranks of eight cells and a side to move, followed by at most the "
+        "castling rights, an en passant square and two counts"
+    ),
+    Fault.KINGS: "does not have one king of each side",
+    Fault.PAWNS: "has a pawn on the first or the last rank",
+    Fault.CHECK: "has the side that is not to move in check",
+    Fault.CHESS960: "has the castling rights of Chess960, which is not played",
+}
 
 
 class Chess960Error(StartError):
@@ -43,60 +48,197 @@ class Start(NamedTuple):
     ply: int  # how many moves came before, by the FEN's move number
 
 
+class Starts(NamedTuple):
+    """n positions. Where there is a fault, the other fields mean nothing."""
+
+    boards: np.ndarray  # int8 (n, 64)
+    states: np.ndarray  # int16 (n, 4): as `Start.state`
+    plies: np.ndarray  # int16 (n,): −1 for a FEN with no move number
+    faults: np.ndarray  # int16 (n,): each a `Fault`
+
+
 @functools.lru_cache(maxsize=256)
 def parse_fen(text: str) -> Start:
     """Raises a `StartError` for a position that the rules cannot play on from."""
-    fields = _FEN.fullmatch(" ".join(text.split()))
-    ranks = fields["board"].translate(_GAPS).split("/") if fields else []
-    if not fields or list(map(len, ranks)) != [SIZE] * SIZE:
-        raise StartError(
-            "does not have eight ranks of eight cells and a side to move, followed by at most the "
-            "castling rights, an en passant square and two counts"
-        )
-    letters = "".join(ranks)
-    if letters.count("K") != 1 or letters.count("k") != 1:
-        raise StartError("does not have one king of each side")
-    if "p" in (ranks[0] + ranks[-1]).lower():
-        raise StartError("has a pawn on the first or the last rank")
-    by_rank = _PIECES[np.frombuffer(letters.encode(), np.uint8)].reshape(SIZE, SIZE)[::-1]
-    board = by_rank.T.reshape(CELLS)  # This copies it.
-    side = WHITE if fields["side"] == "w" else BLACK
-    if is_in_check(position_on(board, -side, 0, 0)):
-        raise StartError("has the side that is not to move in check")
-
-    rights = fields["rights"] or ""
-    of_white = _castling_rights(by_rank[0] * WHITE, "".join(filter(str.isupper, rights)).lower())
-    of_black = _castling_rights(by_rank[-1] * BLACK, "".join(filter(str.islower, rights)))
-    castling = of_white | of_black << 2 if side == WHITE else of_black | of_white << 2
-    state = side, castling, _en_passant(board, side, fields["passed"]), int(fields["clock"] or 0)
-    return Start(board, state, 2 * max(int(fields["number"] or 1) - 1, 0) + (side == BLACK))
+    data = " ".join(text.split()).encode(errors="replace")
+    boards, states, plies, faults = parse_fens(data, np.array([0, len(data)]))
+    if fault := Fault(faults[0]):
+        raise (Chess960Error if fault == Fault.CHESS960 else StartError)(FAULT_REASONS[fault])
+    state = tuple(states[0].tolist())
+    return Start(boards[0], state, max(int(plies[0]), int(state[0] == BLACK)))
 
 
-def _castling_rights(home_rank: np.ndarray, letters: str) -> int:
-    """1 for the queen's side plus 2 for the king's. In int8 (8,), that side's pieces are positive.
+def parse_fens(text: bytes | memoryview, bounds: np.ndarray) -> Starts:
+    """FEN i is `text[bounds[i]:bounds[i + 1]]`, for int64 (n + 1,) `bounds`."""
+    boards = np.zeros((len(bounds) - 1, CELLS), np.int8)
+    numbers = np.zeros((len(boards), _FAULT + 1), np.int16)
+    _parse_all(np.frombuffer(text, np.uint8), bounds, boards, numbers)
+    return Starts(boards, numbers[:, :_PLY], numbers[:, _PLY], numbers[:, _FAULT])
 
-    A right that has no rook or no king is dropped, since editors often leave such rights in.
+
+def _by_byte(values: dict[str, int]) -> np.ndarray:
+    """int64 (256,), with 0 for the other bytes."""
+    return np.array([values.get(chr(byte), 0) for byte in range(256)])
+
+
+_TO_PLAY, _CASTLING, _EN_PASSANT, _CLOCK, _PLY, _FAULT = range(6)  # the columns of `numbers`
+_PIECES = _by_byte(
+    {LETTERS[kind]: WHITE * kind for kind in range(PAWN, KING + 1)}
+    | {LETTERS[kind].lower(): BLACK * kind for kind in range(PAWN, KING + 1)}
+)
+_WIDTHS = _by_byte({str(gap): gap for gap in range(1, SIZE + 1)}) + (_PIECES != 0)
+_SIDES = _by_byte({"w": WHITE, "b": BLACK})
+_RIGHTS = _by_byte(dict.fromkeys("KQABCDEFGH", WHITE) | dict.fromkeys("kqabcdefgh", BLACK))
+_IS_SPACE = _by_byte(dict.fromkeys(" \t\r\n\xc2\xa0", 1)) > 0  # with a no-break space's two bytes
+_SLASH, _DASH, _ZERO, _THREE, _SIX, _NINE, _A, _H, _K, _Q = b"/-0369ahkq"
+_LOWER_CASE = 32  # the bit that makes a letter so
+_KINGS_FILE = 4
+_MOST_RIGHTS = _MOST_DIGITS = 4
+
+
+@kernel
+def _parse_all(
+    text: np.ndarray, bounds: np.ndarray, boards: np.ndarray, numbers: np.ndarray
+) -> None:
+    for row in range(len(boards)):
+        fault = _parse(text, bounds[row], bounds[row + 1], boards[row], numbers[row])
+        numbers[row, _FAULT] = fault.value
+
+
+@helper
+def _parse(text: np.ndarray, at: int, stop: int, board: np.ndarray, numbers: np.ndarray) -> Fault:
+    """Fill a row of `boards`, which is empty, and a row of `numbers`."""
+    at, fault = _read_board(text, _after_spaces(text, at, stop), stop, board)
+    side_at, side_end = _next_field(text, at, stop)
+    rights_at, rights_end = _next_field(text, side_end, stop)
+    passed_at, passed_end = _next_field(text, rights_end, stop)
+    clock, at = _next_count(text, passed_end, stop)
+    number, end = _next_count(text, at, stop)
+    side = _SIDES[text[side_at]] if side_end == side_at + 1 else 0
+    if not side or clock < 0 or number < 0 or _after_spaces(text, end, stop) < stop:
+        return Fault.SYNTAX
+    rights, rights_fault = _castling_rights(text, rights_at, rights_end, board, side)
+    en_passant = _en_passant(text, passed_at, passed_end, board, side)
+    if rights_fault == Fault.SYNTAX or en_passant < 0:
+        return Fault.SYNTAX
+    if fault != Fault.NO:
+        return fault
+    if is_in_check(position_on(board, -side, np.int64(0), np.int64(0))):
+        return Fault.CHECK
+    numbers[_TO_PLAY], numbers[_CASTLING] = side, rights
+    numbers[_EN_PASSANT], numbers[_CLOCK] = en_passant, clock
+    has_number = _after_spaces(text, at, stop) < stop
+    numbers[_PLY] = 2 * max(number - 1, 0) + (side == BLACK) if has_number else -1
+    return rights_fault
+
+
+@helper
+def _after_spaces(text: np.ndarray, at: int, stop: int) -> int:
+    while at < stop and _IS_SPACE[text[at]]:
+        at += 1
+    return at
+
+
+@helper
+def _next_field(text: np.ndarray, at: int, stop: int) -> tuple[int, int]:
+    """Its start and its end, which are equal if there is none."""
+    start = end = _after_spaces(text, at, stop)
+    while end < stop and not _IS_SPACE[text[end]]:
+        end += 1
+    return start, end
+
+
+@helper
+def _next_count(text: np.ndarray, at: int, stop: int) -> tuple[int, int]:
+    """The next field's value and its end. It is 0 if there is none, and −1 if it is no count."""
+    start, end = _next_field(text, at, stop)
+    count = 0
+    for place in range(start, end):
+        if not _ZERO <= text[place] <= _NINE or end - start > _MOST_DIGITS:
+            return -1, end
+        count = 10 * count + int(np.int64(text[place])) - _ZERO
+    return count, end
+
+
+@helper
+def _read_board(text: np.ndarray, at: int, stop: int, board: np.ndarray) -> tuple[int, Fault]:
+    """Put the pieces on the board, and return the place after the field."""
+    file, rank = 0, SIZE - 1
+    white_kings = black_kings = 0
+    while at < stop and not _IS_SPACE[text[at]]:
+        byte = text[at]
+        if byte == _SLASH and file == SIZE and rank:
+            file, rank = 0, rank - 1
+        elif not 0 < _WIDTHS[byte] <= SIZE - file:
+            return at, Fault.SYNTAX
+        else:  # A gap takes the same path, since a branch between the two is hard to predict.
+            piece = _PIECES[byte]
+            board[SIZE * file + rank] = piece
+            white_kings += piece == WHITE * KING
+            black_kings += piece == BLACK * KING
+            file += _WIDTHS[byte]
+        at += 1
+    if rank or file < SIZE:
+        return at, Fault.SYNTAX
+    if white_kings != 1 or black_kings != 1:
+        return at, Fault.KINGS
+    for cell in range(0, CELLS, SIZE):
+        if abs(board[cell]) == PAWN or abs(board[cell + SIZE - 1]) == PAWN:
+            return at, Fault.PAWNS
+    return at, Fault.NO
+
+
+@helper
+def _castling_rights(
+    text: np.ndarray, start: int, end: int, board: np.ndarray, to_play: int
+) -> tuple[int, Fault]:
+    """As they are stored. One that does not fit the board is dropped, since editors leave them in.
+
+    It is Chess960's if it has a rook, and either names its file or both back ranks are full.
     """
-    pieces, rights = home_rank.tolist(), 0
-    if KING not in pieces:
-        return 0
-    king = pieces.index(KING)
-    for letter in letters:
-        is_short = letter == "k" or (letter != "q" and ord(letter) - ord("a") > king)
-        if king == _KINGS_FILE and letter in "kqah" and pieces[-1 if is_short else 0] == ROOK:
-            rights |= 2 if is_short else 1
-        elif ROOK in (pieces[king:] if is_short else pieces[:king]):
-            raise Chess960Error("has the castling rights of Chess960, which is not played")
-    return rights
+    rights, fault = 0, Fault.NO
+    if end == start + 1 and text[start] == _DASH:
+        return rights, fault
+    for place in range(start, end):
+        side, letter = _RIGHTS[text[place]], np.int64(text[place]) | _LOWER_CASE
+        if not side or end - start > _MOST_RIGHTS:
+            return 0, Fault.SYNTAX
+        rank = 0 if side == WHITE else SIZE - 1
+        king = 0
+        while king < SIZE and board[SIZE * king + rank] != side * KING:
+            king += 1
+        is_short = letter == _K or (letter != _Q and letter - _A > king)
+        has_rook = board[(CELLS - SIZE if is_short else 0) + rank] == side * ROOK
+        if king == _KINGS_FILE and has_rook and not _A < letter < _H:
+            rights |= 1 << (is_short + (0 if side == to_play else 2))
+        elif king < SIZE and (letter <= _H or _has_full_back_ranks(board)):
+            for file in range(king if is_short else 0, SIZE if is_short else king):
+                if board[SIZE * file + rank] == side * ROOK:
+                    fault = Fault.CHESS960
+    return rights, fault
 
 
-def _en_passant(board: np.ndarray, side: int, name: str | None) -> int:
-    """As it is stored. A FEN may name the cell even though no pawn can take there."""
-    if not name or name[1:] != ("6" if side == WHITE else "3"):
+@helper
+def _has_full_back_ranks(board: np.ndarray) -> bool:
+    pieces = 0
+    for cell in range(0, CELLS, SIZE):
+        pieces += board[cell] * WHITE > 0 and board[cell + SIZE - 1] * BLACK > 0
+    return pieces == SIZE
+
+
+@helper
+def _en_passant(text: np.ndarray, start: int, end: int, board: np.ndarray, side: int) -> int:
+    """As it is stored, or −1 for a bad field. A FEN may name a cell where no pawn can take."""
+    if start == end or (end == start + 1 and text[start] == _DASH):
         return 0
-    file = ord(name[0]) - ord("a")
-    passed, forward = SIZE * file + int(name[1]) - 1, 1 if side == WHITE else -1
-    if board[passed - forward] != -side * PAWN or board[passed] or board[passed + forward]:
+    if end != start + 2 or not _A <= text[start] <= _H or text[end - 1] not in (_THREE, _SIX):
+        return -1
+    if text[end - 1] != (_SIX if side == WHITE else _THREE):
         return 0
-    position = position_on(board, side, 0, 0)
-    return file + 1 if pawn_attacks(passed, -side) & position.own & position.pawns else 0
+    file, forward = int(np.int64(text[start])) - _A, 1 if side == WHITE else -1
+    pawn = SIZE * file + (4 if side == WHITE else 3)  # the one that has just moved
+    if board[pawn] != -side * PAWN or board[pawn + forward] or board[pawn + 2 * forward]:
+        return 0
+    from_left = file > 0 and board[pawn - SIZE] == side * PAWN
+    from_right = file < SIZE - 1 and board[pawn + SIZE] == side * PAWN
+    return file + 1 if from_left or from_right else 0
