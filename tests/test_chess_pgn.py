@@ -216,7 +216,7 @@ def test_a_bad_game_is_reported_and_loses_no_other(middle, sizes, line, said):
         ('[Variant "Atomic"]\n[White "A"]\n\n[Site "B"]\n[White "A"]\n1. e4 *', [1], "no moves"),
         ('[Variant "fromPosition"]\n1. e4 *', [1], "no known result"),
         ('[Variant "Atomic"]\n1. e4 e5 1-0', [], "variants of chess passed over: 1"),
-        ('[FEN "rk5r/8/8/8/8/8/8/RK5R w KQkq - 0 1"] 1. Ra2 *', [], "Chess960 and other"),
+        ('[FEN "rk5r/8/8/8/8/8/8/RK5R w HAha - 0 1"] 1. Ra2 *', [], "Chess960 and other"),
         ('[Event "A"]\n[FEN "k7/8/8/8/8/8/8/K7 w - - 0 1"]', [], "no moves passed over: 1"),
         ("1. e4 e5\n\n1. d4 d5 2. c4", [2, 3], "no known result: 2"),
         ("12. Qh4 Kg8\n13. a3", [], "lines passed over: 2"),

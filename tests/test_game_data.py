@@ -16,7 +16,10 @@ NAMES_OF_CLASSES = {rules.__name__: name for name, rules in GAMES.items()}
 MAY_TEST_FOR = {f"loader/games/{name}.py": {name} for name in GAMES} | {
     "loader/readers/katago.py": {"gomoku"},
     "loader/readers/move_lines.py": {"gomoku", "othello"},
-    "loader/readers/position_tables.py": {"gomoku"},
+    "loader/readers/tables/__init__.py": {"chess"},
+    "loader/readers/tables/cell_positions.py": {"gomoku"},
+    "loader/readers/tables/chess_lines.py": {"chess"},
+    "loader/readers/tables/other_games.py": {"breakthrough", "go"},
     "jobs/predict.py": {"gomoku"},
 }
 
