@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import os
 import random
 import re
 import tracemalloc
@@ -15,8 +16,11 @@ from loader import readers
 from loader.conversion import read, runner, shares
 from loader.conversion.sources import Item
 from loader.readers import File, sections, text
+from loader.readers.events import ParsedGames
 from loader.readers.records import ReadOptions
+from loader.readers.tables import rows
 from tests.helpers import convert, files
+from tests.test_tables import evaluations, written
 
 OTHELLO = ["f5 d6 c3 d3 c4", "f5 f6 e6 f4", "c4 e3 f6 e6 f5", "f5 d6 c3 a1", "d3 c5 zz"]
 PAWNS = ["a2-a3 a7-a6 b2-b3", "c2-c3 h7-h6", "d2-d3 d7-d6 d3-d4 e7-e6", "a2-a3 a7-a4"]
@@ -208,3 +212,58 @@ def test_a_file_gets_workers_in_proportion_to_its_size():
     assert shares.share_large_files(items, workers=1) == ([], items)
     small = [Item(0, "a.pgn", 1 << 20)]
     assert shares.share_large_files(small, workers=16) == ([], small)
+
+
+@pytest.mark.parametrize("kind", ["csv", "jsonl", "parquet"])
+@pytest.mark.parametrize("column", ["move", "moves"])
+def test_a_table_gives_the_same_when_it_is_cut(tmp_path, sharing, monkeypatch, kind, column):
+    monkeypatch.setattr(rows, "BLOCK_ROWS", 16)
+    records = [{"fen": row["fen"], column: row["line"][:-5]} for row in evaluations(60)]
+    records[40][column] = "a1a1"
+    data, name = written(kind, records, row_group_size=8 if column == "move" else 21)
+    (file := tmp_path / name).write_bytes(data)
+    uncut = outcome(file, tmp_path / "uncut", holdout=0.3, fraction=0.9)
+    sharing.workers = 3
+    assert outcome(file, tmp_path / "cut", holdout=0.3, fraction=0.9) == uncut
+    assert sharing.sections > 4 and uncut[1]
+
+    wanted = ReadOptions(facts=frozenset(["first"]))
+    parts = readers.split(File(data, name, True), wanted, 1)
+    events = [event for part in parts for event in readers.read([part], wanted)]
+    first = [flag for e in events if isinstance(e, ParsedGames) for flag in e.facts["first"].values]
+    assert first == [row["cp"] % 10 == 0 for at, row in enumerate(evaluations(60)) if at != 40]
+
+
+def test_a_task_reads_only_its_own_row_groups(monkeypatch):
+    class Counted(io.BytesIO):
+        size = 0
+
+        def read(self, size=-1):
+            self.size += len(data := super().read(size))
+            return data
+
+    monkeypatch.setattr(rows, "BLOCK_ROWS", 500)
+    records = [{"fen": row["fen"], "move": None} for row in evaluations()] * 20
+    options = {"row_group_size": 1000, "use_dictionary": False, "compression": "none"}
+    data, name = written("parquet", records, **options)
+    parts = list(readers.split(File(stream := Counted(data), name, True), ReadOptions(), 1))
+    stream.size = 0
+    assert len(parts) == 12 and list(readers.read(parts[5:6], ReadOptions()))
+    assert 0 < stream.size < len(data) / 5
+
+
+def test_parquet_that_is_rewritten_between_two_shares(tmp_path, sharing, monkeypatch):
+    monkeypatch.setattr(rows, "BLOCK_ROWS", 16)
+    records = [{"fen": row["fen"], "move": row["line"]} for row in evaluations(30)]
+    data, name = written("parquet", records, row_group_size=20)
+    (file := tmp_path / name).write_bytes(data)
+
+    def read_then_touch(*arguments):
+        returned = yield from shares.read_share(*arguments)
+        os.utime(file, (1, 1))
+        return returned
+
+    monkeypatch.setattr(read, "read_share", read_then_touch)
+    sharing.workers = 2
+    with pytest.raises(loader.LoaderError, match=r"a\.parquet changed"):
+        convert(file, tmp_path / "out")

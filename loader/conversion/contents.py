@@ -10,6 +10,7 @@ from collections.abc import Generator, Iterator, Sequence
 from loader.conversion import archives
 from loader.conversion.sources import Item
 from loader.readers import File
+from loader.readers.tables import parquet
 from loader.readers.text import Rewound, Stream
 from loader.storage import DiskPath, WritablePath
 from loader.threads import OrderedMap
@@ -57,4 +58,10 @@ def _unpacked(
             opened = archives.texts(stream, str(file), counts)
         for text, name in opened:
             head = text.read(SMALL_FILE)
-            yield File(head if len(head) < SMALL_FILE else Rewound(head, text), name, named)
+            if len(head) < SMALL_FILE:
+                yield File(head, name, named)
+            elif text is stream and head.startswith(parquet.MAGIC):  # Its reader seeks.
+                stream.seek(0)
+                yield File(stream, name, named)
+            else:
+                yield File(Rewound(head, text), name, named)

@@ -5,6 +5,8 @@ cuts it into the same *sections* of whole games. Task k parses only its *share*:
 k + n, and so on. Nothing is stored or sent between tasks, any of them can run again alone, and each
 knows the number of every line. The price is that the file is unpacked n times, so it is never
 converted faster than one core unpacks it.
+
+Parquet has an index, so there each task reads only the row groups of its own sections.
 """
 
 import contextlib
@@ -23,9 +25,9 @@ from loader.conversion.read_task import ReadStats, read_files
 from loader.conversion.runner import Task, TaskResult
 from loader.conversion.sources import Item
 from loader.readers.records import ReadOptions
-from loader.readers.text import Stream
+from loader.readers.text import Stream, can_seek
 from loader.storage import WritablePath
-from loader.storage.versions import changed
+from loader.storage.versions import changed, version_of
 
 _SMALLEST_SHARE = 1 << 20  # by `Item.weight`
 _LARGEST_SECTION = 8 << 20  # bytes
@@ -45,7 +47,7 @@ class _ShareRead(NamedTuple):
     """What a task returns. Its outputs are those of its sections, one after another."""
 
     sections: list[ReadStats]
-    checksum: int | None  # of the whole file, unless that turned out to be one section
+    version: object  # a checksum of the file or its stored version, or None if it is one section
 
 
 def share_large_files(items: Sequence[Item], workers: int) -> tuple[list[SharedFile], list[Item]]:
@@ -79,14 +81,15 @@ def read_share(
                 stats.append((yield from read_files([file], ReadStats(), wanted, options, strict)))
             return _ShareRead(stats, None)
 
-        content = _Checksummed(file.content)
+        content = file.content if can_seek(file.content) else _Checksummed(file.content)
         sections = readers.split(file._replace(content=content), wanted, shared.section_bytes)
         with archives.translate_errors(file.name):
             for number, section in enumerate(sections):
                 if number % shared.shares == share:
                     reading = read_files([section], ReadStats(), wanted, options, strict)
                     stats.append((yield from reading))
-    return _ShareRead(stats, content.checksum if number else None)
+        version = content.checksum if isinstance(content, _Checksummed) else version_of(content)
+    return _ShareRead(stats, version if number else None)
 
 
 def by_section(
@@ -96,7 +99,7 @@ def by_section(
 
     Copies of a game, and bad rows, then come in the file's order whatever the number of shares.
     """
-    if len({share.returned.checksum for share in shares}) > 1:
+    if len({share.returned.version for share in shares}) > 1:
         raise changed(sources[item.source].at(item.path))
     rounds = itertools.zip_longest(*map(_sections_of, shares))
     sections = [section for each in rounds for section in each if section]

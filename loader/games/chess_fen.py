@@ -210,7 +210,7 @@ def _castling_rights(
         is_short = letter == _K or (letter != _Q and letter - _A > king)
         has_rook = board[(CELLS - SIZE if is_short else 0) + rank] == side * ROOK
         if king == _KINGS_FILE and has_rook and not _A < letter < _H:
-            rights |= 1 << (is_short + (0 if side == to_play else 2))
+            rights |= (2 if is_short else 1) << (0 if side == to_play else 2)
         elif king < SIZE and (letter <= _H or _has_full_back_ranks(board)):
             for file in range(king if is_short else 0, SIZE if is_short else king):
                 if board[SIZE * file + rank] == side * ROOK:

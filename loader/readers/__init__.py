@@ -16,31 +16,36 @@ from loader.readers import (
     move_lines,
     pgn,
     playok,
-    position_tables,
     psq,
     sgf,
+    tables,
     text,
     wthor,
 )
 from loader.readers.events import Count, Diagnostic, Event, Reject
-from loader.readers.format import Format, Head
+from loader.readers.format import Format, Head, Part
 from loader.readers.records import ReadOptions, Record, play
 from loader.readers.sections import cut
+from loader.readers.tables.plan import has_a_fen
 
 # Where a file's ending does not decide, the first format that recognises its content reads it.
 FORMATS: tuple[Format, ...] = (
     wthor.FORMAT,
     katago.FORMAT,
+    tables.PARQUET,
+    tables.JSON_LINES,
     leela_zero.FORMAT,
     psq.FORMAT,
     ggf.FORMAT,
     sgf.FORMAT,
+    tables.CSV,
+    tables.EPD,
+    tables.CHESS_LINES,
     playok.FORMAT,
     chess_pgn.FORMAT,
     pgn.BREAKTHROUGH,
     pgn.OTHELLO,
-    position_tables.GOMOKU,
-    position_tables.OTHELLO,
+    tables.CSV_OF_CELLS,
     move_lines.GOMOKU,
     move_lines.OTHELLO,
     divided.FORMAT,
@@ -63,6 +68,7 @@ class File(NamedTuple):
     name: str
     named: bool  # by the user, rather than found in a folder or an archive
     format: Format | None = None  # of a section, whose own first bytes might not show it
+    part: Part | None = None  # a section of a table, which stands in for the content
 
 
 def plain_name(name: str) -> str:
@@ -90,28 +96,38 @@ def read(files: Sequence[File], wanted: ReadOptions) -> Iterator[Event]:
 
 def parse(file: File, wanted: ReadOptions) -> Iterator[Record | Event]:
     """Recognise the file's format, and hand it to that reader."""
+    if file.part is not None:
+        return iter(file.part)
     stream = io.BytesIO(file.content) if isinstance(file.content, bytes) else file.content
-    if file.format:
-        return _with_format(file.format.read(stream, file.name, wanted), file.format)
-    data = stream.read(_HEAD_BYTES)
-    found = _recognise(file, data, wanted)
-    if isinstance(found, Format):
-        return _with_format(found.read(text.Rewound(data, stream), file.name, wanted), found)
-    return iter([found])
+    found: Format | Event | None = file.format
+    if not found:
+        data, stream = text.peek(stream, _HEAD_BYTES)
+        head = Head(data, wanted, file.named)
+        found = _recognise(file, head)
+        if not isinstance(found, Format):
+            return iter([found])
+        if found.parts:
+            return itertools.chain.from_iterable(found.parts(stream, file.name, head, 0))
+    assert isinstance(found, Format) and found.read
+    return _with_format(found.read(stream, file.name, wanted), found)
 
 
 def may_have_sections(name: str) -> bool:
     """False if a file's name shows that `split` would leave it whole."""
     found = _by_ending(plain_name(name))
-    return not found or bool(found.boundary)
+    return not found or bool(found.boundary or found.parts)
 
 
 def split(file: File, wanted: ReadOptions, size: int) -> Iterator[File]:
-    """The file in sections of about `size` bytes, or whole if its format has no `boundary`."""
+    """The file in sections of about `size` bytes, or whole if its format cannot be cut."""
     stream = io.BytesIO(file.content) if isinstance(file.content, bytes) else file.content
-    data = stream.read(_HEAD_BYTES)
-    found, whole = _recognise(file, data, wanted), text.Rewound(data, stream)
-    if isinstance(found, Format) and found.boundary:
+    data, whole = text.peek(stream, _HEAD_BYTES)
+    head = Head(data, wanted, file.named)
+    found = _recognise(file, head)
+    if isinstance(found, Format) and found.parts:
+        for part in found.parts(whole, file.name, head, size):
+            yield file._replace(content=whole, part=part)
+    elif isinstance(found, Format) and found.boundary:
         for section in cut(whole, found.boundary, size):
             yield file._replace(content=section, format=found)
     else:
@@ -122,26 +138,32 @@ def _by_ending(name: str) -> Format | None:
     return next((each for each in FORMATS if name.endswith(each.endings)), None)
 
 
-def _recognise(file: File, data: bytes, wanted: ReadOptions) -> Format | Event:
-    """The format of a file that begins with `data`, or else why the file is passed over."""
+def _recognise(file: File, head: Head) -> Format | Event:
+    """The file's format, or else why the file is passed over."""
     name = plain_name(file.name)
     found = _by_ending(name)
-    if found is katago.FORMAT and not file.named and (count := katago.not_wanted(wanted)):
+    if found is katago.FORMAT and not file.named and (count := katago.not_wanted(head.wanted)):
         return count
-    if fault := _not_data(file, data, found):
+    if fault := _not_data(file, head.data, found):
         return fault
 
-    head = Head(data, wanted, file.named)
     found = found or next((each for each in FORMATS if each.recognise(head)), None)
     if found:
         return found
-    hint = " (if it is Gomoku, give --read-as gomoku)" if move_lines.may_be_gomoku(head) else ""
+    hint = _hint(head)
     if file.named:
         raise DataError(
             f"{file.name} is in a format that is not read{hint}. These are: "
             f"{'; '.join(each.name for each in FORMATS)}."
         )
     return passed_over(name, hint)
+
+
+def _hint(head: Head) -> str:
+    """What may make a file readable that is in no format."""
+    if has_a_fen(head):
+        return " (if it is a table, it needs a header, and perhaps --columns fen=NAME,move=NAME)"
+    return " (if it is Gomoku, give --read-as gomoku)" if move_lines.may_be_gomoku(head) else ""
 
 
 def _with_format(items: Iterator[Record | Event], found: Format) -> Iterator[Record | Event]:

@@ -98,6 +98,9 @@ def notes_of_missing(searches: set[Sought]) -> list[str]:
 
 Event = ParsedGames | Reject | Diagnostic | Count | Sought
 HEADING = Count("title or header lines passed over")
+CUT_MOVE = (
+    "the last line alone has no newline, so its move may be cut short; if it is whole, end the line"
+)
 
 
 def constant(value: float, dtype: type) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,6 +11,7 @@ from loader.readers.events import Event
 from loader.readers.records import ReadOptions, Record
 
 Reader = Callable[[text.Stream, str, ReadOptions], Iterator[Record | Event]]
+Part = Iterable[Event]  # some of a file, which is parsed only if it is iterated
 
 
 @dataclass
@@ -36,6 +37,20 @@ class Head:
         stripped = (line.strip(' \t,;"\ufeff') for line in self.text.splitlines())
         return [line for line in stripped if line][:8]
 
+    @cached_property
+    def numbered_lines(self) -> list[tuple[int, str]]:
+        """All the lines that are not blank, as they are written, after their numbers."""
+        lines = re.split(r"\r\n?|\n", self.text.removeprefix("\ufeff"))
+        return [(at + 1, line) for at, line in enumerate(lines) if line.strip(text.BLANK)]
+
+    def title_before(self, is_row: Callable[[str], object], most: int) -> tuple[int, int] | None:
+        """How many lines come before the first row, and how many of those are not blank.
+
+        None if that would be more than `most`.
+        """
+        lines = enumerate(self.numbered_lines[: most + 1])
+        return next(((number - 1, at) for at, (number, line) in lines if is_row(line)), None)
+
 
 @dataclass(frozen=True)
 class Format:
@@ -44,6 +59,7 @@ class Format:
     Attributes:
         name: For messages.
         read: Takes a file's bytes, its name and the options. Yields a `Record` for each game.
+            It is None if the format has `parts`.
         recognise: Whether a file is in this format, where its ending does not say.
         endings: A file with one of these is in this format.
         shared_endings: A file with one of these may be, so it is worth opening.
@@ -53,12 +69,15 @@ class Format:
             bytes, and a match ends just after a "\\n". Reading the text before and after that place
             as two files must give exactly what the whole gives. The reader must number lines from
             `text.first_line`, as `text.lines` does.
+        parts: For a format that cuts a file itself. Takes the file's bytes, its name, its head and
+            a size. Yields at least one part, of about that size, or of any if that is 0.
     """
 
     name: str
-    read: Reader
+    read: Reader | None
     recognise: Callable[[Head], bool]
     endings: tuple[str, ...] = ()
     shared_endings: tuple[str, ...] = ()
     file_per_game: bool = False
     boundary: re.Pattern[bytes] | None = None
+    parts: Callable[[text.Stream, str, Head, int], Iterator[Part]] | None = None

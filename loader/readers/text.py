@@ -1,6 +1,7 @@
 """Text as people have it → UTF-8 with plain newlines, in pieces of whole lines."""
 
 import codecs
+import io
 import re
 from collections.abc import Iterator
 from typing import Protocol
@@ -9,6 +10,7 @@ from loader.errors import DataError
 from loader.games.rules import MAX_MOVES
 
 MAX_LINE = 1 << 16  # bytes; a row has under 200
+BLANK = ' \t,;"\u00a0\ufeff\x1a'  # all that a spreadsheet's empty row may hold
 PIECE = 1 << 20
 # Real rows shrink some 40 times, and one row repeated 300 times; a bomb shrinks 1,000 times.
 MAX_EXPANSION = 500
@@ -57,6 +59,20 @@ class Section:
             self._rest += chunk
         data, self._rest = self._rest[:size], self._rest[size:]
         return data
+
+
+def can_seek(stream: Stream) -> bool:
+    """Whether it is a whole file as it is stored, and not one that is being unpacked or cut."""
+    return isinstance(stream, io.IOBase) and stream.seekable()
+
+
+def peek(stream: Stream, size: int) -> tuple[bytes, Stream]:
+    """The first bytes of a stream, and a stream that has them still."""
+    head = stream.read(size)
+    if isinstance(stream, io.IOBase) and stream.seekable():
+        stream.seek(-len(head), io.SEEK_CUR)
+        return head, stream
+    return head, Rewound(head, stream)
 
 
 def first_line(stream: Stream) -> int:
@@ -128,15 +144,21 @@ def pieces(stream: Stream, name: str, longest_line: int = MAX_LINE) -> Iterator[
 
 def lines(stream: Stream, name: str) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, with their numbers, and without a spreadsheet's padding."""
+    return ((number, line) for number, line, _ in lines_with_ends(stream, name))
+
+
+def lines_with_ends(stream: Stream, name: str) -> Iterator[tuple[int, str, bool]]:
+    """As `lines`, and whether each is *open*: it alone has no newline, and no padding either."""
     number = first_line(stream) - 1
     try:
         for piece in pieces(stream, name):
+            is_open = number > 0 and piece[-1:].isalnum()
             for line in piece.removesuffix(b"\n").decode(errors="replace").split("\n"):
                 number += 1
                 if len(line) > MAX_LINE:
                     raise long_line(name, number)
-                if bare := line.strip(' \t,;"\u00a0\ufeff\x1a'):
-                    yield number, bare
+                if bare := line.strip(BLANK):
+                    yield number, bare, is_open
     except LongLineError:
         raise long_line(name, number + 1) from None
 

@@ -27,6 +27,11 @@ def open_version(
     return io.BufferedReader(_OneVersion(file, size, read, close), buffer_size=1 << 20)
 
 
+def version_of(stream: Any) -> object:
+    """Return the version of the file that a stream from `open_version` has read."""
+    return stream.raw.version
+
+
 class _OneVersion(io.RawIOBase):
     def __init__(self, file: object, size: int, read: ReadPart, close: Callable[[], None]) -> None:
         self._file = file
@@ -34,7 +39,7 @@ class _OneVersion(io.RawIOBase):
         self._read = read
         self._close = close
         self._offset = 0
-        self._version: object = None
+        self.version: object = None
 
     def readable(self) -> bool:
         return True
@@ -59,9 +64,9 @@ class _OneVersion(io.RawIOBase):
         if length <= 0:
             return 0
         data, size, version = self._read(self._offset, length)
-        if not self._version:  # The first read decides which version all others must have.
-            self._version = version
-        if len(data) != length or size != self._size or version != self._version:
+        if not self.version:  # The first read decides which version all others must have.
+            self.version = version
+        if len(data) != length or size != self._size or version != self.version:
             raise changed(self._file)
         buffer[:length] = data
         self._offset += length

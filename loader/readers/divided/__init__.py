@@ -11,7 +11,15 @@ from loader.games import BLACK, Gomoku
 from loader.games.gomoku import Rule
 from loader.readers import text
 from loader.readers.divided import parse, rows
-from loader.readers.events import HEADING, Diagnostic, Event, ParsedGames, Reject, constant
+from loader.readers.events import (
+    CUT_MOVE,
+    HEADING,
+    Diagnostic,
+    Event,
+    ParsedGames,
+    Reject,
+    constant,
+)
 from loader.readers.format import Format, Head
 from loader.readers.records import ReadOptions, left_out
 from loader.spool import Spool
@@ -36,7 +44,7 @@ _BOARD_NUMBER = re.compile(r"\d{9,}+|\de\+?\d|\d{1,3}([,.' \u00a0\u202f]\d{3}){2
 _ROW_OF_MOVES = re.compile(r"([a-z]\d++[\s_]*+)*+\"?+[:;,\t]\s*+\"?+[a-z]\d++$", re.IGNORECASE)
 _LIST_OF_MOVES = re.compile(r"[a-o]\d+(_[a-o]\d+)+\.txt")
 _NO_OPENING = b"?\n"
-_CUT_LABEL = re.compile(rb"\b[a-oA-O]1[ \t]*$")
+_CUT_LABEL = re.compile(rb"\b[a-oA-O]1$")
 
 
 def is_sibling(name: str) -> bool:
@@ -127,9 +135,13 @@ class _File:
         events: list[Event] = []
         before = self.tree.copy()
         if not piece.endswith(b"\n"):
-            if _CUT_LABEL.search(piece):
+            line = int(before[parse.LINES]) + 1
+            if line > 1 and _CUT_LABEL.search(piece):
+                events.append(Reject(self.name, line, piece.decode(errors="replace"), CUT_MOVE))
+                piece = b""
+            elif _CUT_LABEL.search(piece):  # No other line shows how this file's lines end.
                 message = "the file ends without a newline, so its last move may be cut short"
-                events.append(Diagnostic(self.name, int(before[parse.LINES]) + 1, message))
+                events.append(Diagnostic(self.name, line, message))
             piece += b"\n"
         part, faults = self._parse(piece)
         if len(faults):
