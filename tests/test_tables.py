@@ -220,12 +220,13 @@ def test_positions_with_no_label(kind):
         ("moves,result\ne4 e5 Nf3,0.5\n", {}, "line 2: the result is the number 0.5"),
         (f"board,best\n{START},e4\n", {}, "--columns fen=NAME"),
         (f"{START},c4c5 d6d5\n", {}, "needs a header"),
+        ('[{"fen": 1}]', {}, "make JSON lines"),
         ('{"a": 1}\n', {}, "no column fen, moves or movetext. Its columns are: a"),
         ("id,moves\n1,a2a3 a7a6\n", {}, "what game.*--read-as"),
         (f'fen,move\n{START},e4\n"{"x," * 600_000}', {}, "line 3: .*limit of 1 MiB.*quote"),
         (written("parquet", [{"fen": START}])[0][:-9], {}, "damaged or cut short"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_doubt_is_an_error(content, columns, message):
     with pytest.raises(loader.DataError, match=message):
@@ -266,6 +267,7 @@ def test_bad_rows_have_their_own_lines(small_blocks):
         (["2020-01-02", "2020-01-03"], None),
         (["+31", "#3", "M3", "-M2", "#-1", "NA", " -7 "], [31, *[None] * 5, -7]),
         (["1", "2", "0.25", "1e2", "0,5", "−1"], [1, 2, 0.25, 100, 0.5, -1]),
+        (["1", "1.125", "2.375"], [1, 1.125, 2.375]),
         (["18446744073709551615", "1"], [2**64 - 1, 1]),
     ],
 )
@@ -283,8 +285,13 @@ def test_a_column_may_change_its_type(small_blocks):
     for kind in ("csv", "jsonl"):
         got = Read(*written(kind, records), facts=["x"])
         assert got.fact("x")[:-1] == [*range(60), 0.5, None, None] and "no numbers" in got.counts
-    with pytest.raises(loader.DataError, match=r"line 3: x is 1,234, whose marks"):
-        Read(f"fen;move;x\n{START};e4;7\n{START};e4;1,234\n", facts=["x"])
+
+
+@pytest.mark.parametrize("cell", ["1,500", "1.500", "1 500"])
+def test_marks_that_may_part_thousands(cell):
+    with pytest.raises(loader.DataError, match=f"line 3: x is {cell}, whose marks"):
+        Read(f"fen;move;x\n{START};e4;7\n{START};e4;{cell}\n", facts=["x"])
+    assert Read(f"moves;WhiteElo;BlackElo\nNf3 e6;{cell};2.1E+03\n")["elo"] == [1500, 2100]
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -1,6 +1,7 @@
 """Tables with a game of chess in each row. They are written as PGN, for that reader to read."""
 
 import dataclasses
+import functools
 import io
 import re
 from collections.abc import Iterator, Sequence
@@ -50,6 +51,8 @@ def _as_pgn(rows: Rows, is_puzzle: bool) -> tuple[dict[int, str], list[Reject]]:
     """The text of each good row's game, by the row's index, and the other rows."""
     scores, faults = values.scores(rows)
     stated = {tag: rows.text(tag).to_pylist() for tag in TAGS if rows.name_of(tag)}
+    for tag in stated.keys() & {"WhiteElo", "BlackElo"}:
+        stated[tag] = list(map(_rating, stated[tag]))
     stated["Result"] = list(map(_RESULTS.get, scores.tolist()))
     cells = rows.text("moves").fill_null("").to_pylist()
     if rows.open_ended == rows.name_of("moves") and _MAY_GO_ON.search(cells[-1][-5:]):
@@ -66,6 +69,16 @@ def _as_pgn(rows: Rows, is_puzzle: bool) -> tuple[dict[int, str], list[Reject]]:
         if row not in faults:
             games[row] = _game(tags, cell)
     return games, [rows.reject(row, cells[row], faults[row]) for row in sorted(faults)]
+
+
+@functools.lru_cache(maxsize=8192)
+def _rating(cell: str | None) -> str | None:
+    """As PGN writes it. No rating is below 10, so the mark in 1.500 parts thousands."""
+    if cell and re.fullmatch(r"\d[,.'\s]\d{3}", cell):
+        return cell[0] + cell[2:]
+    if cell and re.fullmatch(r"\d(\.\d{1,9})?[eE]\+?0?[23]", cell):
+        return f"{float(cell):g}"
+    return cell
 
 
 def _game(tags: dict[str, str], cell: str) -> str:

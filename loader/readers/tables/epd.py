@@ -27,7 +27,7 @@ def recognise(head: Head) -> bool:
 
 
 def open_table(stream: text.Stream, file: str, head: Head) -> Table:
-    skip, headings = head.title_before(_FEN.match, MAX_HEADINGS) or (0, 0)
+    skip, headings = head.title_before(lambda line: line.count("/") >= 7, MAX_HEADINGS) or (0, 0)
     table = open_text(text.pieces(stream, file, MAX_ROW), file, _parse, skip)
     return table._replace(chosen={"move": "bm", "moves": ""}, headings=headings)
 

@@ -23,7 +23,10 @@ def recognise(head: Head) -> bool:
 
 
 def open_table(stream: text.Stream, file: str, head: Head) -> Table:
-    skip, headings = head.title_before(_OBJECT.match, MAX_HEADINGS) or (0, 0)
+    skip, headings = head.title_before(lambda line: '":' in line or "{" in line, MAX_HEADINGS) or (
+        0,
+        0,
+    )
     table = open_text(text.pieces(stream, file, MAX_ROW), file, _parse, skip)
     return table._replace(headings=headings)
 

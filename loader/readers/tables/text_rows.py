@@ -22,8 +22,8 @@ NEVER_CLOSED = -1  # the width of a row with a stray quote, which may have swall
 
 _BLOCK_BYTES = 16 << 20
 _NEWLINE, _QUOTE = b'\n"'
-# What an empty row of a spreadsheet may hold, with the bytes of no-break spaces and marks.
-_IS_BLANK = np.array([byte in b' \t\n,;"\x1a\xc2\xa0\xef\xbb\xbf' for byte in range(256)])
+# A spreadsheet's empty row or Markdown's fence, with the bytes of no-break spaces and marks.
+_IS_BLANK = np.array([byte in b' \t\n,;"`\x1a\xc2\xa0\xef\xbb\xbf' for byte in range(256)])
 
 
 class Parsed(NamedTuple):

@@ -94,6 +94,8 @@ def fact_of(rows: Rows, name: str) -> tuple[Fact, int]:
     mates = pc.match_substring_regex(others, _MATE).true_count
     if 2 * (is_number.true_count + is_grouped.true_count + mates) <= stated and stated:
         return _texts(texts), 0
+    if not is_grouped.true_count and not has_comma.true_count:
+        is_grouped = _grouped_by_points(cells)
     if is_grouped.true_count:
         row = int(as_bools(is_grouped).argmax())
         raise DataError(
@@ -106,6 +108,18 @@ def fact_of(rows: Rows, name: str) -> tuple[Fact, int]:
             numbers = numbers.cast(kind)
             break
     return _numbers(numbers), stated - is_number.true_count
+
+
+def _grouped_by_points(cells: pa.Array) -> pa.Array:
+    """Which are like 1.250, if the others are whole. No program writes 31 and 1.250 as decimals."""
+    has_point = pc.match_substring(cells, ".")
+    pointed = cells.filter(has_point)
+    if 0 < len(pointed) < len(cells) - cells.null_count:
+        is_grouped = pc.match_substring_regex(pointed, r"^[-+]?[1-9]\d{0,2}\.\d{3}$")
+        is_whole = pc.match_substring_regex(cells, r"^[-+]?[1-9]\d*$")
+        if not is_grouped.false_count and is_whole.true_count:
+            return pc.and_(has_point, pc.ends_with(cells, "0"))
+    return pa.array([], pa.bool_())
 
 
 def _numbers(cells: pa.Array) -> Fact:
