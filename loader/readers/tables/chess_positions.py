@@ -33,6 +33,7 @@ _ORDINARY = (*NOTHING, "standard", "chess", "normal", "classical", "fromposition
 _NO_LABEL = (*NOTHING, "", "0000")  # The last is UCI's, for a position with no legal move.
 # After any bracket of a list, and any move number.
 _FIRST_MOVE = r"""^[\[\s'"]*(?:\d+\s*\.[.\s]*)?(?P<move>[^\s,;'"\]]*)"""
+_NOT_PLAIN = r"^[1-9]|[^\w=+#-]"
 _RUN_STARTS = np.arange(1 << 17) ** 3 // 4096  # A file has 16 × the cube root of its rows of them.
 _LONGEST_STEP = 127  # lines, in a `Span`
 
@@ -89,8 +90,11 @@ def _labels(
 ) -> tuple[pa.Array, np.ndarray, np.ndarray]:
     """Each row's label as it is written, its int64 number or −1, and whether it has one."""
     cells = rows.text("move").fill_null("")
-    words = pc.struct_field(pc.extract_regex(cells, _FIRST_MOVE), "move")
+    words = pc.list_element(pc.split_pattern(cells, " ", max_splits=1), 0)
     coded, rules = words.dictionary_encode(), rules_of(GAME)
+    if pc.match_substring_regex(coded.dictionary, _NOT_PLAIN).true_count:  # This way is slower.
+        words = pc.struct_field(pc.extract_regex(cells, _FIRST_MOVE), "move")
+        coded = words.dictionary_encode()
     names, index = coded.dictionary.to_pylist(), np.array(coded.indices)
     has_move = np.array([name.lower() not in _NO_LABEL for name in names])[index]
     at = np.flatnonzero(is_sound & has_move)

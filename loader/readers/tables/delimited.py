@@ -18,9 +18,8 @@ from loader.readers.move_lines import MAX_HEADINGS
 from loader.readers.tables import cell_columns
 from loader.readers.tables.plan import KEY_COLUMNS, has_a_fen, has_key_column
 from loader.readers.tables.rows import MAX_ROW, PADDING, Table, plain
-from loader.readers.tables.text_rows import NEVER_CLOSED, Parsed, joined, open_text
+from loader.readers.tables.text_rows import NEVER_CLOSED, SEPARATORS, Parsed, joined, open_text
 
-_SEPARATORS = ",;\t|"
 _SAMPLE_LINES = 8
 _WRAPPED = re.compile(rb'^"((?:[^"\n]|"")*+)"$', re.MULTILINE)
 
@@ -115,7 +114,7 @@ def _by_header(head: Head) -> _Layout | None:
     """For a table whose header names a column that we read."""
     lines, found = _first_lines(head), []
     for at, (number, line) in enumerate(lines[: MAX_HEADINGS + 1]):
-        for separator in _SEPARATORS:
+        for separator in SEPARATORS:
             names = _cells(line, separator)
             if sum(map(bool, names)) > 1 and has_key_column(names, head.wanted):
                 # A title may mention moves too, but the rows then have another width.
@@ -140,7 +139,7 @@ def _by_content(head: Head) -> _Layout | None:
     is_told = any(plain(ours) in (*KEY_COLUMNS, "position") for ours, _ in head.wanted.columns)
     if not lines or is_told or has_a_fen(head):  # A move in UCI looks like two of Othello.
         return None
-    separator = max(_SEPARATORS, key=lambda each: _usual_width(lines[-_SAMPLE_LINES:], each))
+    separator = max(SEPARATORS, key=lambda each: _usual_width(lines[-_SAMPLE_LINES:], each))
     rows = [_cells(line, separator) for _, line in lines]
     headings = 0
     while headings < min(MAX_HEADINGS, len(rows)) and not cell_columns.is_row(rows[headings]):

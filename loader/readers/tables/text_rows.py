@@ -17,11 +17,13 @@ from loader.readers import text
 from loader.readers.events import Reject
 from loader.readers.tables.rows import MAX_ROW, Rows, Table, as_text, in_blocks
 
+SEPARATORS = ",;\t|"
 SAMPLE_ROWS = 100
 NEVER_CLOSED = -1  # the width of a row with a stray quote, which may have swallowed other rows
 
 _BLOCK_BYTES = 16 << 20
 _NEWLINE, _QUOTE = b'\n"'
+_MAY_MATTER = np.array([chr(byte) in f'\n"{SEPARATORS}' for byte in range(256)])
 # A spreadsheet's empty row or Markdown's fence, with the bytes of no-break spaces and marks.
 _IS_BLANK = np.array([byte in b' \t\n,;"`\x1a\xc2\xa0\xef\xbb\xbf' for byte in range(256)])
 
@@ -126,7 +128,7 @@ def _scan(data: np.ndarray, separator: int, is_last: bool, found: np.ndarray) ->
     """Count the whole rows. Quotes follow pyarrow's rules: one opens only at the start of a cell.
 
     Args:
-        separator: A byte, or 0 if each line is a row.
+        separator: One of `SEPARATORS` as a byte, or 0 if each line is a row.
         found: int64 (4, m). For each row it gets the start, the number of newlines before it, the
             width, and whether it is more than blank. The first two are also set for what is left.
     """
@@ -134,7 +136,8 @@ def _scan(data: np.ndarray, separator: int, is_last: bool, found: np.ndarray) ->
     width, is_quoted, may_open, is_filled = 1, False, True, False
     is_stray = False
     found[0, 0] = found[1, 0] = 0
-    for at in range(len(data)):
+    at = 0
+    while at < len(data):
         byte = data[at]
         is_filled |= not _IS_BLANK[byte]
         newlines += byte == _NEWLINE
@@ -142,18 +145,20 @@ def _scan(data: np.ndarray, separator: int, is_last: bool, found: np.ndarray) ->
             may_open |= is_quoted  # So a doubled quote closes and opens again.
             is_quoted = may_open and not is_quoted
         else:
-            if may_open and newlines > found[1, count] and data[at - 1] == _QUOTE and not is_quoted:
-                is_stray |= (
-                    byte != separator and not _IS_BLANK[byte]
-                )  # Text follows the closing one.
+            is_after_quotes = may_open and not is_quoted and at > 0 and data[at - 1] == _QUOTE
+            if is_after_quotes and newlines > found[1, count]:
+                is_stray |= byte != separator and not _IS_BLANK[byte]
             may_open = byte == separator and not is_quoted
             width += may_open
-        if (byte == _NEWLINE and not is_quoted) or (is_last and at == len(data) - 1):
-            found[2, count], found[3, count] = (
-                NEVER_CLOSED if is_quoted or is_stray else width,
-                is_filled,
-            )
+        at += 1
+        is_end = byte == _NEWLINE and not is_quoted
+        if is_filled and not (is_end or may_open):  # Most bytes change nothing.
+            while at < len(data) and not _MAY_MATTER[data[np.uint64(at)]]:
+                at += 1
+        if is_end or (is_last and at == len(data)):
+            found[2, count] = NEVER_CLOSED if is_quoted or is_stray else width
+            found[3, count] = is_filled
             count += 1
-            found[0, count], found[1, count] = at + 1, newlines
+            found[0, count], found[1, count] = at, newlines
             width, may_open, is_filled, is_stray = 1, True, False, False
     return count
