@@ -151,6 +151,13 @@ def test_positions_equal_those_of_python_chess(kind, small_blocks):
     assert "has_move" not in got.table.columns and set(got["depth"]) == {0}
 
 
+def test_a_position_is_stored_as_the_first_of_a_game_from_it():
+    rows = "".join(f"{board.fen()},{move}\n" for board, move in played()[:100])
+    alone, in_games = Read(f"fen,move\n{rows}").table, Read(f"fen,moves\n{rows}").table
+    for name in alone.columns.keys() - {"outcome", "has_outcome"}:
+        np.testing.assert_array_equal(alone[name], in_games[name], strict=True)
+
+
 def test_a_mutated_fen_is_accepted_only_if_python_chess_reads_it_alike():
     chance, accepted = random.Random(0), 0
     for board, _ in played() * 5:
@@ -198,6 +205,11 @@ def test_stale_castling_rights_are_not_chess960():
 def test_labels(cell, uci):
     got = Read(f'fen,move\n{CASTLES},"{cell}"\n')
     assert (got["move"], list(got.rejects)) == (([number(CASTLES, uci)], []) if uci else ([], [2]))
+
+
+def test_a_column_may_name_a_variant():
+    got = Read(f"fen,move,Variant\n{START},e4,Atomic\n{START},d4,From Position\n{START},c4,\n")
+    assert (got.lines, got.rejects, "variants" in got.counts) == ([3, 4], {}, True)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -6,8 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from loader.compiled import helper, kernel
-from loader.games.chess_board import CELLS, KING, PAWN, ROOK, SIZE, is_in_check, position_on
+from loader.compiled import count_bits, helper, kernel
+from loader.games.chess_board import (
+    CELLS,
+    KING,
+    PAWN,
+    ROOK,
+    SIZE,
+    Position,
+    is_in_check,
+    position_of,
+)
 from loader.games.chess_moves import LETTERS
 from loader.games.game import BLACK, WHITE
 from loader.games.rules import StartError
@@ -52,6 +61,7 @@ class Starts(NamedTuple):
     """n positions. Where there is a fault, the other fields mean nothing."""
 
     boards: np.ndarray  # int8 (n, 64)
+    pieces: np.ndarray  # int64 (n, 12): a bit board for each kind of Black's, and then of White's
     states: np.ndarray  # int16 (n, 4): as `Start.state`
     plies: np.ndarray  # int16 (n,): −1 for a FEN with no move number
     faults: np.ndarray  # int16 (n,): each a `Fault`
@@ -61,7 +71,7 @@ class Starts(NamedTuple):
 def parse_fen(text: str) -> Start:
     """Raises a `StartError` for a position that the rules cannot play on from."""
     data = " ".join(text.split()).encode(errors="replace")
-    boards, states, plies, faults = parse_fens(data, np.array([0, len(data)]))
+    boards, _, states, plies, faults = parse_fens(data, np.array([0, len(data)]))
     if fault := Fault(faults[0]):
         raise (Chess960Error if fault == Fault.CHESS960 else StartError)(FAULT_REASONS[fault])
     state = tuple(states[0].tolist())
@@ -72,8 +82,20 @@ def parse_fens(text: bytes | memoryview, bounds: np.ndarray) -> Starts:
     """FEN i is `text[bounds[i]:bounds[i + 1]]`, for int64 (n + 1,) `bounds`."""
     boards = np.zeros((len(bounds) - 1, CELLS), np.int8)
     numbers = np.zeros((len(boards), _FAULT + 1), np.int16)
-    _parse_all(np.frombuffer(text, np.uint8), bounds, boards, numbers)
-    return Starts(boards, numbers[:, :_PLY], numbers[:, _PLY], numbers[:, _FAULT])
+    pieces = np.zeros((len(boards), 2 * KING), np.int64)
+    _parse_all(np.frombuffer(text, np.uint8), bounds, boards, pieces, numbers)
+    return Starts(boards, pieces, numbers[:, :_PLY], numbers[:, _PLY], numbers[:, _FAULT])
+
+
+@helper
+def position_in(
+    pieces: np.ndarray, row: int, to_play: int, castling: int, en_passant: int
+) -> Position:
+    """As `position_of`, for `Starts.pieces`, in which Black's come first whoever moves."""
+    found: Position = position_of(pieces, row, to_play, castling, en_passant)
+    if to_play == BLACK:
+        return found
+    return Position(found.other, found.own, *found[2:])
 
 
 def _by_byte(values: dict[str, int]) -> np.ndarray:
@@ -87,6 +109,7 @@ _PIECES = _by_byte(
     | {LETTERS[kind].lower(): BLACK * kind for kind in range(PAWN, KING + 1)}
 )
 _WIDTHS = _by_byte({str(gap): gap for gap in range(1, SIZE + 1)}) + (_PIECES != 0)
+_LAYERS = np.abs(_PIECES) - (_PIECES != 0) + KING * (_PIECES * WHITE > 0)  # in `Starts.pieces`
 _SIDES = _by_byte({"w": WHITE, "b": BLACK})
 _RIGHTS = _by_byte(dict.fromkeys("KQABCDEFGH", WHITE) | dict.fromkeys("kqabcdefgh", BLACK))
 _IS_SPACE = _by_byte(dict.fromkeys(" \t\r\n\xc2\xa0", 1)) > 0  # with a no-break space's two bytes
@@ -98,17 +121,25 @@ _MOST_RIGHTS = _MOST_DIGITS = 4
 
 @kernel
 def _parse_all(
-    text: np.ndarray, bounds: np.ndarray, boards: np.ndarray, numbers: np.ndarray
+    text: np.ndarray,
+    bounds: np.ndarray,
+    boards: np.ndarray,
+    pieces: np.ndarray,
+    numbers: np.ndarray,
 ) -> None:
     for row in range(len(boards)):
-        fault = _parse(text, bounds[row], bounds[row + 1], boards[row], numbers[row])
+        fault = _parse(
+            text, bounds[row], bounds[row + 1], boards[row], pieces[row : row + 1], numbers[row]
+        )
         numbers[row, _FAULT] = fault.value
 
 
 @helper
-def _parse(text: np.ndarray, at: int, stop: int, board: np.ndarray, numbers: np.ndarray) -> Fault:
-    """Fill a row of `boards`, which is empty, and a row of `numbers`."""
-    at, fault = _read_board(text, _after_spaces(text, at, stop), stop, board)
+def _parse(
+    text: np.ndarray, at: int, stop: int, board: np.ndarray, pieces: np.ndarray, numbers: np.ndarray
+) -> Fault:
+    """Fill one row of each array, which has zeros. `pieces` is (1, 12)."""
+    at, fault = _read_board(text, _after_spaces(text, at, stop), stop, board, pieces)
     side_at, side_end = _next_field(text, at, stop)
     rights_at, rights_end = _next_field(text, side_end, stop)
     passed_at, passed_end = _next_field(text, rights_end, stop)
@@ -123,7 +154,7 @@ def _parse(text: np.ndarray, at: int, stop: int, board: np.ndarray, numbers: np.
         return Fault.SYNTAX
     if fault != Fault.NO:
         return fault
-    if is_in_check(position_on(board, -side, np.int64(0), np.int64(0))):
+    if is_in_check(position_in(pieces, np.int64(0), -side, np.int64(0), np.int64(0))):
         return Fault.CHECK
     numbers[_TO_PLAY], numbers[_CASTLING] = side, rights
     numbers[_EN_PASSANT], numbers[_CLOCK] = en_passant, clock
@@ -161,10 +192,11 @@ def _next_count(text: np.ndarray, at: int, stop: int) -> tuple[int, int]:
 
 
 @helper
-def _read_board(text: np.ndarray, at: int, stop: int, board: np.ndarray) -> tuple[int, Fault]:
+def _read_board(
+    text: np.ndarray, at: int, stop: int, board: np.ndarray, pieces: np.ndarray
+) -> tuple[int, Fault]:
     """Put the pieces on the board, and return the place after the field."""
     file, rank = 0, SIZE - 1
-    white_kings = black_kings = 0
     while at < stop and not _IS_SPACE[text[at]]:
         byte = text[at]
         if byte == _SLASH and file == SIZE and rank:
@@ -172,15 +204,14 @@ def _read_board(text: np.ndarray, at: int, stop: int, board: np.ndarray) -> tupl
         elif not 0 < _WIDTHS[byte] <= SIZE - file:
             return at, Fault.SYNTAX
         else:  # A gap takes the same path, since a branch between the two is hard to predict.
-            piece = _PIECES[byte]
-            board[SIZE * file + rank] = piece
-            white_kings += piece == WHITE * KING
-            black_kings += piece == BLACK * KING
+            cell = SIZE * file + rank
+            board[np.uint64(cell)] = _PIECES[byte]
+            pieces[0, np.uint64(_LAYERS[byte])] |= np.int64(_PIECES[byte] != 0) << cell
             file += _WIDTHS[byte]
         at += 1
     if rank or file < SIZE:
         return at, Fault.SYNTAX
-    if white_kings != 1 or black_kings != 1:
+    if count_bits(pieces[0, KING - 1]) != 1 or count_bits(pieces[0, 2 * KING - 1]) != 1:
         return at, Fault.KINGS
     for cell in range(0, CELLS, SIZE):
         if abs(board[cell]) == PAWN or abs(board[cell + SIZE - 1]) == PAWN:

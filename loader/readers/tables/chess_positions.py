@@ -12,19 +12,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from loader.compiled import kernel
 from loader.games import Chess, rules_of
 from loader.games.chess import STATE
-from loader.games.chess_fen import FAULT_REASONS, Fault, Starts, parse_fens
-from loader.games.rules import Replay, Replays
+from loader.games.chess_fen import FAULT_REASONS, Fault, Starts, parse_fens, position_in
+from loader.games.chess_moves import NOT_A_MOVE, find_move, move_number, parse_move
 from loader.hashing import derive_key, hash_all
 from loader.readers.events import CUT_MOVE, Count, Event, ParsedGames, constant, sought
 from loader.readers.facts import Fact
 from loader.readers.records import ReadOptions
 from loader.readers.tables import values
-from loader.readers.tables.rows import NOTHING, Rows, plain
+from loader.readers.tables.rows import NOTHING, Rows, as_bytes, plain
 from loader.table.origins import Span
 from loader.table.positions import Positions
-from loader.table.replays import positions_of_joined
 
 GAME = Chess.describe(8)
 
@@ -33,25 +33,27 @@ _ORDINARY = (*NOTHING, "standard", "chess", "normal", "classical", "fromposition
 _NO_LABEL = (*NOTHING, "", "0000")  # The last is UCI's, for a position with no legal move.
 # After any bracket of a list, and any move number.
 _FIRST_MOVE = r"""^[\[\s'"]*(?:\d+\s*\.[.\s]*)?(?P<move>[^\s,;'"\]]*)"""
-_NOT_PLAIN = r"^[1-9]|[^\w=+#-]"
+_NONE = -9  # in place of a move, for a position with no label
+_SPACE = ord(" ")
 _RUN_STARTS = np.arange(1 << 17) ** 3 // 4096  # A file has 16 × the cube root of its rows of them.
 _LONGEST_STEP = 127  # lines, in a `Span`
 
 
 def read(rows: Rows, wanted: ReadOptions) -> Iterator[Event]:
     fens = rows.text("fen").fill_null("")
-    bounds = np.frombuffer(fens.buffers()[1], np.int64)[fens.offset :][: len(fens) + 1]
-    starts = parse_fens(memoryview(fens.buffers()[2] or b"").toreadonly(), bounds.copy())
+    starts = parse_fens(*as_bytes(fens))
     is_variant = (starts.faults == Fault.CHESS960) | _states_a_variant(rows)
     is_kept = rows.is_read & ~is_variant
-    words, moves, has_move = _labels(rows, starts, is_kept & (starts.faults == Fault.NO))
+    labels = rows.text("move").fill_null("")
+    moves = _labels(labels, starts)
+    has_move = moves != _NONE
 
     scores, faults = values.scores(rows)
-    for row in np.flatnonzero(has_move & (moves < 0)).tolist():
-        faults[row] = f"{words[row].as_py()[:20]} is not one legal move there, in SAN or UCI"
+    for row in np.flatnonzero(moves == NOT_A_MOVE).tolist():
+        faults[row] = f"{labels[row].as_py()[:20]} is not one legal move there, in SAN or UCI"
     for row in np.flatnonzero(starts.faults).tolist():
         faults[row] = f"the FEN {FAULT_REASONS[starts.faults[row]]}"
-    if cut := _cut_short(rows, fens[-1].as_py(), words[-1].as_py()):
+    if cut := _cut_short(rows, fens[-1].as_py(), labels[-1].as_py()):
         faults[len(rows) - 1] = cut
     for row in sorted(faults):
         if is_kept[row]:
@@ -63,7 +65,7 @@ def read(rows: Rows, wanted: ReadOptions) -> Iterator[Event]:
         return
 
     kept = np.flatnonzero(is_kept)
-    table = _positions(starts, kept, np.maximum(moves, 0), scores)
+    table = _positions(starts, kept, moves, scores)
     if not has_move[kept].all():
         flags = has_move[kept] if has_move[kept].any() else constant(False, np.bool_)
         table = table.with_columns(has_move=flags)
@@ -80,38 +82,49 @@ def read(rows: Rows, wanted: ReadOptions) -> Iterator[Event]:
 
 def _states_a_variant(rows: Rows) -> np.ndarray:
     """bool (n,)."""
+    if not rows.name_of("variant"):
+        return np.zeros(len(rows), np.bool_)
     coded = rows.text("variant").fill_null("chess").dictionary_encode()
     is_other = [plain(name) not in _ORDINARY for name in coded.dictionary.to_pylist()]
     return np.asarray(np.array(is_other, np.bool_)[np.array(coded.indices)])
 
 
-def _labels(
-    rows: Rows, starts: Starts, is_sound: np.ndarray
-) -> tuple[pa.Array, np.ndarray, np.ndarray]:
-    """Each row's label as it is written, its int64 number or −1, and whether it has one."""
-    cells = rows.text("move").fill_null("")
-    words = pc.list_element(pc.split_pattern(cells, " ", max_splits=1), 0)
-    coded, rules = words.dictionary_encode(), rules_of(GAME)
-    if pc.match_substring_regex(coded.dictionary, _NOT_PLAIN).true_count:  # This way is slower.
-        words = pc.struct_field(pc.extract_regex(cells, _FIRST_MOVE), "move")
-        coded = words.dictionary_encode()
-    names, index = coded.dictionary.to_pylist(), np.array(coded.indices)
-    has_move = np.array([name.lower() not in _NO_LABEL for name in names])[index]
-    at = np.flatnonzero(is_sound & has_move)
-    actions = np.array(list(map(rules.named_move, names)), np.int64)[index[at]]
-    to_play, state = _state(starts.states)
-    # The rows stand in for the turns of a game, of which `moves_at` needs only the positions.
-    turns = Replay(starts.boards, to_play, actions, 0, 0, starts.boards[0], columns=state)
-    moves = np.full(len(rows), -1)
-    moves[at] = rules.moves_at(turns, at, actions)
-    return words, moves, has_move
+def _labels(cells: pa.Array, starts: Starts) -> np.ndarray:
+    """int64 (n,): the number of each cell's first move, `NOT_A_MOVE` or `_NONE`."""
+    text, bounds = as_bytes(cells)
+    moves = _parse_first_words(np.frombuffer(text, np.uint8), bounds)
+    odd = np.flatnonzero(moves == NOT_A_MOVE)
+    words = pc.struct_field(pc.extract_regex(cells.take(odd), _FIRST_MOVE), "move").to_pylist()
+    named_move = rules_of(GAME).named_move
+    moves[odd] = [_NONE if word.lower() in _NO_LABEL else named_move(word) for word in words]
+    moves[starts.faults != Fault.NO] = NOT_A_MOVE
+    _find_moves(starts.boards, starts.pieces, np.ascontiguousarray(starts.states), moves)
+    return np.asarray(moves)
 
 
-def _state(states: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """`to_play` and the columns of `STATE`, from int16 (n, 4) `Starts.states`."""
-    to_play, *stated = states.T
-    named = zip(STATE.items(), [*stated, np.zeros(len(states))], strict=True)  # no repetitions
-    return to_play.astype(np.int8), {name: each.astype(dtype) for (name, dtype), each in named}
+@kernel
+def _parse_first_words(text: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    actions = np.full(len(bounds) - 1, _NONE)
+    for row in range(len(actions)):
+        start = end = bounds[row]
+        while end < bounds[row + 1] and text[end] != _SPACE:
+            end += 1
+        if end > start:
+            actions[row] = parse_move(text[start:end], end - start)
+    return actions
+
+
+@kernel
+def _find_moves(
+    boards: np.ndarray, pieces: np.ndarray, states: np.ndarray, moves: np.ndarray
+) -> None:
+    """Replace each action in `moves` by its number."""
+    for row in range(len(moves)):
+        if moves[row] >= 0:
+            side, rights = np.int64(states[row, 0]), np.int64(states[row, 1])
+            position = position_in(pieces, row, side, rights, np.int64(states[row, 2]))
+            start, end, promotion = find_move(position, boards[row], moves[row])
+            moves[row] = move_number(start, end, promotion, side) if start >= 0 else NOT_A_MOVE
 
 
 def _cut_short(rows: Rows, fen: str, label: str) -> str | None:
@@ -128,11 +141,21 @@ def _cut_short(rows: Rows, fen: str, label: str) -> str | None:
 def _positions(
     starts: Starts, kept: np.ndarray, moves: np.ndarray, scores: np.ndarray
 ) -> Positions:
-    """Each of the int64 (m,) rows `kept` is taken as a game of one turn."""
-    to_play, state = _state(starts.states[kept])
-    lengths, unknown = np.ones(len(kept), np.int64), np.full(len(kept), np.nan)
-    turns = Replays(starts.boards[kept], to_play, moves[kept], state, lengths, unknown)
-    return positions_of_joined(GAME, turns, scores[kept]).keep_scratch()
+    """The int64 (m,) rows `kept`, in `ChangesLayout` with no earlier boards."""
+    to_play, *stated = starts.states[kept].T
+    zeros, scores = np.zeros(len(kept), np.uint8), scores[kept]
+    state = zip(STATE.items(), [*stated, zeros], strict=True)  # No repetition is known.
+    columns = {
+        "count": zeros.astype(np.uint16),
+        "cells": np.empty(0, np.uint16),
+        "depth": zeros,
+        "board": starts.pieces.take(kept, axis=0).view(np.uint8),
+        "move": np.maximum(moves[kept], 0).astype(np.uint16),
+        "to_play": to_play.astype(np.int8),
+        "outcome": (np.nan_to_num(scores) * to_play).astype(np.int8),
+        "has_outcome": ~np.isnan(scores),
+    }
+    return Positions(columns | {name: each.astype(dtype) for (name, dtype), each in state})
 
 
 def _with_exported_outcomes(table: Positions, rows: Rows) -> Positions:

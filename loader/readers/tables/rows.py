@@ -4,6 +4,7 @@ A block ends where the number of rows so far is a multiple of `BLOCK_ROWS`. So e
 same blocks, and nothing that is decided block by block depends on how the work is shared.
 """
 
+import functools
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -46,6 +47,7 @@ class Rows:
     unread: Sequence[Reject] = ()
     open_ended: str | None = None
     chosen: Mapping[str, str] = field(default_factory=dict)
+    _texts: dict[str, pa.Array] = field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -61,7 +63,11 @@ class Rows:
     def text(self, ours: str) -> pa.Array:
         """`as_text` of a column, by our name for it. All are null if there is no such column."""
         name = self.name_of(ours)
-        return as_text(self.cells[name]) if name else pa.nulls(len(self), pa.large_string())
+        if not name:
+            return pa.nulls(len(self), pa.large_string())
+        if name not in self._texts:
+            self._texts[name] = as_text(self.cells[name])
+        return self._texts[name]
 
     def reject(self, row: int, shown: str | None, reason: str) -> Reject:
         return Reject(self.file, int(self.lines[row]), shown or "", reason)
@@ -95,6 +101,7 @@ class Table(NamedTuple):
     headings: int = 0
 
 
+@functools.lru_cache(maxsize=4096)
 def plain(name: str) -> str:
     """A column's name without what may vary: `WhiteElo` and `white_elo` are the same."""
     return re.sub(r"[\s_]", "", name).lower()
@@ -144,6 +151,13 @@ def text_of(value: object) -> str | None:
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     return None if value is None else str(value).encode(errors="replace").decode()
+
+
+def as_bytes(texts: pa.Array) -> tuple[memoryview, np.ndarray]:
+    """Large strings or binaries end to end, and the int64 (n + 1,) bounds between them."""
+    _, offsets, data = texts.buffers()
+    bounds = np.frombuffer(offsets, np.int64)[texts.offset :][: len(texts) + 1]
+    return memoryview(data or b"").toreadonly(), bounds.copy()
 
 
 def as_bools(flags: pa.Array) -> np.ndarray:

@@ -15,7 +15,7 @@ from loader.compiled import kernel
 from loader.errors import DataError
 from loader.readers import text
 from loader.readers.events import Reject
-from loader.readers.tables.rows import MAX_ROW, Rows, Table, as_text, in_blocks
+from loader.readers.tables.rows import MAX_ROW, Rows, Table, as_bytes, as_text, in_blocks
 
 SEPARATORS = ",;\t|"
 SAMPLE_ROWS = 100
@@ -87,8 +87,8 @@ def _parsed(
 
 def joined(texts: pa.Array) -> bytes:
     """The rows end to end, as valid UTF-8."""
-    offsets = np.frombuffer(texts.buffers()[1], np.int64)[[texts.offset, texts.offset + len(texts)]]
-    data: bytes = texts.buffers()[2][offsets[0] : offsets[1]].to_pybytes()
+    buffer, bounds = as_bytes(texts)
+    data = bytes(buffer[bounds[0] : bounds[-1]])
     return data if data.isascii() else data.decode(errors="replace").encode()
 
 

@@ -138,6 +138,8 @@ def _texts(cells: pa.Array) -> Fact:
 
 def scores(rows: Rows) -> tuple[np.ndarray, dict[int, str]]:
     """float64 (n,): each `result` for Black, or NaN. Also what is wrong with some, by their row."""
+    if not rows.name_of("result"):
+        return np.full(len(rows), math.nan), {}
     coded = rows.text("result").fill_null("*").dictionary_encode()
     results, index = coded.dictionary.to_pylist(), np.array(coded.indices)
     wrong = {
