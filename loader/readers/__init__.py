@@ -102,7 +102,7 @@ def parse(file: File, wanted: ReadOptions) -> Iterator[Record | Event]:
     found: Format | Event | None = file.format
     if not found:
         data, stream = text.peek(stream, _HEAD_BYTES)
-        head = Head(data, wanted, file.named)
+        head = Head(data, wanted, file.named, file.name)
         found = _recognise(file, head)
         if not isinstance(found, Format):
             return iter([found])
@@ -122,7 +122,7 @@ def split(file: File, wanted: ReadOptions, size: int) -> Iterator[File]:
     """The file in sections of about `size` bytes, or whole if its format cannot be cut."""
     stream = io.BytesIO(file.content) if isinstance(file.content, bytes) else file.content
     data, whole = text.peek(stream, _HEAD_BYTES)
-    head = Head(data, wanted, file.named)
+    head = Head(data, wanted, file.named, file.name)
     found = _recognise(file, head)
     if isinstance(found, Format) and found.parts:
         for part in found.parts(whole, file.name, head, size):

@@ -21,6 +21,7 @@ class Head:
     data: bytes
     wanted: ReadOptions
     named: bool  # by the user, rather than found in a folder or an archive
+    name: str = ""  # of the file, for messages
 
     @property
     def expected(self) -> str | None:
