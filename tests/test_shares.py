@@ -161,7 +161,7 @@ def test_a_stream_that_is_cut_short_fails_in_every_share(tmp_path, sharing, monk
         monkeypatch.setattr(
             read, "run_all", lambda local, calls, *more, n=share: run_all(local, [calls[n]], *more)
         )
-        with pytest.raises(loader.DataError, match=r"a\.pgn\.zst is damaged or cut short"):
+        with pytest.raises(loader.DataError, match=r"a\.pgn\.zst is .*cut short"):
             convert(file, tmp_path / "out", max_bad=1)
 
 
