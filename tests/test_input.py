@@ -138,7 +138,7 @@ def test_damaged_archives(tree_file, tmp_path, form, damage):
             archive.truncate(middle)
         else:
             archive.write(b"\x55\xaa")
-    with pytest.raises(loader.DataError, match=r"repo\..* is damaged"):
+    with pytest.raises(loader.DataError, match=r"repo\..* is (damaged or )?cut short"):
         convert(archive.name, tmp_path / "out", max_bad=1)
 
 

@@ -78,7 +78,15 @@ def test_parquet(played, game, out, tmp_path, run):
         assert np.array_equal(np.stack(rows["board"]), batch.inputs[:, 0].flatten(1))
         assert np.array_equal(rows["outcome"].notna(), batch.has_outcome)
         for name, values in {"move": batch.move, "to_play": batch.to_play, **batch.extras}.items():
-            assert np.array_equal(rows[name], values)
+            assert np.array_equal(rows[name].fillna(0), values)
+        if game == "go":
+            assert np.array_equal(rows["komi"].notna(), batch.has_komi)
+        if game == "gomoku":
+            assert rows["rule"].isna().all()
+        if game == "breakthrough":
+            cells = zip(rows["move_from"], rows["move_to"], strict=True)
+            names = ["-".join(loader.cell_name(cell, 8) for cell in pair) for pair in cells]
+            assert names == rows["move_name"].tolist()
     pattern = tmp_path / (f"{out}/*.parquet" if out == "folder" else out)
     counted = duckdb.sql(f"select count(*), count(distinct split) from '{pattern}'").fetchall()[0]
     assert counted == (sum(map(len, played[game].games)), 2)

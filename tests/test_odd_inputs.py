@@ -28,7 +28,7 @@ ODD = ROOT / "tests/fixtures/odd-inputs"
     ("name", "options", "game", "positions", "said"),
     [
         ("gomoku-gm1.sgf", {"read_as": "gomoku"}, "gomoku", 15, None),
-        ("gomoku-gm1.sgf", {}, "go", 15, "look like Gomoku.*--read-as gomoku"),
+        ("gomoku-gm1.sgf", {"read_as": "go"}, "go", 15, None),
         ("gm5-renju.sgf", {"read_as": "gomoku"}, "gomoku", 3, None),
         ("renju-plain.txt", {"read_as": "gomoku"}, "gomoku", 9, None),
         ("renju-plain.txt", {}, "gomoku", 9, None),
@@ -53,6 +53,8 @@ def test_what_is_read(tmp_path, name, options, game, positions, said):
     ("name", "options", "reason"),
     [
         ("gomoku-gm1.sgf", {"game": "gomoku"}, "--read-as gomoku"),
+        ("gomoku-gm1.sgf", {}, "look like Gomoku.*--read-as gomoku"),
+        ("gomoku-gm1.sgf", {"game": "go"}, "look like Gomoku.*--read-as go"),
         ("gm5-renju.sgf", {}, "--read-as gomoku"),
         ("othello-fen.pgn", {}, "starts from a position of its own"),
         ("tar-cut.tar.gz", {}, "no end marker"),
@@ -106,8 +108,21 @@ def test_refusals_that_read_as_would_mend_name_it():
 
 def test_real_go_is_not_taken_for_gomoku_but_real_gomoku_is(real_data, tmp_path):
     folder = real_data / "records/gomoku/sgf_13x13_selfplay"
-    assert "look like Gomoku" in convert(folder, tmp_path / "a", max_bad=1).warnings[0]
+    with pytest.raises(loader.UsageError, match="look like Gomoku"):
+        convert(folder, tmp_path / "a", max_bad=1)
     assert not convert(real_data / "records/go/cgos_9x9", tmp_path / "b").warnings
+
+
+def test_a_little_gomoku_among_much_go(tmp_path):
+    five = "(;GM[1]SZ[9];B[aa];W[ii];B[ab];W[ih];B[ac];W[ig];B[ad];W[if];B[ae])"
+    for folder in ("in", "in/fives"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "in/go.sgf").write_text("(;GM[1]SZ[9];B[aa])" * 99 + five)
+    assert "as a few do by chance: 1" in str(convert(tmp_path / "in", tmp_path / "a"))
+    for number in range(3):
+        (tmp_path / f"in/fives/{number}.sgf").write_text(five)
+    with pytest.raises(loader.UsageError, match=r"3 of the 3 games in .*/fives that"):
+        convert(tmp_path / "in", tmp_path / "b")
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
 from loader.conversion.selection import ARCHIVE_ENDINGS, TAR_ENDINGS, select
-from loader.conversion.unpacking import COMPRESSED_ENDINGS, Unpacked, UpToTheCut, translate_errors
+from loader.conversion.unpacking import (
+    COMPRESSED_ENDINGS,
+    CutShortError,
+    Unpacked,
+    UpToTheCut,
+    translate_errors,
+)
 from loader.errors import DataError
-from loader.readers.partial import CutShortError
 from loader.readers.text import Stream, check_expansion, refuse_failed_download
 from loader.storage import WritablePath
 

@@ -65,6 +65,7 @@ def convert(
     append: bool = False,
     extras: str | Sequence[str] | Mapping[str, str] | None = None,
     columns: str | Mapping[str, str | None] | None = None,
+    partial: bool = False,
 ) -> Summary:
     """Check, shuffle and store the positions in `source` as a dataset at `dest`.
 
@@ -89,6 +90,7 @@ def convert(
         append: Add the result to the dataset at `dest`, as one commit.
         extras: More numbers to store, such as "ply,gap=elo-opponent_elo", or a dict by name.
         columns: Which of a table's columns is which, such as "move=line", or a dict by our name.
+        partial: Allow compressed sources to be cut short, and read what is whole before the cut.
 
     Returns:
         A `Summary` of what was read, kept and set aside. If `dest` holds this conversion already,
@@ -122,6 +124,7 @@ def convert(
     options = dataclasses.replace(options, is_holdout_inherited=append and holdout is None)
     wanted = dataclasses.replace(
         wanted,
+        partial=check_bool("partial", partial),
         facts=options.names | {name.removeprefix(FLAG) for name in options.names},
         tags=frozenset(tag for each in options.expressions for tag in each.tags),
     )

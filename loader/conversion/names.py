@@ -10,7 +10,6 @@ from loader.conversion.expressions import Expression, Scope, rank_number, rating
 from loader.dataset.snapshot import Snapshot
 from loader.errors import UsageError
 from loader.games import BLACK
-from loader.games.gomoku import Rule
 from loader.readers.events import ParsedGames
 from loader.readers.facts import Fact, Texts
 from loader.table.layouts import layout_of
@@ -26,6 +25,7 @@ from loader.table.schema import (
     served_name,
     stored_name,
 )
+from loader.table.unknown import is_stated
 
 GAME = "game"  # It is known only once all games are read, so only --extras can have it, and bare.
 OF_POSITIONS = ("ply", "has_ply", "stones", "to_play", "outcome", "has_outcome")
@@ -60,7 +60,8 @@ class Names:
         table = self.parsed.positions
         everywhere, stored = np.ones(len(table), np.bool_), stored_name(name)
         if name in self.parsed.facts:
-            return self.parsed.facts[name]
+            # Where a column is empty, it does not show whether it holds numbers or texts.
+            return self.parsed.facts[name] if self._has(name).any() else None
         if name.startswith(FLAG):
             return Fact(self._has(name.removeprefix(FLAG)), everywhere)
         # A flag is false where it is absent, and a weight is 1.
@@ -68,7 +69,7 @@ class Names:
             filled = table.astype({stored: ColumnType("f4" if column(stored).filler else "bool")})
             return Fact(filled[stored], everywhere)
         if self.is_stored(name):
-            return Fact(table[stored], self._where_stated(name))
+            return Fact(table[stored], self._has(name))
         if name == "stones":
             return Fact(layout_of(self.parsed.game).stones(table), everywhere)
         if name == "ply":
@@ -88,23 +89,14 @@ class Names:
         """bool (n,): which positions state this value."""
         table = self.parsed.positions
         is_column = {stored_name(name), stored_name(FLAG + name)} & table.columns.keys()
-        if name in self.parsed.facts or (not is_column and name in (*OF_POSITIONS, *OF_THE_MOVER)):
+        if name in self.parsed.facts:
+            return self.parsed.facts[name].is_known
+        if not is_column and name in (*OF_POSITIONS, *OF_THE_MOVER):
             fact = self.scope.fact(name)
             assert fact
             return fact.is_known
-        return self._where_stated(name)
-
-    def _where_stated(self, name: str) -> np.ndarray:
-        """`_has` for a column, which the positions need not have."""
-        table, game = self.parsed.positions, self.parsed.game
-        if name == game.score_column:  # A game that ended early has a winner, but no score.
-            return np.asarray(table["has_outcome"] & ((table[name] != 0) | (table["outcome"] == 0)))
-        if name == "rule" and name in game.unknown_extras and name in table.columns:
-            return np.asarray(table[name] != Rule.UNKNOWN)
-        flag = stored_name(FLAG + name)
-        if flag in table.columns and not self.is_stored(FLAG + name):
-            return np.zeros(len(table), np.bool_)  # `check_names` will refuse it.
-        return table.astype({flag: ColumnType("bool")})[flag]
+        flags = is_stated(table, self.parsed.game, stored_name(name))
+        return flags if flags.ndim == 1 else flags[:, 0]  # Unrolled moves have one for each step.
 
     def _of_the_mover(self, for_black: str, for_white: str) -> Texts:
         origins = self.parsed.origins

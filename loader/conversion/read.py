@@ -17,14 +17,13 @@ from loader.dataset.number_kinds import check_merging
 from loader.dataset.recovery import recover
 from loader.dataset.snapshot import Snapshot
 from loader.errors import DataError, UsageError
-from loader.games import Game, rules_of
+from loader.games import Game
 from loader.readers import LOOKED_FOR
 from loader.readers.events import notes_of_missing
-from loader.readers.records import AS_GOMOKU, ReadOptions
-from loader.readers.sgf import LIKE_GOMOKU
+from loader.readers.records import ReadOptions
 from loader.table.schema import FLAG
 
-_DOUBTFUL_SHARE = 0.1  # By chance, a real game of Go now and then ends on its first five in a row.
+_LIKE_GOMOKU = "games of Go that look like Gomoku, as a few do by chance"
 
 
 @dataclass(frozen=True)
@@ -71,14 +70,13 @@ def read_sources(
     in_files = sum((task.games for task in stats), Counter[Game]())
     games = in_files + datasets.games
     counts = sum((task.counts for task in stats), sources.passed_over + datasets.left_out)
-    doubts = _doubts(counts.pop(LIKE_GOMOKU.what, 0), games)
+    counts[_LIKE_GOMOKU] = _check_go_is_no_gomoku(stats)
     notes = as_notes(counts) + notes_of_missing({each for task in stats for each in task.sought})
     if len(games) > 1:
         found = "; ".join(f"{count:,} of {game.description}" for game, count in games.most_common())
         raise UsageError(
             f"A dataset has one game and one board size, but the games found are: {found}. "
             "Choose with --game and --size.",
-            *doubts,
         )
 
     good = sum(int(chunk.sizes.sum()) + chunk.forgotten_rows for _, chunk in chunks)
@@ -89,13 +87,13 @@ def read_sources(
             f"No row is good. Nothing was published. Is {sources.all[0]} the right source? "
             f"What is read: {LOOKED_FOR}."
         )
-        raise DataError(*bad_rows, *doubts, *notes, verdict)
+        raise DataError(*bad_rows, *notes, verdict)
     if rejected > max_bad * (good + rejected):
         verdict = (
             f"{rejected:,} of {good + rejected:,} rows are bad, which is more than --max-bad "
             f"{max_bad:g} allows. Nothing was published. Fix the rows, or raise --max-bad."
         )
-        raise DataError(*bad_rows, *doubts, verdict)
+        raise DataError(*bad_rows, verdict)
     if not good:
         raise DataError(*notes, no_data(sources.all))
 
@@ -116,7 +114,7 @@ def read_sources(
         rejected=rejected,
         left_out=left_out,
         reject_batches=reject_batches,
-        warnings=doubts + bad_rows + diagnostics,
+        warnings=bad_rows + diagnostics,
     )
 
 
@@ -150,15 +148,27 @@ def _run_readers(
     return [*sections, *results]
 
 
-def _doubts(like_gomoku: int, games: Counter[Game]) -> list[str]:
-    """A warning if too many of the games that were read as Go look like Gomoku."""
-    of_go = sum(count for game, count in games.items() if rules_of(game).look_alike)
-    if not like_gomoku or like_gomoku < _DOUBTFUL_SHARE * of_go:
-        return []
-    return [
-        f"{like_gomoku:,} of {of_go:,} games that were read as Go, with its captures, look like "
-        f"Gomoku; {AS_GOMOKU}."
-    ]
+def _check_go_is_no_gomoku(stats: list[ReadStats]) -> int:
+    """Raise if more games look like Gomoku than chance explains. Otherwise return how many do.
+
+    That is a tenth of all, or else half of those in one file or folder, if it is three or more.
+    """
+    alike, games = Counter[str](), Counter[str]()
+    if not any(task.like_gomoku for task in stats):
+        return 0
+    for task in stats:
+        for by_place, by_file in ((alike, task.like_gomoku), (games, task.read_as_go)):
+            for file, count in by_file.items():
+                by_place.update(dict.fromkeys(("", file.rpartition("/")[0], file), count))
+    for place, count in alike.most_common():
+        if (count >= 3 and 2 * count >= games[place]) if place else 10 * count >= games[place]:
+            raise DataError(
+                f"{count:,} of the {games[place]:,} games in {place or 'the source'} that were "
+                "read as Go look like Gomoku, so nothing was published. If they are Gomoku, give "
+                "--read-as gomoku, and otherwise --read-as go. If there are both, convert them "
+                "apart."
+            )
+    return alike[""]
 
 
 def _check_names(options: BuildOptions, stats: list[ReadStats]) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from loader import readers
-from loader.conversion import archives, exchange
+from loader.conversion import exchange
 from loader.conversion.chunks import Chunk, chunk_of, joined
 from loader.conversion.contents import SMALL_FILE, texts
 from loader.conversion.extras import count_unknown
@@ -17,10 +17,11 @@ from loader.conversion.names import names_of_columns
 from loader.conversion.options import BuildOptions
 from loader.conversion.runner import Task
 from loader.conversion.sources import Item
+from loader.conversion.unpacking import translate_errors
 from loader.errors import DataError
-from loader.games import Game
+from loader.games import Game, rules_of
 from loader.readers import File
-from loader.readers.events import Count, Event, ParsedGames, Reject, Sought
+from loader.readers.events import Count, Event, LikeGomoku, ParsedGames, Reject, Sought
 from loader.readers.records import ReadOptions
 from loader.storage import WritablePath
 from loader.table.positions import Positions
@@ -42,6 +43,9 @@ class ReadStats:
     counts: Counter[str] = field(default_factory=Counter)
     left_out: Counter[str] = field(default_factory=Counter)
     names: set[str] = field(default_factory=set)  # that the sources give to --where and --extras
+    # By file: the games that were read as Go, and those of them that look like Gomoku.
+    read_as_go: Counter[str] = field(default_factory=Counter)
+    like_gomoku: Counter[str] = field(default_factory=Counter)
     sought: set[Sought] = field(default_factory=set)
     rejected: int = 0
     diagnostics: int = 0
@@ -58,7 +62,7 @@ def read_items(
 ) -> Task:
     """The task that reads whole files. See `read_files`."""
     stats = ReadStats()
-    return read_files(texts(sources, items, stats.counts), stats, wanted, options, strict)
+    return read_files(texts(sources, items, wanted, stats.counts), stats, wanted, options, strict)
 
 
 def read_files(
@@ -81,6 +85,8 @@ def collect(events: Iterable[Event], stats: ReadStats, options: BuildOptions, st
         if isinstance(event, ParsedGames):
             chunk, table = chunk_of(event, options, stats.left_out)
             chunks.setdefault(event.game, []).append((chunk, table))
+            if "has_move" in table.columns:
+                stats.counts["positions with no label"] += int((~table["has_move"]).sum())
             for extra in options.extras:
                 stats.counts[_UNKNOWN.format(extra.name)] += count_unknown(extra, table)
             if options.expressions:
@@ -91,6 +97,8 @@ def collect(events: Iterable[Event], stats: ReadStats, options: BuildOptions, st
                 chunks, waiting = {}, 0
         elif isinstance(event, Count):
             stats.counts[event.what] += event.amount
+        elif isinstance(event, LikeGomoku):
+            stats.like_gomoku[event.file] += 1
         elif isinstance(event, Sought):
             stats.sought.add(event)
         elif isinstance(event, Reject):
@@ -120,6 +128,9 @@ def _counted(events: Iterable[Event], stats: ReadStats) -> Iterator[Event]:
         if isinstance(event, ParsedGames):
             if event.first == 0:  # The later parts of a large game are not counted again.
                 stats.games[event.game] += len(event.sizes)
+            if rules_of(event.game).look_alike:
+                files = event.origins.spans["file"].tolist()
+                stats.read_as_go.update(event.origins.texts[file] for file in files)
             if "opening" in event.positions.columns:
                 stats.counts[_OPENINGS] += int(event.positions["opening"].sum())
         yield event
@@ -138,7 +149,7 @@ def _events(files: Iterable[File], wanted: ReadOptions, stats: ReadStats) -> Ite
             yield from readers.read(small, wanted)
             small, size = [], 0
         if not isinstance(file.content, bytes):
-            with archives.translate_errors(file.name):
+            with translate_errors(file.name):
                 yield from readers.read([file], wanted)
     yield from readers.read(small, wanted)
 

@@ -24,6 +24,7 @@ from loader.conversion.options import BuildOptions
 from loader.conversion.read_task import ReadStats, read_files
 from loader.conversion.runner import Task, TaskResult
 from loader.conversion.sources import Item
+from loader.conversion.unpacking import translate_errors
 from loader.readers.records import ReadOptions
 from loader.readers.text import Stream, can_seek
 from loader.storage import WritablePath
@@ -73,22 +74,25 @@ def read_share(
     strict: bool,
 ) -> Task:
     """Yields what `read_files` does, for each section of the share with this number."""
-    stats = []
-    with contextlib.closing(texts(sources, [shared.item], Counter())) as files:
-        file = next(files)
-        if isinstance(file.content, bytes):  # It unpacked to little.
+    stats, counts = [], Counter[str]()
+    with contextlib.closing(texts(sources, [shared.item], wanted, counts)) as files:
+        file = next(files, None)
+        if not file or isinstance(file.content, bytes):  # It unpacked to little.
             if share == 0:
-                stats.append((yield from read_files([file], ReadStats(), wanted, options, strict)))
+                small, first = [file] if file else [], ReadStats(counts=counts)
+                stats.append((yield from read_files(small, first, wanted, options, strict)))
             return _ShareRead(stats, None)
 
         content = file.content if can_seek(file.content) else _Checksummed(file.content)
         sections = readers.split(file._replace(content=content), wanted, shared.section_bytes)
-        with archives.translate_errors(file.name):
+        with translate_errors(file.name):
             for number, section in enumerate(sections):
                 if number % shared.shares == share:
                     reading = read_files([section], ReadStats(), wanted, options, strict)
                     stats.append((yield from reading))
         version = content.checksum if isinstance(content, _Checksummed) else version_of(content)
+    if share == 0:
+        stats[0].counts += counts
     return _ShareRead(stats, version if number else None)
 
 

@@ -9,11 +9,15 @@ from typing import NamedTuple
 
 from loader import readers
 from loader.conversion import archives, selection
-from loader.conversion.unpacking import COMPRESSED_ENDINGS, Unpacked, translate_errors
+from loader.conversion.unpacking import (
+    COMPRESSED_ENDINGS,
+    CutShortError,
+    Unpacked,
+    translate_errors,
+)
 from loader.dataset.publish import holds_dataset
 from loader.errors import DataError, MissingError, UsageError
 from loader.readers import divided
-from loader.readers.partial import CutShortError
 from loader.readers.text import PIECE
 from loader.storage import DiskPath, ReadablePath, WritablePath, require_writable
 from loader.storage.paths import Listed

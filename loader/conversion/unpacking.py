@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from loader.errors import DataError, StorageError
-from loader.readers.partial import CutShortError
 from loader.readers.text import PIECE, check_expansion, refuse_failed_download
 
 if sys.version_info >= (3, 14):
@@ -44,6 +43,14 @@ _DAMAGE = (
 _WINDOW_TOO_LARGE = "requires too much memory"  # in zstd's message
 # pzstd puts 12 bytes before each frame: these, and then the frame's size.
 _PZSTD_HEADER, _PZSTD_HEADER_BYTES = b"P*M\x18\4\0\0\0", 12
+
+
+class CutShortError(Exception):
+    """A stream ends too early. `data` is what the read that met the cut had got until then."""
+
+    def __init__(self, how: str, data: bytes = b"") -> None:
+        super().__init__(how)
+        self.data = data
 
 
 @contextlib.contextmanager

@@ -1,42 +1,53 @@
 """Writing a dataset in forms that other tools read: one record a position, or Parquet."""
 
 import contextlib
+import functools
 import io
 import itertools
 import json
 import operator
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from loader import progress
 from loader.dataset import tar
 from loader.dataset.blocks import CONTENTS
 from loader.dataset.snapshot import Snapshot
+from loader.dataset.split import Split
+from loader.dataset.tracing import Tracer
 from loader.errors import LoaderError, MissingError, UsageError
 from loader.games import BLACK, WHITE, Game, rules_of
 from loader.storage import DiskPath, WritablePath
 from loader.table.layouts import boards, known_boards
 from loader.table.legal import legal_mask
+from loader.table.origins import UNKNOWN_PLY
 from loader.table.policy import dense_policy
 from loader.table.positions import Positions
 from loader.table.schema import (
     HISTORY_LENGTH,
     TARGETS,
     column,
+    is_flag,
     joined_types,
     served_dtype,
     served_name,
 )
 from loader.table.turning import renumbered
+from loader.table.unknown import is_stated
 
 _BLOCKS_A_PARQUET = 32
 _SMALL_BLOCK = 1024  # positions
 
-Block = tuple[str, int, Positions]  # its split, and the index of its first position
+
+class Block(NamedTuple):
+    split: str
+    first: int  # the index of its first position
+    table: Positions  # with the scratch column `ply`
 
 
 def export(snapshot: Snapshot, out: WritablePath, form: str, shown: bool) -> int:
@@ -63,14 +74,14 @@ def export(snapshot: Snapshot, out: WritablePath, form: str, shown: bool) -> int
 
 def _files(blocks: Iterator[Block], game: Game, form: str) -> Iterator[bytes]:
     """The content of each file of one split."""
-    for split, first, table in blocks:
+    for block in blocks:
         if form == "parquet":
             following = itertools.islice(blocks, _BLOCKS_A_PARQUET - 1)
             sink = io.BytesIO()
-            _write_parquet(sink, itertools.chain([(split, first, table)], following), game)
+            _write_parquet(sink, itertools.chain([block], following), game)
             yield sink.getvalue()
         else:
-            yield position_records(table, game, first)
+            yield position_records(block.table, game, block.first)
 
 
 def _blocks(snapshot: Snapshot, advance: progress.Advance) -> Iterator[Block]:
@@ -79,9 +90,20 @@ def _blocks(snapshot: Snapshot, advance: progress.Advance) -> Iterator[Block]:
         raise UsageError(f"{snapshot.root} has no positions yet, so there is nothing to export.")
     types = joined_types(split.types for split in splits)
     for split in splits:
-        for first, block in _joined(split.blocks()):
-            yield split.name, first, block.astype(types)
+        for first, block in _joined(_with_plies(split)):
+            yield Block(split.name, first, block.astype(types))
             advance(len(block))
+
+
+def _with_plies(split: Split) -> Iterator[tuple[int, Positions]]:
+    """A FEN has a move number, which only the record of sources knows."""
+    tracer, is_needed = Tracer(split), rules_of(split.game).names_depend_on_board
+    for number, (first, block) in enumerate(split.blocks()):
+        plies = np.full(len(block), UNKNOWN_PLY)
+        if is_needed:
+            origins, source_rows = tracer.of_block(number)
+            plies = origins.plies(source_rows, block, split.game)
+        yield first, block.with_scratch(ply=plies)
 
 
 def _joined(blocks: Iterator[tuple[int, Positions]]) -> Iterator[tuple[int, Positions]]:
@@ -146,6 +168,7 @@ def _write_parquet(sink: Any, blocks: Iterable[Block], game: Game) -> None:
 
 def _arrow_table(game: Game, split: str, first: int, block: Positions) -> pa.Table:
     history, known, rows = boards(block, game), known_boards(block), len(block)
+    present, plies = history[:, 0].reshape(rows, -1), block.scratch["ply"]
     starts = pa.array(np.arange(rows + 1, dtype=np.int32) * game.num_cells)
     whole_history = np.arange(rows + 1, dtype=np.int32) * history[0].size
     buffers = [None, pa.py_buffer(whole_history), pa.py_buffer(np.ascontiguousarray(history))]
@@ -154,8 +177,8 @@ def _arrow_table(game: Game, split: str, first: int, block: Positions) -> pa.Tab
             "split": pa.repeat(split, rows),
             "index": first + np.arange(rows),
             "to_play": block["to_play"],
-            "move": block["move"].astype(np.int16),
-            "move_name": _move_names(game, block, history[:, 0].reshape(rows, -1)),
+            **rules_of(game).position_names(present, block["to_play"], block.columns, plies),
+            **_labels(game, block, present),
             "outcome": pa.array(block["outcome"], mask=~block["has_outcome"]),
             **_extras(block, game),
             "stones": np.count_nonzero(history[:, 0], axis=(1, 2)).astype(np.int16),
@@ -166,8 +189,30 @@ def _arrow_table(game: Game, split: str, first: int, block: Positions) -> pa.Tab
     )
 
 
+def _labels(game: Game, block: Positions, present: np.ndarray) -> dict[str, pa.Array]:
+    """The label in each of its forms, or null. `present` is the int8 (n, H·W) boards."""
+    rules, moves, is_black = rules_of(game), block["move"], block["to_play"] == BLACK
+    labels = {"move": moves.astype(np.int16), "move_name": _move_names(game, block, present)}
+    if rules.names_depend_on_board or rules.names_depend_on_side:  # The numbers are the mover's.
+        cells = _cells_of_moves(game)[is_black.astype(np.int64), moves]
+        labels |= {"move_from": cells[:, 0], "move_to": cells[:, 1]}
+    has_move = is_stated(block, game, "move")
+    return {name: pc.if_else(has_move, values, None) for name, values in labels.items()}
+
+
+@functools.cache
+def _cells_of_moves(game: Game) -> np.ndarray:
+    """int16 (2, num_moves, 2): for White and for Black, where each move starts and ends."""
+    rules = rules_of(game)
+    cells = np.zeros((2, game.num_moves, 2), np.int16)
+    for number, side in enumerate((WHITE, BLACK)):
+        for move in range(game.num_moves):
+            if rules.is_on_board(move, side):
+                cells[number, move] = rules.move_cells(move, side)
+    return cells
+
+
 def _move_names(game: Game, block: Positions, present: np.ndarray) -> pa.Array:
-    """`present` is the int8 (n, H·W) boards."""
     rules, moves, to_play = rules_of(game), block["move"].astype(np.int64), block["to_play"]
     if rules.names_depend_on_board:
         return pa.array(map(rules.move_name, moves.tolist(), to_play.tolist(), present))
@@ -180,7 +225,10 @@ def _move_names(game: Game, block: Positions, present: np.ndarray) -> pa.Array:
 
 
 def _extras(block: Positions, game: Game) -> dict[str, pa.Array]:
-    """A policy is lists of entries. Any other array is nested lists of fixed sizes."""
+    """A policy is lists of entries. Any other array is nested lists of fixed sizes.
+
+    A value that is not known is null.
+    """
     dense, sparse = {}, {}
     for name in block.extras:
         described = column(name)
@@ -191,8 +239,10 @@ def _extras(block: Positions, game: Game) -> dict[str, pa.Array]:
             values = block[name] * np.float32(described.scale)
             sparse[name] = pa.ListArray.from_arrays(starts, values)
         else:
-            values = block[name]
-            array = pa.array(values.ravel())
+            values, is_null = block[name], None
+            if not (is_flag(name) or described.filler):  # Transposing lines up their first axes.
+                is_null = np.broadcast_to(~is_stated(block, game, name).T, values.T.shape).T.ravel()
+            array = pa.array(values.ravel(), mask=is_null)
             for length in reversed(values.shape[1:]):
                 array = pa.FixedSizeListArray.from_arrays(array, length)
             dense[served_name(name)] = array

@@ -33,7 +33,7 @@ from loader.games.chess_board import (
     stored_castling,
     stored_en_passant,
 )
-from loader.games.chess_fen import USUAL_FEN, Start, parse_fen
+from loader.games.chess_fen import USUAL_FEN, Start, parse_fen, write_fen
 from loader.games.chess_moves import (
     AMBIGUOUS,
     LEGAL_WORDS,
@@ -138,6 +138,17 @@ class Chess(Rules):
         if kind == KING and abs(end - start) > 2 * SIZE:
             end = start + (2 * SIZE if end > start else -2 * SIZE)
         return cell_name(start, SIZE) + cell_name(end, SIZE) + LETTERS[promotion].strip().lower()
+
+    def name_in(self, move: object) -> str | None:
+        """It may be a `Move` of python-chess."""
+        return str(move.uci()) if hasattr(move, "uci") else super().name_in(move)
+
+    def position_names(
+        self, boards: np.ndarray, to_play: np.ndarray, columns: Columns, plies: np.ndarray
+    ) -> dict[str, list[str]]:
+        stated = (columns[name].tolist() for name in ("castling", "en_passant", "halfmove_clock"))
+        states = zip(to_play.tolist(), *stated, strict=True)
+        return {"fen": list(map(write_fen, map(Start, boards, states, plies.tolist())))}
 
     def named_move(self, text: str) -> int:
         """The action for a name in SAN or UCI."""

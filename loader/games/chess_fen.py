@@ -78,6 +78,21 @@ def parse_fen(text: str) -> Start:
     return Start(boards[0], state, max(int(plies[0]), int(state[0] == BLACK)))
 
 
+def write_fen(start: Start) -> str:
+    """The inverse of `parse_fen`. A negative ply gives the move number 1."""
+    to_play, castling, en_passant, clock = start.state
+    by_rank = start.board.reshape(SIZE, SIZE).T[::-1].tobytes().translate(_LETTER_OF_PIECE)
+    board = b"/".join(by_rank[at : at + SIZE] for at in range(0, CELLS, SIZE)).decode()
+    for gap in range(SIZE, 0, -1):
+        board = board.replace(" " * gap, str(gap))
+    if to_play == BLACK:  # The mover's rights are the lowest two bits.
+        castling = castling >> 2 | (castling & 3) << 2
+    rights = "".join(letter for letter, bit in _RIGHT_BITS.items() if castling & bit) or "-"
+    side, rank = ("w", 6) if to_play == WHITE else ("b", 3)
+    passed = f"{chr(_A + en_passant - 1)}{rank}" if en_passant else "-"
+    return f"{board} {side} {rights} {passed} {clock} {max(start.ply, 0) // 2 + 1}"
+
+
 def parse_fens(text: bytes | memoryview, bounds: np.ndarray) -> Starts:
     """FEN i is `text[bounds[i]:bounds[i + 1]]`, for int64 (n + 1,) `bounds`."""
     boards = np.zeros((len(bounds) - 1, CELLS), np.int8)
@@ -108,6 +123,11 @@ _PIECES = _by_byte(
     {LETTERS[kind]: WHITE * kind for kind in range(PAWN, KING + 1)}
     | {LETTERS[kind].lower(): BLACK * kind for kind in range(PAWN, KING + 1)}
 )
+_LETTER_OF_PIECE = bytes.maketrans(  # for the bytes of an int8 board
+    np.array([0, *_PIECES[_PIECES != 0]], np.int8).tobytes(),
+    b" " + bytes(np.flatnonzero(_PIECES).tolist()),
+)
+_RIGHT_BITS = {"K": 2, "Q": 1, "k": 8, "q": 4}  # with White to move
 _WIDTHS = _by_byte({str(gap): gap for gap in range(1, SIZE + 1)}) + (_PIECES != 0)
 _LAYERS = np.abs(_PIECES) - (_PIECES != 0) + KING * (_PIECES * WHITE > 0)  # in `Starts.pieces`
 _SIDES = _by_byte({"w": WHITE, "b": BLACK})

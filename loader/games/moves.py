@@ -91,8 +91,8 @@ def _own_numbers(game: Game, frame: Game | None) -> np.ndarray:
 
 
 def _move_number(rules: Rules, move: Any, own: np.ndarray) -> int:
-    if isinstance(move, str):
-        return rules.named_move(move)
+    if (name := rules.name_in(move)) is not None:
+        return rules.named_move(name)
     number = _whole_number(move)
     return int(own[number]) if number is not None and 0 <= number < len(own) else -1
 

@@ -182,12 +182,25 @@ class Rules(ABC):
         """A move as someone wrote it, spelt as `move_name` would spell it."""
         return text.strip().lower()
 
+    def name_in(self, move: object) -> str | None:
+        """The name of a move that a user's program gives, unless it is given as a number."""
+        return move if isinstance(move, str) else None
+
     def named_move(self, text: str) -> int:
         """The number of the move with this name, or −1 if there is none.
 
         If `names_depend_on_board` it is an action, whose number `moves_at` finds.
         """
         return self._moves_by_name.get(self.standard_name(text), -1)
+
+    def position_names(
+        self, boards: np.ndarray, to_play: np.ndarray, columns: Columns, plies: np.ndarray
+    ) -> dict[str, list[str]]:
+        """int8 (n, H·W) boards in any notation that the game has, by the notation's name.
+
+        `plies` is int (n,), and negative where it is not known.
+        """
+        return {}
 
     def moves_at(self, replay: Replay, turns: np.ndarray, named: np.ndarray) -> np.ndarray:
         """int64 (n,): the number of each result of `named_move` at its turn of a game, or −1."""

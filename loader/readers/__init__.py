@@ -112,6 +112,13 @@ def parse(file: File, wanted: ReadOptions) -> Iterator[Record | Event]:
     return _with_format(found.read(stream, file.name, wanted), found)
 
 
+def format_of(file: File, wanted: ReadOptions) -> Format | None:
+    """By the first bytes of its content. None if the file is passed over."""
+    assert isinstance(file.content, bytes)
+    found = _recognise(file, Head(file.content[:_HEAD_BYTES], wanted, file.named, file.name))
+    return found if isinstance(found, Format) else None
+
+
 def may_have_sections(name: str) -> bool:
     """False if a file's name shows that `split` would leave it whole."""
     found = _by_ending(plain_name(name))

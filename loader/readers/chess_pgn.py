@@ -16,10 +16,19 @@ from loader.games.chess_fen import USUAL_FEN, Chess960Error, Start, parse_fen
 from loader.games.rules import ILLEGAL_REASONS, MAX_MOVES, Illegal, StartError
 from loader.readers import chess_clocks, chess_letters, chess_scanner, text
 from loader.readers.chess_scanner import NEVER_CLOSED, TAGS, Scanned, scan
-from loader.readers.events import HEADING, Count, Event, ParsedGames, Reject, constant, sought
+from loader.readers.events import (
+    CUT_MOVE,
+    HEADING,
+    Count,
+    Event,
+    ParsedGames,
+    Reject,
+    constant,
+    sought,
+)
 from loader.readers.format import Format
 from loader.readers.pgn_recognition import game_in
-from loader.readers.pgn_tags import agreed, lead, tag_text
+from loader.readers.pgn_tags import agreed, lead, tag_text, whole_games
 from loader.readers.records import NO_RESULT, OVERRULED, ReadOptions, left_out, tag_facts
 from loader.table.origins import Players, Span
 from loader.table.positions import Arrays
@@ -28,6 +37,8 @@ from loader.table.schema import FLAG
 
 GAME = Chess.describe(8)
 MAX_GAME_BYTES = 16 << 20  # with its comments and variations
+
+MAY_GO_ON = re.compile(r"(?<![-O0])(O-O|0-0)\Z")  # the only move that begins another
 
 _NAME = "chess in PGN"
 _VARIANTS = "games of Chess960 and other variants of chess passed over"
@@ -67,6 +78,10 @@ def read(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Event]
     line = text.first_line(stream)  # on which that begins
     for piece, is_last in _pieces(stream, name):
         data += piece or b""
+        is_open = is_last and (line > 1 or b"\n" in data)
+        if is_open and (cut := MAY_GO_ON.search(data[-5:].decode(errors="replace"))):
+            yield Reject(name, line + data.count(b"\n"), cut[0], CUT_MOVE)
+            data = data[: -len(cut[0])]
         while (found := scan(data, is_last, wanted.tags)).used:
             newlines = np.flatnonzero(np.frombuffer(data, np.uint8, found.used) == ord("\n"))
             yield from _events(_Text(data, name, line, newlines), found, wanted)
@@ -298,4 +313,5 @@ FORMAT = Format(
     lambda head: game_in(head) == GAME.name,
     shared_endings=(".pgn", ".txt"),
     boundary=_BOUNDARY,
+    whole_bytes=whole_games,
 )

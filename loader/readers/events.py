@@ -67,6 +67,13 @@ class Count:
 
 
 @dataclass(frozen=True, slots=True)
+class LikeGomoku:
+    """A game in this file was read as Go, and looks like Gomoku. Now and then, real Go does."""
+
+    file: str
+
+
+@dataclass(frozen=True, slots=True)
 class Sought:
     """Whether some rows had an optional part of their format.
 
@@ -96,7 +103,7 @@ def notes_of_missing(searches: set[Sought]) -> list[str]:
     ]
 
 
-Event = ParsedGames | Reject | Diagnostic | Count | Sought
+Event = ParsedGames | Reject | Diagnostic | Count | LikeGomoku | Sought
 HEADING = Count("title or header lines passed over")
 CUT_MOVE = (
     "the last line alone has no newline, so its move may be cut short; if it is whole, end the line"

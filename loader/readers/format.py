@@ -53,6 +53,20 @@ class Head:
         return next(((number - 1, at) for at, (number, line) in lines if is_row(line)), None)
 
 
+def whole_lines(data: bytes) -> int:
+    return max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+
+
+def nothing_whole(data: bytes) -> int:
+    """For a format whose files are one game, or cannot be read without their ends."""
+    return 0
+
+
+def up_to_last(pattern: re.Pattern[bytes], data: bytes) -> int:
+    """Where the last match ends, or 0."""
+    return max((found.end() for found in pattern.finditer(data)), default=0)
+
+
 @dataclass(frozen=True)
 class Format:
     """An input format.
@@ -72,6 +86,8 @@ class Format:
             `text.first_line`, as `text.lines` does.
         parts: For a format that cuts a file itself. Takes the file's bytes, its name, its head and
             a size. Yields at least one part, of about that size, or of any if that is 0.
+        whole_bytes: Takes the last megabytes of a file that is cut short, and says how many of
+            those bytes lie before the incomplete game or row. By default that is the last line.
     """
 
     name: str
@@ -82,3 +98,4 @@ class Format:
     file_per_game: bool = False
     boundary: re.Pattern[bytes] | None = None
     parts: Callable[[text.Stream, str, Head, int], Iterator[Part]] | None = None
+    whole_bytes: Callable[[bytes], int] = whole_lines

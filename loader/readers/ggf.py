@@ -12,7 +12,7 @@ from loader.readers.format import Format, Head
 from loader.readers.move_lines import OTHELLO_PASSES, cell_numbers
 from loader.readers.records import NOT_A_MOVE, OTHER_START, ReadOptions, Record, left_out
 from loader.readers.sgf_facts import Facts
-from loader.readers.sgf_syntax import Tree, trees
+from loader.readers.sgf_syntax import Tree, trees, whole_trees
 from loader.table.origins import Players
 
 NAMES = ("othello", "reversi")  # as GM has them
@@ -82,4 +82,11 @@ def _is_ggf(head: Head) -> bool:
     return bool(_START.search(head.text))
 
 
-FORMAT = Format("Othello in GGF (.ggf)", read, _is_ggf, endings=(".ggf",), shared_endings=(".txt",))
+FORMAT = Format(
+    "Othello in GGF (.ggf)",
+    read,
+    _is_ggf,
+    endings=(".ggf",),
+    shared_endings=(".txt",),
+    whole_bytes=whole_trees,
+)

@@ -18,7 +18,7 @@ from loader.games.cells import MAX_SIZE
 from loader.hashing import derive_key, hash_all
 from loader.readers import text
 from loader.readers.events import Count, Event, ParsedGames, Reject, sought
-from loader.readers.format import Format
+from loader.readers.format import Format, nothing_whole
 from loader.readers.records import ReadOptions, left_out
 from loader.table.origins import Span, runs_of
 from loader.table.policy import policy_columns
@@ -303,4 +303,10 @@ def _positions(
     yield from sought(FORMAT.name, ["outcome"], table)
 
 
-FORMAT = Format("KataGo's rows of Gomoku (.npz)", read, lambda head: False, endings=(".npz",))
+FORMAT = Format(
+    "KataGo's rows of Gomoku (.npz)",
+    read,
+    lambda head: False,
+    endings=(".npz",),
+    whole_bytes=nothing_whole,
+)

@@ -19,7 +19,7 @@ from loader.games.cells import MAX_SIZE
 from loader.games.rules import MAX_MOVES
 from loader.readers import text
 from loader.readers.events import Event, ParsedGames, Reject
-from loader.readers.format import Format, Head
+from loader.readers.format import Format, Head, up_to_last
 from loader.readers.records import ReadOptions, left_out
 from loader.table.layouts import layout_of
 from loader.table.origins import UNKNOWN_PLY, Span
@@ -154,4 +154,9 @@ def _is_chunk(head: Head) -> bool:
     return len(head.lines) > 1 and _are_planes(head.lines, _SIZES.get(len(head.lines[0])))
 
 
-FORMAT = Format("Leela Zero's chunks", read, _is_chunk)
+def _whole_bytes(data: bytes) -> int:
+    """A position ends with its result, after the only line that has spaces."""
+    return up_to_last(re.compile(rb" \S++ *+\r?\n-?1 *+\r?\n"), data)
+
+
+FORMAT = Format("Leela Zero's chunks", read, _is_chunk, whole_bytes=_whole_bytes)

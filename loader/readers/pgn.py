@@ -13,7 +13,7 @@ from loader.readers.events import Event, Reject
 from loader.readers.format import Format, Head
 from loader.readers.move_lines import OTHELLO_PASSES, cell_numbers
 from loader.readers.pgn_recognition import game_in
-from loader.readers.pgn_tags import BEFORE_RESULT, RESULT, agreed, lead, tag_text
+from loader.readers.pgn_tags import BEFORE_RESULT, RESULT, agreed, lead, tag_text, whole_games
 from loader.readers.records import NOT_A_MOVE, OTHER_START, ReadOptions, Record
 from loader.table.origins import Players
 
@@ -49,6 +49,7 @@ class _Game(NamedTuple):
     moves: Moves
     tags: dict[str, str]  # as they are written, by their names in lower case
     line: int
+    is_open: bool  # The file ends in its last move, with no newline.
 
     def tag(self, name: str) -> str | None:
         written = self.tags.get(name.lower())
@@ -127,7 +128,7 @@ def games_in(stream: text.Stream, name: str) -> Iterator[_Game]:
     past_title = False
     last_line = last_gap = 0  # of the latest tag, and the blank lines before it
 
-    def end_game(final_result: str = "") -> Iterator[_Game]:
+    def end_game(final_result: str = "", is_open: bool = False) -> Iterator[_Game]:
         """Yield the game so far, if it has moves. `final_result` is that after its last move."""
         listed = list(moves)
         if closers and not final_result:
@@ -135,13 +136,13 @@ def games_in(stream: text.Stream, name: str) -> Iterator[_Game]:
             listed.append((bracket_line, "{" if closers[0] == "}" else "("))
         if listed:
             first_move_line, _ = listed[0]
-            yield _Game(
-                final_result, listed, dict(tags), first_tag_line if tags else first_move_line
-            )
+            line = first_tag_line if tags else first_move_line
+            yield _Game(final_result, listed, dict(tags), line, is_open)
         tags.clear()
         moves.clear()
 
-    for number, line in text.lines(stream, name):
+    is_open = False
+    for number, line, is_open in text.lines_with_ends(stream, name):  # noqa: B007
         while tag := _TAG.match(line):
             key = tag[1].lower()
             line = line[tag.end() :]
@@ -172,7 +173,7 @@ def games_in(stream: text.Stream, name: str) -> Iterator[_Game]:
                 yield from end_game(word)
             elif word not in _NO_MOVES and len(moves) < _MOST_MOVES:
                 moves.append((number, word))
-    yield from end_game()
+    yield from end_game(is_open=is_open)
 
 
 def _outside_brackets(line: str, closers: list[str]) -> str:
@@ -199,6 +200,7 @@ BREAKTHROUGH = Format(
     functools.partial(_is_pgn_of, Breakthrough.name),
     shared_endings=(".pgn", ".txt"),
     boundary=BOUNDARY,
+    whole_bytes=whole_games,
 )
 OTHELLO = Format(
     "Othello in PGN",
@@ -206,4 +208,5 @@ OTHELLO = Format(
     functools.partial(_is_pgn_of, Othello.name),
     shared_endings=(".pgn", ".txt"),
     boundary=BOUNDARY,
+    whole_bytes=whole_games,
 )

@@ -3,11 +3,23 @@
 import math
 import re
 
+from loader.readers.format import up_to_last
+
 # These come before Result. So one that follows it after a blank line is the next game's.
 BEFORE_RESULT = ("event", "site", "date", "round", "white", "black")
 
 _POINTS = r"1/2|½|0[.,]5|\d\d?"
 RESULT = re.compile(rf"({_POINTS}) *+[-:\u2010-\u2014\u2212] *+({_POINTS})", re.ASCII)
+# Where a game has surely ended: after its result, or before the next one's first tag or move.
+_GAME_END = re.compile(
+    rb"\s(?:1-0|0-1|1/2-1/2|\*)(?=[ \t]*+(?:[\r\n]|\Z))|\s\d\d?-\d\d?[ \t]*+[\r\n]"
+    rb"|[^\]\s]\s*+(?<=[\r\n])(?=\[[A-Za-z]|1\.)"
+)
+
+
+def whole_games(data: bytes) -> int:
+    """`Format.whole_bytes` for PGN."""
+    return up_to_last(_GAME_END, data)
 
 
 def tag_text(written: str) -> str:

@@ -16,7 +16,8 @@ from loader.games.gomoku import Rule
 from loader.readers import pgn, text
 from loader.readers.events import Count, Event
 from loader.readers.format import Format, Head
-from loader.readers.move_lines import cell_numbers
+from loader.readers.move_lines import cell_numbers, cut_move
+from loader.readers.pgn_tags import whole_games
 from loader.readers.records import NOT_A_MOVE, ReadOptions, Record
 from loader.table.origins import Players
 
@@ -35,6 +36,10 @@ def read(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Record
             yield Count("PlayOK games passed over, since their GameType is not Gomoku's")
             continue
         moves = [(line, word) for line, word in found.moves if word not in (*_COLOURS, "--")]
+        game = Gomoku.describe(size)
+        if found.is_open and moves and (cut := cut_move(moves[-1][1], name, moves[-1][0], game)):
+            yield cut
+            moves.pop()
         choices = {(at, word) for at, (_, word) in enumerate(found.moves) if word in _COLOURS}
         score = BLACK * found.lead()
         seats = found.players
@@ -48,7 +53,7 @@ def read(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Record
         cells = cell_numbers(size)
         yield Record(
             name,
-            Gomoku.describe(size),
+            game,
             [cells.get(move, NOT_A_MOVE) for _, move in moves],
             source=moves.__getitem__,
             score=score,
@@ -63,4 +68,6 @@ def _is_playok(head: Head) -> bool:
     return bool(_TAG.search(head.text))
 
 
-FORMAT = Format("PlayOK's Gomoku", read, _is_playok, shared_endings=(".pgn", ".txt"))
+FORMAT = Format(
+    "PlayOK's Gomoku", read, _is_playok, shared_endings=(".pgn", ".txt"), whole_bytes=whole_games
+)

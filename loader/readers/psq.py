@@ -12,7 +12,7 @@ from loader.games.cells import MAX_SIZE
 from loader.games.gomoku import Rule, first_five, rule_named
 from loader.readers import text
 from loader.readers.events import Diagnostic, Event, Reject
-from loader.readers.format import Format, Head
+from loader.readers.format import Format, Head, nothing_whole
 from loader.readers.records import NOT_A_MOVE, ReadOptions, Record
 from loader.table.origins import Players
 
@@ -145,4 +145,11 @@ def _has_header(head: Head) -> bool:
     return any(_HEADER.match(line) for line in head.lines)
 
 
-FORMAT = Format("Gomocup (.psq)", read, _has_header, endings=(".psq",), file_per_game=True)
+FORMAT = Format(
+    "Gomocup (.psq)",
+    read,
+    _has_header,
+    endings=(".psq",),
+    file_per_game=True,
+    whole_bytes=nothing_whole,
+)

@@ -32,6 +32,7 @@ class ReadOptions:
         game, size: Which games to keep. They also apply where a file does not say.
         read_as: What the records are, whatever they claim.
         columns: Pairs of our name for a table's column and theirs, which is "" if it has none.
+        partial: Whether a compressed file may be cut short.
         facts, tags: The names and the tags that --where and --extras use.
     """
 
@@ -39,6 +40,7 @@ class ReadOptions:
     size: int | None = None
     read_as: str | None = None
     columns: tuple[tuple[str, str], ...] = ()
+    partial: bool = False
     facts: frozenset[str] = frozenset()
     tags: frozenset[str] = frozenset()
 

@@ -12,14 +12,12 @@ from loader.games.cells import MAX_SIZE
 from loader.games.gomoku import first_five
 from loader.games.rules import MAX_MOVES
 from loader.readers import ggf, text
-from loader.readers.events import Count, Event, Reject
+from loader.readers.events import Count, Event, LikeGomoku, Reject
 from loader.readers.format import Format, Head
 from loader.readers.records import AS_GOMOKU, NOT_A_MOVE, PASSED, ReadOptions, Record, left_out
 from loader.readers.sgf_facts import Facts
-from loader.readers.sgf_syntax import Property, Tree, trees
+from loader.readers.sgf_syntax import Property, Tree, trees, whole_trees
 from loader.table.positions import Arrays
-
-LIKE_GOMOKU = Count("Go games that look like Gomoku")
 
 _GO_NUMBER, _OTHELLO_NUMBER, _GOMOKU_NUMBER = "1", "2", "4"  # as the property GM has them
 _GAMES: dict[str, type[Rules]] = {_GO_NUMBER: Go, _GOMOKU_NUMBER: Gomoku}
@@ -90,7 +88,7 @@ def _read_game(tree: Tree, name: str, wanted: ReadOptions) -> Iterator[Record | 
         # In Gomoku all moves are in turn, and no cell is played twice.
         record.may_be_gomoku = not wanted.read_as and len(set(in_turn)) == len(actions) > 0
         if record.may_be_gomoku and _looks_like_gomoku(in_turn, game, facts):
-            yield LIKE_GOMOKU
+            yield LikeGomoku(name)
     else:
         turns = len(in_turn)
         if turns < len(actions) and actions[turns] == _move_at(turns, game.num_cells):  # a pass
@@ -266,4 +264,11 @@ def _is_sgf(head: Head) -> bool:
     return bool(re.match(r"\(\s*+(;|[A-Z]{2}\[)", "".join(head.lines)))
 
 
-FORMAT = Format("SGF (.sgf, .sgfs)", read, _is_sgf, endings=(".sgf", ".sgfs"), file_per_game=True)
+FORMAT = Format(
+    "SGF (.sgf, .sgfs)",
+    read,
+    _is_sgf,
+    endings=(".sgf", ".sgfs"),
+    file_per_game=True,
+    whole_bytes=whole_trees,
+)

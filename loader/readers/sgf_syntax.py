@@ -26,6 +26,7 @@ _START = re.compile(rb"\(\s*+(?:;|[A-Z]{2}\[)")  # Some programs leave out the f
 _TOKEN = re.compile(rb"\s*+(?:([();])|([A-Za-z]*+)\s*+\[(?:(%b)\])?+)" % _UTF8)
 _UNFINISHED = re.compile(rb"\s*+[A-Za-z]*+\s*+(\[|\Z)")
 _JUNK = re.compile(rb"\s*+(?:[A-Za-z]++|.)", re.DOTALL)
+_ROOT = re.compile(rb"\(\s*+;?[^;()]{0,1000}?(?<![A-Z])(?:GM|FF|SZ)\[")
 _ROOT_ONLY = (b"GM", b"FF", b"SZ")
 # The end of a value that was cut short, and so ran on to the next game's first closing bracket.
 _NEXT_GAME = re.compile(rb"\(\s*+(?:;\s*+([A-Za-z]++)|GM|FF|SZ|CA|AP)\s*+\[[^\[\]]*+\]")
@@ -94,6 +95,18 @@ def trees(stream: text.Stream, name: str) -> Iterator[Tree | Reject]:
         yield tree
     if head.strip() and not found_any:
         yield Reject(name, 1, head.decode(errors="replace"), "the file holds no SGF or GGF game")
+
+
+def whole_trees(data: bytes) -> int:
+    """Where the last closed game ends. `data` may begin inside an earlier one."""
+    root = _ROOT.search(data)
+    at, end = root.start() if root else 0, 0
+    while start := _START.search(data, at):
+        parsed = _parse(data, start.start())
+        if parsed.ran_out or parsed.too_large or parsed.has_long_text:
+            break
+        at = end = parsed.end
+    return end
 
 
 def _trees(stream: text.Stream, name: str) -> Iterator[Tree | Reject]:

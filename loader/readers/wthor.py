@@ -52,11 +52,18 @@ def read(stream: text.Stream, name: str, wanted: ReadOptions) -> Iterator[Record
             score = 2 * discs - 64 if discs <= 64 else math.nan  # Black's, with empty cells won.
             source = functools.partial(_source, count, moves)
             yield Record(name, game, _ACTIONS[moves[:length]], source, score, line=count)
-    if data or count != stated:
+    if data or count > stated or (count < stated and not wanted.partial):
         raise DataError(
             f"{name} is damaged or cut short: its size does not fit the {stated:,} games that its "
             "header states. Fetch it again."
         )
+
+
+def _whole_bytes(data: bytes) -> int:
+    """A year's games are few enough for `data` to be the whole file."""
+    return (
+        len(data) - (len(data) - _HEADER.size) % _GAME.itemsize if len(data) > _HEADER.size else 0
+    )
 
 
 def _source(game: int, moves: np.ndarray, action: int) -> tuple[int, str]:
@@ -64,4 +71,4 @@ def _source(game: int, moves: np.ndarray, action: int) -> tuple[int, str]:
     return game, f"{'abcdefgh'[letter - 1]}{number}" if 1 <= letter <= 8 else str(moves[action])
 
 
-FORMAT = Format("WTHOR (.wtb)", read, _has_header, endings=(".wtb",))
+FORMAT = Format("WTHOR (.wtb)", read, _has_header, endings=(".wtb",), whole_bytes=_whole_bytes)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from loader.games import Chess
 from loader.readers import text
 from loader.readers.events import HEADING, Count, Event
-from loader.readers.format import Format, Head, Part
+from loader.readers.format import Format, Head, Part, nothing_whole
 from loader.readers.records import ReadOptions, left_out
 from loader.readers.tables import (
     cell_positions,
@@ -103,7 +103,14 @@ def _format(
     return Format(name, None, recognise, shared_endings=shared_endings, parts=parts)
 
 
-PARQUET = Format("Parquet", None, parquet.recognise, endings=(".parquet",), parts=_parquet_parts)
+PARQUET = Format(
+    "Parquet",
+    None,
+    parquet.recognise,
+    endings=(".parquet",),
+    parts=_parquet_parts,
+    whole_bytes=nothing_whole,
+)
 JSON_LINES = _format("JSON lines", json_lines.recognise, json_lines.open_table, ".jsonl", ".ndjson")
 EPD = dataclasses.replace(_format("EPD", epd.recognise, epd.open_table), endings=(".epd",))
 CHESS_LINES = _format("lines of chess moves", chess_lines.recognise, chess_lines.open_table)

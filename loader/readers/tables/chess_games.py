@@ -27,7 +27,6 @@ _NO_LIST = str.maketrans("[]'", "   ")
 _BRACKET = re.compile(r"\[(?![%#])")
 _INERT = str.maketrans('"\\\n\r\0', "'/   ")  # in a tag's value
 _LONGEST_VALUE = 200
-_MAY_GO_ON = re.compile(r"(?<![-O0])(O-O|0-0)$")
 
 
 def read(rows: Rows, wanted: ReadOptions) -> Iterator[Event]:
@@ -55,7 +54,7 @@ def _as_pgn(rows: Rows, is_puzzle: bool) -> tuple[dict[int, str], list[Reject]]:
         stated[tag] = list(map(_rating, stated[tag]))
     stated["Result"] = list(map(_RESULTS.get, scores.tolist()))
     cells = rows.text("moves").fill_null("").to_pylist()
-    if rows.open_ended == rows.name_of("moves") and _MAY_GO_ON.search(cells[-1][-5:]):
+    if rows.open_ended == rows.name_of("moves") and chess_pgn.MAY_GO_ON.search(cells[-1][-5:]):
         faults[len(rows) - 1] = CUT_MOVE
     games = {}
     for row, cell in enumerate(cells):
