@@ -135,7 +135,7 @@ def test_appending_to_a_dataset_of_the_first_release(tree_file, tmp_path, capsys
     assert (summary.commit, summary.changed) == (1, True)
     convert(tree_file, tmp_path / "alone")
     assert samples(path) == samples(V1 / "gomoku") + samples(tmp_path / "alone")
-    assert json.loads((path / "manifest.json").read_text())["version"] == 2  # which that refuses
+    assert json.loads((path / "manifest.json").read_text())["version"] == 4  # which that refuses
 
     before = files(path, sources=True)
     assert not convert(tree_file, path, append=True).changed

@@ -4,6 +4,7 @@ import dataclasses
 import gzip
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +13,10 @@ import torch
 import loader
 from jobs.training.policy import Policy, load_checkpoint
 from loader.cli import main
+from loader.dataset import blocks
+from loader.dataset.build import write_shard
 from loader.dataset.manifest import read_manifest
+from loader.dataset.snapshot import Snapshot
 from loader.storage import locate
 from tests import oracles, own_games, reference
 from tests.helpers import (
@@ -23,10 +27,11 @@ from tests.helpers import (
     files,
     indices,
     job,
+    records,
     samples,
     whole,
 )
-from tests.runs import write_games
+from tests.runs import games_in_order, write_games
 
 FIXTURES = ROOT / "tests/fixtures"
 V1, V2, V3, V4 = (FIXTURES / f"v{number}" for number in (1, 2, 3, 4))
@@ -46,10 +51,21 @@ def test_version_1_datasets():
 
 
 @pytest.mark.parametrize("source", ["gomoku.txt", "go.sgf"])
-def test_a_plain_conversion_gives_the_first_releases_bytes(source, tmp_path, monkeypatch):
+def test_a_plain_conversion_differs_from_the_first_only_in_version(source, tmp_path, monkeypatch):
     monkeypatch.setattr("loader.readers.sgf._scores", lambda *_: {})  # It did not read Go's score.
+    monkeypatch.setattr("loader.dataset.manifest.VERSION", 1)
+    monkeypatch.setitem(blocks.STAMP, "version", 1)
     convert(V1 / source, tmp_path)
     assert files(tmp_path) == files(V1 / source.split(".")[0])
+
+
+@pytest.mark.parametrize("dataset", ["v1/go", "v2/selfplay/games", "v3/own"])
+def test_a_shard_of_any_version_can_be_written_again_to_the_byte(dataset, tmp_path):
+    """A repeated conversion would otherwise take it for another, and could not mend it."""
+    split = Snapshot.open(locate(FIXTURES / dataset)).split("train")
+    ((_, shard),), table = split.shards, split.read_block(0)
+    write_shard(locate(tmp_path), "train", 0, 0, split.game, table, only=[shard])
+    assert files(tmp_path) == {shard.file: split.file(0).read()}
 
 
 @pytest.mark.parametrize(("by", "held_out"), [("game", "abegikno"), ("position", "ao")])
@@ -202,36 +218,24 @@ def test_a_saved_state_finishes_its_epoch_with_the_same_samples(case):
     assert feed.epoch_size == (0 if "reuse" in case["options"] else make().epoch_size)
 
 
-def test_only_what_needs_version_3_has_it(tmp_path):
-    """Releases of format 2 go by these numbers, and refuse any higher one."""
-
-    def versions():
-        names = ["manifest.json", *sorted(tmp_path.glob("commits-*/*[0-9].json"))]
-        return [json.loads((tmp_path / name).read_text())["version"] for name in names]
-
-    write_games(tmp_path, [1, 2])
-    assert versions() == [2, 2, 2]
-    with loader.Writer(tmp_path, "gomoku", holdout=0.5) as writer:
-        for cell in range(20):
-            writer.add_game([cell])
-    assert versions() == [2, 2, 2, 3]
-    loader.prune(tmp_path, 1)
-    assert versions() == [3, 3]
-    for more in ({"extras": {"a": 1}}, {"move_extras": {"b": np.zeros((1, 225))}}):
-        own_games.write(tmp_path, "gomoku", [{"moves": [0]} | more])
-    assert versions() == [3, 3, 2, 3]
+@pytest.mark.parametrize("before", ["v1/gomoku", "v2/grown", "v3/pruned"])
+def test_what_is_added_to_an_older_dataset_has_version_4(before, tmp_path):
+    """Earlier releases go by that number, and refuse a higher one than their own."""
+    run = shutil.copytree(FIXTURES / before, tmp_path / "run")
+    shard = Path(loader.Dataset(write_games(run, [7], holdout=0)).shards[-1])
+    (block,), commit = records(shard.parent), max(run.glob("commits-*/*[0-9].json"))
+    assert {json.loads(data)["version"] for data in (block["meta.json"], commit.read_text())} == {4}
+    loader.prune(run, 1)
+    assert json.loads((run / "manifest.json").read_text())["version"] == 4
+    assert (main(["repair", str(run)]), games_in_order(run)) == (0, [7])
 
 
-@pytest.mark.parametrize(
-    ("newer", "named"),
-    [({"version": 4}, "version 4"), ({"version": 3, "needs": ["later"]}, "feature 'later'")],
-)
 @pytest.mark.parametrize("file", ["manifest.json", "commits-*/0000000001.json"])
-def test_a_newer_dataset_is_refused(tmp_path, file, newer, named, capsys):
+def test_a_newer_dataset_is_refused(tmp_path, file):
     (file,) = write_games(tmp_path, [1]).glob(file)
-    file.write_text(json.dumps(json.loads(file.read_text()) | newer))
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"version": 5}))
     before = files(tmp_path)
-    with pytest.raises(loader.DataError, match=f"{file.name}.*{named}.*Upgrade"):
+    with pytest.raises(loader.DataError, match=f"{file.name}.*version 5.*Upgrade"):
         loader.Feed(tmp_path, 4)
     assert (main(["repair", str(tmp_path)]), files(tmp_path)) == (3, before)
 

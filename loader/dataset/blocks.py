@@ -13,14 +13,7 @@ import numpy as np
 from loader.compiled import copy_items, kernel
 from loader.dataset import tar
 from loader.dataset.game_json import game_to_json
-from loader.dataset.manifest import (
-    FORMAT,
-    check_version,
-    known_game,
-    needs_of,
-    stated_version,
-    version_for,
-)
+from loader.dataset.manifest import FORMAT, VERSION, Json, check_version, known_game
 from loader.games import Game
 from loader.table.layouts import layout_of
 from loader.table.positions import Arrays, Positions
@@ -30,15 +23,25 @@ META = "meta.json"
 CONTENTS = "contents.json"  # in place of that, in a record of one exported position
 MALFORMED = (ValueError, KeyError, TypeError, AttributeError, OverflowError)
 
+STAMP: Json = {"version": VERSION}  # how a block states its version
+# Those of earlier releases. They are part of a shard's bytes, which a repeated conversion compares.
+EARLIER_STAMPS: tuple[Json, ...] = (
+    {"version": 1},
+    {"version": 2},
+    {"version": 3, "needs": ["described game"]},
+    {"version": 3, "needs": ["turning columns"]},
+    {"version": 3, "needs": ["described game", "turning columns"]},
+)
 
-def pack_block(table: Positions, game: Game, first: int) -> bytes:
+
+def pack_block(table: Positions, game: Game, first: int, stamp: Json = STAMP) -> bytes:
     """The tar members of a block whose first position has index `first`."""
     columns = sorted(table.columns.items())
     stored = {name: values for name, values in columns if values.ndim}
     # The record repeats what the manifest says, for pipelines that see only records.
     meta: dict[str, Any] = {
         "format": FORMAT,
-        **stated_version(version_for(table.columns), needs_of(game, table.columns)),
+        **stamp,
         **game_to_json(game),
         "first": first,
         "stored": {name: values.dtype.name for name, values in stored.items()},

@@ -4,14 +4,23 @@ import contextlib
 import io
 import math
 import zlib
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from loader.dataset import tar
-from loader.dataset.blocks import MALFORMED, pack_block, stored_blocks
+from loader.dataset.blocks import EARLIER_STAMPS, MALFORMED, STAMP, pack_block, stored_blocks
 from loader.dataset.commits import COMMIT_COPY
-from loader.dataset.manifest import JOURNAL_NOTE, REJECTS, Build, Manifest, Shard, to_words
+from loader.dataset.manifest import (
+    JOURNAL_NOTE,
+    REJECTS,
+    Build,
+    Json,
+    Manifest,
+    Shard,
+    from_words,
+    to_words,
+)
 from loader.dataset.tracing import (
     SOURCE_ROWS_ENDING,
     SPANS_FILE,
@@ -49,20 +58,31 @@ def write_shard(
     first: int,
     game: Game,
     table: Positions,
-    only: Container[Shard] | None = None,
+    only: Sequence[Shard] | None = None,
 ) -> WrittenShard:
     """Write a split's shard `number`, which starts at index `first`, unless it is there already.
 
     Args:
-        only: If given, a shard that is not among these is described, but not written.
+        only: If given, the published shard that this is to repeat, or none. A shard that differs
+            from it is described, but not written.
     """
     size = _block_positions(table.types)
+
+    def packed(start: int, stamp: Json) -> bytes:
+        block = pack_block(table.slice(start, start + size), game, first + start, stamp)
+        # With the archive's end in the last block, the checksums cover the file to its last byte.
+        return block + tar.END_OF_ARCHIVE if start + size >= len(table) else block
+
+    stamp = STAMP
+    if only:  # Its first block's checksum tells which stamp it was given.
+        checksum = from_words(only[0].block_crc32)[0]
+        fitting = (s for s in (STAMP, *EARLIER_STAMPS) if zlib.crc32(packed(0, s)) == checksum)
+        stamp = next(fitting, STAMP)
+
     # Each block is let go once it is in `content`, since fresh memory costs more than packing does.
     content, sizes, checksums = io.BytesIO(), [], []
     for start in range(0, len(table), size):
-        block = pack_block(table.slice(start, start + size), game, first + start)
-        if start + size >= len(table):
-            block += tar.END_OF_ARCHIVE  # So that the checksums cover the file to its last byte.
+        block = packed(start, stamp)
         sizes.append(content.write(block))
         checksums.append(zlib.crc32(block))
     name = f"{split}-{number:06d}.tar"

@@ -19,6 +19,7 @@ from loader.dataset.manifest import (
     BUILD_FOLDER,
     MANIFEST,
     MANIFEST_COPY_ENDING,
+    VERSION,
     Build,
     Json,
     Manifest,
@@ -26,7 +27,6 @@ from loader.dataset.manifest import (
     checksum,
     manifest_in,
     repair_advice,
-    stated_version,
 )
 from loader.dataset.totals import Totals
 from loader.errors import (
@@ -220,22 +220,23 @@ def last_commit_in(name: str) -> int:
 
 
 def commit_line(number: int, build: Build) -> bytes:
-    return _signed(stated_version(2, build.needs) | {"commit": number, "build": build.to_json()})
+    return _signed({"commit": number, "build": build.to_json()})
 
 
 def checkpoint_line(totals: Totals) -> bytes:
-    return _signed({"version": 2} | totals.to_json())
+    return _signed(totals.to_json())
 
 
 def pointer_line(number: int) -> bytes:
-    return _signed({"version": 2, "commit": number})
+    return _signed({"commit": number})
 
 
 def holdout_line(share: float) -> bytes:
-    return _signed({"version": 2, "holdout": share})
+    return _signed({"holdout": share})
 
 
 def _signed(content: Json) -> bytes:
+    content = {"version": VERSION} | content
     signed = content | {"sha256": checksum(content)}
     return json.dumps(signed, separators=(",", ":")).encode() + b"\n"
 

@@ -9,7 +9,6 @@ import json
 import re
 import secrets
 import shlex
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,12 +19,10 @@ from loader.dataset.totals import Pruned
 from loader.errors import DataError, LostFileError, MissingError, NoDatasetError, StorageError
 from loader.games import Game
 from loader.storage import ReadablePath, WritablePath
-from loader.table.schema import COLUMNS, ColumnType, check_types, column
+from loader.table.schema import COLUMNS, ColumnType, check_types
 
 FORMAT = "board-loader"
-VERSION = 3  # the newest that is read; a file has the oldest version that can hold it
-# A file of version 3 lists which of these it needs, so that more can be added within that version.
-FEATURES = ("pruning", "first source rows", "described game", "turning columns", "journals")
+VERSION = 4  # of every file that is written; all earlier ones are read too
 MANIFEST = "manifest.json"
 REJECTS = "rejects.parquet"
 JOURNAL_NOTE = "journal.json"  # in a build's folder; see `loader.dataset.journal_commits`
@@ -104,12 +101,6 @@ class Build:
     def is_shuffled(self) -> bool:
         """A `Writer` stores whole games in their order of play."""
         return self.options.get("shuffled", True) is not False
-
-    @property
-    def needs(self) -> list[str]:
-        """The `FEATURES` without which it would be misread."""
-        has_firsts = any(shard.first_source_row for shard in self.shards)
-        return (["first source rows"] if has_firsts else []) + needs_of(None, self.columns)
 
     def positions(self, split: str) -> int:
         return sum(shard.positions for shard in self.splits.get(split, ()))
@@ -190,13 +181,9 @@ class Manifest:
         return build_id in self.pruned.appended or any(b.id == build_id for b in self.builds)
 
     def to_bytes(self) -> bytes:
-        columns = {name for build in self.builds for name in build.columns}
-        needs = (["pruning"] if self.pruned else []) + needs_of(self.game, columns)
-        if self.pruned and self.pruned.journals:  # An older prune would drop them.
-            needs.append("journals")
         content = {
             "format": FORMAT,
-            **stated_version(2 if self.log else version_for(columns), needs),
+            "version": VERSION,
             **game_json.game_to_json(self.game),
             "layout": self.game.layout,
             "lanes": self.lanes,
@@ -300,30 +287,10 @@ def from_words(words: str) -> np.ndarray:
     return np.frombuffer(bytes.fromhex(words), ">u4").astype(np.int64)
 
 
-def version_for(columns: Iterable[str]) -> int:
-    """The oldest version that can hold these columns, so that older releases read all they can."""
-    return 2 if any(column(name).lengths for name in columns if name != "cells") else 1
-
-
-def needs_of(game: Game | None, columns: Iterable[str]) -> list[str]:
-    """The `FEATURES` without which this game or these columns would be misread."""
-    needs = ["described game"] if game and not game.has_rules else []
-    if not all(column(name).is_in_version_2 for name in columns):
-        needs.append("turning columns")
-    return needs
-
-
-def stated_version(version: int, needs: list[str]) -> Json:
-    """The keys of a file that has this version, unless it needs some of `FEATURES`."""
-    return {"version": VERSION, "needs": needs} if needs else {"version": version}
-
-
 def check_version(content: Json, where: object) -> None:
     """Refuse a manifest, commit or block from a newer release."""
     if content["version"] > VERSION:
         raise _too_new(where, f"format version {content['version']}")
-    if unknown := set(content.get("needs", ())) - set(FEATURES):
-        raise _too_new(where, f"the feature {min(unknown)!r}")
 
 
 def _too_new(where: object, what: str) -> DataError:

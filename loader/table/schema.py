@@ -68,7 +68,6 @@ class Column:
         scale: What a stored value of 1 is worth, in a column that is indexed by another.
         filler: Its value for positions from a source that lacks it.
         flag: The column that says where it is known, if that is not has_NAME.
-        is_in_version_2: Whether the releases before format 3 read it rightly.
     """
 
     role: Role = Role.EXTRA
@@ -86,7 +85,6 @@ class Column:
     filler: float = 0
     flag: str | None = None
     turns: Turns = Turns.NO
-    is_in_version_2: bool = True
 
 
 COLUMNS = {
@@ -111,8 +109,6 @@ COLUMNS = {
     ),
     "weight": Column(dtypes=FLOATS, filler=1),
     "legal": Column(dtypes=("uint8",), identity=Identity.NONE, move_bits=True, served_as="bool"),
-}
-_NEW_IN_VERSION_3 = {
     # A user's game has its legal moves stored, as bits or as a list.
     "legal_bits": Column(Role.INTERNAL, ("uint8",), move_bits=True),
     "legal_count": Column(Role.INTERNAL, INDICES),
@@ -132,14 +128,10 @@ _NEW_IN_VERSION_3 = {
         sides="next_to_play",
         steps="next_policy_steps",
     ),
-    "next_policy": replace(
-        COLUMNS["policy"],
-        lengths="next_policy_count",
-        indexed_by="next_policy_moves",
-        flag="has_next",
-    ),
 }
-COLUMNS |= {name: replace(each, is_in_version_2=False) for name, each in _NEW_IN_VERSION_3.items()}
+COLUMNS["next_policy"] = replace(
+    COLUMNS["policy"], lengths="next_policy_count", indexed_by="next_policy_moves", flag="has_next"
+)
 STORED_LEGAL = ("legal_bits", "legal_count", "legal_moves")
 FLAG = "has_"  # has_X says for which positions the column X is known.
 TARGETS = ("policy", "has_policy", "value", "has_value", "weight")  # what a search adds
@@ -173,7 +165,7 @@ def column(name: str) -> Column:
 @functools.lru_cache(maxsize=1024)
 def _unlisted(name: str) -> Column:
     turns = next((t for t in (Turns.CELLS, Turns.MOVES) if name.startswith(t.value)), Turns.NO)
-    return Column(turns=turns, is_in_version_2="-" not in name)
+    return Column(turns=turns)
 
 
 def stored_name(name: str, turns: Turns = Turns.NO) -> str:
