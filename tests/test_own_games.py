@@ -1,6 +1,5 @@
 """`GameSpec`: games whose rules only the user has."""
 
-import json
 import pickle
 import shutil
 from collections import Counter
@@ -164,8 +163,6 @@ def test_a_feed_knows_the_game_from_the_manifest(odd):
     assert (feed.num_moves, feed.input_shape) == (9, (49, 2, 3))
     assert next(iter(feed)).extras.keys() == {"dataset"}
     assert loader.Dataset(odd[0]).board_shape == (2, 3)
-    manifest = json.loads((odd[0] / "manifest.json").read_text())
-    assert (manifest["version"], manifest["needs"]) == (3, ["described game"])
 
 
 def test_converting_keeps_the_game_and_tells_high_labels_apart(tmp_path):

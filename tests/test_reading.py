@@ -62,7 +62,7 @@ def test_one_blocks_surplus_never_makes_up_for_anothers_lack(dataset, tmp_path, 
     game, table = first_block(dataset)
     pack = build.pack_block
 
-    def faulty(block, game, first):
+    def faulty(block, game, first, _stamp):
         values = block[name][:-1] if first else np.append(block[name], block[name][-1:])
         return pack(Positions(block.columns | {name: values}), game, first)
 
