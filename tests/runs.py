@@ -9,6 +9,8 @@ from collections import Counter
 from unittest import mock
 
 import loader
+from loader.dataset.holdout import holdout_to_use, store_share
+from loader.dataset.snapshot import Snapshot
 from loader.dataset.tracing import pack_origins, unpack_origins
 from loader.storage import locate
 
@@ -35,6 +37,16 @@ def write_games(path, numbers, **options):
 def games_in_order(path):
     """The number of each game, by its place in the dataset."""
     return [int(number) for number in loader.Dataset(path)[::3].weight]
+
+
+def share_of(path, named=None):
+    """The holdout's share that an append would use."""
+    return holdout_to_use(locate(path), named, "game")[0]
+
+
+def set_share(path, share):
+    """Without opening a writer, which would recover journals."""
+    store_share(Snapshot.open(locate(path)), share)
 
 
 def stored(path):

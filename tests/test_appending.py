@@ -7,7 +7,7 @@ import pytest
 
 import loader
 from loader.cli import main
-from loader.dataset.append import Appender
+from loader.dataset.publish import Appender
 from tests.helpers import ROOT, convert, files, indices, samples
 
 V1 = ROOT / "tests/fixtures/v1"

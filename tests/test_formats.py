@@ -176,10 +176,10 @@ def test_a_version_3_game_of_a_users_own():
     assert [own_games.symmetries_in(b, wanted, ["weight"]) for b in batches] == saved["symmetries"]
 
 
-def test_a_version_1_journal_of_a_pruned_run(tmp_path):
+def test_a_version_4_run_that_is_pruned_and_has_a_journal(tmp_path):
     """Its first game was committed and pruned, its last is torn, and it inherits a share of 0.5."""
     run = shutil.copytree(V4 / "journal", tmp_path / "run")
-    assert json.loads((run / "manifest.json").read_text())["needs"] == ["pruning", "journals"]
+    assert main(["verify", str(run)]) == 0
     assert loader.Dataset(run, commit=2)[:].move.tolist() == [9]
     expected = json.loads((V4 / "journal.json").read_text())
     for split, moves in expected.items():

@@ -7,10 +7,8 @@ import pytest
 
 import loader
 from loader.cli import main
-from loader.dataset.holdout import share_to_use, store_share
-from loader.storage import locate
 from tests.helpers import ROOT, convert
-from tests.runs import die, in_forks, remove, stored
+from tests.runs import die, in_forks, remove, set_share, share_of, stored
 
 FIXTURES = ROOT / "tests/fixtures"
 GAMES = 20
@@ -37,13 +35,13 @@ def path(request, tmp_path):
 
 
 def test_a_share_holds_until_another_is_named(path):
-    assert share_to_use(locate(path), None) == held_out_by(path) == 0
+    assert share_of(path) == held_out_by(path) == 0
     half = held_out_by(path, holdout=0.5)
     assert 0 < half == held_out_by(path) < GAMES
     loader.prune(path, 1)
-    assert (share_to_use(locate(path), None), share_to_use(locate(path), 0.1)) == (0.5, 0.1)
+    assert (share_of(path), share_of(path, 0.1)) == (0.5, 0.1)
     assert held_out_by(path, holdout=0) == held_out_by(path) == 0
-    store_share(locate(path), 0.5)
+    set_share(path, 0.5)
     assert held_out_by(path) == half
 
 
@@ -78,7 +76,7 @@ def test_a_conversions_share_counts_as_stored_and_outlasts_it(tmp_path, append):
     lines = (f"{a}1_{b}2_h8\n" for a, b in itertools.product("abcde", repeat=2))
     (tmp_path / "games.txt").write_text("".join(lines))
     convert(tmp_path / "games.txt", run := tmp_path / "run", holdout=0.5, append=append)
-    assert share_to_use(locate(run), None) == 0.5
+    assert share_of(run) == 0.5
     (tmp_path / "more.txt").write_text("h8_h9\n")
     convert(tmp_path / "more.txt", tmp_path / "more")
     convert(tmp_path / "more", run, append=True)
@@ -89,7 +87,7 @@ def test_a_conversions_share_counts_as_stored_and_outlasts_it(tmp_path, append):
 def test_an_older_run_with_a_val_needs_its_share_once(tmp_path):
     run = shutil.copytree(FIXTURES / "v3/pruned", tmp_path / "run")
     before = set(stored(run))
-    for use in (lambda: loader.Writer(run, "gomoku"), lambda: share_to_use(locate(run), None)):
+    for use in (lambda: loader.Writer(run, "gomoku"), lambda: share_of(run)):
         with pytest.raises(loader.UsageError, match=r"has a val split.*holdout= or --holdout"):
             use()
     assert set(stored(run)) == before

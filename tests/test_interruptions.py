@@ -115,7 +115,7 @@ def at_each_line(files, interrupt, work, every=1):
     return step + 1
 
 
-WRITING = ("writer/writer.py", "flushing.py", "committing.py", "journal_commits.py", "/journal.py")
+WRITING = ("writer/writer.py", "flushing.py", "committing.py", "recovery.py", "/journal.py")
 
 
 def test_ctrl_c_at_every_line_of_a_flush(tmp_path):
@@ -161,7 +161,7 @@ def flush_from_a_handler_at_every_line(path, files, every=1):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("files", [WRITING, ("commits.py", "disk.py", "threading.py")])
+@pytest.mark.parametrize("files", [WRITING, ("dataset/log.py", "disk.py", "threading.py")])
 def test_a_signal_handler_flushes_at_every_line(tmp_path, files):
     assert flush_from_a_handler_at_every_line(tmp_path, files) > 60
 

@@ -17,8 +17,7 @@ import pytest
 
 import loader
 from loader.cli import main
-from loader.dataset import journal, journal_commits
-from loader.dataset.holdout import store_share
+from loader.dataset import journal, recovery
 from loader.errors import DeniedError
 from loader.storage import DiskPath, locate
 from loader.storage.s3 import S3Path
@@ -33,6 +32,7 @@ from tests.runs import (
     in_forks,
     lying_locks,
     numbered_games,
+    set_share,
     stored,
     write_games,
 )
@@ -250,17 +250,17 @@ def test_a_writer_whose_journal_was_taken_flushes_later(anywhere, pruned):
 def test_whoever_loses_a_race_commits_only_the_rest(run, monkeypatch):
     """A network's disk may show a rival only the start of a journal."""
 
-    def rival_is_quicker(*arguments, real=journal_commits.add_commit, **options):
+    def rival_is_quicker(*arguments, real=recovery.add_commit, **options):
         monkeypatch.undo()
         with lying_locks(), journal.taken(*journals(run)) as seen:
             del seen.records[1]
-            journal_commits.commit_games(seen, arguments[0])
+            recovery.commit_games(seen, arguments[0])
         return real(*arguments, **options)
 
     with loader.Writer(run, "gomoku") as own:
         add_numbered(own, 2)
         add_numbered(own, 3)
-        monkeypatch.setattr(journal_commits, "add_commit", rival_is_quicker)
+        monkeypatch.setattr(recovery, "add_commit", rival_is_quicker)
     assert (games_in_order(run), len(list(run.glob("*/*.tar")))) == ([1, 2, 3], 3)
 
 
@@ -268,13 +268,13 @@ def test_whoever_loses_a_race_commits_only_the_rest(run, monkeypatch):
 def test_a_recoverer_that_stalls_while_the_games_are_committed_and_pruned(
     run, monkeypatch, stalls_before
 ):
-    def stalled(*arguments, real=getattr(journal_commits, stalls_before), **options):  # noqa: B008
+    def stalled(*arguments, real=getattr(recovery, stalls_before), **options):  # noqa: B008
         monkeypatch.undo()
         loader.prune(write_games(run, [3]), 3)
         return real(*arguments, **options)
 
     leave_games(run, [2])
-    monkeypatch.setattr(journal_commits, stalls_before, stalled)
+    monkeypatch.setattr(recovery, stalls_before, stalled)
     assert (games_in_order(run), len(list(run.glob("*/*.tar")))) == ([3], 1)
 
 
@@ -292,7 +292,7 @@ def test_a_journal_that_turns_up_after_its_commit_was_pruned(anywhere, tmp_path)
 
 
 def die_before_the_commit(own):
-    journal_commits.add_commit = lambda *_, **__: die()
+    recovery.add_commit = lambda *_, **__: die()
     own.flush()
 
 
@@ -307,12 +307,19 @@ def test_a_repair_on_another_machine_adds_a_written_build_once(anywhere, tmp_pat
 
 def test_a_build_that_lost_its_race_is_pruned_and_never_added(run):
     leave_games(run, [2], die_before_the_commit)
-    store_share(locate(run), 0)  # So the recoverer writes another build.
+    set_share(run, 0)  # So the recoverer writes another build.
     assert games_in_order(run) == [1, 2]
     assert (main(["repair", str(run)]), games_in_order(run)) == (0, [1, 2])
     assert len(list(run.glob("*/*.tar"))) == 3
     loader.prune(run, 99)
     assert (games_in_order(run), len(list(run.glob("*/*.tar")))) == ([1, 2], 2)
+
+
+def test_a_build_whose_note_is_damaged_is_not_added_beside_its_journal(run):
+    leave_games(run, [2], die_before_the_commit)
+    set_share(run, 0)  # So the recoverer writes another build.
+    next(run.glob("*/journal.json")).write_text("{")
+    assert (main(["repair", str(run)]), games_in_order(run)) == (0, [1, 2])
 
 
 @pytest.mark.slow
@@ -369,6 +376,7 @@ def test_a_journal_that_is_cut_anywhere(run, tmp_path):
     for size, left in (cuts | {second + 12: [2], len(data) - 1: [2]}).items():
         file.write(data[:size])
         path = shutil.copytree(run, tmp_path / str(size))
+        assert main(["verify", str(path)]) == 0
         assert (games_in_order(path), journals(path)) == ([1, *left], [])
 
 
@@ -379,6 +387,7 @@ def test_a_damaged_record_costs_no_other_game(run, at):
     damaged = bytearray(records)
     damaged[len(records) // 3 + at] ^= 0xFF
     file.write(line + b"\n" + damaged)
+    assert main(["verify", str(run)]) == 3
     with pytest.warns(loader.LoaderWarning, match=r"\.journal is damaged, so only"):
         found = games_in_order(run)
     assert found == [1, 2, 4]
@@ -401,11 +410,22 @@ def test_a_record_with_a_right_checksum_is_still_checked(run, monkeypatch, spoil
         assert games_in_order(run) == [1]
 
 
+def test_a_journal_whose_first_line_is_damaged_is_kept(run, capsys):
+    file = leave_games(run, [2])
+    file.write(file.read().replace(b'"after":1', b'"after":0'))
+    assert (main(["verify", str(run)]), ".journal is damaged" in capsys.readouterr().err) == (
+        3,
+        True,
+    )
+    with pytest.warns(loader.LoaderWarning, match=r"still wait.*\.journal is damaged"):
+        assert (games_in_order(run), len(journals(run))) == ([1], 1)
+
+
 def test_a_newer_journal_is_refused_and_left_as_it_is(run):
     file = leave_games(run, [2])
-    file.write(file.read().replace(b'"version": 1', b'"version": 2'))
+    file.write(file.read().replace(b'"version":4', b'"version":5'))
     before = stored(run)
-    with pytest.raises(loader.DataError, match=r"\.journal is a journal of version 2.*Upgrade"):
+    with pytest.raises(loader.DataError, match=r"\.journal has format version 5.*Upgrade"):
         loader.Dataset(run)
     assert stored(run) == before
 
@@ -414,6 +434,7 @@ def test_a_link_or_a_pipe_is_no_journal(run, tmp_path):
     (tmp_path / "mine").write_text("mine")
     (run / f"journals/{'0' * 16}.journal").symlink_to(tmp_path / "mine")
     os.mkfifo(run / f"journals/{'1' * 16}.journal")
+    assert main(["verify", str(run)]) == 0
     assert (games_in_order(run), (tmp_path / "mine").read_text()) == ([1], "mine")
 
 

@@ -7,8 +7,9 @@ import pytest
 
 import loader
 from loader.cli import main
-from loader.dataset import commits
+from loader.dataset import log
 from loader.storage import DiskPath, paths
+from loader.writer import flushing
 from tests.helpers import ROOT, convert, indices, whole
 from tests.runs import (
     add_numbered,
@@ -168,7 +169,7 @@ def remove_commit_and_games(path, number):
 
 @pytest.mark.parametrize("lost", [1, 5])
 def test_a_commit_whose_games_are_gone_too(run, capsys, monkeypatch, lost):
-    monkeypatch.setattr(commits, "SUMMARY_COMMITS", 12)
+    monkeypatch.setattr(log, "SUMMARY_COMMITS", 12)
     feed = loader.Feed(run, 4, window=6)
     with loader.Writer(run, "gomoku", flush_seconds=None) as writer:
         remove_commit_and_games(run, lost)
@@ -189,7 +190,7 @@ def test_a_commit_whose_games_are_gone_too(run, capsys, monkeypatch, lost):
 
 
 def test_a_summary_and_a_checkpoint_of_other_commits(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(commits, "SUMMARY_COMMITS", 4)
+    monkeypatch.setattr(log, "SUMMARY_COMMITS", 4)
     write_games(run, [11])
     other = write_games(tmp_path / "other", range(21, 26))
     for pattern in ("*04.jsonl", "*04.totals.json"):
@@ -239,7 +240,7 @@ def test_repairing_a_whole_run_changes_nothing(run, capsys):
 
 @pytest.mark.parametrize("name", ["0000000006.json", "*.jsonl", "*.totals.json"])
 def test_damage_to_the_log_is_never_silent(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(commits, "SUMMARY_COMMITS", 4)
+    monkeypatch.setattr(log, "SUMMARY_COMMITS", 4)
     (file,) = write_games(tmp_path, range(1, 8)).glob(f"commits-*/{name}")
     data = file.read_bytes()
     for damaged in (data[:-9], data.replace(b'"positions":', b'"positions":1'), b""):
@@ -251,7 +252,7 @@ def test_damage_to_the_log_is_never_silent(tmp_path, monkeypatch, name):
 
 
 def test_a_lost_commit_that_a_summary_still_has(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(commits, "SUMMARY_COMMITS", 4)
+    monkeypatch.setattr(log, "SUMMARY_COMMITS", 4)
     write_games(tmp_path, range(1, 6))
     remove(tmp_path, lambda name: is_commit(2, 3)(name) or name.endswith("commit.json"))
     assert games_in_order(write_games(tmp_path, [6])) == [1, 2, 3, 4, 5, 6]
@@ -288,3 +289,67 @@ def test_a_disk_that_lists_a_commit_before_it_can_be_read(run, monkeypatch):
     misses = iter([1, 1])
     monkeypatch.setattr(DiskPath, "read", cached)
     assert loader.Dataset(run).commit == 10
+
+
+def damaged_versions(data):
+    at = next(n for n in range(len(data) - 1, 0, -1) if data[n : n + 1].isdigit())
+    return b"", data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
+
+
+def add_with_extra(writer, value):
+    writer.add_game([0], extras={"a": [value]})
+
+
+def test_every_file_is_checked_and_all_but_the_games_are_restored(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(log, "SUMMARY_COMMITS", 2)
+    with monkeypatch.context() as patch:  # So the notes of the journals stay.
+        patch.setattr(flushing, "delete_journal", lambda journal, _: journal.file.delete())
+        with loader.Writer(tmp_path, "gomoku", flush_positions=1, holdout=0) as writer:
+            for _ in range(2):
+                add_with_extra(writer, [0.5, 1])
+    whole_run = {name: data for name, data in stored(tmp_path).items() if data}
+    assert len(whole_run) == 18
+    for name, data in whole_run.items():
+        for damaged in damaged_versions(data):
+            (tmp_path / name).write_bytes(damaged)
+            assert main(["verify", str(tmp_path)]) == 3, name
+            assert f"{name} is damaged" in capsys.readouterr().err
+            if name.endswith((".tar", ".bin")):
+                (tmp_path / name).write_bytes(data)
+            else:
+                assert main(["repair", str(tmp_path)]) == 0
+            assert (tmp_path / name).read_bytes() == data
+
+
+def test_a_damaged_column_file_refuses_the_game_and_says_how_to_go_on(tmp_path):
+    with loader.Writer(tmp_path, "gomoku") as one, loader.Writer(tmp_path, "gomoku") as other:
+        add_with_extra(one, [1, 2])  # No commit has this column yet.
+        next(tmp_path.glob("*/column-a.json")).write_text("{")
+        with pytest.raises(loader.DataError, match=r"column-a\.json is damaged.*repair"):
+            add_with_extra(other, [1, 2])
+        assert main(["verify", str(tmp_path)]) == 3
+
+
+def test_an_older_column_file_has_no_checksum_but_is_compared(tmp_path, capsys):
+    run = shutil.copytree(ROOT / "tests/fixtures/v3/own", tmp_path / "run")
+    assert main(["verify", str(run)]) == 0
+    (file,) = run.glob("*/column-wdl.json")
+    file.write_text(file.read_text().replace("3", "2"))
+    assert (main(["verify", str(run)]), "column-wdl.json" in capsys.readouterr().err) == (3, True)
+    assert main(["repair", str(run)]) == 0
+
+
+@pytest.mark.parametrize("repaired", [False, True])
+@pytest.mark.parametrize(("first", "second"), [([1, 2], 1), (0.5, 2**24 + 1), (2**24 + 1, 0.5)])
+def test_a_lost_column_file_lets_in_no_second_use(tmp_path, first, second, repaired):
+    with loader.Writer(tmp_path, "gomoku") as idle:
+        with loader.Writer(tmp_path, "gomoku") as writer:
+            add_with_extra(writer, first)
+        remove(tmp_path, lambda name: "/column-" in name)
+        if repaired:
+            assert main(["repair", str(tmp_path)]) == 0
+            assert any(tmp_path.glob("*/column-a.json"))
+        with pytest.raises(loader.UsageError, match="another name"):
+            add_with_extra(idle, second)
+        add_with_extra(idle, first)
+    assert loader.Dataset(tmp_path)[:].extras["a"].tolist() == [first, first]

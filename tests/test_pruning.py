@@ -12,7 +12,7 @@ import pytest
 import loader
 from loader.cli import main
 from loader.conversion import datasets
-from loader.dataset import commits, committing, pruning
+from loader.dataset import log, pruning
 from loader.feed import parts, sources
 from loader.storage import DiskPath
 from tests.helpers import ROOT, ROWS, assert_same, convert, served, small_shards
@@ -34,7 +34,7 @@ SOURCE = ROOT / "tests/fixtures/v1/gomoku.txt"
 
 @pytest.fixture(autouse=True)
 def short_summaries(monkeypatch):
-    monkeypatch.setattr(commits, "SUMMARY_COMMITS", 4)
+    monkeypatch.setattr(log, "SUMMARY_COMMITS", 4)
 
 
 @pytest.fixture
@@ -228,16 +228,16 @@ def test_a_writer_that_stalls_while_its_number_is_pruned(run, monkeypatch, momen
 
 
 def test_a_reader_that_stalls_while_its_next_commit_is_pruned_and_made_again(run, monkeypatch):
-    def stalled(log, *arguments, real=commits.Log.builds_after):
-        monkeypatch.setattr(commits.Log, "builds_after", real)
+    def stalled(self, *arguments, real=log.Log.builds_after):
+        monkeypatch.setattr(log.Log, "builds_after", real)
         write_games(run, [11, 12, 13])
-        other = log.commit(12)
+        other = self.commit(12)
         loader.prune(run, 3)
-        committing.writable(log.commit_file(11)).create(commits.commit_line(11, other))
-        return real(log, *arguments)
+        self.commit_file(11).create(log.commit_line(11, other))
+        return real(self, *arguments)
 
     feed = loader.Feed(run, 3, window=3)
-    monkeypatch.setattr(commits.Log, "builds_after", stalled)
+    monkeypatch.setattr(log.Log, "builds_after", stalled)
     assert feed.refresh() == 13
     assert next(iter(feed)).weight.tolist() == [13] * 3
 

@@ -17,13 +17,12 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 
 import loader
 from loader.cli import main
-from loader.dataset import commits, pruning
-from loader.dataset.holdout import share_to_use
+from loader.dataset import log, pruning
 from loader.dataset.recovery import recover
 from loader.dataset.snapshot import Snapshot
 from loader.storage import locate
 from tests.helpers import convert
-from tests.runs import die, die_at_step, in_forks, lying_locks, remove, stored
+from tests.runs import die, die_at_step, in_forks, lying_locks, remove, share_of, stored
 
 OPENING, WINDOW, HOLDOUT = [220, 221], 4, 0.25
 WRITERS = st.sampled_from([0, 1])
@@ -233,7 +232,7 @@ class Run(RuleBasedStateMachine):
         assert self.newest_commit() == len(self.commits)
         data = loader.Dataset(self.path, commit=len(self.commits))
         assert data.indices.stop == len(self.games("train", self.commits))
-        assert share_to_use(locate(self.path), None) == self.share
+        assert share_of(self.path) == self.share
 
     def teardown(self):
         for player in self.players:
@@ -247,7 +246,7 @@ class Run(RuleBasedStateMachine):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::loader.LoaderWarning")
 def test_a_run_against_its_model(tmp_path, monkeypatch):
-    monkeypatch.setattr(commits, "SUMMARY_COMMITS", 3)
+    monkeypatch.setattr(log, "SUMMARY_COMMITS", 3)
     monkeypatch.setattr(pruning, "_DELETIONS", 1)
     with loader.Writer(tmp_path / "all", "gomoku", holdout=HOLDOUT) as writer:
         for number in range(200):

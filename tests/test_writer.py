@@ -12,7 +12,7 @@ import pytest
 
 import loader
 from loader.cli import main
-from loader.dataset import commits
+from loader.dataset import log
 from loader.storage import DiskPath, NoConditionalWrites
 from loader.storage.s3 import S3Path
 from tests.helpers import ROOT, convert, files, indices, python, samples, wait_until
@@ -82,7 +82,7 @@ loader.Writer(sys.argv[1], "gomoku").add_game([0, 1, 2], policy=[{3: 1}] * 3, we
 @pytest.mark.slow
 @pytest.mark.parametrize("start", ["nothing", "the first release's"])
 def test_a_kill_at_every_step(tmp_path, monkeypatch, start):
-    monkeypatch.setattr(commits, "SUMMARY_COMMITS", 2)
+    monkeypatch.setattr(log, "SUMMARY_COMMITS", 2)
     with loader.Writer(tmp_path / "warm", "gomoku") as writer:  # Or every fork would load kernels.
         add_numbered(writer, 2)
 
@@ -243,7 +243,7 @@ def test_opening_reads_as_little_after_many_commits_as_after_few(tmp_path, monke
                 add_numbered(writer, 1)
         return len(read)
 
-    monkeypatch.setattr(commits, "SUMMARY_COMMITS", 4)
+    monkeypatch.setattr(log, "SUMMARY_COMMITS", 4)
     write_games(tmp_path, range(1, 18))
     few = reads_of_opening()
     write_games(tmp_path, range(1, 64))

@@ -17,21 +17,17 @@ from loader.conversion.read import ReadResult
 from loader.conversion.runner import Runner
 from loader.conversion.shuffle import write_shards
 from loader.conversion.sources import Sources
-from loader.dataset.append import Appender
 from loader.dataset.build import WrittenShard, describe_build, new_manifest, write_unless_there
-from loader.dataset.holdout import SHARE_OF_SOURCES, common_share, store_share
-from loader.dataset.manifest import MANIFEST, REJECTS, Build, read_manifest
-from loader.dataset.publish import Destination
+from loader.dataset.folder import MANIFEST, ORIGINS, REJECTS
+from loader.dataset.holdout import SHARE_OF_SOURCES, common_share
+from loader.dataset.manifest import Build, read_manifest
+from loader.dataset.publish import Appender, Destination
 from loader.dataset.snapshot import Snapshot
-from loader.dataset.tracing import (
-    SPANS_FILE,
-    pack_origins,
-    read_origins,
-    read_source_rows,
-)
+from loader.dataset.tracing import pack_origins
+from loader.dataset.verify import any_fails, checks_of_origins, checks_of_rejects
 from loader.errors import DataError, MissingError, StorageError, UsageError
 from loader.storage import WritablePath
-from loader.table.origins import NO_ORIGINS, Origins, ShortPaths
+from loader.table.origins import Origins, ShortPaths
 
 _PRUNED = "the dataset had this conversion and has pruned it, so it is not written again"
 _NOT_CHECKED = (
@@ -95,12 +91,11 @@ class Conversion:
                 )
         if dataset and dataset.manifest.was_pruned(self._input_id):
             build_id = self._input_id  # By that id, the appender knows not to bring it back.
-        appender = Appender(folder, corpus.game, corpus.positions, build_id, self._origins)
+        appender = Appender(folder, dataset, corpus.game, corpus.positions, build_id, self._origins)
         check_nodes(self.runner, self.sources, folder / MANIFEST)
         build, shards_kept = self._write(folder / build_id, build_id)
-        changed = appender.commit(build)
-        if changed and not self.options.is_holdout_inherited:
-            store_share(folder, self.options.holdout)
+        named_share = None if self.options.is_holdout_inherited else self.options.holdout
+        changed = appender.commit(build, named_share)
         notes = [_NOT_CHECKED] if appender.may_repeat_games else []
         return Stored(build, shards_kept, changed, notes, appender.newest)
 
@@ -166,7 +161,8 @@ class Conversion:
             return Stored(build, len(build.shards), changed=False, notes=[_PRUNED])
         if _split_sizes(build) != self.kept.split_sizes:
             return None
-        folder, with_sources = root / build.id, renews_sources or _has_damaged_sources(root, build)
+        folder = root / build.id
+        with_sources = renews_sources or any_fails(checks_of_origins(root, build))
         written = self._write_shards(folder, with_sources, build)
         is_same = [each.shard for each in written] == build.shards
         if not (is_same and written[0].types == build.columns):  # Blocks omit constant columns.
@@ -174,15 +170,15 @@ class Conversion:
         if build.counts["rejected"] != self.found.rejected:
             return None
         if with_sources:
-            write_unless_there(folder / SPANS_FILE, pack_origins(self._origins))
-        if renews_sources or _has_damaged_rejects(root, build):
+            write_unless_there(folder / ORIGINS, pack_origins(self._origins))
+        if renews_sources or any_fails(checks_of_rejects(root, build)):
             self._write_rejects(folder)
         return Stored(build, sum(each.was_there for each in written), changed=False)
 
     def _write(self, folder: WritablePath, build_id: str) -> tuple[Build, int]:
         """Write a new build. Also returns how many of its shards were there already."""
         written = self._write_shards(folder, with_sources=True)
-        write_unless_there(folder / SPANS_FILE, pack_origins(self._origins))
+        write_unless_there(folder / ORIGINS, pack_origins(self._origins))
         self._write_rejects(folder)
         build = describe_build(build_id, self._options, self._counts(written), written)
         return build, sum(each.was_there for each in written)
@@ -255,29 +251,6 @@ def _opened(folder: WritablePath, with_commits: bool) -> Snapshot | None:
         return dataset.at(None) if with_commits else dataset
     except (MissingError, DataError):
         return None
-
-
-def _has_damaged_sources(root: WritablePath, build: Build) -> bool:
-    """Those that are gone altogether are not damaged, since people delete them on purpose."""
-    try:
-        if read_origins(root, build) is not NO_ORIGINS:
-            for shard in build.shards:
-                read_source_rows(root, build, shard)
-    except (DataError, MissingError):
-        return True
-    return False
-
-
-def _has_damaged_rejects(root: WritablePath, build: Build) -> bool:
-    if not build.counts["rejected"]:
-        return False
-    from loader.dataset.rejects import check_rejects
-
-    try:
-        check_rejects(root, build)
-    except (DataError, MissingError):
-        return True
-    return False
 
 
 def _split_sizes(build: Build) -> tuple[int, ...]:

@@ -6,28 +6,12 @@ import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from loader.dataset import tar
 from loader.dataset.blocks import EARLIER_STAMPS, MALFORMED, STAMP, pack_block, stored_blocks
-from loader.dataset.commits import COMMIT_COPY
-from loader.dataset.manifest import (
-    JOURNAL_NOTE,
-    REJECTS,
-    Build,
-    Json,
-    Manifest,
-    Shard,
-    from_words,
-    to_words,
-)
-from loader.dataset.tracing import (
-    SOURCE_ROWS_ENDING,
-    SPANS_FILE,
-    pack_source_rows,
-    read_origins,
-    source_rows_name,
-)
+from loader.dataset.folder import is_whole_flush
+from loader.dataset.manifest import Build, Json, Manifest, Shard, from_words, to_words
+from loader.dataset.tracing import pack_source_rows, read_origins
 from loader.errors import DataError, MissingError
 from loader.games import Game
 from loader.storage import WritablePath
@@ -92,7 +76,7 @@ def write_shard(
     was_there = may_write and not write_unless_there(folder / shard.file, content.getvalue())
     if may_write and "source_row" in table.scratch:
         write_unless_there(
-            folder / source_rows_name(shard), pack_source_rows(table.scratch["source_row"])
+            folder / shard.source_rows_file, pack_source_rows(table.scratch["source_row"])
         )
     full_history = int(layout_of(game).has_full_history(table).sum())
     return WrittenShard(split, shard, table.types, full_history, was_there)
@@ -117,7 +101,7 @@ def write_unless_there(file: WritablePath, data: bytes) -> bool:
 
 
 def describe_build(
-    build_id: str, options: dict[str, Any], counts: dict[str, int], written: Sequence[WrittenShard]
+    build_id: str, options: Json, counts: dict[str, int], written: Sequence[WrittenShard]
 ) -> Build:
     """The manifest's entry for shards that all have the same columns."""
     splits: dict[str, list[Shard]] = {}
@@ -125,11 +109,6 @@ def describe_build(
         splits.setdefault(each.split, []).append(each.shard)
     types = written[0].types
     return Build(build_id, options, _block_positions(types), types, counts, splits)
-
-
-def is_whole_flush(names: set[str]) -> bool:
-    """Whether these names in a build's folder are all that a `Writer` makes before it commits."""
-    return SPANS_FILE in names and not any(name.endswith(SOURCE_ROWS_ENDING) for name in names)
 
 
 def describe_stored_build(root: WritablePath, build_id: str, names: set[str]) -> tuple[Game, Build]:
@@ -160,18 +139,6 @@ def describe_stored_build(root: WritablePath, build_id: str, names: set[str]) ->
     games_by_key = len(set(read_origins(root, build).spans["key"].tolist()))
     counts = counts | {"games": games_by_key}
     return game, replace(build, block_positions=block_positions, counts=counts)
-
-
-def delete_build(root: WritablePath, build: Build) -> None:
-    """Delete all files that we put in the build's folder, and the folder if it is then empty."""
-    names = [*(shard.file for shard in build.shards), SPANS_FILE, COMMIT_COPY]
-    if build.is_shuffled:
-        names += [*map(source_rows_name, build.shards), REJECTS]
-    else:
-        names.append(JOURNAL_NOTE)
-    for name in names:
-        (root / f"{build.id}/{name}").erase()
-    (root / build.id).prune()
 
 
 def new_manifest(game: Game, build: Build, positions: int) -> Manifest:

@@ -6,14 +6,15 @@ import secrets
 import time
 from collections.abc import Callable
 
-from loader.dataset import claim, commits
-from loader.dataset.commits import Log
-from loader.dataset.manifest import MANIFEST, Build, Manifest, read_manifest
-from loader.dataset.publish import Destination, holds_dataset
+from loader.dataset import claim
+from loader.dataset.folder import COMMIT_COPY, MANIFEST, PROBE, writable
+from loader.dataset.inventory import check_destination
+from loader.dataset.log import Log, commit_line, signed, summary_end
+from loader.dataset.manifest import Build, Manifest, holds_dataset, read_manifest
 from loader.dataset.snapshot import Snapshot
 from loader.errors import RenumberedError, StorageError, UsageError
 from loader.games import Game
-from loader.storage import ReadablePath, WritablePath, require_writable
+from loader.storage import WritablePath
 
 _UPGRADE_TRIES = 5
 
@@ -26,9 +27,9 @@ def open_for_commits(folder: WritablePath, game: Game, lanes: int) -> Snapshot:
     manifest = _manifest_with_log(folder, game, lanes)
     snapshot = Snapshot.start(folder, manifest).recent()
     log = snapshot.log
-    (folder / f"{manifest.log}/{commits.PROBE}").create(b"")
+    (folder / f"{manifest.log}/{PROBE}").create(b"")
     if not writable(log.pointer).exists():
-        writable(log.pointer).create(commits.pointer_line(snapshot.commit))
+        writable(log.pointer).create(signed({"commit": snapshot.commit}))
     if not writable(log.manifest_copy).exists():
         writable(log.manifest_copy).create(snapshot.manifest.to_bytes())
     return snapshot
@@ -37,7 +38,7 @@ def open_for_commits(folder: WritablePath, game: Game, lanes: int) -> Snapshot:
 def _manifest_with_log(folder: WritablePath, game: Game, lanes: int) -> Manifest:
     log = f"commits-{secrets.token_hex(8)}"
     if not holds_dataset(folder):
-        Destination(folder, False).check_ours(to_add=True)
+        check_destination(folder, to_add=True)
         (folder / MANIFEST).create(Manifest(game, lanes, [], log=log).to_bytes())
     failure = StorageError(f"{folder} keeps being replaced. Try again when that has ended.")
     for _ in range(_UPGRADE_TRIES):
@@ -49,7 +50,7 @@ def _manifest_with_log(folder: WritablePath, game: Game, lanes: int) -> Manifest
             )
         if manifest.log:
             return manifest
-        probe = folder / f"{log}/{commits.PROBE}"
+        probe = folder / f"{log}/{PROBE}"
         probe.check_deletable()  # If the claim is refused, this file must go again.
         probe.create(b"")
         try:
@@ -97,7 +98,7 @@ def add_commit(
         # A prune may have freed this number long ago. The next round then does not find the
         # commit, and makes another.
         file = writable(seen.log.commit_file(seen.commit + 1))
-        created = file.create(commits.commit_line(seen.commit + 1, build))
+        created = file.create(commit_line(seen.commit + 1, build))
         if not created and seen.commit == checked:
             time.sleep(0.01)  # A network's disk may not show the rival's file at once.
 
@@ -109,8 +110,8 @@ def finish_commit(seen: Snapshot, number: int | None, build: Build) -> None:
     """Write the files that only repeat a commit. Its number is None if it has been pruned."""
     with contextlib.suppress(StorageError):  # The commit stands, and readers can do without these.
         if number:
-            copy = seen.root / f"{build.id}/{commits.COMMIT_COPY}"
-            writable(copy).try_replace(commits.commit_line(number, build))
+            copy = seen.root / f"{build.id}/{COMMIT_COPY}"
+            writable(copy).try_replace(commit_line(number, build))
         point_to_newest(seen.log, seen.commit)
         summarise(seen)
 
@@ -125,7 +126,7 @@ def commits_after(seen: Snapshot, number: int) -> Snapshot:
 
 def _read_on(seen: Snapshot) -> Snapshot:
     try:
-        return seen.at(None, thorough=True)
+        return seen.at(None)
     except RenumberedError:  # The commits keep their numbers, so a writer can go on.
         repaired = Snapshot.start(seen.root, read_manifest(seen.root))
         return commits_after(repaired, seen.skipped_commit)
@@ -151,17 +152,13 @@ def _was_pruned(build: Build, snapshot: Snapshot, after: int) -> bool:
         return False
     if build.id in pruned.deleting:
         return True
-    for number in range(max(after, pruned.deleted) + 1, pruned.totals.commit + 1):
-        other = snapshot.log.commit(number)
-        if other and other.id == build.id:
-            return True
-    # A prune deletes a commit's file only after its build, and deletes no other builds.
+    # A prune forgets a build only once it has deleted it.
     return not writable(snapshot.root / build.shard_path(build.shards[0])).exists()
 
 
 def point_to_newest(log: Log, number: int) -> None:
     """Set the pointer. It goes on to later commits, whose writers may have set it just before."""
-    while writable(log.pointer).try_replace(commits.pointer_line(number)):
+    while writable(log.pointer).try_replace(signed({"commit": number})):
         pointed_to = number
         while log.commit(number + 1):
             number += 1
@@ -171,18 +168,12 @@ def point_to_newest(log: Log, number: int) -> None:
 
 def summarise(snapshot: Snapshot) -> None:
     """Write the summaries and checkpoints that are due for the commits that a snapshot lists."""
-    log, step = snapshot.log, commits.SUMMARY_COMMITS
-    for end in commits.checkpoints_between(snapshot.skipped_commit, snapshot.commit):
-        until_end = snapshot.at(end)
-        totals = until_end.totals
-        summary, checkpoint = log.summary_file(end - step), log.checkpoint_file(end)
-        if end - step >= snapshot.skipped_commit and not writable(summary).exists():
-            listed = until_end.commits()
-            writable(summary).replace(b"".join(commits.commit_line(*each) for each in listed))
-        if not writable(checkpoint).exists():
-            writable(checkpoint).replace(commits.checkpoint_line(totals))
-        snapshot = snapshot.skipping(totals)
-
-
-def writable(file: ReadablePath) -> WritablePath:
-    return require_writable(file, "written to")
+    log = snapshot.log
+    for hundred, totals in snapshot.hundreds():
+        summary = writable(log.summary_file(hundred.commit))
+        has_all = summary_end(hundred.skipped_commit) == hundred.skipped_commit
+        if has_all and not summary.exists():
+            summary.replace(b"".join(commit_line(*each) for each in hundred.commits()))
+        checkpoint = writable(log.checkpoint_file(hundred.commit))
+        if not checkpoint.exists():
+            checkpoint.replace(signed(totals.to_json()))

@@ -7,58 +7,50 @@ claim, and no prune touches it. Where there is no such file, the builds' options
 import contextlib
 from collections.abc import Iterable
 
-from loader.dataset.commits import holdout_line
-from loader.dataset.committing import writable
-from loader.dataset.manifest import read_manifest
+from loader.dataset.folder import writable
+from loader.dataset.log import signed, unless_lost
 from loader.dataset.snapshot import Snapshot
-from loader.errors import LostFileError, NoDatasetError, UsageError
+from loader.errors import NoDatasetError, UsageError
 from loader.storage import ReadablePath
 
 SHARE_OF_SOURCES = "holdout_of_sources"  # among the options of a build made from datasets
 
 
-def share_to_use(root: ReadablePath, named: float | None) -> float:
-    """The share for games that are to be added. It changes nothing, and needs no dataset yet.
+def holdout_to_use(
+    root: ReadablePath, share: float | None, method: str | None
+) -> tuple[float, str]:
+    """The share and the method for a conversion that is to be appended, from those that it names.
 
-    Raises a `UsageError` if none is named or stored, though the dataset has a `val`.
+    It changes nothing, and needs no dataset yet. Raises a `UsageError` if no share is named or
+    stored, though the dataset has a `val`.
     """
-    if named is not None:
-        return named
     with contextlib.suppress(NoDatasetError):
-        return inherited_share(Snapshot.start(root, read_manifest(root)).recent()) or 0.0
-    return 0.0
+        dataset = Snapshot.open_recent(root)
+        if share is None:
+            share = inherited_share(dataset)
+        if share and not method:
+            method = _newest_method(dataset.reaching_back())
+    return 0.0 if share is None else share, method or "game"
 
 
 def common_share(roots: Iterable[ReadablePath]) -> float | None:
     """The share of those datasets that have one, unless they differ or one is not known."""
     try:
-        shares = {share_to_use(root, None) for root in roots} - {0}
+        shares = {inherited_share(Snapshot.open_recent(root)) or 0 for root in roots} - {0}
     except UsageError:
         return None
     return shares.pop() if len(shares) == 1 else None
 
 
-def method_to_use(root: ReadablePath) -> str:
-    """What the dataset's newest conversion with a holdout held out: "game" or "position"."""
-    with contextlib.suppress(NoDatasetError):
-        dataset = Snapshot.open(root)
-        for build in reversed(dataset.manifest.builds + dataset.appended):
-            if build.is_shuffled and build.options.get("holdout"):
-                return str(build.options["holdout_by"])
-    return "game"
-
-
-def store_share(root: ReadablePath, share: float) -> None:
+def store_share(dataset: Snapshot, share: float) -> None:
     """Set the share from now on. The dataset must have a log, as `open_for_commits` sees to."""
-    log = Snapshot.start(root, read_manifest(root)).log
-    with contextlib.suppress(LostFileError):
-        if log.holdout() == share:  # Many writers name the same, and GCS limits writes to a file.
-            return
-    writable(log.holdout_file).replace(holdout_line(share))
+    # Many writers name the same, and GCS limits writes to a file.
+    if unless_lost(dataset.log.holdout) != share:
+        writable(dataset.log.holdout_file).replace(signed({"holdout": share}))
 
 
 def inherited_share(dataset: Snapshot) -> float | None:
-    """As `share_to_use` with none named, but None if the dataset has never had a share."""
+    """The share for those who name none, or None if the dataset has never had one."""
     share = share_in_file(dataset)
     if share is None:
         share = _share_in_builds(dataset)
@@ -78,7 +70,7 @@ def keep_share(dataset: Snapshot) -> None:
     """If only the builds tell the share, put it into its file, where it outlasts them."""
     file = writable(dataset.log.holdout_file)
     if not file.exists() and (share := _share_in_builds(dataset)) is not None:
-        file.create(holdout_line(share))
+        file.create(signed({"holdout": share}))
 
 
 def _share_in_builds(dataset: Snapshot) -> float | None:
@@ -90,4 +82,12 @@ def _share_in_builds(dataset: Snapshot) -> float | None:
         is_conversions_default = build.is_shuffled and share == 0
         if share is not None and not is_conversions_default:
             return float(share)
+    return None
+
+
+def _newest_method(dataset: Snapshot) -> str | None:
+    """What the newest conversion with a holdout held out: "game" or "position"."""
+    for build in reversed(dataset.manifest.builds + dataset.appended):
+        if build.is_shuffled and build.options.get("holdout"):
+            return str(build.options["holdout_by"])
     return None

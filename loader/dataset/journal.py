@@ -6,6 +6,9 @@ only what comes before that. A writer that still lives then sees that its next g
 where it should, and starts another journal with it.
 
 A journal is deleted only once all of its games are committed.
+
+A record is one line of JSON, with the name, dtype and row shape of each column. Then come a uint32
+for the bytes of each column, the columns' values, and last the spans of the game's origins.
 """
 
 from __future__ import annotations
@@ -13,6 +16,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import fcntl
+import functools
 import hashlib
 import io
 import json
@@ -25,12 +29,19 @@ import weakref
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from loader.dataset.manifest import BAD_JSON, LOG_FOLDER, checksum
-from loader.errors import DataError, LostFileError, StorageError, warn
+import numpy as np
+
+from loader.dataset.folder import LOG_FOLDER
+from loader.dataset.log import signed, unless_lost, unsigned
+from loader.dataset.manifest import BAD_JSON, check_version
+from loader.errors import LostFileError, StorageError, warn
 from loader.storage import DiskPath, ReadablePath
+from loader.table.origins import SPAN, Origins
+from loader.table.positions import Positions
+from loader.table.schema import ColumnType, check_types
 
-VERSION = 1
 FOLDER = "journals"  # in a dataset on a disk
 FOLDER_VARIABLE = "BOARD_LOADER_JOURNALS"  # names the folder for all datasets in buckets
 NAME = r"([0-9a-f]{16})\.journal"  # after the journal's id
@@ -40,6 +51,9 @@ NAME = r"([0-9a-f]{16})\.journal"  # after the journal's id
 _RECORD_HEAD = struct.Struct("<IIQ")  # the game's number, a CRC-32, and the bytes that follow
 _SEAL = b"sealed"
 _MAY_NOT_WRITE = (errno.EACCES, errno.EPERM, errno.EROFS)
+
+# For each column: its name, its dtype, and the shape of a row, or None if it is one constant.
+Layout = tuple[tuple[str, np.dtype, tuple[int, ...] | None], ...]
 
 _open_files = weakref.WeakSet[io.FileIO]()
 
@@ -68,22 +82,6 @@ class Header:
     after: int
     holdout: float | None
     inherits: bool
-
-    def to_line(self) -> bytes:
-        content = {"version": VERSION} | vars(self)
-        return json.dumps(content | {"sha256": checksum(content)}).encode() + b"\n"
-
-    @staticmethod
-    def from_line(line: bytes) -> Header:
-        """Raises one of `BAD_JSON`."""
-        content = json.loads(line)
-        if content.pop("sha256") != checksum(content):
-            raise ValueError("its checksum does not match")
-        header = Header(content["log"], content["after"], content["holdout"], content["inherits"])
-        has_share = header.holdout is None or 0 <= header.holdout <= 1
-        if not (re.fullmatch(LOG_FOLDER, header.log) and type(header.after) is int and has_share):
-            raise ValueError("its first line has a wrong value")
-        return header
 
 
 @dataclass(eq=False)
@@ -150,7 +148,7 @@ class OwnJournal(Journal):
         """Returns False if the data came after a seal, and so does not count."""
         if not self._stream:
             self._stream = self._create()
-            data = self.header.to_line() + data
+            data = signed(vars(self.header)) + data
         try:
             written = self._stream.write(data)
         except OSError as error:
@@ -178,6 +176,38 @@ class OwnJournal(Journal):
             f"{self.file}: cannot write it ({error.strerror or error}), so this game was not "
             f"added. {remedy}."
         )
+
+
+class JournalGame(NamedTuple):
+    positions: Positions
+    spans: np.ndarray  # SPAN (s,)
+
+    @property
+    def key(self) -> int:
+        """The word of its digest that decides a holdout."""
+        return int(self.spans["key"][0])
+
+
+def pack_game(positions: Positions, origins: Origins) -> bytes:
+    columns = positions.columns
+    layout = tuple([(n, v.dtype, v.shape[1:] if v.ndim else None) for n, v in columns.items()])
+    values = [each.tobytes() for each in columns.values()]
+    sizes = struct.pack(f"<{len(values)}I", *map(len, values))
+    return b"".join([_layout_line(layout), sizes, *values, origins.spans.tobytes()])
+
+
+def unpack_game(record: bytes) -> JournalGame:
+    """Raises one of `blocks.MALFORMED`. The columns' values are not checked."""
+    start = record.index(b"\n") + 1
+    layout = _layout_of(record[:start])
+    sizes = np.frombuffer(record, "<u4", len(layout), start).tolist()
+    start += 4 * len(layout)
+    columns = {}
+    for (name, dtype, shape), size in zip(layout, sizes, strict=True):
+        values = np.frombuffer(record[start : start + size], dtype)
+        columns[name] = values.reshape(() if shape is None else (-1, *shape))
+        start += size
+    return JournalGame(Positions(columns), np.frombuffer(record[start:], SPAN))
 
 
 def journal_files(root: ReadablePath) -> list[DiskPath]:
@@ -213,9 +243,29 @@ def taken(file: DiskPath) -> Iterator[Journal | None]:
 
 def read_header(file: DiskPath) -> Header | None:
     """Without taking the journal. None if it is gone or damaged."""
-    with contextlib.suppress(StorageError, *BAD_JSON):
-        return Header.from_line(file.read().partition(b"\n")[0])
-    return None
+    return unless_lost(_header, _content(file), file)
+
+
+def check_journal(file: DiskPath) -> None:
+    """Raise if it is damaged, without taking it. Its writer may be adding a game just now."""
+    data = _content(file)
+    records, is_whole = _records(data, file)
+    if not is_whole:
+        raise LostFileError(
+            f"{file} is damaged, so only {len(records):,} of its games can be committed. Restore "
+            "it from a copy. Otherwise `board-loader repair` commits those, once its writer ends."
+        )
+    if records:
+        _header(data, file)
+
+
+def _content(file: DiskPath) -> bytes:
+    """All that is before any seal. Nothing if it is gone, is no plain file, or may not be read."""
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # as in `_open_to_append`
+    with contextlib.suppress(OSError), io.FileIO(os.open(file.path, flags)) as stream:
+        if stat.S_ISREG(os.fstat(stream.fileno()).st_mode):
+            return stream.readall().partition(bytes.fromhex(_id_of(file)) + _SEAL)[0]
+    return b""
 
 
 def _place(root: ReadablePath) -> tuple[DiskPath, str]:
@@ -252,11 +302,7 @@ def _sealed_content(stream: io.FileIO, file: DiskPath) -> bytes:
     """Seal the journal, unless that has been done, and return all that is before the seal."""
     seal, data = bytes.fromhex(_id_of(file)) + _SEAL, stream.readall()
     with contextlib.suppress(*BAD_JSON):
-        if (version := json.loads(data.partition(b"\n")[0])["version"]) > VERSION:
-            raise DataError(
-                f"{file} is a journal of version {version}, and this release of board-loader "
-                f"reads up to version {VERSION}. Upgrade board-loader, to commit its games."
-            )
+        check_version(json.loads(data.partition(b"\n")[0]), file)
     while seal not in data:  # On a disk that is all but full, the next write raises.
         stream.write(seal)
         stream.seek(0)
@@ -266,7 +312,26 @@ def _sealed_content(stream: io.FileIO, file: DiskPath) -> bytes:
 
 def _parse(data: bytes, file: DiskPath) -> Journal | None:
     """None if it has no whole game."""
-    line, *pieces = data.split(bytes.fromhex(_id_of(file)))
+    records, is_whole = _records(data, file)
+    if not is_whole:
+        warn(f"{file} is damaged, so only {len(records):,} of its games can be committed.")
+    return Journal(file, _header(data, file), records) if records else None
+
+
+def _header(data: bytes, file: DiskPath) -> Header:
+    try:
+        header = Header(**unsigned(data.partition(b"\n")[0], file))
+        has_share = header.holdout is None or 0 <= header.holdout <= 1
+        if not (re.fullmatch(LOG_FOLDER, header.log) and type(header.after) is int and has_share):
+            raise ValueError("its first line has a wrong value")
+    except BAD_JSON as error:
+        raise damaged(file, error) from error
+    return header
+
+
+def _records(data: bytes, file: DiskPath) -> tuple[dict[int, bytes], bool]:
+    """The good records by their games' numbers, and whether no game is lost to damage."""
+    _, *pieces = data.split(bytes.fromhex(_id_of(file)))
     records, is_damaged = {}, False
     for piece in pieces:
         if len(piece) < _RECORD_HEAD.size:
@@ -277,15 +342,28 @@ def _parse(data: bytes, file: DiskPath) -> Journal | None:
             records[number] = record
         elif len(record) == size:  # A shorter one is torn: its writer died inside `add_game`.
             is_damaged = True
-    if is_damaged or list(records) != list(range(len(records))):
-        warn(f"{file} is damaged, so only {len(records):,} of its games can be committed.")
-    if not records:
-        return None
-    try:
-        return Journal(file, Header.from_line(line.partition(b"\n")[0]), records)
-    except BAD_JSON as error:
-        raise damaged(file, error) from error
+    return records, not is_damaged and list(records) == list(range(len(records)))
 
 
 def damaged(file: DiskPath, cause: Exception) -> LostFileError:
     return LostFileError(f"{file} is damaged ({cause}). Restore it from a copy, or delete it.")
+
+
+# A writer's games have few layouts, and JSON would take longer than all the rest.
+@functools.lru_cache(maxsize=64)
+def _layout_line(layout: Layout) -> bytes:
+    described = [[name, dtype.name, shape] for name, dtype, shape in layout]
+    return json.dumps(described, separators=(",", ":")).encode() + b"\n"
+
+
+@functools.lru_cache(maxsize=64)
+def _layout_of(line: bytes) -> Layout:
+    types = {
+        name: ColumnType(dtype, constant=0) if shape is None else ColumnType(dtype, tuple(shape))
+        for name, dtype, shape in json.loads(line)
+    }
+    check_types(types)  # This allows only numbers.
+    return tuple(
+        (name, np.dtype(held.dtype), held.shape if held.constant is None else None)
+        for name, held in types.items()
+    )

@@ -7,31 +7,43 @@ import functools
 import hashlib
 import json
 import re
-import secrets
-import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from loader.dataset import game_json
-from loader.dataset.totals import Pruned
-from loader.errors import DataError, LostFileError, MissingError, NoDatasetError, StorageError
+from loader.dataset.folder import (
+    COMMIT_COPY,
+    JOURNAL_NOTE,
+    LOG_FOLDER,
+    MANIFEST,
+    MANIFEST_COPY_ENDING,
+    ORIGINS,
+    REJECTS,
+    SOURCE_ROWS_ENDING,
+    log_names,
+    lost_manifest,
+)
+from loader.errors import (
+    DataError,
+    DeniedError,
+    LostFileError,
+    MissingError,
+    NoDatasetError,
+    StorageError,
+)
 from loader.games import Game
 from loader.storage import ReadablePath, WritablePath
-from loader.table.schema import COLUMNS, ColumnType, check_types
+from loader.table.schema import ColumnType, check_types
 
 FORMAT = "board-loader"
 VERSION = 4  # of every file that is written; all earlier ones are read too
-MANIFEST = "manifest.json"
-REJECTS = "rejects.parquet"
-JOURNAL_NOTE = "journal.json"  # in a build's folder; see `loader.dataset.journal_commits`
-BUILD_FOLDER = "[0-9a-f]{16}"
-LOG_FOLDER = "commits-[0-9a-f]{16}"
-MANIFEST_COPY_ENDING = ".manifest"  # after the name of a log's folder
 
 Json = dict[str, Any]
 BAD_JSON = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
+
+_OUR_MANIFEST = re.compile(rf'"format"\s*:\s*"{FORMAT}"'.encode())
 
 
 @dataclass(frozen=True)
@@ -45,6 +57,10 @@ class Shard:
     @property
     def bytes(self) -> int:
         return int(from_words(self.block_bytes).sum())
+
+    @property
+    def source_rows_file(self) -> str:
+        return self.file.removesuffix(".tar") + SOURCE_ROWS_ENDING
 
     def to_json(self) -> Json:
         content = dict(vars(self))
@@ -102,6 +118,14 @@ class Build:
         """A `Writer` stores whole games in their order of play."""
         return self.options.get("shuffled", True) is not False
 
+    @property
+    def files(self) -> list[str]:
+        """All that may be in its folder."""
+        names = [*(shard.file for shard in self.shards), ORIGINS, COMMIT_COPY]
+        if self.is_shuffled:
+            return [*names, *(shard.source_rows_file for shard in self.shards), REJECTS]
+        return [*names, JOURNAL_NOTE]
+
     def positions(self, split: str) -> int:
         return sum(shard.positions for shard in self.splits.get(split, ()))
 
@@ -143,6 +167,95 @@ class Build:
             if not len(shard.block_bytes) == len(shard.block_crc32) == 9 * blocks - 1:
                 raise ValueError(f"the blocks of {shard.file} do not add up")
         return build
+
+
+@dataclass(frozen=True)
+class SplitTotals:
+    """All that later commits inherit from a split's earlier ones. See `Split` for the meanings."""
+
+    positions: int
+    fingerprint: str
+    types: dict[str, ColumnType]
+    is_shuffled: bool
+
+
+@dataclass(frozen=True)
+class Totals:
+    """The manifest's builds and those of commits 1 to `commit`, summed up for each split.
+
+    With these, a reader can skip those commits, or a prune delete them.
+    """
+
+    commit: int
+    splits: dict[str, SplitTotals]
+
+    def positions(self, split: str) -> int:
+        return self.splits[split].positions if split in self.splits else 0
+
+    def to_json(self) -> Json:
+        splits = {
+            name: {
+                "positions": split.positions,
+                "fingerprint": split.fingerprint,
+                "columns": {column: vars(stored) for column, stored in split.types.items()},
+                "shuffled": split.is_shuffled,
+            }
+            for name, split in self.splits.items()
+        }
+        return {"commit": self.commit, "splits": splits}
+
+    @staticmethod
+    def from_json(content: Json) -> Totals:
+        splits = {}
+        for name, split in content["splits"].items():
+            types = {
+                column: ColumnType(stored["dtype"], tuple(stored["shape"]), stored["constant"])
+                for column, stored in split["columns"].items()
+            }
+            if types:
+                check_types(types)
+            splits[name] = SplitTotals(
+                split["positions"], split["fingerprint"], types, split["shuffled"]
+            )
+        return Totals(content["commit"], splits)
+
+
+@dataclass(frozen=True)
+class Pruned:
+    """What prunes have taken out of a dataset.
+
+    Attributes:
+        totals: Of all that is gone: the manifest's builds, and the commits up to `totals.commit`.
+        deleted: The builds of the commits up to this one have been deleted, and their commit files
+            may have been. It is lower than `totals.commit` only while a prune is unfinished.
+        appended: The ids of the pruned conversions, so that repeating one still changes nothing.
+        deleting: The ids of the builds that an unfinished prune has yet to delete.
+        journals: For each journal that may still be there, how many of its games were pruned.
+    """
+
+    totals: Totals
+    deleted: int
+    appended: list[str]
+    deleting: frozenset[str] = frozenset()
+    journals: dict[str, int] = field(default_factory=dict)
+
+    def to_json(self) -> Json:
+        content = self.totals.to_json() | {"deleted": self.deleted, "appended": self.appended}
+        if self.deleting:
+            content["deleting"] = sorted(self.deleting)
+        if self.journals:
+            content["journals"] = self.journals
+        return content
+
+    @staticmethod
+    def from_json(content: Json) -> Pruned:
+        return Pruned(
+            Totals.from_json(content),
+            content["deleted"],
+            content["appended"],
+            frozenset(content.get("deleting", ())),
+            content.get("journals", {}),
+        )
 
 
 @dataclass(frozen=True)
@@ -239,13 +352,16 @@ def manifest_in(file: ReadablePath) -> Manifest:
     return file.recheck(lambda: Manifest.from_bytes(file.read(), file))
 
 
-def log_names(root: ReadablePath) -> set[str]:
-    """The logs of which a listing shows any file. There is one if the dataset can grow."""
-    if isinstance(root, WritablePath):
-        with contextlib.suppress(StorageError):  # Some readers may not list.
-            matches = (re.match(LOG_FOLDER, name) for name in root.names("commits-"))
-            return {match[0] for match in matches if match}
-    return set()
+def holds_dataset(folder: ReadablePath) -> bool:
+    try:
+        return bool(_OUR_MANIFEST.search((folder / MANIFEST).read_range(0, 100)[0]))
+    except MissingError:
+        return False
+    except DeniedError:  # That may mean "missing", which it must if `folder` is really a file.
+        with contextlib.suppress(StorageError):
+            if isinstance(folder, WritablePath) and folder.size() is not None:
+                return False
+        raise
 
 
 def manifest_copies(root: ReadablePath) -> list[Manifest]:
@@ -255,27 +371,6 @@ def manifest_copies(root: ReadablePath) -> list[Manifest]:
         with contextlib.suppress(MissingError, LostFileError):
             copies.append(manifest_in(root / f"{log}{MANIFEST_COPY_ENDING}"))
     return copies
-
-
-def lost_manifest(root: ReadablePath) -> LostFileError:
-    return LostFileError(
-        f"{root / MANIFEST} is missing, damaged or out of date, though games were added to that "
-        f"dataset. {repair_advice(root)} To start afresh instead, delete the folder."
-    )
-
-
-def repair_advice(root: ReadablePath) -> str:
-    return (
-        f"Run `board-loader repair {shlex.quote(str(root))}`, which keeps every game that is "
-        "still there."
-    )
-
-
-def empty_build() -> Build:
-    """A build with no positions, which takes the place of one that is gone."""
-    columns = {name: ColumnType(c.dtypes[0]) for name, c in COLUMNS.items() if c.required}
-    counts = {"games": 0, "rows_read": 0, "rejected": 0}
-    return Build(secrets.token_hex(8), {"shuffled": False}, 1, columns, counts, {})
 
 
 def to_words(numbers: list[int]) -> str:

@@ -15,14 +15,14 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from loader.dataset.claim import Claim
-from loader.dataset.commits import Log, last_commit_in
-from loader.dataset.committing import replace_manifest, writable
+from loader.dataset.committing import replace_manifest
+from loader.dataset.folder import JOURNAL_NOTE, delete_build, last_commit_in, writable
 from loader.dataset.holdout import keep_share
-from loader.dataset.leftovers import Files, delete_folder, leftover_builds, list_files
-from loader.dataset.manifest import JOURNAL_NOTE, Manifest, read_manifest
+from loader.dataset.inventory import Inventory
+from loader.dataset.log import Log
+from loader.dataset.manifest import Manifest, Pruned, read_manifest
 from loader.dataset.recovery import recover
 from loader.dataset.snapshot import Snapshot
-from loader.dataset.totals import Pruned
 from loader.errors import UsageError, check_int
 from loader.storage import TIMEOUT, PathLike, StoreOptions, WritablePath, locate, require_writable
 from loader.threads import OrderedMap
@@ -97,13 +97,16 @@ def prune_folder(
         plan = plan_prune(folder, keep)
         if announce:
             announce(plan)
-        manifest, files = plan.dataset.manifest, list_files(folder)
-        unwanted = {*leftover_builds(plan.dataset, files), *_of_unfinished_prune(plan.dataset)}
+        manifest, inventory = plan.dataset.manifest, Inventory(folder)
+        unwanted = inventory.unlisted(plan.dataset).leftovers
         if plan.oldest:
             keep_share(plan.dataset)
             unwanted |= {build.id for build in plan.oldest.builds}
-            manifest = _record(folder, claim, manifest, _with_pruned(plan.oldest, files, unwanted))
-        _for_each(lambda each: delete_folder(folder, each, files[each]), sorted(unwanted))
+            begun = _with_pruned(plan.oldest, inventory, unwanted)
+            manifest = _record(folder, claim, manifest, begun)
+        _for_each(
+            lambda each: delete_build(folder, each, inventory.names_in(each)), sorted(unwanted)
+        )
         if pruned := manifest.pruned:
             finished = Pruned(
                 pruned.totals, pruned.totals.commit, pruned.appended, journals=pruned.journals
@@ -113,23 +116,13 @@ def prune_folder(
     return plan
 
 
-def _of_unfinished_prune(dataset: Snapshot) -> set[str]:
-    """The ids of the builds that an earlier prune was still to delete when it was cut short."""
-    pruned = dataset.manifest.pruned
-    if not pruned or pruned.deleting:
-        return set(pruned.deleting if pruned else ())
-    # Earlier releases did not record them, so only their commit files tell.
-    numbers = range(pruned.deleted + 1, pruned.totals.commit + 1)
-    return {build.id for build in map(dataset.log.commit, numbers) if build}
-
-
-def _with_pruned(oldest: Snapshot, files: Files, unwanted: set[str]) -> Pruned:
+def _with_pruned(oldest: Snapshot, inventory: Inventory, unwanted: set[str]) -> Pruned:
     """The manifest's record once these commits are pruned too."""
     before = oldest.manifest.pruned or Pruned(oldest.totals, 0, [])
     appended = before.appended + [build.id for build in oldest.appended if build.is_shuffled]
     journals = dict(before.journals)
     for build in oldest.appended:
-        if build.journal and JOURNAL_NOTE in files[build.id]:
+        if build.journal and JOURNAL_NOTE in inventory.names_in(build.id):
             journals[build.journal.id] = build.journal.stop
         elif build.journal:  # The journal is gone, so nobody will offer its games again.
             journals.pop(build.journal.id, None)

@@ -1,108 +1,35 @@
-"""Publishing a build: what in a dataset's folder may be replaced or deleted, and when."""
+"""Publishing a conversion's build: as a dataset of its own, or as one commit of a dataset."""
 
 import contextlib
 import functools
-import re
 from collections.abc import Iterator
 
 from loader.dataset import claim
-from loader.dataset.build import is_whole_flush
-from loader.dataset.commits import (
-    COMMIT_COPY,
-    HOLDOUT_ENDING,
-    LOG_FILE,
-    POINTER_ENDING,
-    PROBE,
-    SHAPE_PREFIX,
-)
-from loader.dataset.manifest import (
-    BUILD_FOLDER,
-    FORMAT,
-    JOURNAL_NOTE,
-    LOG_FOLDER,
-    MANIFEST,
-    MANIFEST_COPY_ENDING,
-    REJECTS,
-    Build,
-    Manifest,
-    log_names,
-    lost_manifest,
-    read_manifest,
-)
-from loader.dataset.tracing import SOURCE_ROWS_ENDING, SPANS_FILE, source_rows_name
-from loader.errors import (
-    DataError,
-    DeniedError,
-    LoaderError,
-    LostFileError,
-    MissingError,
-    StorageError,
-    UsageError,
-)
+from loader.dataset.build import lanes_for
+from loader.dataset.columns import Columns, large_in_builds
+from loader.dataset.committing import add_commit, open_for_commits
+from loader.dataset.folder import MANIFEST, delete_build, log_names, lost_manifest
+from loader.dataset.holdout import store_share
+from loader.dataset.inventory import Inventory
+from loader.dataset.manifest import Build, Manifest, read_manifest
+from loader.dataset.snapshot import Snapshot
+from loader.dataset.tracing import read_origins
+from loader.errors import DataError, LostFileError, MissingError, StorageError, UsageError
+from loader.games import Game
 from loader.storage import ReadablePath, WritablePath
 from loader.storage.paths import PARTIAL
-
-_OUR_MANIFEST = re.compile(rf'"format"\s*:\s*"{FORMAT}"'.encode())
-_OUR_FILES = (
-    rf"{BUILD_FOLDER}/(train|val)-\d{{6}}(\.tar|{re.escape(SOURCE_ROWS_ENDING)})",
-    rf"{BUILD_FOLDER}/({re.escape(REJECTS)}|{re.escape(SPANS_FILE)}|{re.escape(COMMIT_COPY)})",
-    rf"{LOG_FOLDER}/({LOG_FILE}|{PROBE}|{SHAPE_PREFIX}[\w-]+\.json)",
-    rf"{LOG_FOLDER}({re.escape(POINTER_ENDING)}|{re.escape(MANIFEST_COPY_ENDING)})",
-    rf"{LOG_FOLDER}{re.escape(HOLDOUT_ENDING)}",
-    rf"{BUILD_FOLDER}/{re.escape(JOURNAL_NOTE)}",
-)
-_OUR_FILE = re.compile("|".join(_OUR_FILES))
+from loader.table.origins import Origins, RecordedGame
 
 
 class Destination:
+    """A folder for a conversion. It knows what there may be replaced or deleted, and when."""
+
     def __init__(self, folder: WritablePath, overwrite: bool) -> None:
         self.folder, self.overwrite = folder, overwrite
         self.claim = claim.Claim(folder)
         self._found: bytes | None = None  # the manifest that `prepare` allowed to be replaced
         self._build: str | None = None  # the one that `prepare` allowed to be written
         self._has_writers = False  # whose files may be there before a commit lists them
-
-    def check_ours(self, to_add: bool = False) -> None:
-        """Refuse a place that holds no dataset, but other files or games that would be lost.
-
-        Args:
-            to_add: A log is to be started there, which would hide the shards of a conversion too.
-        """
-        with contextlib.suppress(MissingError):
-            if self.folder.size() is not None:
-                raise UsageError(
-                    f"{self.folder} is a file, and the last argument must be the destination "
-                    "folder. Add one."
-                )
-        if holds_dataset(self.folder):
-            return
-        refusal = self._refusal_of_files(to_add)
-        if refusal and not holds_dataset(self.folder):  # A writer may just have made it.
-            raise refusal
-
-    def _refusal_of_files(self, to_add: bool) -> LoaderError | None:
-        if log_names(self.folder):
-            return lost_manifest(self.folder)
-        builds: dict[str, set[str]] = {}  # the names in each build's folder
-        for name in self._names():
-            stray = name.rpartition("/")[2] == ".DS_Store"
-            damaged = name == MANIFEST and any(map(_OUR_FILE.fullmatch, self._names()))
-            if not (stray or damaged or is_ours(name) or name.startswith(claim.PREFIX)):
-                return UsageError(
-                    f"{self.folder} holds no dataset, but other files, such as {name}. The last "
-                    "argument is the destination: name a new or empty folder."
-                )
-            if _OUR_FILE.fullmatch(name):
-                build_id, _, file = name.partition("/")
-                builds.setdefault(build_id, set()).add(file)
-        if any(is_whole_flush(names) or COMMIT_COPY in names for names in builds.values()):
-            return lost_manifest(self.folder)
-        if builds and to_add:
-            return UsageError(
-                f"{self.folder} holds the shards of a conversion, but no {MANIFEST}. Repeat that "
-                "conversion first, or name a new or empty folder."
-            )
-        return None
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
@@ -185,8 +112,7 @@ class Destination:
         self._delete_all_but(build)
 
     def _delete_all_but(self, build: Build) -> None:
-        beside = (REJECTS, SPANS_FILE, *map(source_rows_name, build.shards))
-        listed = {*map(build.shard_path, build.shards), *(f"{build.id}/{n}" for n in beside)}
+        listed = {f"{build.id}/{name}" for name in build.files}
         self._delete([name for name in self._own_names() if name not in listed])
 
     def _may_have_games(self, manifest: Manifest) -> bool:
@@ -196,7 +122,7 @@ class Destination:
     def _check_ready(self, build: Build) -> None:
         self._check_unchanged()
         self.claim.check_not_being_deleted(build.id)
-        check_written(self.folder, build)
+        _check_written(self.folder, build)
 
     def _check_unchanged(self) -> None:
         """A whole other conversion may have come and gone while this one was stalled."""
@@ -209,15 +135,12 @@ class Destination:
         except MissingError:
             return None
 
-    def _names(self) -> Iterator[str]:
-        return (file.path[len(self.folder.path) + 1 :] for file in self.folder.walk())
-
     def _own_names(self) -> list[str]:
         """Those that may be deleted."""
         if self._has_writers:
             return []
         renewing = self.claim.file.path.rpartition("/")[2]
-        return [name for name in self._names() if is_ours(name) and not name.startswith(renewing)]
+        return [name for name in Inventory(self.folder).files if not name.startswith(renewing)]
 
     def _delete(self, names: list[str]) -> None:
         self._delete_partial_files()
@@ -239,41 +162,104 @@ class Destination:
             (self.folder / folder).prune()
 
 
-def incomplete_shard(folder: ReadablePath, build: Build) -> ReadablePath | None:
-    """The first of a written build's shards that is missing or has the wrong size, if any."""
+class Appender:
+    """Adds a conversion as one commit, unless the dataset has its games already.
+
+    It is made before the build's files are written, and told to `commit` afterwards.
+
+    Args:
+        before: All that the folder held a moment ago, if that was a dataset.
+
+    Attributes:
+        may_repeat_games: Some of the dataset has no sources, so not all repeats could be seen.
+    """
+
+    def __init__(
+        self,
+        folder: WritablePath,
+        before: Snapshot | None,
+        game: Game,
+        positions: int,
+        build_id: str,
+        origins: Origins,
+    ) -> None:
+        self._folder, self._build_id = folder, build_id
+        self._files: dict[RecordedGame, list[str]] = {}  # of each new game, less its file
+        for new in origins.games():
+            self._files.setdefault(new._replace(file=""), []).append(new.file)
+        self.may_repeat_games = False
+        builds = before.builds if before else []
+        self._refuse_repeats(builds)  # A refusal should come before the dataset is given a log.
+        checked = {build.id for build in builds}
+        # Once there is a log, no conversion takes the new build's files for leftovers.
+        self._dataset = open_for_commits(folder, game, lanes_for(positions)).reaching_back()
+        self._refuse_repeats([b for b in self._dataset.builds if b.id not in checked])
+
+    @property
+    def newest(self) -> int:
+        """The newest commit that has been seen."""
+        return self._dataset.commit
+
+    def commit(self, build: Build, share: float | None) -> bool:
+        """Add the build, and store any share that was named. False if it was there already."""
+        if self._dataset.manifest.was_pruned(build.id):
+            delete_build(self._folder, build.id, build.files)
+        if self._has(build.id):
+            return False
+        _check_written(self._folder, build)
+        try:
+            Columns(self._dataset).settle(build.columns, large_in_builds(self._dataset, [build]))
+            self._dataset, added = add_commit(self._dataset, build, self._refuse_repeats)
+        except UsageError:  # A shape differs, or an append that overlaps this one was quicker.
+            with contextlib.suppress(StorageError):
+                delete_build(self._folder, build.id, build.files)
+            raise
+        if added and share is not None:
+            store_share(self._dataset, share)
+        return added
+
+    def _has(self, build_id: str) -> bool:
+        is_listed = any(build.id == build_id for build in self._dataset.builds)
+        return is_listed or self._dataset.manifest.was_pruned(build_id)
+
+    def _refuse_repeats(self, builds: list[Build]) -> None:
+        """Raise if one of these builds has the new games already.
+
+        Two sources may well share a game, but not all games, nor one with the same players at the
+        same line of the same file.
+        """
+        if any(build.id == self._build_id for build in builds):  # The same append was quicker.
+            return
+        keys = {game.key for game in self._files}
+        for build in builds:
+            if not build.is_shuffled:  # A writer's games come from no file.
+                continue
+            old = read_origins(self._folder, build).games()
+            self.may_repeat_games |= not old
+            has_all = all(game.key in keys for game in old)
+            if repeats := [game for game in old if has_all or self._is_new_too(game)]:
+                example = min(game.file for game in repeats)
+                raise UsageError(
+                    f"{self._folder} already has {len(repeats):,} of these games, "
+                    f"{f'such as one in {example}, ' if example else ''}from another source or "
+                    "with other flags, so nothing was appended. Name only the new files, or merge "
+                    f"the two: board-loader convert {self._folder} SOURCE NEW --dedup exact"
+                )
+
+    def _is_new_too(self, old: RecordedGame) -> bool:
+        """Paths start at whatever folder was named, so one may be the end of the other."""
+        paths = filter(None, self._files.get(old._replace(file=""), [])) if old.file else []
+        return any(f"/{old.file}".endswith(f"/{p}") or p.endswith(f"/{old.file}") for p in paths)
+
+
+def _check_written(folder: ReadablePath, build: Build) -> None:
+    """Raise if one of the build's shards is missing, or has the wrong size."""
     for shard in build.shards:
         file, size = folder / build.shard_path(shard), None
         with contextlib.suppress(MissingError):
             size = file.when_visible(functools.partial(file.read_range, 0, 1))[1]
         if size != shard.bytes:
-            return file
-    return None
-
-
-def check_written(folder: ReadablePath, build: Build) -> None:
-    if file := incomplete_shard(folder, build):
-        raise StorageError(
-            f"{file} was written, but is not there in full. Check that all nodes share this "
-            "storage, then run the same command again."
-        )
-
-
-def holds_dataset(folder: ReadablePath) -> bool:
-    try:
-        return bool(_OUR_MANIFEST.search((folder / MANIFEST).read_range(0, 100)[0]))
-    except MissingError:
-        return False
-    except DeniedError:  # That may mean "missing", which it must if `folder` is really a file.
-        with contextlib.suppress(StorageError):
-            if isinstance(folder, WritablePath) and folder.size() is not None:
-                return False
-        raise
-
-
-def is_ours(name: str) -> bool:
-    """Whether only we could have written this. Other files are never deleted."""
-    if name.endswith(PARTIAL):
-        name = name.removesuffix(PARTIAL).rpartition(".")[0]
-        if name == MANIFEST or name.startswith(claim.PREFIX):
-            return True
-    return bool(_OUR_FILE.fullmatch(name))
+            raise StorageError(
+                f"{file} was written, but is not there in full. Check that all nodes share this "
+                "storage, then run the same command again."
+            )

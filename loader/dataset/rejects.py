@@ -11,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from loader.dataset.manifest import REJECTS, Build
+from loader.dataset.folder import REJECTS
+from loader.dataset.manifest import Build
 from loader.dataset.tracing import read_origins
 from loader.errors import DataError, MissingError
 from loader.storage import ReadablePath, WritablePath

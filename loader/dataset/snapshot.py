@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from loader.dataset.commits import Log
-from loader.dataset.manifest import REJECTS, Build, Manifest, read_manifest
+from loader.dataset.folder import REJECTS
+from loader.dataset.log import Log, summary_end
+from loader.dataset.manifest import Build, Manifest, Totals, read_manifest
 from loader.dataset.split import Split
-from loader.dataset.totals import Totals
 from loader.errors import DataError, LostFileError, PrunedError, RenumberedError, UsageError
 from loader.games import Game
 from loader.storage import ReadablePath
@@ -36,29 +37,30 @@ class Snapshot:
     @staticmethod
     def open(root: ReadablePath, commit: int | None = None) -> Snapshot:
         """All that is left of the dataset, at that commit or at its newest."""
-        return Snapshot.start(root, read_manifest(root)).at(commit, thorough=True)
+        return Snapshot.start(root, read_manifest(root)).at(commit)
+
+    @staticmethod
+    def open_recent(root: ReadablePath) -> Snapshot:
+        """The newest commit, with only the commits since the last checkpoint."""
+        return Snapshot.start(root, read_manifest(root)).recent()
 
     @staticmethod
     def start(root: ReadablePath, manifest: Manifest) -> Snapshot:
         """The dataset before the first commit that is left. Nothing is read."""
         return Snapshot(root, manifest, manifest.pruned.totals if manifest.pruned else None)
 
-    def at(self, commit: int | None, thorough: bool = False) -> Snapshot:
-        """The same dataset at another commit, or at its newest. Only what is new is read.
-
-        Args:
-            thorough: If the log has no pointer, list it to see whether commits are lost.
-        """
+    def at(self, commit: int | None) -> Snapshot:
+        """The same dataset at another commit, or at its newest. Only what is new is read."""
         if commit is not None and commit < self.skipped_commit:
             self._refuse_if_pruned(commit)
             return Snapshot.start(self.root, self.manifest).recent(commit)
         if commit is not None and commit <= self.commit:
             return replace(self, appended=self.appended[: commit - self.skipped_commit])
-        later = self._read_on(commit, thorough) if self.manifest.log else self
+        later = self._read_on(commit) if self.manifest.log else self
         if commit is not None and later.commit != commit:
             later._refuse_if_pruned(commit)
             if later.manifest.log and later.log.appears(later.commit + 1):  # A cache had hidden it.
-                return later._read_on(commit, thorough, known=later.commit + 1).at(commit)
+                return later._read_on(commit, known=later.commit + 1).at(commit)
             raise UsageError(
                 f"{self.root} has no commit {commit:,}: its newest is {later.commit:,}."
             )
@@ -71,7 +73,7 @@ class Snapshot:
         newest = self.log.newest_known()
         newest = newest if commit is None else min(commit, newest)
         totals = self.log.checkpoint(at_most=newest, above=self.skipped_commit)
-        return (self.skipping(totals) if totals else self).at(commit, thorough=True)
+        return (self.skipping(totals) if totals else self).at(commit)
 
     def reaching_back(self, split: str = "train", index: int = 0) -> Snapshot:
         """The same commit, with the builds from that index on. By default, all that are left."""
@@ -112,6 +114,15 @@ class Snapshot:
             last = number
         return self.skipping(self.at(last).totals)
 
+    def hundreds(self) -> Iterator[tuple[Snapshot, Totals]]:
+        """For each summary that ends among its commits, those that it covers, and their totals."""
+        rest = self
+        while (end := summary_end(rest.skipped_commit + 1)) <= rest.commit:
+            hundred = rest.at(end)
+            totals = hundred.totals
+            yield hundred, totals
+            rest = rest.skipping(totals)
+
     def reopened(self) -> Snapshot:
         """With the manifest as it is now, which may have gained a log or been pruned."""
         manifest = read_manifest(self.root, was_there=True)
@@ -124,12 +135,12 @@ class Snapshot:
         reopened = replace(self, manifest=manifest)
         return reopened.skipping(manifest.pruned.totals) if manifest.pruned else reopened
 
-    def _read_on(self, commit: int | None, thorough: bool, known: int = 0) -> Snapshot:
+    def _read_on(self, commit: int | None, known: int = 0) -> Snapshot:
         """Read the commits up to that one, or as many as there are. Those up to `known` exist."""
         snapshot = self
         while True:
             log = snapshot.log
-            known = max(known, log.newest_known() if thorough else log.pointed_to() or 0)
+            known = max(known, log.newest_known())
             count = None if commit is None else max(commit - snapshot.commit, 0)
             added, lost = [], None
             try:
@@ -166,6 +177,16 @@ class Snapshot:
     def commits(self) -> list[tuple[int, Build]]:
         """The number and the build of each commit that it lists."""
         return list(enumerate(self.appended, self.skipped_commit + 1))
+
+    def commits_of_journal(self, journal_id: str) -> list[tuple[int, Build]]:
+        return [(n, b) for n, b in self.commits() if b.journal and b.journal.id == journal_id]
+
+    def games_committed(self, journal_id: str) -> int:
+        """How many of a journal's games are in the commits that it lists, or known as pruned."""
+        pruned = self.manifest.pruned
+        remembered = pruned.journals.get(journal_id, 0) if pruned else 0
+        ranges = (build.journal for _, build in self.commits_of_journal(journal_id))
+        return max([remembered, *(covered.stop for covered in ranges if covered)])
 
     @property
     def game(self) -> Game:

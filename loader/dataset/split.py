@@ -13,9 +13,16 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from loader.dataset.blocks import MALFORMED, unpack_blocks
-from loader.dataset.manifest import Build, Manifest, Shard, from_words, read_manifest
+from loader.dataset.manifest import (
+    Build,
+    Manifest,
+    Shard,
+    SplitTotals,
+    Totals,
+    from_words,
+    read_manifest,
+)
 from loader.dataset.tar import SECTOR
-from loader.dataset.totals import SplitTotals, Totals
 from loader.errors import DataError, LoaderError, MissingError, OutOfRangeError, PrunedError
 from loader.storage import DiskPath, ReadablePath, absence
 from loader.storage.ranges import read_ranges

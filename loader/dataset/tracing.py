@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from loader.dataset.folder import ORIGINS
 from loader.dataset.manifest import BAD_JSON, Build, Shard
 from loader.dataset.split import Split
 from loader.errors import DataError, MissingError
@@ -20,8 +21,7 @@ from loader.storage import ReadablePath
 from loader.table.origins import NO_ORIGINS, SPAN, TEXTS, UNKNOWN_PLY, Origins
 from loader.table.positions import Positions
 
-SPANS_FILE, SOURCE_ROWS_ENDING = "sources.bin", ".sources"
-SPANS_VERSION = 1
+ORIGINS_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Origin:
 
 
 def pack_origins(origins: Origins) -> bytes:
-    head = {"version": SPANS_VERSION, "texts": origins.texts, "roots": origins.roots}
+    head = {"version": ORIGINS_VERSION, "texts": origins.texts, "roots": origins.roots}
     if origins.copied:
         head["copied"] = True
     spans = origins.changed(start=np.diff(origins.spans["start"], prepend=0)).spans
@@ -60,7 +60,7 @@ def pack_origins(origins: Origins) -> bytes:
 def unpack_origins(data: bytes, file: object) -> Origins:
     try:
         line, _, planes = zlib.decompress(data).partition(b"\n")
-        if (head := json.loads(line))["version"] > SPANS_VERSION:
+        if (head := json.loads(line))["version"] > ORIGINS_VERSION:
             raise DataError(f"{file} is from a newer release. Upgrade board-loader.")
         rows = np.frombuffer(planes, np.uint8).reshape(SPAN.itemsize, -1).T.copy()
         roots, copied = tuple(head["roots"]), head.get("copied", False)
@@ -68,10 +68,6 @@ def unpack_origins(data: bytes, file: object) -> Origins:
     except (zlib.error, *BAD_JSON) as error:
         raise _damaged(file) from error
     return read.changed(start=np.cumsum(read.spans["start"]))
-
-
-def source_rows_name(shard: Shard) -> str:
-    return shard.file.removesuffix(".tar") + SOURCE_ROWS_ENDING
 
 
 def pack_source_rows(source_rows: np.ndarray) -> bytes:
@@ -84,7 +80,7 @@ def pack_source_rows(source_rows: np.ndarray) -> bytes:
 
 def read_origins(root: ReadablePath, build: Build) -> Origins:
     """`NO_ORIGINS` if the build has none."""
-    file = root / f"{build.id}/{SPANS_FILE}"
+    file = root / f"{build.id}/{ORIGINS}"
     try:
         return file.recheck(lambda: unpack_origins(file.read(), file))
     except MissingError:
@@ -95,7 +91,7 @@ def read_source_rows(root: ReadablePath, build: Build, shard: Shard) -> np.ndarr
     """int64 (positions,), for a build that has origins."""
     if not build.is_shuffled:
         return np.arange(shard.positions) + shard.first_source_row
-    file = root / f"{build.id}/{source_rows_name(shard)}"
+    file = root / f"{build.id}/{shard.source_rows_file}"
 
     def read() -> np.ndarray:
         data = file.read()
@@ -107,6 +103,15 @@ def read_source_rows(root: ReadablePath, build: Build, shard: Shard) -> np.ndarr
         return source_rows.view("<i8").ravel()
 
     return file.recheck(read)
+
+
+def check_source_rows(root: ReadablePath, build: Build, shard: Shard) -> None:
+    """Raise unless they are whole, or the build has no origins: people delete those on purpose."""
+    try:
+        read_source_rows(root, build, shard)
+    except (DataError, MissingError):
+        if read_origins(root, build) is not NO_ORIGINS:
+            raise
 
 
 class Tracer:

@@ -1,77 +1,120 @@
 """Checking every file of a dataset."""
 
-import functools
+import contextlib
+import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import NamedTuple
 
 from loader import progress
-from loader.dataset.build import is_whole_flush
-from loader.dataset.commits import COMMIT_COPY, checkpoints_between
-from loader.dataset.leftovers import list_files
-from loader.dataset.manifest import JOURNAL_NOTE, Build, log_names, read_manifest, repair_advice
-from loader.dataset.repair import build_folders
+from loader.dataset.columns import committed_uses
+from loader.dataset.folder import COLUMN_FILE, COMMIT_COPY, JOURNAL_NOTE, log_names, repair_advice
+from loader.dataset.inventory import Inventory
+from loader.dataset.journal import check_journal, journal_files
+from loader.dataset.log import Commit
+from loader.dataset.manifest import Build, manifest_in, read_manifest
 from loader.dataset.snapshot import Snapshot
 from loader.dataset.split import Split
-from loader.dataset.tracing import read_origins, read_source_rows
-from loader.errors import DataError, LoaderError, MissingError, PrunedError, warn
-from loader.storage import WritablePath
-from loader.table.origins import NO_ORIGINS, Origins
+from loader.dataset.tracing import check_source_rows, read_origins
+from loader.errors import DataError, LoaderError, LostFileError, MissingError, PrunedError, warn
+from loader.storage import ReadablePath, WritablePath
 from loader.threads import OrderedMap
 
 _READS = 8  # at once
 
+Check = Callable[[], object]  # It raises the error that is to be reported.
+
+
+class Spare(NamedTuple):
+    """A file of a growing dataset that holds no game, and may be absent.
+
+    Attributes:
+        read: Gives None if it is absent, and raises a `LostFileError` if it is damaged.
+        expected: What `read` must give otherwise, or None if the commits do not tell.
+    """
+
+    file: ReadablePath
+    read: Callable[[], object]
+    expected: object = None
+
 
 def find_damage(snapshot: Snapshot, shown: bool = False) -> list[LoaderError]:
     """One error for each file that is damaged or missing. What is pruned meanwhile is no damage."""
-    builds = {build.id: build for build in snapshot.builds}
+    root = snapshot.root
+    inventory = Inventory(root) if isinstance(root, WritablePath) and log_names(root) else None
+    checks = list(_checks_of_log(snapshot, inventory)) if snapshot.manifest.log else []
+    for build in snapshot.builds:
+        for check in (*checks_of_origins(root, build), *checks_of_rejects(root, build)):
+            checks.append(partial(_unless_pruned, check, root, build))
+    sizes = [0] * len(checks)  # how many positions each check reads
+    for split in snapshot.splits():
+        for number, (_, shard) in enumerate(split.shards):
+            checks.append(partial(_check_shard, split, number))
+            sizes.append(shard.positions)
 
-    @functools.lru_cache(_READS)
-    def origins(build_id: str) -> Origins:
-        return read_origins(snapshot.root, builds[build_id])
-
-    def check_blocks(split: Split, shard: int) -> None:
-        for block in split.blocks_of(shard):
-            split.read_block(block)
-
-    def check_sources(split: Split, shard: int) -> None:
-        build, described = split.shards[shard]
-        try:
-            if origins(build.id) is not NO_ORIGINS:
-                read_source_rows(split.root, build, described)
-        except MissingError:
-            if not read_manifest(split.root).was_pruned(build.id):
-                raise
-
-    def check_shard(entry: tuple[Split, int]) -> list[LoaderError | None]:
-        return [_error_of(check, *entry) for check in (check_blocks, check_sources)]
-
-    def check_rejects(build: Build) -> None:
-        from loader.dataset import rejects  # Parquet is slow to import.
-
-        try:
-            rejects.check_rejects(snapshot.root, build)
-        except MissingError:
-            if not read_manifest(snapshot.root).was_pruned(build.id):
-                raise
-
-    damage = [_error_of(_check_unlisted_builds, snapshot)]
-    damage += [_error_of(check_rejects, b) for b in snapshot.builds if b.counts["rejected"]]
-    if snapshot.manifest.log:
-        damage.insert(0, _error_of(_check_log, snapshot))
-    shards = [(split, n) for split in snapshot.splits() for n in range(len(split.shards))]
+    damage = []
+    if inventory:  # It may warn, which must be on the caller's thread.
+        damage.append(_error_of(partial(_check_unlisted, snapshot, inventory)))
     with (
         progress.stage("verifying", snapshot.positions, shown) as advance,
-        OrderedMap(check_shard, shards, "verify", _READS, io=True) as checked,
+        OrderedMap(_error_of, checks, "verify", _READS, io=True) as errors,
     ):
-        for (split, number), errors in zip(shards, checked, strict=True):
-            advance(split.shards[number][1].positions)
-            damage += errors
+        for size, error in zip(sizes, errors, strict=True):
+            advance(size)
+            damage.append(error)
     return list({str(error): error for error in damage if error}.values())
 
 
-def _error_of(check: Callable[..., None], *arguments: object) -> LoaderError | None:
+def any_fails(checks: Iterable[Check]) -> bool:
+    return any(map(_error_of, checks))
+
+
+def checks_of_origins(root: ReadablePath, build: Build) -> Iterator[Check]:
+    yield partial(read_origins, root, build)
+    for shard in build.shards:
+        yield partial(check_source_rows, root, build, shard)
+
+
+def checks_of_rejects(root: ReadablePath, build: Build) -> Iterator[Check]:
+    if build.counts["rejected"]:
+        from loader.dataset.rejects import check_rejects  # Parquet is slow to import.
+
+        yield partial(check_rejects, root, build)
+
+
+def spares(dataset: Snapshot, inventory: Inventory | None) -> Iterator[Spare]:
+    """All that the dataset may have. The snapshot must list all commits that are left."""
+    root, log = dataset.root, dataset.log
+    yield Spare(log.pointer, log.read_pointer)
+    yield Spare(log.holdout_file, log.holdout)
+    yield Spare(log.manifest_copy, partial(_is_copy_of_manifest, dataset), True)
+    for hundred, totals in dataset.hundreds():
+        end, builds = hundred.commit, dict(hundred.commits())
+        yield Spare(log.summary_file(end), partial(_summarised, hundred), builds)
+        read = partial(log.checkpoint, at_most=end, above=end - 1)
+        yield Spare(log.checkpoint_file(end), read, totals)
+    for number, build in dataset.commits():
+        copy = partial(log.commit_copy, build.id)
+        yield Spare(root / f"{build.id}/{COMMIT_COPY}", copy, Commit(number, build))
+        if build.journal:
+            note = partial(log.journal_note, build.id)
+            yield Spare(root / f"{build.id}/{JOURNAL_NOTE}", note, build.journal)
+    uses = committed_uses(dataset)
+    names = inventory.names_in(str(dataset.manifest.log)) if inventory else set()
+    for name in sorted({*uses, *(name for name in names if re.fullmatch(COLUMN_FILE, name))}):
+        yield Spare(log.folder / name, partial(log.column_use, name), uses.get(name))
+
+
+def check_spare(root: ReadablePath, spare: Spare) -> None:
+    found = spare.read()
+    if found is not None and spare.expected is not None and found != spare.expected:
+        raise LostFileError(f"{spare.file} does not agree with the commits. {repair_advice(root)}")
+
+
+def _error_of(check: Check) -> LoaderError | None:
     try:
-        check(*arguments)
+        check()
     except (DataError, MissingError) as error:
         return error
     except PrunedError:
@@ -79,60 +122,77 @@ def _error_of(check: Callable[..., None], *arguments: object) -> LoaderError | N
     return None
 
 
-def _check_log(snapshot: Snapshot) -> None:
-    """Compare each commit's own file and each checkpoint with what opening it read."""
-    log, ids = snapshot.log, Counter(build.id for build in snapshot.builds)
-    if twice := [build_id for build_id, count in ids.items() if count > 1]:
-        raise DataError(f"Several commits in {log.folder} list the same games, of {twice[0]}.")
-    log.holdout()  # This raises if its file is damaged.
+def _check_shard(split: Split, shard: int) -> None:
+    for block in split.blocks_of(shard):
+        split.read_block(block)
+
+
+def _unless_pruned(check: Check, root: ReadablePath, build: Build) -> None:
+    try:
+        check()
+    except MissingError:
+        if not read_manifest(root).was_pruned(build.id):
+            raise
+
+
+def _checks_of_log(snapshot: Snapshot, inventory: Inventory | None) -> Iterator[Check]:
+    yield partial(_check_listed_once, snapshot)
     for number, build in snapshot.commits():
-        found = log.commit(number)
-        if found != build and number > read_manifest(snapshot.root).pruned_commit:
-            if not found:
-                raise log.lost(number)
-            raise DataError(
-                f"A summary in {log.folder} differs from its commits. "
-                + repair_advice(snapshot.root)
-            )
-    for number in range(snapshot.commit + 1, log.newest_listed() + 1):
-        if not log.commit(number) and number > read_manifest(snapshot.root).pruned_commit:
+        yield partial(_check_commit, snapshot, number, build)
+    for spare in spares(snapshot, inventory):
+        yield partial(check_spare, snapshot.root, spare)
+    for file in journal_files(snapshot.root):
+        yield partial(check_journal, file)
+
+
+def _check_listed_once(snapshot: Snapshot) -> None:
+    ids = Counter(build.id for build in snapshot.builds)
+    if twice := [build_id for build_id, count in ids.items() if count > 1]:
+        raise DataError(
+            f"Several commits in {snapshot.log.folder} list the same games, of {twice[0]}."
+        )
+
+
+def _check_commit(snapshot: Snapshot, number: int, build: Build) -> None:
+    """Compare the commit's own file with what opening the dataset read, which may be a summary."""
+    log = snapshot.log
+    found = log.commit(number)
+    if found != build and number > read_manifest(snapshot.root).pruned_commit:
+        if not found:
             raise log.lost(number)
-
-    for number in checkpoints_between(snapshot.skipped_commit, snapshot.commit):
-        totals = snapshot.at(number).totals
-        if log.checkpoint(at_most=number, above=number - 1) not in (None, totals):
-            raise DataError(
-                f"{log.checkpoint_file(number)} differs from its commits. "
-                + repair_advice(snapshot.root)
-            )
-        snapshot = snapshot.skipping(totals)
+        raise DataError(
+            f"A summary in {log.folder} differs from its commits. {repair_advice(snapshot.root)}"
+        )
 
 
-def _check_unlisted_builds(snapshot: Snapshot) -> None:
-    """Look for games in the dataset's folder that no commit lists."""
-    if not isinstance(snapshot.root, WritablePath) or not log_names(snapshot.root):
-        return
-    files = list_files(snapshot.root)
-    now = snapshot.at(None)  # Writers may have gone on.
-    listed = {build.id for build in [*snapshot.builds, *now.builds]}
-    pruned, uncommitted = now.manifest.pruned, []
-    for build_id in set(build_folders(files)) - listed:
-        has_copy = COMMIT_COPY in files[build_id] and bool(now.manifest.log)
-        copy = now.log.copy_of_commit(build_id) if has_copy else None
-        if copy and copy[0] > now.manifest.pruned_commit:
-            raise DataError(
-                f"{snapshot.root / build_id} was added by commit {copy[0]:,}, which is lost. "
-                f"{repair_advice(snapshot.root)}"
-            )
-        is_in_a_journal = JOURNAL_NOTE in files[build_id]
-        if not (has_copy or is_in_a_journal) and is_whole_flush(files[build_id]):
-            uncommitted.append(build_id)
-    is_being_pruned = pruned != snapshot.manifest.pruned or (
-        pruned and pruned.deleted < pruned.totals.commit
-    )
-    if uncommitted and not is_being_pruned:
+def _is_copy_of_manifest(dataset: Snapshot) -> bool | None:
+    """A prune or a repair replaces one after the other, so they need not be equal."""
+    with contextlib.suppress(MissingError):
+        return manifest_in(dataset.log.manifest_copy).is_same_dataset(dataset.manifest)
+    return None
+
+
+def _summarised(hundred: Snapshot) -> dict[int, Build] | None:
+    """What a summary has of these commits. Its earlier ones may have been pruned."""
+    summary = hundred.log.summary(hundred.commit)
+    return summary and {number: summary[number] for number, _ in hundred.commits()}
+
+
+def _check_unlisted(snapshot: Snapshot, inventory: Inventory) -> None:
+    """Look for commits and games in the dataset's folder that the log does not lead to."""
+    now = snapshot.at(None)  # Writers may have gone on before the inventory was taken.
+    if inventory.newest_commit(str(now.manifest.log)) > now.commit:
+        raise now.log.lost(now.commit + 1)
+    unlisted = inventory.unlisted(now)
+    for build_id, number in unlisted.of_lost_commits.items():
+        raise DataError(
+            f"{now.root / build_id} was added by commit {number:,}, which is lost. "
+            f"{repair_advice(now.root)}"
+        )
+    was_pruned_meanwhile = now.manifest.pruned != snapshot.manifest.pruned
+    if unlisted.uncommitted and not was_pruned_meanwhile:
         warn(
-            f"No commit lists the games in {len(uncommitted):,} of the folders in {snapshot.root}, "
-            f"such as {min(uncommitted)}. Their commit is lost, or an earlier release's writer was "
-            "killed as it flushed them. `board-loader repair` adds them."
+            f"No commit lists the games in {len(unlisted.uncommitted):,} of the folders in "
+            f"{now.root}, such as {unlisted.uncommitted[0]}. Their commit is lost, or an earlier "
+            "release's writer was killed as it flushed them. `board-loader repair` adds them."
         )

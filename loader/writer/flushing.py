@@ -11,7 +11,7 @@ import multiprocessing.util
 import threading
 
 from loader.dataset.journal import Header, OwnJournal
-from loader.dataset.journal_commits import commit_games, delete_journal
+from loader.dataset.recovery import commit_games, delete_journal
 from loader.dataset.snapshot import Snapshot
 from loader.errors import LoaderError, StorageError, warn
 

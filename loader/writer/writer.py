@@ -10,12 +10,11 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from loader.dataset.build import lanes_for
+from loader.dataset.columns import Columns
 from loader.dataset.committing import open_for_commits
 from loader.dataset.holdout import inherited_share, store_share
-from loader.dataset.journal import Header
-from loader.dataset.journal_records import pack_game
+from loader.dataset.journal import Header, pack_game
 from loader.dataset.recovery import recover
-from loader.dataset.shapes import Shapes
 from loader.dataset.snapshot import Snapshot
 from loader.errors import LoaderError, UsageError, check_fraction, check_int, check_positive
 from loader.games.moves import Moves, moves_of, named_game
@@ -85,10 +84,10 @@ class Writer:
         if share is None:
             share = inherited_share(dataset)
         else:
-            store_share(self._folder, share)
+            store_share(dataset, share)
         self._manifest = dataset.manifest
         self._header = Header(str(dataset.manifest.log), dataset.commit, share, holdout is None)
-        self._shapes = Shapes(dataset)
+        self._columns = Columns(dataset)
         self._closed = False
         self._id = secrets.token_hex(8)
         self._buffer_here(dataset)
@@ -160,7 +159,7 @@ class Writer:
             return
         positions, origins = samples
         if self._unroll or extras or cell_extras or move_extras:
-            self._shapes.settle(positions.types, large_extras(positions.columns))
+            self._columns.settle(positions.types, large_extras(positions.columns))
         buffer = self._buffer_here()
         buffer.add(pack_game(positions, origins), len(positions))
         if self._closed:  # by another thread or a signal handler, just now

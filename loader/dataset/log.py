@@ -12,23 +12,32 @@ import contextlib
 import json
 import re
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from loader.dataset.manifest import (
-    BAD_JSON,
+from loader.dataset.folder import (
     BUILD_FOLDER,
+    COMMIT_COPY,
+    HOLDOUT_ENDING,
+    JOURNAL_NOTE,
     MANIFEST,
     MANIFEST_COPY_ENDING,
+    POINTER_ENDING,
+    PROBE,
+    last_commit_in,
+    repair_advice,
+)
+from loader.dataset.manifest import (
+    BAD_JSON,
     VERSION,
     Build,
+    JournalRange,
     Json,
     Manifest,
+    Totals,
     check_version,
     checksum,
     manifest_in,
-    repair_advice,
 )
-from loader.dataset.totals import Totals
 from loader.errors import (
     DataError,
     HiddenError,
@@ -42,12 +51,11 @@ from loader.storage import ReadablePath, WritablePath, absence
 T = TypeVar("T")
 
 SUMMARY_COMMITS = 100
-COMMIT_COPY = "commit.json"  # in a build's folder
-PROBE = "probe"
-SHAPE_PREFIX = "column-"  # see `loader.dataset.shapes`
-LOG_FILE = r"(\d{10})(?:\.json|\.totals\.json|-(\d{10})\.jsonl)"
-POINTER_ENDING = ".newest"
-HOLDOUT_ENDING = ".holdout"  # see `loader.dataset.holdout`
+
+
+class Commit(NamedTuple):
+    number: int
+    build: Build
 
 
 class Log:
@@ -56,7 +64,6 @@ class Log:
     def __init__(self, root: ReadablePath, manifest: Manifest) -> None:
         self._root, self._manifest = root, manifest
         self.folder = root / str(manifest.log)
-        # These lie outside the folder, so that they outlast its loss.
         self.pointer = root / f"{manifest.log}{POINTER_ENDING}"
         self.manifest_copy = root / f"{manifest.log}{MANIFEST_COPY_ENDING}"
         self.holdout_file = root / f"{manifest.log}{HOLDOUT_ENDING}"
@@ -64,15 +71,15 @@ class Log:
     def commit_file(self, number: int) -> ReadablePath:
         return self.folder / f"{number:010d}.json"
 
-    def summary_file(self, after: int) -> ReadablePath:
-        return self.folder / f"{after + 1:010d}-{after + SUMMARY_COMMITS:010d}.jsonl"
+    def summary_file(self, end: int) -> ReadablePath:
+        return self.folder / f"{end - SUMMARY_COMMITS + 1:010d}-{end:010d}.jsonl"
 
     def checkpoint_file(self, number: int) -> ReadablePath:
         return self.folder / f"{number:010d}.totals.json"
 
     def commit(self, number: int) -> Build | None:
         """The build in that commit's own file, or None if there is no such file."""
-        return self._read(self.commit_file(number), lambda data: _builds(data, number - 1, 1)[0])
+        return self._read(self.commit_file(number), lambda data: _build(data, number))
 
     def appears(self, number: int) -> bool:
         """Whether there is such a commit, once any cache has had time to show it."""
@@ -82,9 +89,10 @@ class Log:
             return True
         return False
 
-    def summary(self, after: int) -> list[Build] | None:
-        """The builds of the hundred commits after that one, or None if they have no summary."""
-        return self._read(self.summary_file(after), lambda d: _builds(d, after, SUMMARY_COMMITS))
+    def summary(self, end: int) -> dict[int, Build] | None:
+        """The builds of the hundred commits up to that one, by number. None if there is no file."""
+        numbers = range(end - SUMMARY_COMMITS + 1, end + 1)
+        return self._read(self.summary_file(end), lambda data: _builds(data, numbers))
 
     def checkpoint(self, at_most: int, above: int) -> Totals | None:
         """The latest checkpoint in that range of commits, if there is any."""
@@ -94,34 +102,46 @@ class Log:
                 return totals
         return None
 
-    def copy_of_commit(self, build_id: str) -> tuple[int, Build] | None:
+    def commit_copy(self, build_id: str) -> Commit | None:
         """The commit that added this build, as the copy in the build's folder has it."""
         return self._read(self._root / f"{build_id}/{COMMIT_COPY}", _commit)
 
+    def journal_note(self, build_id: str) -> JournalRange | None:
+        """Which games a `Writer`'s build has. See `loader.dataset.recovery` for its use."""
+        file = self._root / f"{build_id}/{JOURNAL_NOTE}"
+        return self._read(file, lambda data: JournalRange.from_json(unsigned(data)))
+
     def holdout(self) -> float | None:
         """The share that was named last, or None if there is no such file."""
-        return self._read(self.holdout_file, lambda data: float(_unsigned(data)["holdout"]))
+        return self._read(self.holdout_file, lambda data: float(unsigned(data)["holdout"]))
+
+    def column_use(self, name: str) -> Json | None:
+        """What that column file says, if there is one. See `loader.dataset.columns`."""
+        return self._read(self.folder / name, _column_use)
+
+    def made_column_use(self, name: str) -> Json:
+        """For a file that is known to have been made, though a cache may not show it yet."""
+        file = self.folder / name
+        return file.when_visible(lambda: self._parsed(file, _column_use))
 
     def builds_after(self, number: int, known: int) -> Iterator[Build]:
         """The builds of all later commits. Those up to `known` must be there."""
         while True:
-            start = number - number % SUMMARY_COMMITS
-            if builds := self.summary(start):
-                yield from builds[number - start :]
-            else:
-                for later in range(number + 1, start + SUMMARY_COMMITS + 1):
-                    build = self.commit(later)
-                    if not build and (later <= known or self.commit(later + 1)):
-                        build = self._made_commit(later)
-                    if not build:
-                        return
-                    yield build
-            number = start + SUMMARY_COMMITS
+            end = summary_end(number + 1)
+            summary = self.summary(end)
+            for later in range(number + 1, end + 1):
+                build = summary[later] if summary else self.commit(later)
+                if not build and (later <= known or self.commit(later + 1)):
+                    build = self._made_commit(later)
+                if not build:
+                    return
+                yield build
+            number = end
 
     def pointed_to(self) -> int | None:
         """The commit that the pointer names. Later ones may exist. None if there is no pointer."""
         try:
-            return self._parsed(self.pointer, lambda data: int(_unsigned(data)["commit"]))
+            return self._parsed(self.pointer, _pointer)
         except HiddenError as error:  # Commits that are forbidden would look like the log's end.
             if not self._can_be_read():
                 raise StorageError(
@@ -131,6 +151,10 @@ class Log:
         except (MissingError, DataError):
             pass  # The next commit writes it afresh.
         return None
+
+    def read_pointer(self) -> int | None:
+        """As `pointed_to`, but a damaged pointer is an error."""
+        return self._read(self.pointer, _pointer)
 
     def _can_be_read(self) -> bool:
         """Runs of format 2 have no pointer, but every log has its probe or a first commit."""
@@ -171,7 +195,7 @@ class Log:
 
         def read() -> Build:
             try:
-                return self._parsed(file, lambda data: _builds(data, number - 1, 1)[0])
+                return self._parsed(file, lambda data: _build(data, number))
             except MissingError as error:
                 if self._was_pruned(number):  # No wait would bring it back.
                     raise self.lost(number) from error
@@ -208,59 +232,67 @@ class Log:
         return file.recheck(read)
 
 
-def checkpoints_between(after: int, last: int) -> range:
-    """The commits in that range that end a summary, and so are to have a checkpoint."""
-    return range(after - after % SUMMARY_COMMITS + SUMMARY_COMMITS, last + 1, SUMMARY_COMMITS)
+def summary_end(number: int) -> int:
+    """The last commit of the summary that has this one. It is the one to have a checkpoint."""
+    return number + -number % SUMMARY_COMMITS
 
 
-def last_commit_in(name: str) -> int:
-    """The highest commit that a file of the log's folder covers, or 0 for any other name."""
-    match = re.fullmatch(LOG_FILE, name)
-    return int(match[2] or match[1]) if match else 0
+def unless_lost(read: Callable[..., T], *arguments: object) -> T | None:
+    """None if the file is missing or damaged. One from a newer release stays an error."""
+    with contextlib.suppress(MissingError, LostFileError):
+        return read(*arguments)
+    return None
 
 
-def commit_line(number: int, build: Build) -> bytes:
-    return _signed({"commit": number, "build": build.to_json()})
-
-
-def checkpoint_line(totals: Totals) -> bytes:
-    return _signed(totals.to_json())
-
-
-def pointer_line(number: int) -> bytes:
-    return _signed({"commit": number})
-
-
-def holdout_line(share: float) -> bytes:
-    return _signed({"holdout": share})
-
-
-def _signed(content: Json) -> bytes:
+def signed(content: Json) -> bytes:
+    """One line of JSON with a version and a checksum, as all small files of a run have it."""
     content = {"version": VERSION} | content
-    signed = content | {"sha256": checksum(content)}
-    return json.dumps(signed, separators=(",", ":")).encode() + b"\n"
+    with_checksum = content | {"sha256": checksum(content)}
+    return json.dumps(with_checksum, separators=(",", ":")).encode() + b"\n"
 
 
-def _unsigned(line: bytes) -> Json:
+def unsigned(line: bytes, where: object = "It") -> Json:
+    """What was given to `signed`. Raises one of `BAD_JSON`, or a `DataError` if it is too new."""
     content: Json = json.loads(line)
-    check_version(content, "It")
+    check_version(content, where)
     if content.pop("sha256") != checksum(content):
         raise ValueError("its checksum does not match")
+    del content["version"]
     return content
 
 
+def commit_line(number: int, build: Build) -> bytes:
+    return signed({"commit": number, "build": build.to_json()})
+
+
+def _pointer(line: bytes) -> int:
+    return int(unsigned(line)["commit"])
+
+
 def _totals(line: bytes) -> Totals:
-    return Totals.from_json(_unsigned(line))
+    return Totals.from_json(unsigned(line))
 
 
-def _commit(line: bytes) -> tuple[int, Build]:
-    content = _unsigned(line)
-    return content["commit"], Build.from_json(content["build"])
+def _column_use(line: bytes) -> Json:
+    content = json.loads(line)
+    if content.keys() != {"column", "shape"}:
+        return unsigned(line)
+    # The releases of format 3 wrote neither a version nor a checksum.
+    return {"column": str(content["column"]), "shape": list(map(int, content["shape"]))}
 
 
-def _builds(data: bytes, after: int, count: int) -> list[Build]:
-    """Of a file that must have so many commits, from `after` + 1 on."""
+def _commit(line: bytes) -> Commit:
+    content = unsigned(line)
+    return Commit(content["commit"], Build.from_json(content["build"]))
+
+
+def _build(data: bytes, number: int) -> Build:
+    return _builds(data, range(number, number + 1))[number]
+
+
+def _builds(data: bytes, numbers: range) -> dict[int, Build]:
+    """Of a file that must have just these commits."""
     commits = list(map(_commit, data.splitlines()))
-    if [number for number, _ in commits] != list(range(after + 1, after + count + 1)):
+    if [commit.number for commit in commits] != list(numbers):
         raise ValueError("it is cut short, or holds other commits")
-    return [build for _, build in commits]
+    return dict(commits)
