@@ -27,7 +27,8 @@ import torch
 from loader import Feed
 from loader.bench.timing import Entry, time_in_turns
 from loader.bench.workloads import Workloads
-from loader.dataset.manifest import MANIFEST, read_manifest
+from loader.dataset.folder import MANIFEST
+from loader.dataset.manifest import read_manifest
 from loader.dataset.snapshot import Snapshot
 from loader.storage import locate
 

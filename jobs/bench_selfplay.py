@@ -22,8 +22,8 @@ import torch
 import loader
 from loader.bench.timing import Entry, time_in_turns
 from loader.bench.workloads import again, epochs
-from loader.dataset.commits import commit_line
 from loader.dataset.committing import summarise
+from loader.dataset.log import commit_line
 from loader.dataset.snapshot import Snapshot
 from loader.storage import locate
 

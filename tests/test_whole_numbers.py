@@ -12,7 +12,7 @@ import torch
 import loader
 from loader.cli import main
 from loader.conversion.expressions import Expression, Scope
-from loader.dataset.shapes import Shapes
+from loader.dataset.columns import Columns
 from loader.readers.facts import Fact
 from loader.writer import played
 from tests.helpers import convert, records, whole
@@ -175,7 +175,7 @@ def test_a_dataset_that_has_both_already_opens_whole_and_says_so(tmp_path, ids, 
     def unchecked(game, count, given, taken):
         return {"id": np.full(count, next(iter(given.values()))["id"])}
 
-    with mock.patch.object(Shapes, "settle"), mock.patch.object(played, "given_extras", unchecked):
+    with mock.patch.object(Columns, "settle"), mock.patch.object(played, "given_extras", unchecked):
         run = with_ids(tmp_path / "run", *ids, flush_positions=flush_positions)
     for read in (lambda: whole(run), lambda: loader.Dataset(run)[:]):
         with pytest.warns(loader.LoaderWarning, match=r"'id'.*rounded"):

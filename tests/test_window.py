@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import loader
-from loader.dataset import commits
+from loader.dataset import log
 from loader.dataset.split import Split
 from loader.feed import parts, sources
 from tests.helpers import TRITON, assert_same, convert, indices
@@ -168,7 +168,7 @@ def test_a_window_on_a_conversion_is_for_a_run_that_began_with_it(copy, dataset)
 
 def test_a_long_run_is_opened_at_its_end_and_forgets_its_start(tmp_path, monkeypatch):
     """The reference reads every commit, as it must where there are no checkpoints."""
-    monkeypatch.setattr(commits, "SUMMARY_COMMITS", 3)
+    monkeypatch.setattr(log, "SUMMARY_COMMITS", 3)
     monkeypatch.setattr(parts, "_MOST_UNUSED_SHARDS", 4)
     with loader.Writer(run := tmp_path / "run", "gomoku") as writer:
         writer.add_game([1, 2], value=[0, 0])  # Only the first commit has this column.

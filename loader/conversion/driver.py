@@ -16,8 +16,10 @@ from loader.conversion.sources import find_sources, identity_of
 from loader.conversion.splits import check_splits
 from loader.conversion.storing import Conversion, check_nodes
 from loader.conversion.summary import Summary, summary_of_build
-from loader.dataset.holdout import method_to_use, share_to_use
-from loader.dataset.publish import Destination, holds_dataset
+from loader.dataset.holdout import holdout_to_use
+from loader.dataset.inventory import check_destination
+from loader.dataset.manifest import holds_dataset
+from loader.dataset.publish import Destination
 from loader.dataset.recovery import recover
 from loader.errors import (
     LoaderWarning,
@@ -111,12 +113,11 @@ def convert(
     if append and overwrite:
         raise UsageError("Give --append or --overwrite, not both.")
     destination = Destination(folder, overwrite)
-    destination.check_ours()
+    check_destination(folder)
     share = holdout
     if append:
         recover(folder)
-        share = share_to_use(folder, holdout)
-        holdout_by = holdout_by or (method_to_use(folder) if share else None)
+        share, holdout_by = holdout_to_use(folder, holdout, holdout_by)
     share, holdout_by = 0.0 if share is None else share, holdout_by or "game"
     options = BuildOptions.checked(seed, dedup, share, holdout_by, where, fraction, extras)
     options = dataclasses.replace(options, is_holdout_inherited=append and holdout is None)

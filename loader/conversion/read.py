@@ -13,7 +13,7 @@ from loader.conversion.runner import Call, Handle, Runner, TaskResult, run_all
 from loader.conversion.shares import by_section, read_share, share_large_files
 from loader.conversion.sources import Sources, as_notes, no_data, split_into_tasks
 from loader.conversion.summary import BY_FRACTION, BY_WHERE, describe_unknown
-from loader.dataset.number_kinds import check_merging
+from loader.dataset.columns import check_merging
 from loader.dataset.recovery import recover
 from loader.dataset.snapshot import Snapshot
 from loader.errors import DataError, UsageError

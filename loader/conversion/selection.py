@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from loader import readers
-from loader.dataset.publish import is_ours
+from loader.dataset.folder import is_ours
 from loader.readers import divided
 
 T = TypeVar("T")

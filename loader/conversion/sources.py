@@ -10,7 +10,7 @@ from typing import NamedTuple
 from loader import readers
 from loader.conversion import archives, selection
 from loader.conversion.unpacking import COMPRESSED_ENDINGS, Unpacked, translate_errors
-from loader.dataset.publish import holds_dataset
+from loader.dataset.manifest import holds_dataset
 from loader.errors import DataError, MissingError, UsageError
 from loader.readers import divided
 from loader.readers.partial import CutShortError

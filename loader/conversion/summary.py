@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from loader.dataset.manifest import REJECTS, Build
+from loader.dataset.folder import REJECTS
+from loader.dataset.manifest import Build
 from loader.errors import printable
 from loader.games import Game
 from loader.progress import size_text

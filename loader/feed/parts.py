@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from loader.dataset.commits import SUMMARY_COMMITS
+from loader.dataset.log import SUMMARY_COMMITS
 from loader.dataset.manifest import read_manifest
 from loader.dataset.recovery import recover
 from loader.dataset.snapshot import Snapshot
