@@ -12,7 +12,7 @@ import loader
 from loader.dataset.holdout import holdout_to_use, store_share
 from loader.dataset.snapshot import Snapshot
 from loader.dataset.tracing import pack_origins, unpack_origins
-from loader.storage import locate
+from loader.storage import DiskPath, locate
 
 
 def add_numbered(writer, number):
@@ -92,6 +92,15 @@ def die():
 def lying_locks():
     """Inside this, every lock is granted, as on a network disk that keeps none."""
     return mock.patch.object(fcntl, "flock", lambda *_: None)
+
+
+def stale_pointer():
+    """Inside this, no commit moves the pointer, as on GCS when many writers try at once."""
+
+    def try_replace(file, data, real=DiskPath.try_replace):
+        return not file.path.endswith(".newest") and real(file, data)
+
+    return mock.patch.object(DiskPath, "try_replace", try_replace)
 
 
 def die_at_step(step):

@@ -1,5 +1,6 @@
 """A run that has lost its manifest or commits says so, loses nothing more, and can be repaired."""
 
+import re
 import shutil
 import threading
 
@@ -19,6 +20,7 @@ from tests.runs import (
     is_commit,
     numbered_games,
     remove,
+    stale_pointer,
     stored,
     write_games,
 )
@@ -30,7 +32,7 @@ LOSSES = {
     "two commits": is_commit(5, 6),
     "the first commits": is_commit(1, 2, 3),
     "the newest commit": is_commit(10),
-    "the folder of commits": lambda name: name.startswith("commits-") and "/" in name,
+    "the folder of commits": lambda name: re.match(r"commits-\w+/", name),
     "the manifest": lambda name: name == "manifest.json",
     "all but the builds": lambda name: name.startswith(("commits-", "manifest.json")),
 }
@@ -353,3 +355,47 @@ def test_a_lost_column_file_lets_in_no_second_use(tmp_path, first, second, repai
             add_with_extra(idle, second)
         add_with_extra(idle, first)
     assert loader.Dataset(tmp_path)[:].extras["a"].tolist() == [first, first]
+
+
+@pytest.mark.filterwarnings("ignore::loader.LoaderWarning")
+def test_a_second_shape_that_only_a_lost_file_forbade_is_not_committed(tmp_path):
+    def play():
+        one, other = (loader.Writer(tmp_path, "gomoku") for _ in range(2))
+        add_with_extra(one, [1, 2])
+        remove(tmp_path, lambda name: "/column-" in name)
+        add_with_extra(other, 1)
+        one.flush()  # The other flushes at exit.
+
+    assert in_forks(play) == [0]
+    assert loader.Dataset(tmp_path)[:].extras["a"].tolist() == [[1, 2]]
+    assert len(list(tmp_path.glob("journals/*"))) == 1
+
+
+@pytest.mark.parametrize("loss", list(LOSSES)[:4])
+def test_a_stale_pointer_hides_no_loss(tmp_path, loss):
+    with stale_pointer():
+        check_loss_and_repair(write_games(tmp_path / "run", TEN), loss, tmp_path)
+
+
+def test_a_stale_pointer_hides_no_commit_whose_games_are_gone_too(tmp_path):
+    with stale_pointer():
+        remove_commit_and_games(write_games(tmp_path, [1, 2, 3]), 3)
+    assert main(["repair", str(tmp_path)]) == 3
+    assert main(["repair", str(tmp_path), "--accept-loss"]) == 0
+    loader.prune(write_games(tmp_path, [4]), 3)
+    assert (games_in_order(tmp_path), len(stored(tmp_path))) == ([4], 8)
+
+
+def test_a_writer_that_sets_the_pointer_back_marks_the_later_commits(run, monkeypatch):
+    def late(file, data, real=DiskPath.try_replace):
+        if not file.path.endswith(".newest"):
+            return real(file, data)
+        monkeypatch.setattr(DiskPath, "try_replace", real)
+        write_games(run, [12, 13])
+        monkeypatch.setattr(DiskPath, "try_replace", lambda *_: False)
+        return real(file, data)
+
+    monkeypatch.setattr(DiskPath, "try_replace", late)
+    remove(write_games(run, [11]), is_commit(12, 13))
+    with pytest.raises(loader.DataError, match=r"12\.json is missing"):
+        loader.Dataset(run)

@@ -22,7 +22,16 @@ from loader.dataset.recovery import recover
 from loader.dataset.snapshot import Snapshot
 from loader.storage import locate
 from tests.helpers import convert
-from tests.runs import die, die_at_step, in_forks, lying_locks, remove, share_of, stored
+from tests.runs import (
+    die,
+    die_at_step,
+    in_forks,
+    lying_locks,
+    remove,
+    share_of,
+    stale_pointer,
+    stored,
+)
 
 OPENING, WINDOW, HOLDOUT = [220, 221], 4, 0.25
 WRITERS = st.sampled_from([0, 1])
@@ -30,7 +39,7 @@ SHARES = st.sampled_from([None, None, HOLDOUT, 0])
 
 
 def add(writer, number):
-    writer.add_game([*OPENING, number], weight=[0, 0, 1])
+    writer.add_game([*OPENING, number], weight=[0, 0, 1], extras={"pair": [[0, 1]] * 3})
 
 
 def spelt(moves):
@@ -109,6 +118,12 @@ class Run(RuleBasedStateMachine):
             player.writer.flush()
             self.commit(player)
 
+    @rule(writer=WRITERS, commits=st.integers(1, 2))
+    def play_while_the_pointer_lags(self, writer, commits):
+        with stale_pointer():
+            for _ in range(commits):
+                self.play(writer, 1, flushes=True)
+
     @rule(writer=WRITERS, share=SHARES)
     def play_and_reopen(self, writer, share):
         self.play(writer, 1, flushes=True)
@@ -180,28 +195,34 @@ class Run(RuleBasedStateMachine):
 
     @rule(data=st.data(), writer=WRITERS)
     def remove_files_and_repair(self, data, writer):
-        builds = Snapshot.open(locate(self.path)).builds
-        if not all((self.path / build.id / "commit.json").exists() for build in builds):
-            self.look()  # Its writer died before the copy, so nothing else has the commit's number.
+        dataset, player = Snapshot.open(locate(self.path)), self.players[writer]
+        newest = dataset.commit
+        if dataset.log.pointed_to() != newest and not dataset.log.mark_file(newest).exists():
+            self.look()  # Its writer died just after the commit, so nothing else has its number.
         files = sorted(name for name in stored(self.path) if name.startswith(("commits", "manif")))
         # With both the manifest and its copy gone, nothing would say what was pruned.
         spared = [data.draw(st.sampled_from(["manifest.json", ".manifest"]))]
-        if self.share != self.share_in_builds or self.dead.waiting:
+        if self.share != self.share_in_builds or self.dead.waiting or player.waiting:
             spared.append(".holdout")  # Only this file knows the share that is to be used.
+        # Nor would anything but `verify` notice a commit that is lost with all signs of it.
+        spared += data.draw(
+            st.sampled_from([[".newest", ".mark"], [f"{n}.json" for n in range(10)]])
+        )
         files = [name for name in files if not name.endswith(tuple(spared))]
-        chosen = data.draw(st.sets(st.sampled_from(range(12)), min_size=1))
+        chosen = data.draw(st.sets(st.sampled_from(range(16)), min_size=1))
         remove(self.path, {files[-1 - number % len(files)] for number in chosen}.__contains__)
         shards = {name for name in stored(self.path) if name.endswith(".tar")}
 
         (self.folder / "other.txt").write_text("a1_a2\n")
         with pytest.raises(loader.LoaderError):
             convert(self.folder / "other.txt", self.path)
-        player = self.players[writer]
         with contextlib.suppress(loader.DataError):
             player.writer.flush()
             self.commit(player)
         assert shards <= stored(self.path).keys()
         assert main(["repair", str(self.path)]) == 0
+        with pytest.raises(loader.UsageError, match="another name"):
+            player.writer.add_game([0], extras={"pair": 1})
         self.commit(self.dead)
         player.writer.flush()
         self.commit(player)

@@ -15,6 +15,7 @@ from loader.dataset.snapshot import Snapshot
 from loader.errors import RenumberedError, StorageError, UsageError
 from loader.games import Game
 from loader.storage import WritablePath
+from loader.table.schema import joined_types
 
 _UPGRADE_TRIES = 5
 
@@ -95,6 +96,7 @@ def add_commit(
             return seen, False
         if check:
             check([other for at, other in seen.commits() if at > checked])
+        _check_shapes(seen, build)
         # A prune may have freed this number long ago. The next round then does not find the
         # commit, and makes another.
         file = writable(seen.log.commit_file(seen.commit + 1))
@@ -112,7 +114,7 @@ def finish_commit(seen: Snapshot, number: int | None, build: Build) -> None:
         if number:
             copy = seen.root / f"{build.id}/{COMMIT_COPY}"
             writable(copy).try_replace(commit_line(number, build))
-        point_to_newest(seen.log, seen.commit)
+            _point_or_mark(seen.log, number, seen.commit)
         summarise(seen)
 
 
@@ -140,6 +142,20 @@ def replace_manifest(folder: WritablePath, held: claim.Claim, old: Manifest, new
                 held.taken_over()
 
 
+def _check_shapes(dataset: Snapshot, build: Build) -> None:
+    """Column files prevent this, unless one is lost while games wait. No reader could go on."""
+    if dataset.builds and dataset.builds[-1].columns == build.columns:
+        return
+    skipped = dataset.skipped.splits.values() if dataset.skipped else ()
+    listed = {id(each.columns): each.columns for each in dataset.builds}  # Most share theirs.
+    try:
+        joined_types([*(split.types for split in skipped), *listed.values(), build.columns])
+    except UsageError as error:
+        raise UsageError(
+            f"These games cannot be added to {dataset.root}. {error} Write them under another name."
+        ) from None
+
+
 def _commit_of(build: Build, snapshot: Snapshot, after: int) -> int | None:
     numbers = (at for at, other in snapshot.commits() if at > after and other.id == build.id)
     return next(numbers, None)
@@ -156,14 +172,17 @@ def _was_pruned(build: Build, snapshot: Snapshot, after: int) -> bool:
     return not writable(snapshot.root / build.shard_path(build.shards[0])).exists()
 
 
-def point_to_newest(log: Log, number: int) -> None:
-    """Set the pointer. It goes on to later commits, whose writers may have set it just before."""
-    while writable(log.pointer).try_replace(signed({"commit": number})):
-        pointed_to = number
-        while log.commit(number + 1):
-            number += 1
-        if number == pointed_to:
-            return
+def _point_or_mark(log: Log, own: int, newest: int) -> None:
+    """Leave a sign that the commit `own` was made, and undo none of a later one."""
+    unnamed = range(own, own + 1)
+    while unnamed and writable(log.pointer).try_replace(signed({"commit": newest})):
+        # Later commits' writers may have set the pointer just before, so it must go on to those.
+        pointed_to = newest
+        while log.commit(newest + 1):
+            newest += 1
+        unnamed = range(pointed_to + 1, newest + 1)
+    for number in unnamed:
+        writable(log.mark_file(number)).create(b"")
 
 
 def summarise(snapshot: Snapshot) -> None:

@@ -20,12 +20,13 @@ COMMIT_COPY = "commit.json"
 JOURNAL_NOTE = "journal.json"
 
 LOG_FOLDER = "commits-[0-9a-f]{16}"
-LOG_FILE = r"(\d{10})(?:\.json|\.totals\.json|-(\d{10})\.jsonl)"
+LOG_FILE = r"(\d{10})(?:\.json|\.mark|\.totals\.json|-(\d{10})\.jsonl)"
 PROBE = "probe"
 COLUMN_FILE = r"column-[\w-]+\.json"
 # These follow the name of the log's folder. They lie outside it, so that they outlast its loss.
 POINTER_ENDING = ".newest"
 MANIFEST_COPY_ENDING = ".manifest"
+MARKS_ENDING = ".marks"  # a folder
 HOLDOUT_ENDING = ".holdout"
 
 
@@ -37,6 +38,7 @@ _OUR_FILE = re.compile(
     rf"{BUILD_FOLDER}/(train|val)-\d{{6}}{_any_of('.tar', SOURCE_ROWS_ENDING)}"
     rf"|{BUILD_FOLDER}/{_any_of(ORIGINS, REJECTS, COMMIT_COPY, JOURNAL_NOTE)}"
     rf"|{LOG_FOLDER}/({LOG_FILE}|{PROBE}|{COLUMN_FILE})"
+    rf"|{LOG_FOLDER}{_any_of(MARKS_ENDING)}/{LOG_FILE}"
     rf"|{LOG_FOLDER}{_any_of(POINTER_ENDING, MANIFEST_COPY_ENDING, HOLDOUT_ENDING)}"
 )
 
@@ -56,7 +58,7 @@ def is_whole_flush(names: set[str]) -> bool:
 
 
 def last_commit_in(name: str) -> int:
-    """The highest commit that a file of the log's folder covers, or 0 for any other name."""
+    """The highest commit that a log's file or mark covers, or 0 for any other name."""
     match = re.fullmatch(LOG_FILE, name)
     return int(match[2] or match[1]) if match else 0
 

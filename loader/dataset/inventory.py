@@ -12,6 +12,7 @@ from loader.dataset.folder import (
     COMMIT_COPY,
     JOURNAL_NOTE,
     MANIFEST,
+    MARKS_ENDING,
     is_ours,
     is_whole_flush,
     last_commit_in,
@@ -71,7 +72,8 @@ class Inventory:
 
     def newest_commit(self, log: str) -> int:
         """The highest commit that any file of that log shows to have been made, or 0."""
-        return max(map(last_commit_in, self.names_in(log)), default=0)
+        names = self.names_in(log) | self.names_in(log + MARKS_ENDING)
+        return max(map(last_commit_in, names), default=0)
 
     def unlisted(self, dataset: Snapshot) -> Unlisted:
         """The snapshot must list all commits that are left."""

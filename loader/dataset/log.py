@@ -4,8 +4,12 @@ Commit n is a file of one line, created only if it is absent. A writer that lose
 tries n + 1, so no process can undo another's work, however long it stalls.
 
 The log's other files only repeat what the commits say. For every hundred commits, a summary joins
-them and a checkpoint has their totals, which keeps opening quick. The pointer names a commit that
-has been made, which shows if any is lost. Copies of the commits and the manifest serve `repair`.
+them and a checkpoint has their totals, which keeps opening quick. Copies of the commits and the
+manifest serve `repair`.
+
+A lost commit must not pass for the log's end. So the pointer names a commit that has been made. It
+may lag, since GCS takes only one write a second to a file. A commit that could not move it gets a
+mark instead, which is an empty file.
 """
 
 import contextlib
@@ -21,6 +25,7 @@ from loader.dataset.folder import (
     JOURNAL_NOTE,
     MANIFEST,
     MANIFEST_COPY_ENDING,
+    MARKS_ENDING,
     POINTER_ENDING,
     PROBE,
     last_commit_in,
@@ -65,11 +70,15 @@ class Log:
         self._root, self._manifest = root, manifest
         self.folder = root / str(manifest.log)
         self.pointer = root / f"{manifest.log}{POINTER_ENDING}"
+        self.marks = root / f"{manifest.log}{MARKS_ENDING}"
         self.manifest_copy = root / f"{manifest.log}{MANIFEST_COPY_ENDING}"
         self.holdout_file = root / f"{manifest.log}{HOLDOUT_ENDING}"
 
     def commit_file(self, number: int) -> ReadablePath:
         return self.folder / f"{number:010d}.json"
+
+    def mark_file(self, number: int) -> ReadablePath:
+        return self.marks / f"{number:010d}.mark"
 
     def summary_file(self, end: int) -> ReadablePath:
         return self.folder / f"{end - SUMMARY_COMMITS + 1:010d}-{end:010d}.jsonl"
@@ -131,7 +140,7 @@ class Log:
             summary = self.summary(end)
             for later in range(number + 1, end + 1):
                 build = summary[later] if summary else self.commit(later)
-                if not build and (later <= known or self.commit(later + 1)):
+                if not build and (later <= known or self._was_made(later)):
                     build = self._made_commit(later)
                 if not build:
                     return
@@ -158,11 +167,8 @@ class Log:
 
     def _can_be_read(self) -> bool:
         """Runs of format 2 have no pointer, but every log has its probe or a first commit."""
-        for file in (self.folder / PROBE, self.commit_file(self._manifest.pruned_commit + 1)):
-            with contextlib.suppress(MissingError):
-                file.read()
-                return True
-        return False
+        first_commit = self.commit_file(self._manifest.pruned_commit + 1)
+        return _is_there(self.folder / PROBE) or _is_there(first_commit)
 
     def newest_known(self) -> int:
         """A commit that has certainly been made: by the pointer or, with none, by a listing."""
@@ -188,6 +194,10 @@ class Log:
             f"{self.commit_file(number)} {absence(cause)}, though that commit was made. "
             f"{repair_advice(self._root)}"
         )
+
+    def _was_made(self, number: int) -> bool:
+        """Whether anything but the pointer shows that, for a commit whose file is not found."""
+        return _is_there(self.mark_file(number)) or _is_there(self.commit_file(number + 1))
 
     def _made_commit(self, number: int) -> Build:
         """Read a commit that is known to have been made, though a cache may not show it yet."""
@@ -263,6 +273,14 @@ def unsigned(line: bytes, where: object = "It") -> Json:
 
 def commit_line(number: int, build: Build) -> bytes:
     return signed({"commit": number, "build": build.to_json()})
+
+
+def _is_there(file: ReadablePath) -> bool:
+    try:
+        file.read()
+    except MissingError:
+        return False
+    return True
 
 
 def _pointer(line: bytes) -> int:

@@ -6,7 +6,7 @@ The steps are in an order that lets any of them be cut short and repeated:
    opens them.
 2. Their builds are deleted, with any that earlier prunes or killed writers left.
 3. The manifest says that the builds are deleted.
-4. The commit files are deleted.
+4. The commit files are deleted, with their summaries, checkpoints and marks.
 """
 
 import dataclasses
@@ -112,7 +112,9 @@ def prune_folder(
                 pruned.totals, pruned.totals.commit, pruned.appended, journals=pruned.journals
             )
             manifest = _record(folder, claim, manifest, finished)
-            _delete_log_files(Log(folder, manifest), finished.deleted)
+            log = Log(folder, manifest)
+            for place in (log.folder, log.marks):
+                _delete_log_files(writable(place), finished.deleted)
     return plan
 
 
@@ -136,8 +138,7 @@ def _record(folder: WritablePath, claim: Claim, old: Manifest, pruned: Pruned) -
     return new
 
 
-def _delete_log_files(log: Log, last: int) -> None:
-    folder = writable(log.folder)
+def _delete_log_files(folder: WritablePath, last: int) -> None:
     names = [name for name in folder.names() if 0 < last_commit_in(name) <= last]
     _for_each(lambda name: (folder / name).erase(), names)
 

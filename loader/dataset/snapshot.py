@@ -49,18 +49,22 @@ class Snapshot:
         """The dataset before the first commit that is left. Nothing is read."""
         return Snapshot(root, manifest, manifest.pruned.totals if manifest.pruned else None)
 
-    def at(self, commit: int | None) -> Snapshot:
-        """The same dataset at another commit, or at its newest. Only what is new is read."""
+    def at(self, commit: int | None, known: int | None = None) -> Snapshot:
+        """The same dataset at another commit, or at its newest. Only what is new is read.
+
+        Args:
+            known: A commit that has been made, if the caller has just asked the log for one.
+        """
         if commit is not None and commit < self.skipped_commit:
             self._refuse_if_pruned(commit)
             return Snapshot.start(self.root, self.manifest).recent(commit)
         if commit is not None and commit <= self.commit:
             return replace(self, appended=self.appended[: commit - self.skipped_commit])
-        later = self._read_on(commit) if self.manifest.log else self
+        later = self._read_on(commit, known) if self.manifest.log else self
         if commit is not None and later.commit != commit:
             later._refuse_if_pruned(commit)
             if later.manifest.log and later.log.appears(later.commit + 1):  # A cache had hidden it.
-                return later._read_on(commit, known=later.commit + 1).at(commit)
+                return later.at(commit, known=later.commit + 1)
             raise UsageError(
                 f"{self.root} has no commit {commit:,}: its newest is {later.commit:,}."
             )
@@ -73,7 +77,7 @@ class Snapshot:
         newest = self.log.newest_known()
         newest = newest if commit is None else min(commit, newest)
         totals = self.log.checkpoint(at_most=newest, above=self.skipped_commit)
-        return (self.skipping(totals) if totals else self).at(commit)
+        return (self.skipping(totals) if totals else self).at(commit, known=newest)
 
     def reaching_back(self, split: str = "train", index: int = 0) -> Snapshot:
         """The same commit, with the builds from that index on. By default, all that are left."""
@@ -135,12 +139,11 @@ class Snapshot:
         reopened = replace(self, manifest=manifest)
         return reopened.skipping(manifest.pruned.totals) if manifest.pruned else reopened
 
-    def _read_on(self, commit: int | None, known: int = 0) -> Snapshot:
+    def _read_on(self, commit: int | None, known: int | None) -> Snapshot:
         """Read the commits up to that one, or as many as there are. Those up to `known` exist."""
-        snapshot = self
+        snapshot, log = self, self.log
+        known = log.newest_known() if known is None else known
         while True:
-            log = snapshot.log
-            known = max(known, log.newest_known())
             count = None if commit is None else max(commit - snapshot.commit, 0)
             added, lost = [], None
             try:
