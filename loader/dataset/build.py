@@ -86,11 +86,6 @@ def _block_positions(types: ColumnTypes) -> int:
     return math.ceil(BLOCK_POSITIONS / relative_width(types))
 
 
-def _describe_shard(file: str, positions: int, blocks: list[bytes]) -> Shard:
-    sizes, checksums = to_words(list(map(len, blocks))), to_words(list(map(zlib.crc32, blocks)))
-    return Shard(file, positions, sizes, checksums)
-
-
 def write_unless_there(file: WritablePath, data: bytes) -> bool:
     """Write the file unless it has this content already. Returns whether it was written."""
     with contextlib.suppress(MissingError):
@@ -127,7 +122,8 @@ def describe_stored_build(root: WritablePath, build_id: str, names: set[str]) ->
             raise DataError(f"{file} is damaged ({error}).") from error
         game, positions = games[0], sum(map(len, tables))
         full_history = sum(int(layout_of(game).has_full_history(table).sum()) for table in tables)
-        shard = _describe_shard(name, positions, list(blocks))
+        sizes, checksums = list(map(len, blocks)), list(map(zlib.crc32, blocks))
+        shard = Shard(name, positions, to_words(sizes), to_words(checksums))
         described = WrittenShard(name.partition("-")[0], shard, tables[0].types, full_history, True)
         written.append(described if is_shuffled else described.from_source_row(rows))
         rows += positions

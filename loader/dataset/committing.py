@@ -122,7 +122,7 @@ def commits_after(seen: Snapshot, number: int) -> Snapshot:
     """The dataset as it is now. It lists all commits after that one that are left, and few more."""
     if seen.skipped_commit > max(number, seen.manifest.pruned_commit):
         seen = Snapshot.start(seen.root, seen.manifest)
-    totals = seen.log.checkpoint(at_most=number, above=seen.skipped_commit)
+    totals = seen.log.last_checkpoint(at_most=number, above=seen.skipped_commit)
     return _read_on(seen.skipping(totals) if totals else seen)
 
 

@@ -103,13 +103,13 @@ class Log:
         numbers = range(end - SUMMARY_COMMITS + 1, end + 1)
         return self._read(self.summary_file(end), lambda data: _builds(data, numbers))
 
-    def checkpoint(self, at_most: int, above: int) -> Totals | None:
-        """The latest checkpoint in that range of commits, if there is any."""
-        for number in range(at_most - at_most % SUMMARY_COMMITS, above, -SUMMARY_COMMITS):
-            totals = self._read(self.checkpoint_file(number), _totals)
-            if totals and totals.commit == number:
-                return totals
-        return None
+    def checkpoint(self, number: int) -> Totals | None:
+        return self._read(self.checkpoint_file(number), lambda data: _totals(data, number))
+
+    def last_checkpoint(self, at_most: int, above: int) -> Totals | None:
+        """The latest in that range of commits, if there is any."""
+        numbers = range(at_most - at_most % SUMMARY_COMMITS, above, -SUMMARY_COMMITS)
+        return next(filter(None, map(self.checkpoint, numbers)), None)
 
     def commit_copy(self, build_id: str) -> Commit | None:
         """The commit that added this build, as the copy in the build's folder has it."""
@@ -173,9 +173,9 @@ class Log:
     def newest_known(self) -> int:
         """A commit that has certainly been made: by the pointer or, with none, by a listing."""
         pointed_to = self.pointed_to()
-        return self.newest_listed() if pointed_to is None else pointed_to
+        return self._newest_listed() if pointed_to is None else pointed_to
 
-    def newest_listed(self) -> int:
+    def _newest_listed(self) -> int:
         """The highest commit that a listing shows to have been made, or 0 if there is none."""
         if not isinstance(self.folder, WritablePath) or not isinstance(self._root, WritablePath):
             return 0
@@ -287,8 +287,11 @@ def _pointer(line: bytes) -> int:
     return int(unsigned(line)["commit"])
 
 
-def _totals(line: bytes) -> Totals:
-    return Totals.from_json(unsigned(line))
+def _totals(line: bytes, number: int) -> Totals:
+    totals = Totals.from_json(unsigned(line))
+    if totals.commit != number:
+        raise ValueError("it is that of another commit")
+    return totals
 
 
 def _column_use(line: bytes) -> Json:

@@ -74,14 +74,15 @@ def _mend_spares(dataset: Snapshot, inventory: Inventory) -> Iterator[str]:
         try:
             check_spare(folder, spare)
         except LostFileError:
-            file, expected = writable(spare.file), spare.expected
+            file, expected, verb = writable(spare.file), spare.expected, "Rewrote"
             if isinstance(expected, Commit):
                 file.replace(commit_line(*expected))
             elif isinstance(expected, JournalRange):  # A prune must find the note at all times.
                 file.replace(signed(expected.to_json()))
             else:
                 file.delete()  # What follows makes it again, if the commits tell what it said.
-            yield f"Mended {file}, which was damaged or out of date."
+                verb = "Deleted"
+            yield f"{verb} {file}, which was damaged or out of date."
 
     newest = open_for_commits(folder, dataset.game, dataset.manifest.lanes)
     writable(log.pointer).replace(signed({"commit": newest.commit}))
@@ -216,11 +217,10 @@ class _LogRepair:
         start = Snapshot.open(self._folder, self._newest)
         leftovers = self._inventory.unlisted(start).leftovers
         for build_id in self.unlisted:
+            names = self._inventory.names_in(build_id)
             if build_id in leftovers:
                 yield f"Left {build_id} for the next prune: another commit took its games first."
-            elif is_whole_flush(self._inventory.names_in(build_id)) and (
-                build := self.stored(build_id)
-            ):
+            elif is_whole_flush(names) and (build := self.stored(build_id)):
                 _, added = add_commit(start, build, is_wanted=functools.partial(_is_new, build))
                 if added:
                     positions = sum(shard.positions for shard in build.shards)
@@ -230,11 +230,10 @@ class _LogRepair:
 
     def stored(self, build_id: str) -> Build | None:
         """The build as its shards describe it, or None if they are damaged or of another game."""
+        names = self._inventory.names_in(build_id)
         with contextlib.suppress(DataError, MissingError):
-            game, build = describe_stored_build(
-                self._folder, build_id, self._inventory.names_in(build_id)
-            )
-            if JOURNAL_NOTE in self._inventory.names_in(build_id):
+            game, build = describe_stored_build(self._folder, build_id, names)
+            if JOURNAL_NOTE in names:
                 # A damaged note counts as a damaged build: its games might be committed twice.
                 build = dataclasses.replace(build, journal=self._log.journal_note(build_id))
             return build if game == self._manifest.game else None

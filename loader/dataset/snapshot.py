@@ -76,7 +76,7 @@ class Snapshot:
             return self.at(commit)
         newest = self.log.newest_known()
         newest = newest if commit is None else min(commit, newest)
-        totals = self.log.checkpoint(at_most=newest, above=self.skipped_commit)
+        totals = self.log.last_checkpoint(at_most=newest, above=self.skipped_commit)
         return (self.skipping(totals) if totals else self).at(commit, known=newest)
 
     def reaching_back(self, split: str = "train", index: int = 0) -> Snapshot:
@@ -86,7 +86,9 @@ class Snapshot:
         if index <= self.manifest.pruned_positions(split):
             totals = start.skipped
         while totals and totals != start.skipped and totals.positions(split) > index:
-            totals = self.log.checkpoint(totals.commit - 1, above=start.commit) or start.skipped
+            totals = (
+                self.log.last_checkpoint(totals.commit - 1, above=start.commit) or start.skipped
+            )
         if totals == self.skipped:
             return self
         try:

@@ -92,8 +92,7 @@ def spares(dataset: Snapshot, inventory: Inventory | None) -> Iterator[Spare]:
     for hundred, totals in dataset.hundreds():
         end, builds = hundred.commit, dict(hundred.commits())
         yield Spare(log.summary_file(end), partial(_summarised, hundred), builds)
-        read = partial(log.checkpoint, at_most=end, above=end - 1)
-        yield Spare(log.checkpoint_file(end), read, totals)
+        yield Spare(log.checkpoint_file(end), partial(log.checkpoint, end), totals)
     for number, build in dataset.commits():
         copy = partial(log.commit_copy, build.id)
         yield Spare(root / f"{build.id}/{COMMIT_COPY}", copy, Commit(number, build))
