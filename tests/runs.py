@@ -49,15 +49,21 @@ def set_share(path, share):
     store_share(Snapshot.open(locate(path)), share)
 
 
-def stored(path):
-    """The content of every file, on a disk or in a bucket."""
+def names_in(path):
+    """The path of every file from that folder, on a disk or in a bucket."""
     folder = locate(path)
-    return {f.path[len(folder.path) + 1 :]: folder.at(f.path).read() for f in folder.walk()}
+    return [file.path[len(folder.path) + 1 :] for file in folder.walk()]
+
+
+def stored(path):
+    """The content of every file."""
+    folder = locate(path)
+    return {name: (folder / name).read() for name in names_in(path)}
 
 
 def remove(path, wanted):
     """Delete the files for whose names `wanted` holds. There must be some."""
-    names = list(filter(wanted, stored(path)))
+    names = list(filter(wanted, names_in(path)))
     assert names
     for name in names:
         (locate(path) / name).delete()

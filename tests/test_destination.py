@@ -18,8 +18,8 @@ from tests.helpers import ROOT, ROWS, convert, files, fresh, samples, small_shar
 STALLING = """
 import signal, sys
 from loader.cli import main
-from loader.conversion import shuffle
-from tests.helpers import small_shards
+from loader.conversion import exchange, runner, shuffle
+from loader.dataset import build
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would ignore it.
 write = shuffle.write_shard
@@ -29,8 +29,10 @@ def stalling(folder, split, number, *more):
         sys.stdin.readline()
     return write(folder, split, number, *more)
 shuffle.write_shard = stalling
-with small_shards():
-    sys.exit(main(["convert", "--workers=0", *sys.argv[1:]]))
+# As `small_shards` sets them. Importing that would import torch, which takes seconds.
+build.BLOCK_POSITIONS, shuffle.SHARD_POSITIONS = 50, 1000
+exchange.TASK_POSITIONS, exchange.FAN_OUT, runner._BYTES_IN_MEMORY = 700, 3, 50_000
+sys.exit(main(["convert", "--workers=0", *sys.argv[1:]]))
 """
 
 

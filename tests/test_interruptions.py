@@ -7,6 +7,8 @@ import sys
 import pytest
 
 import loader
+from loader.dataset.snapshot import Snapshot
+from loader.storage import locate
 from tests.helpers import ROOT, fresh
 from tests.runs import add_numbered, games_in_order, numbered_games
 
@@ -141,11 +143,13 @@ def test_ctrl_c_at_every_line_of_a_flush(tmp_path):
 
 def flush_from_a_handler_at_every_line(path, files, every=1):
     def handler(_):
+        nonlocal seen
         added.append(number := next(numbers))
         add_numbered(writer, number)
         writer.flush()
         # It may exit at once, so all that was added must be there.
-        assert len(loader.Dataset(path)) >= 3 * len(added)
+        seen = seen.at(None)
+        assert seen.positions >= 3 * len(added)
 
     def work(_):
         for number in itertools.islice(numbers, 2):
@@ -155,6 +159,7 @@ def flush_from_a_handler_at_every_line(path, files, every=1):
 
     numbers, added = itertools.count(1), []
     with pickle.loads(pickle.dumps(loader.Writer(path, "gomoku"))) as writer:
+        seen = Snapshot.open(locate(path))
         steps = at_each_line(files, handler, work, every)
     assert numbered_games(path) == sorted(added)
     return steps

@@ -75,7 +75,7 @@ def leave_games(path, numbers, last_act=lambda writer: None):
 
 
 def remembered(path):
-    return json.loads(stored(path)["manifest.json"])["pruned"].get("journals", {})
+    return json.loads((locate(path) / "manifest.json").read())["pruned"].get("journals", {})
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])

@@ -53,7 +53,6 @@ def assert_refused_by_all(path, scratch):
     for use in (
         lambda: loader.Feed(path, 4),
         lambda: loader.Dataset(path),
-        lambda: loader.Writer(path, "gomoku"),
         lambda: loader.prune(path, 1),
         lambda: convert(path, scratch / "out"),
         lambda: convert(SOURCE, path),
@@ -61,20 +60,20 @@ def assert_refused_by_all(path, scratch):
     ):
         with pytest.raises(loader.LoaderError):
             use()
+    with pytest.raises(loader.DataError, match=r"missing.*board-loader repair"):
+        loader.Writer(path, "gomoku")
     assert main(["verify", str(path)]) != 0
     assert stored(path) == before
 
 
-def check_loss_and_repair(path, loss, scratch):
-    feed = loader.Feed(path, 4, window=20)
-    expected, state = indices(feed), loader.Feed(path, 4, window=20).state_dict()
-    remove(path, LOSSES[loss])
+def check_loss_and_repair(path, is_lost, scratch):
+    feed, games = loader.Feed(path, 4, window=20), games_in_order(path)
+    state, expected = feed.state_dict(), indices(feed)
+    remove(path, is_lost)
     assert_refused_by_all(path, scratch)
-    with pytest.raises(loader.DataError, match=r"missing.*board-loader repair"):
-        loader.Writer(path, "gomoku")
     assert main(["repair", str(path)]) == 0
     write_games(path, [11])
-    assert games_in_order(path) == [*TEN, 11]
+    assert games_in_order(path) == [*games, 11]
     feed = loader.Feed(path, 4, window=20)
     feed.load_state_dict(state)
     assert indices(feed) == expected
@@ -82,12 +81,17 @@ def check_loss_and_repair(path, loss, scratch):
 
 @pytest.mark.parametrize("loss", LOSSES)
 def test_a_loss_is_an_error_until_it_is_repaired(run, loss, tmp_path):
-    check_loss_and_repair(run, loss, tmp_path)
+    check_loss_and_repair(run, LOSSES[loss], tmp_path)
 
 
-@pytest.mark.parametrize("loss", ["two commits", "the folder of commits", "the manifest"])
-def test_the_same_in_a_bucket(ten_commits, s3, loss, tmp_path):
-    check_loss_and_repair(f"s3://{s3.bucket(ten_commits)}/run", loss, tmp_path)
+@pytest.mark.parametrize(
+    ("commits", "is_lost"),
+    [(3, is_commit(1, 2)), (1, LOSSES["the folder of commits"]), (1, LOSSES["the manifest"])],
+    ids=["two commits", "the folder of commits", "the manifest"],
+)
+def test_the_same_in_a_bucket(s3, commits, is_lost, tmp_path):
+    run = write_games(tmp_path / "run", TEN[:commits])
+    check_loss_and_repair(f"s3://{s3.bucket(run)}/run", is_lost, tmp_path)
 
 
 @pytest.mark.parametrize("loss", LOSSES)
@@ -374,7 +378,7 @@ def test_a_second_shape_that_only_a_lost_file_forbade_is_not_committed(tmp_path)
 @pytest.mark.parametrize("loss", list(LOSSES)[:4])
 def test_a_stale_pointer_hides_no_loss(tmp_path, loss):
     with stale_pointer():
-        check_loss_and_repair(write_games(tmp_path / "run", TEN), loss, tmp_path)
+        check_loss_and_repair(write_games(tmp_path / "run", TEN), LOSSES[loss], tmp_path)
 
 
 def test_a_stale_pointer_hides_no_commit_whose_games_are_gone_too(tmp_path):

@@ -23,6 +23,7 @@ from tests.runs import (
     games_in_order,
     in_forks,
     is_commit,
+    names_in,
     remove,
     stored,
     write_games,
@@ -49,13 +50,14 @@ def check_a_prune(path):
     data = loader.Dataset(path)
     assert (data.indices, len(data), data.commit) == (range(18, 30), 12, 10)
     assert_same([data[:]], [before])
-    folders = {name.partition("/")[0] for name in stored(path) if "/" in name}
-    assert (len(folders), sum(name.endswith("0.json") for name in stored(path))) == (4 + 1, 1)
-    assert not any(f"/{number:010d}" in name for number in range(1, 5) for name in stored(path))
+    names = names_in(path)
+    folders = {name.partition("/")[0] for name in names if "/" in name}
+    assert (len(folders), sum(name.endswith("0.json") for name in names)) == (4 + 1, 1)
+    assert not any(f"/{number:010d}" in name for number in range(1, 5) for name in names)
     assert loader.prune(path, keep=12) == loader.prune(path, keep=1000) == 0
     write_games(path, range(11, 15))
     assert (loader.prune(path, keep=1), games_in_order(path)) == (21, [14])
-    assert (len(stored(path)), main(["verify", str(path)])) == (8, 0)
+    assert (len(names_in(path)), main(["verify", str(path)])) == (8, 0)
 
 
 def test_a_prune_keeps_the_newest_positions_and_their_indices(run):
@@ -143,16 +145,16 @@ def test_pruned_conversions_are_not_written_again(corpus, copy):
 
 
 @pytest.mark.slow
-def test_a_prune_that_is_killed_at_every_step(run, tmp_path, monkeypatch):
+def test_a_prune_that_is_killed_at_every_step(tmp_path, monkeypatch):
     monkeypatch.setattr(pruning, "_DELETIONS", 1)
-    loader.prune(run, 27)
-    loader.prune(whole := shutil.copytree(run, tmp_path / "whole"), 18)
+    loader.prune(run := write_games(tmp_path / "run", range(1, 6)), 12)
+    loader.prune(whole := shutil.copytree(run, tmp_path / "whole"), 3)
     for step in itertools.count():
         path = shutil.copytree(run, tmp_path / str(step))
-        (code,) = in_forks(lambda: (die_at_step(step), loader.prune(path, 18)))  # noqa: B023
-        assert games_in_order(path) in (list(range(2, 11)), list(range(5, 11)))
+        (code,) = in_forks(lambda: (die_at_step(step), loader.prune(path, 3)))  # noqa: B023
+        assert games_in_order(path) in ([2, 3, 4, 5], [5])
         assert main(["repair" if step % 2 else "verify", str(path)]) == 0
-        loader.prune(path, 18)
+        loader.prune(path, 3)
         left = {name: data for name, data in stored(path).items() if "board-loader" not in name}
         assert left == stored(whole)
         if code == 0:
@@ -161,31 +163,34 @@ def test_a_prune_that_is_killed_at_every_step(run, tmp_path, monkeypatch):
 
 
 def build_folders(path):
-    return {name[:16] for name in stored(path) if "/" in name and not name.startswith("commits-")}
+    return {name[:16] for name in names_in(path) if "/" in name and not name.startswith("commits-")}
 
 
 def check_a_killed_prune_and_a_lost_log(path, monkeypatch, lost):
+    """For a run of five commits."""
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(pruning, "_for_each", lambda *_: 1 / 0)
-        loader.prune(path, 6)
+        loader.prune(path, 3)
     remove(path, lost)
     assert main(["repair", str(path)]) == 0
-    assert loader.prune(path, 6) == 0
-    assert (games_in_order(path), len(build_folders(path))) == ([9, 10], 2)
+    assert loader.prune(path, 3) == 0
+    assert (games_in_order(path), len(build_folders(path))) == ([5], 1)
 
 
 @pytest.mark.parametrize("with_copies", [True, False])
-def test_a_killed_prune_and_a_lost_log_leave_no_shards(run, monkeypatch, with_copies):
+def test_a_killed_prune_and_a_lost_log_leave_no_shards(tmp_path, monkeypatch, with_copies):
+    run = write_games(tmp_path, range(1, 6))
     if not with_copies:
         as_in_format_2(run)
     check_a_killed_prune_and_a_lost_log(
-        run, monkeypatch, lambda name: "/0000" in name and not is_commit(9, 10)(name)
+        run, monkeypatch, lambda name: "/0000" in name and not is_commit(5)(name)
     )
 
 
-def test_nor_do_they_in_a_bucket(run, s3, monkeypatch):
+def test_nor_do_they_in_a_bucket(tmp_path, s3, monkeypatch):
+    bucket = s3.bucket(write_games(tmp_path / "run", range(1, 6)))
     check_a_killed_prune_and_a_lost_log(
-        f"s3://{s3.bucket(run)}/run", monkeypatch, lambda name: "/0000" in name
+        f"s3://{bucket}/run", monkeypatch, lambda name: "/0000" in name
     )
 
 

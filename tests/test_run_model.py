@@ -13,7 +13,13 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 import loader
 from loader.cli import main
@@ -27,10 +33,10 @@ from tests.runs import (
     die_at_step,
     in_forks,
     lying_locks,
+    names_in,
     remove,
     share_of,
     stale_pointer,
-    stored,
 )
 
 OPENING, WINDOW, HOLDOUT = [220, 221], 4, 0.25
@@ -40,6 +46,10 @@ SHARES = st.sampled_from([None, None, HOLDOUT, 0])
 
 def add(writer, number):
     writer.add_game([*OPENING, number], weight=[0, 0, 1], extras={"pair": [[0, 1]] * 3})
+
+
+def moves_in(splits):
+    return [move for data in splits if len(data) for move in data[:].move.tolist()]
 
 
 def spelt(moves):
@@ -92,12 +102,9 @@ class Run(RuleBasedStateMachine):
         """Without recovering anything, so that a dead writer's journal meets the later rules."""
         return Snapshot.open(locate(self.path)).commit
 
-    def stored_games(self):
-        commit, found = self.newest_commit(), []
-        for split in Snapshot.open(locate(self.path)).split_sizes:
-            data = loader.Dataset(self.path, split, commit=commit)
-            found += data[:].move.tolist() if len(data) else []
-        return found
+    def stored_splits(self):
+        snapshot = Snapshot.open(locate(self.path))
+        return [loader.Dataset(self.path, s, commit=snapshot.commit) for s in snapshot.split_sizes]
 
     def see_if_the_dead_writers_games_are_in(self):
         if self.newest_commit() > len(self.commits):
@@ -157,6 +164,11 @@ class Run(RuleBasedStateMachine):
         self.dead = Player(None, share, games)
         self.see_if_the_dead_writers_games_are_in()
 
+    def has_a_dead_writers_journal(self):
+        living = sum(bool(player.waiting) for player in self.players)
+        return len(list(self.path.glob("journals/*"))) > living
+
+    @precondition(has_a_dead_writers_journal)
     @rule(step=st.integers(0, 30))
     def kill_a_recoverer(self, step):
         in_forks(lambda: (die_at_step(step), recover(locate(self.path))))
@@ -189,7 +201,7 @@ class Run(RuleBasedStateMachine):
             in_forks(lambda: (die_at_step(step), loader.prune(self.path, keep)))
             self.see_if_the_dead_writers_games_are_in()
             wanted = self.commits_to_prune(keep)
-            if self.stored_games() == self.left():
+            if moves_in(self.stored_splits()) == self.left():
                 return
         self.pruned = wanted
 
@@ -199,7 +211,9 @@ class Run(RuleBasedStateMachine):
         newest = dataset.commit
         if dataset.log.pointed_to() != newest and not dataset.log.mark_file(newest).exists():
             self.look()  # Its writer died just after the commit, so nothing else has its number.
-        files = sorted(name for name in stored(self.path) if name.startswith(("commits", "manif")))
+        files = sorted(
+            name for name in names_in(self.path) if name.startswith(("commits", "manif"))
+        )
         # With both the manifest and its copy gone, nothing would say what was pruned.
         spared = [data.draw(st.sampled_from(["manifest.json", ".manifest"]))]
         if self.share != self.share_in_builds or self.dead.waiting or player.waiting:
@@ -211,7 +225,7 @@ class Run(RuleBasedStateMachine):
         files = [name for name in files if not name.endswith(tuple(spared))]
         chosen = data.draw(st.sets(st.sampled_from(range(16)), min_size=1))
         remove(self.path, {files[-1 - number % len(files)] for number in chosen}.__contains__)
-        shards = {name for name in stored(self.path) if name.endswith(".tar")}
+        shards = {name for name in names_in(self.path) if name.endswith(".tar")}
 
         (self.folder / "other.txt").write_text("a1_a2\n")
         with pytest.raises(loader.LoaderError):
@@ -219,7 +233,7 @@ class Run(RuleBasedStateMachine):
         with contextlib.suppress(loader.DataError):
             player.writer.flush()
             self.commit(player)
-        assert shards <= stored(self.path).keys()
+        assert shards <= set(names_in(self.path))
         assert main(["repair", str(self.path)]) == 0
         with pytest.raises(loader.UsageError, match="another name"):
             player.writer.add_game([0], extras={"pair": 1})
@@ -249,10 +263,10 @@ class Run(RuleBasedStateMachine):
 
     @invariant()
     def holds_what_the_model_does(self):
-        assert self.stored_games() == self.left()
-        assert self.newest_commit() == len(self.commits)
-        data = loader.Dataset(self.path, commit=len(self.commits))
-        assert data.indices.stop == len(self.games("train", self.commits))
+        splits = self.stored_splits()
+        assert moves_in(splits) == self.left()
+        assert splits[0].commit == len(self.commits)
+        assert splits[0].indices.stop == len(self.games("train", self.commits))
         assert share_of(self.path) == self.share
 
     def teardown(self):

@@ -23,6 +23,7 @@ def publish(dataset, monkeypatch):
     """The steps of a conversion in its destination. Claims lapse at once, and are not renewed."""
     monkeypatch.setattr(claim, "ABANDONED_SECONDS", 0)
     monkeypatch.setattr(claim, "RENEW_SECONDS", 1000)
+    monkeypatch.setattr(claim.random.SystemRandom, "uniform", lambda *_: 0.01)  # after a tie
     split = Snapshot.open(locate(dataset)).split("train")
     table = split.read_block(0)
 

@@ -1,6 +1,8 @@
 """The layout that docs/architecture.md describes, and the small parts that all else rests on."""
 
 import ast
+import functools
+import graphlib
 import itertools
 import threading
 import time
@@ -33,12 +35,15 @@ LIBRARIES = {
 }
 
 
+@functools.cache
 def imports(file):
+    found = []
     for node in ast.walk(ast.parse(file.read_text())):
         if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
+            found += [alias.name.split(".") for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+            found += [[*node.module.split("."), alias.name] for alias in node.names]
+    return found
 
 
 def test_imports_point_one_way():
@@ -51,6 +56,16 @@ def test_imports_point_one_way():
                 checked += 1
             assert part in LIBRARIES.get(top, {part}), f"{file} imports {top}"
     assert checked > 300
+
+
+@pytest.mark.parametrize("folder", ["dataset", "writer"])
+def test_no_imports_run_in_a_circle(folder):
+    graph = {
+        file.stem: {name[2] for name in imports(file) if name[:2] == ["loader", folder]}
+        for file in (ROOT / "loader" / folder).glob("*.py")
+    }
+    assert any(graph.values())
+    graphlib.TopologicalSorter(graph).prepare()  # This raises an error that names any circle.
 
 
 def test_working_ahead_keeps_the_order_its_bound_and_errors():

@@ -80,8 +80,9 @@ loader.Writer(sys.argv[1], "gomoku").add_game([0, 1, 2], policy=[{3: 1}] * 3, we
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("start", ["nothing", "the first release's"])
-def test_a_kill_at_every_step(tmp_path, monkeypatch, start):
+@pytest.mark.parametrize(("start", "games"), [("nothing", {2, 3}), ("the first release's", set())])
+def test_a_kill_at_every_step(tmp_path, monkeypatch, start, games):
+    """Once a converted dataset has its log, a flush has the same steps there as anywhere."""
     monkeypatch.setattr(log, "SUMMARY_COMMITS", 2)
     with loader.Writer(tmp_path / "warm", "gomoku") as writer:  # Or every fork would load kernels.
         add_numbered(writer, 2)
@@ -89,7 +90,7 @@ def test_a_kill_at_every_step(tmp_path, monkeypatch, start):
     def write_until_killed():
         die_at_step(step)
         writer = loader.Writer(path, "gomoku")
-        for number in (2, 3):
+        for number in games:
             add_numbered(writer, number)
             (tmp_path / f"added-{step}-{number}").touch()
             writer.flush()
@@ -110,7 +111,7 @@ def test_a_kill_at_every_step(tmp_path, monkeypatch, start):
         assert not list(path.glob("journals/*"))
         if code == 0:
             break
-    assert (step > 25, added) == (True, {2, 3})
+    assert (step > 15, added) == (True, games)
 
 
 def race(path, writers, games):
