@@ -9,8 +9,10 @@ from collections import Counter
 from unittest import mock
 
 import loader
+from loader.dataset.holdout import holdout_to_use, store_share
+from loader.dataset.snapshot import Snapshot
 from loader.dataset.tracing import pack_origins, unpack_origins
-from loader.storage import locate
+from loader.storage import DiskPath, locate
 
 
 def add_numbered(writer, number):
@@ -37,15 +39,31 @@ def games_in_order(path):
     return [int(number) for number in loader.Dataset(path)[::3].weight]
 
 
-def stored(path):
-    """The content of every file, on a disk or in a bucket."""
+def share_of(path, named=None):
+    """The holdout's share that an append would use."""
+    return holdout_to_use(locate(path), named, "game")[0]
+
+
+def set_share(path, share):
+    """Without opening a writer, which would recover journals."""
+    store_share(Snapshot.open(locate(path)), share)
+
+
+def names_in(path):
+    """The path of every file from that folder, on a disk or in a bucket."""
     folder = locate(path)
-    return {f.path[len(folder.path) + 1 :]: folder.at(f.path).read() for f in folder.walk()}
+    return [file.path[len(folder.path) + 1 :] for file in folder.walk()]
+
+
+def stored(path):
+    """The content of every file."""
+    folder = locate(path)
+    return {name: (folder / name).read() for name in names_in(path)}
 
 
 def remove(path, wanted):
     """Delete the files for whose names `wanted` holds. There must be some."""
-    names = list(filter(wanted, stored(path)))
+    names = list(filter(wanted, names_in(path)))
     assert names
     for name in names:
         (locate(path) / name).delete()
@@ -80,6 +98,15 @@ def die():
 def lying_locks():
     """Inside this, every lock is granted, as on a network disk that keeps none."""
     return mock.patch.object(fcntl, "flock", lambda *_: None)
+
+
+def stale_pointer():
+    """Inside this, no commit moves the pointer, as on GCS when many writers try at once."""
+
+    def try_replace(file, data, real=DiskPath.try_replace):
+        return not file.path.endswith(".newest") and real(file, data)
+
+    return mock.patch.object(DiskPath, "try_replace", try_replace)
 
 
 def die_at_step(step):

@@ -1,5 +1,6 @@
 """A run that has lost its manifest or commits says so, loses nothing more, and can be repaired."""
 
+import re
 import shutil
 import threading
 
@@ -7,8 +8,9 @@ import pytest
 
 import loader
 from loader.cli import main
-from loader.dataset import commits
+from loader.dataset import log
 from loader.storage import DiskPath, paths
+from loader.writer import flushing
 from tests.helpers import ROOT, convert, indices, whole
 from tests.runs import (
     add_numbered,
@@ -18,6 +20,7 @@ from tests.runs import (
     is_commit,
     numbered_games,
     remove,
+    stale_pointer,
     stored,
     write_games,
 )
@@ -29,7 +32,7 @@ LOSSES = {
     "two commits": is_commit(5, 6),
     "the first commits": is_commit(1, 2, 3),
     "the newest commit": is_commit(10),
-    "the folder of commits": lambda name: name.startswith("commits-") and "/" in name,
+    "the folder of commits": lambda name: re.match(r"commits-\w+/", name),
     "the manifest": lambda name: name == "manifest.json",
     "all but the builds": lambda name: name.startswith(("commits-", "manifest.json")),
 }
@@ -50,7 +53,6 @@ def assert_refused_by_all(path, scratch):
     for use in (
         lambda: loader.Feed(path, 4),
         lambda: loader.Dataset(path),
-        lambda: loader.Writer(path, "gomoku"),
         lambda: loader.prune(path, 1),
         lambda: convert(path, scratch / "out"),
         lambda: convert(SOURCE, path),
@@ -58,20 +60,20 @@ def assert_refused_by_all(path, scratch):
     ):
         with pytest.raises(loader.LoaderError):
             use()
+    with pytest.raises(loader.DataError, match=r"missing.*board-loader repair"):
+        loader.Writer(path, "gomoku")
     assert main(["verify", str(path)]) != 0
     assert stored(path) == before
 
 
-def check_loss_and_repair(path, loss, scratch):
-    feed = loader.Feed(path, 4, window=20)
-    expected, state = indices(feed), loader.Feed(path, 4, window=20).state_dict()
-    remove(path, LOSSES[loss])
+def check_loss_and_repair(path, is_lost, scratch):
+    feed, games = loader.Feed(path, 4, window=20), games_in_order(path)
+    state, expected = feed.state_dict(), indices(feed)
+    remove(path, is_lost)
     assert_refused_by_all(path, scratch)
-    with pytest.raises(loader.DataError, match=r"missing.*board-loader repair"):
-        loader.Writer(path, "gomoku")
     assert main(["repair", str(path)]) == 0
     write_games(path, [11])
-    assert games_in_order(path) == [*TEN, 11]
+    assert games_in_order(path) == [*games, 11]
     feed = loader.Feed(path, 4, window=20)
     feed.load_state_dict(state)
     assert indices(feed) == expected
@@ -79,12 +81,17 @@ def check_loss_and_repair(path, loss, scratch):
 
 @pytest.mark.parametrize("loss", LOSSES)
 def test_a_loss_is_an_error_until_it_is_repaired(run, loss, tmp_path):
-    check_loss_and_repair(run, loss, tmp_path)
+    check_loss_and_repair(run, LOSSES[loss], tmp_path)
 
 
-@pytest.mark.parametrize("loss", ["two commits", "the folder of commits", "the manifest"])
-def test_the_same_in_a_bucket(ten_commits, s3, loss, tmp_path):
-    check_loss_and_repair(f"s3://{s3.bucket(ten_commits)}/run", loss, tmp_path)
+@pytest.mark.parametrize(
+    ("commits", "is_lost"),
+    [(3, is_commit(1, 2)), (1, LOSSES["the folder of commits"]), (1, LOSSES["the manifest"])],
+    ids=["two commits", "the folder of commits", "the manifest"],
+)
+def test_the_same_in_a_bucket(s3, commits, is_lost, tmp_path):
+    run = write_games(tmp_path / "run", TEN[:commits])
+    check_loss_and_repair(f"s3://{s3.bucket(run)}/run", is_lost, tmp_path)
 
 
 @pytest.mark.parametrize("loss", LOSSES)
@@ -168,7 +175,7 @@ def remove_commit_and_games(path, number):
 
 @pytest.mark.parametrize("lost", [1, 5])
 def test_a_commit_whose_games_are_gone_too(run, capsys, monkeypatch, lost):
-    monkeypatch.setattr(commits, "SUMMARY_COMMITS", 12)
+    monkeypatch.setattr(log, "SUMMARY_COMMITS", 12)
     feed = loader.Feed(run, 4, window=6)
     with loader.Writer(run, "gomoku", flush_seconds=None) as writer:
         remove_commit_and_games(run, lost)
@@ -189,7 +196,7 @@ def test_a_commit_whose_games_are_gone_too(run, capsys, monkeypatch, lost):
 
 
 def test_a_summary_and_a_checkpoint_of_other_commits(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(commits, "SUMMARY_COMMITS", 4)
+    monkeypatch.setattr(log, "SUMMARY_COMMITS", 4)
     write_games(run, [11])
     other = write_games(tmp_path / "other", range(21, 26))
     for pattern in ("*04.jsonl", "*04.totals.json"):
@@ -239,7 +246,7 @@ def test_repairing_a_whole_run_changes_nothing(run, capsys):
 
 @pytest.mark.parametrize("name", ["0000000006.json", "*.jsonl", "*.totals.json"])
 def test_damage_to_the_log_is_never_silent(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(commits, "SUMMARY_COMMITS", 4)
+    monkeypatch.setattr(log, "SUMMARY_COMMITS", 4)
     (file,) = write_games(tmp_path, range(1, 8)).glob(f"commits-*/{name}")
     data = file.read_bytes()
     for damaged in (data[:-9], data.replace(b'"positions":', b'"positions":1'), b""):
@@ -251,7 +258,7 @@ def test_damage_to_the_log_is_never_silent(tmp_path, monkeypatch, name):
 
 
 def test_a_lost_commit_that_a_summary_still_has(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(commits, "SUMMARY_COMMITS", 4)
+    monkeypatch.setattr(log, "SUMMARY_COMMITS", 4)
     write_games(tmp_path, range(1, 6))
     remove(tmp_path, lambda name: is_commit(2, 3)(name) or name.endswith("commit.json"))
     assert games_in_order(write_games(tmp_path, [6])) == [1, 2, 3, 4, 5, 6]
@@ -288,3 +295,111 @@ def test_a_disk_that_lists_a_commit_before_it_can_be_read(run, monkeypatch):
     misses = iter([1, 1])
     monkeypatch.setattr(DiskPath, "read", cached)
     assert loader.Dataset(run).commit == 10
+
+
+def damaged_versions(data):
+    at = next(n for n in range(len(data) - 1, 0, -1) if data[n : n + 1].isdigit())
+    return b"", data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
+
+
+def add_with_extra(writer, value):
+    writer.add_game([0], extras={"a": [value]})
+
+
+def test_every_file_is_checked_and_all_but_the_games_are_restored(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(log, "SUMMARY_COMMITS", 2)
+    with monkeypatch.context() as patch:  # So the notes of the journals stay.
+        patch.setattr(flushing, "delete_journal", lambda journal, _: journal.file.delete())
+        with loader.Writer(tmp_path, "gomoku", flush_positions=1, holdout=0) as writer:
+            for _ in range(2):
+                add_with_extra(writer, [0.5, 1])
+    whole_run = {name: data for name, data in stored(tmp_path).items() if data}
+    assert len(whole_run) == 18
+    for name, data in whole_run.items():
+        for damaged in damaged_versions(data):
+            (tmp_path / name).write_bytes(damaged)
+            assert main(["verify", str(tmp_path)]) == 3, name
+            assert f"{name} is damaged" in capsys.readouterr().err
+            if name.endswith((".tar", ".bin")):
+                (tmp_path / name).write_bytes(data)
+            else:
+                assert main(["repair", str(tmp_path)]) == 0
+            assert (tmp_path / name).read_bytes() == data
+
+
+def test_a_damaged_column_file_refuses_the_game_and_says_how_to_go_on(tmp_path):
+    with loader.Writer(tmp_path, "gomoku") as one, loader.Writer(tmp_path, "gomoku") as other:
+        add_with_extra(one, [1, 2])  # No commit has this column yet.
+        next(tmp_path.glob("*/column-a.json")).write_text("{")
+        with pytest.raises(loader.DataError, match=r"column-a\.json is damaged.*repair"):
+            add_with_extra(other, [1, 2])
+        assert main(["verify", str(tmp_path)]) == 3
+
+
+def test_an_older_column_file_has_no_checksum_but_is_compared(tmp_path, capsys):
+    run = shutil.copytree(ROOT / "tests/fixtures/v3/own", tmp_path / "run")
+    assert main(["verify", str(run)]) == 0
+    (file,) = run.glob("*/column-wdl.json")
+    file.write_text(file.read_text().replace("3", "2"))
+    assert (main(["verify", str(run)]), "column-wdl.json" in capsys.readouterr().err) == (3, True)
+    assert main(["repair", str(run)]) == 0
+
+
+@pytest.mark.parametrize("repaired", [False, True])
+@pytest.mark.parametrize(("first", "second"), [([1, 2], 1), (0.5, 2**24 + 1), (2**24 + 1, 0.5)])
+def test_a_lost_column_file_lets_in_no_second_use(tmp_path, first, second, repaired):
+    with loader.Writer(tmp_path, "gomoku") as idle:
+        with loader.Writer(tmp_path, "gomoku") as writer:
+            add_with_extra(writer, first)
+        remove(tmp_path, lambda name: "/column-" in name)
+        if repaired:
+            assert main(["repair", str(tmp_path)]) == 0
+            assert any(tmp_path.glob("*/column-a.json"))
+        with pytest.raises(loader.UsageError, match="another name"):
+            add_with_extra(idle, second)
+        add_with_extra(idle, first)
+    assert loader.Dataset(tmp_path)[:].extras["a"].tolist() == [first, first]
+
+
+@pytest.mark.filterwarnings("ignore::loader.LoaderWarning")
+def test_a_second_shape_that_only_a_lost_file_forbade_is_not_committed(tmp_path):
+    def play():
+        one, other = (loader.Writer(tmp_path, "gomoku") for _ in range(2))
+        add_with_extra(one, [1, 2])
+        remove(tmp_path, lambda name: "/column-" in name)
+        add_with_extra(other, 1)
+        one.flush()  # The other flushes at exit.
+
+    assert in_forks(play) == [0]
+    assert loader.Dataset(tmp_path)[:].extras["a"].tolist() == [[1, 2]]
+    assert len(list(tmp_path.glob("journals/*"))) == 1
+
+
+@pytest.mark.parametrize("loss", list(LOSSES)[:4])
+def test_a_stale_pointer_hides_no_loss(tmp_path, loss):
+    with stale_pointer():
+        check_loss_and_repair(write_games(tmp_path / "run", TEN), LOSSES[loss], tmp_path)
+
+
+def test_a_stale_pointer_hides_no_commit_whose_games_are_gone_too(tmp_path):
+    with stale_pointer():
+        remove_commit_and_games(write_games(tmp_path, [1, 2, 3]), 3)
+    assert main(["repair", str(tmp_path)]) == 3
+    assert main(["repair", str(tmp_path), "--accept-loss"]) == 0
+    loader.prune(write_games(tmp_path, [4]), 3)
+    assert (games_in_order(tmp_path), len(stored(tmp_path))) == ([4], 8)
+
+
+def test_a_writer_that_sets_the_pointer_back_marks_the_later_commits(run, monkeypatch):
+    def late(file, data, real=DiskPath.try_replace):
+        if not file.path.endswith(".newest"):
+            return real(file, data)
+        monkeypatch.setattr(DiskPath, "try_replace", real)
+        write_games(run, [12, 13])
+        monkeypatch.setattr(DiskPath, "try_replace", lambda *_: False)
+        return real(file, data)
+
+    monkeypatch.setattr(DiskPath, "try_replace", late)
+    remove(write_games(run, [11]), is_commit(12, 13))
+    with pytest.raises(loader.DataError, match=r"12\.json is missing"):
+        loader.Dataset(run)

@@ -12,7 +12,7 @@ import pytest
 
 import loader
 from loader.cli import main
-from loader.dataset import commits
+from loader.dataset import log
 from loader.storage import DiskPath, NoConditionalWrites
 from loader.storage.s3 import S3Path
 from tests.helpers import ROOT, convert, files, indices, python, samples, wait_until
@@ -80,16 +80,17 @@ loader.Writer(sys.argv[1], "gomoku").add_game([0, 1, 2], policy=[{3: 1}] * 3, we
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("start", ["nothing", "the first release's"])
-def test_a_kill_at_every_step(tmp_path, monkeypatch, start):
-    monkeypatch.setattr(commits, "SUMMARY_COMMITS", 2)
+@pytest.mark.parametrize(("start", "games"), [("nothing", {2, 3}), ("the first release's", set())])
+def test_a_kill_at_every_step(tmp_path, monkeypatch, start, games):
+    """Once a converted dataset has its log, a flush has the same steps there as anywhere."""
+    monkeypatch.setattr(log, "SUMMARY_COMMITS", 2)
     with loader.Writer(tmp_path / "warm", "gomoku") as writer:  # Or every fork would load kernels.
         add_numbered(writer, 2)
 
     def write_until_killed():
         die_at_step(step)
         writer = loader.Writer(path, "gomoku")
-        for number in (2, 3):
+        for number in games:
             add_numbered(writer, number)
             (tmp_path / f"added-{step}-{number}").touch()
             writer.flush()
@@ -110,7 +111,7 @@ def test_a_kill_at_every_step(tmp_path, monkeypatch, start):
         assert not list(path.glob("journals/*"))
         if code == 0:
             break
-    assert (step > 25, added) == (True, {2, 3})
+    assert (step > 15, added) == (True, games)
 
 
 def race(path, writers, games):
@@ -243,7 +244,7 @@ def test_opening_reads_as_little_after_many_commits_as_after_few(tmp_path, monke
                 add_numbered(writer, 1)
         return len(read)
 
-    monkeypatch.setattr(commits, "SUMMARY_COMMITS", 4)
+    monkeypatch.setattr(log, "SUMMARY_COMMITS", 4)
     write_games(tmp_path, range(1, 18))
     few = reads_of_opening()
     write_games(tmp_path, range(1, 64))

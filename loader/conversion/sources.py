@@ -15,7 +15,7 @@ from loader.conversion.unpacking import (
     Unpacked,
     translate_errors,
 )
-from loader.dataset.publish import holds_dataset
+from loader.dataset.manifest import holds_dataset
 from loader.errors import DataError, MissingError, UsageError
 from loader.readers import divided
 from loader.readers.text import PIECE

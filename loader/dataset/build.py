@@ -4,21 +4,14 @@ import contextlib
 import io
 import math
 import zlib
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from loader.dataset import tar
-from loader.dataset.blocks import MALFORMED, pack_block, stored_blocks
-from loader.dataset.commits import COMMIT_COPY
-from loader.dataset.manifest import JOURNAL_NOTE, REJECTS, Build, Manifest, Shard, to_words
-from loader.dataset.tracing import (
-    SOURCE_ROWS_ENDING,
-    SPANS_FILE,
-    pack_source_rows,
-    read_origins,
-    source_rows_name,
-)
+from loader.dataset.blocks import EARLIER_STAMPS, MALFORMED, STAMP, pack_block, stored_blocks
+from loader.dataset.folder import is_whole_flush
+from loader.dataset.manifest import Build, Json, Manifest, Shard, from_words, to_words
+from loader.dataset.tracing import pack_source_rows, read_origins
 from loader.errors import DataError, MissingError
 from loader.games import Game
 from loader.storage import WritablePath
@@ -49,20 +42,31 @@ def write_shard(
     first: int,
     game: Game,
     table: Positions,
-    only: Container[Shard] | None = None,
+    only: Sequence[Shard] | None = None,
 ) -> WrittenShard:
     """Write a split's shard `number`, which starts at index `first`, unless it is there already.
 
     Args:
-        only: If given, a shard that is not among these is described, but not written.
+        only: If given, the published shard that this is to repeat, or none. A shard that differs
+            from it is described, but not written.
     """
     size = _block_positions(table.types)
+
+    def packed(start: int, stamp: Json) -> bytes:
+        block = pack_block(table.slice(start, start + size), game, first + start, stamp)
+        # With the archive's end in the last block, the checksums cover the file to its last byte.
+        return block + tar.END_OF_ARCHIVE if start + size >= len(table) else block
+
+    stamp = STAMP
+    if only:  # Its first block's checksum tells which stamp it was given.
+        checksum = from_words(only[0].block_crc32)[0]
+        fitting = (s for s in (STAMP, *EARLIER_STAMPS) if zlib.crc32(packed(0, s)) == checksum)
+        stamp = next(fitting, STAMP)
+
     # Each block is let go once it is in `content`, since fresh memory costs more than packing does.
     content, sizes, checksums = io.BytesIO(), [], []
     for start in range(0, len(table), size):
-        block = pack_block(table.slice(start, start + size), game, first + start)
-        if start + size >= len(table):
-            block += tar.END_OF_ARCHIVE  # So that the checksums cover the file to its last byte.
+        block = packed(start, stamp)
         sizes.append(content.write(block))
         checksums.append(zlib.crc32(block))
     name = f"{split}-{number:06d}.tar"
@@ -72,7 +76,7 @@ def write_shard(
     was_there = may_write and not write_unless_there(folder / shard.file, content.getvalue())
     if may_write and "source_row" in table.scratch:
         write_unless_there(
-            folder / source_rows_name(shard), pack_source_rows(table.scratch["source_row"])
+            folder / shard.source_rows_file, pack_source_rows(table.scratch["source_row"])
         )
     full_history = int(layout_of(game).has_full_history(table).sum())
     return WrittenShard(split, shard, table.types, full_history, was_there)
@@ -80,11 +84,6 @@ def write_shard(
 
 def _block_positions(types: ColumnTypes) -> int:
     return math.ceil(BLOCK_POSITIONS / relative_width(types))
-
-
-def _describe_shard(file: str, positions: int, blocks: list[bytes]) -> Shard:
-    sizes, checksums = to_words(list(map(len, blocks))), to_words(list(map(zlib.crc32, blocks)))
-    return Shard(file, positions, sizes, checksums)
 
 
 def write_unless_there(file: WritablePath, data: bytes) -> bool:
@@ -97,7 +96,7 @@ def write_unless_there(file: WritablePath, data: bytes) -> bool:
 
 
 def describe_build(
-    build_id: str, options: dict[str, Any], counts: dict[str, int], written: Sequence[WrittenShard]
+    build_id: str, options: Json, counts: dict[str, int], written: Sequence[WrittenShard]
 ) -> Build:
     """The manifest's entry for shards that all have the same columns."""
     splits: dict[str, list[Shard]] = {}
@@ -105,11 +104,6 @@ def describe_build(
         splits.setdefault(each.split, []).append(each.shard)
     types = written[0].types
     return Build(build_id, options, _block_positions(types), types, counts, splits)
-
-
-def is_whole_flush(names: set[str]) -> bool:
-    """Whether these names in a build's folder are all that a `Writer` makes before it commits."""
-    return SPANS_FILE in names and not any(name.endswith(SOURCE_ROWS_ENDING) for name in names)
 
 
 def describe_stored_build(root: WritablePath, build_id: str, names: set[str]) -> tuple[Game, Build]:
@@ -128,7 +122,8 @@ def describe_stored_build(root: WritablePath, build_id: str, names: set[str]) ->
             raise DataError(f"{file} is damaged ({error}).") from error
         game, positions = games[0], sum(map(len, tables))
         full_history = sum(int(layout_of(game).has_full_history(table).sum()) for table in tables)
-        shard = _describe_shard(name, positions, list(blocks))
+        sizes, checksums = list(map(len, blocks)), list(map(zlib.crc32, blocks))
+        shard = Shard(name, positions, to_words(sizes), to_words(checksums))
         described = WrittenShard(name.partition("-")[0], shard, tables[0].types, full_history, True)
         written.append(described if is_shuffled else described.from_source_row(rows))
         rows += positions
@@ -140,18 +135,6 @@ def describe_stored_build(root: WritablePath, build_id: str, names: set[str]) ->
     games_by_key = len(set(read_origins(root, build).spans["key"].tolist()))
     counts = counts | {"games": games_by_key}
     return game, replace(build, block_positions=block_positions, counts=counts)
-
-
-def delete_build(root: WritablePath, build: Build) -> None:
-    """Delete all files that we put in the build's folder, and the folder if it is then empty."""
-    names = [*(shard.file for shard in build.shards), SPANS_FILE, COMMIT_COPY]
-    if build.is_shuffled:
-        names += [*map(source_rows_name, build.shards), REJECTS]
-    else:
-        names.append(JOURNAL_NOTE)
-    for name in names:
-        (root / f"{build.id}/{name}").erase()
-    (root / build.id).prune()
 
 
 def new_manifest(game: Game, build: Build, positions: int) -> Manifest:

@@ -6,14 +6,16 @@ import secrets
 import time
 from collections.abc import Callable
 
-from loader.dataset import claim, commits
-from loader.dataset.commits import Log
-from loader.dataset.manifest import MANIFEST, Build, Manifest, read_manifest
-from loader.dataset.publish import Destination, holds_dataset
+from loader.dataset import claim
+from loader.dataset.folder import COMMIT_COPY, MANIFEST, PROBE, writable
+from loader.dataset.inventory import check_destination
+from loader.dataset.log import Log, commit_line, signed, summary_end
+from loader.dataset.manifest import Build, Manifest, holds_dataset, read_manifest
 from loader.dataset.snapshot import Snapshot
 from loader.errors import RenumberedError, StorageError, UsageError
 from loader.games import Game
-from loader.storage import ReadablePath, WritablePath, require_writable
+from loader.storage import WritablePath
+from loader.table.schema import joined_types
 
 _UPGRADE_TRIES = 5
 
@@ -26,9 +28,9 @@ def open_for_commits(folder: WritablePath, game: Game, lanes: int) -> Snapshot:
     manifest = _manifest_with_log(folder, game, lanes)
     snapshot = Snapshot.start(folder, manifest).recent()
     log = snapshot.log
-    (folder / f"{manifest.log}/{commits.PROBE}").create(b"")
+    (folder / f"{manifest.log}/{PROBE}").create(b"")
     if not writable(log.pointer).exists():
-        writable(log.pointer).create(commits.pointer_line(snapshot.commit))
+        writable(log.pointer).create(signed({"commit": snapshot.commit}))
     if not writable(log.manifest_copy).exists():
         writable(log.manifest_copy).create(snapshot.manifest.to_bytes())
     return snapshot
@@ -37,7 +39,7 @@ def open_for_commits(folder: WritablePath, game: Game, lanes: int) -> Snapshot:
 def _manifest_with_log(folder: WritablePath, game: Game, lanes: int) -> Manifest:
     log = f"commits-{secrets.token_hex(8)}"
     if not holds_dataset(folder):
-        Destination(folder, False).check_ours(to_add=True)
+        check_destination(folder, to_add=True)
         (folder / MANIFEST).create(Manifest(game, lanes, [], log=log).to_bytes())
     failure = StorageError(f"{folder} keeps being replaced. Try again when that has ended.")
     for _ in range(_UPGRADE_TRIES):
@@ -49,7 +51,7 @@ def _manifest_with_log(folder: WritablePath, game: Game, lanes: int) -> Manifest
             )
         if manifest.log:
             return manifest
-        probe = folder / f"{log}/{commits.PROBE}"
+        probe = folder / f"{log}/{PROBE}"
         probe.check_deletable()  # If the claim is refused, this file must go again.
         probe.create(b"")
         try:
@@ -94,10 +96,11 @@ def add_commit(
             return seen, False
         if check:
             check([other for at, other in seen.commits() if at > checked])
+        _check_shapes(seen, build)
         # A prune may have freed this number long ago. The next round then does not find the
         # commit, and makes another.
         file = writable(seen.log.commit_file(seen.commit + 1))
-        created = file.create(commits.commit_line(seen.commit + 1, build))
+        created = file.create(commit_line(seen.commit + 1, build))
         if not created and seen.commit == checked:
             time.sleep(0.01)  # A network's disk may not show the rival's file at once.
 
@@ -109,9 +112,9 @@ def finish_commit(seen: Snapshot, number: int | None, build: Build) -> None:
     """Write the files that only repeat a commit. Its number is None if it has been pruned."""
     with contextlib.suppress(StorageError):  # The commit stands, and readers can do without these.
         if number:
-            copy = seen.root / f"{build.id}/{commits.COMMIT_COPY}"
-            writable(copy).try_replace(commits.commit_line(number, build))
-        point_to_newest(seen.log, seen.commit)
+            copy = seen.root / f"{build.id}/{COMMIT_COPY}"
+            writable(copy).try_replace(commit_line(number, build))
+            _point_or_mark(seen.log, number, seen.commit)
         summarise(seen)
 
 
@@ -119,13 +122,13 @@ def commits_after(seen: Snapshot, number: int) -> Snapshot:
     """The dataset as it is now. It lists all commits after that one that are left, and few more."""
     if seen.skipped_commit > max(number, seen.manifest.pruned_commit):
         seen = Snapshot.start(seen.root, seen.manifest)
-    totals = seen.log.checkpoint(at_most=number, above=seen.skipped_commit)
+    totals = seen.log.last_checkpoint(at_most=number, above=seen.skipped_commit)
     return _read_on(seen.skipping(totals) if totals else seen)
 
 
 def _read_on(seen: Snapshot) -> Snapshot:
     try:
-        return seen.at(None, thorough=True)
+        return seen.at(None)
     except RenumberedError:  # The commits keep their numbers, so a writer can go on.
         repaired = Snapshot.start(seen.root, read_manifest(seen.root))
         return commits_after(repaired, seen.skipped_commit)
@@ -137,6 +140,20 @@ def replace_manifest(folder: WritablePath, held: claim.Claim, old: Manifest, new
         with held.replacing(file, new.to_bytes()):
             if read_manifest(folder) not in (old, new):
                 held.taken_over()
+
+
+def _check_shapes(dataset: Snapshot, build: Build) -> None:
+    """Column files prevent this, unless one is lost while games wait. No reader could go on."""
+    if dataset.builds and dataset.builds[-1].columns == build.columns:
+        return
+    skipped = dataset.skipped.splits.values() if dataset.skipped else ()
+    listed = {id(each.columns): each.columns for each in dataset.builds}  # Most share theirs.
+    try:
+        joined_types([*(split.types for split in skipped), *listed.values(), build.columns])
+    except UsageError as error:
+        raise UsageError(
+            f"These games cannot be added to {dataset.root}. {error} Write them under another name."
+        ) from None
 
 
 def _commit_of(build: Build, snapshot: Snapshot, after: int) -> int | None:
@@ -151,38 +168,31 @@ def _was_pruned(build: Build, snapshot: Snapshot, after: int) -> bool:
         return False
     if build.id in pruned.deleting:
         return True
-    for number in range(max(after, pruned.deleted) + 1, pruned.totals.commit + 1):
-        other = snapshot.log.commit(number)
-        if other and other.id == build.id:
-            return True
-    # A prune deletes a commit's file only after its build, and deletes no other builds.
+    # A prune forgets a build only once it has deleted it.
     return not writable(snapshot.root / build.shard_path(build.shards[0])).exists()
 
 
-def point_to_newest(log: Log, number: int) -> None:
-    """Set the pointer. It goes on to later commits, whose writers may have set it just before."""
-    while writable(log.pointer).try_replace(commits.pointer_line(number)):
-        pointed_to = number
-        while log.commit(number + 1):
-            number += 1
-        if number == pointed_to:
-            return
+def _point_or_mark(log: Log, own: int, newest: int) -> None:
+    """Leave a sign that the commit `own` was made, and undo none of a later one."""
+    unnamed = range(own, own + 1)
+    while unnamed and writable(log.pointer).try_replace(signed({"commit": newest})):
+        # Later commits' writers may have set the pointer just before, so it must go on to those.
+        pointed_to = newest
+        while log.commit(newest + 1):
+            newest += 1
+        unnamed = range(pointed_to + 1, newest + 1)
+    for number in unnamed:
+        writable(log.mark_file(number)).create(b"")
 
 
 def summarise(snapshot: Snapshot) -> None:
     """Write the summaries and checkpoints that are due for the commits that a snapshot lists."""
-    log, step = snapshot.log, commits.SUMMARY_COMMITS
-    for end in commits.checkpoints_between(snapshot.skipped_commit, snapshot.commit):
-        until_end = snapshot.at(end)
-        totals = until_end.totals
-        summary, checkpoint = log.summary_file(end - step), log.checkpoint_file(end)
-        if end - step >= snapshot.skipped_commit and not writable(summary).exists():
-            listed = until_end.commits()
-            writable(summary).replace(b"".join(commits.commit_line(*each) for each in listed))
-        if not writable(checkpoint).exists():
-            writable(checkpoint).replace(commits.checkpoint_line(totals))
-        snapshot = snapshot.skipping(totals)
-
-
-def writable(file: ReadablePath) -> WritablePath:
-    return require_writable(file, "written to")
+    log = snapshot.log
+    for hundred, totals in snapshot.hundreds():
+        summary = writable(log.summary_file(hundred.commit))
+        has_all = summary_end(hundred.skipped_commit) == hundred.skipped_commit
+        if has_all and not summary.exists():
+            summary.replace(b"".join(commit_line(*each) for each in hundred.commits()))
+        checkpoint = writable(log.checkpoint_file(hundred.commit))
+        if not checkpoint.exists():
+            checkpoint.replace(signed(totals.to_json()))
