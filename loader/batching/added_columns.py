@@ -11,9 +11,9 @@ from loader.errors import UsageError, check_bool
 from loader.games import Game
 from loader.games.moves import checked_variant
 from loader.table.legal import legal_bits
+from loader.table.padding import Padding
 from loader.table.positions import Positions
 from loader.table.schema import STORED_LEGAL, ColumnType, ColumnTypes
-from loader.table.turning import Padding
 
 
 def checked_legal(legal: bool | str) -> bool | str:

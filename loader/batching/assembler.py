@@ -6,26 +6,21 @@ each sample's symmetry. `Feed`, `Dataset` and `collate` all use it, on every bac
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from numpy import uint64
 from torch import Tensor
 
 from loader.batching.batch import Batch
-from loader.compiled import count_bits, kernel, lowest_bit
 from loader.encodings.base import BackendEncoding, OutputSpec, Tensors
 from loader.encodings.custom import Custom
 from loader.errors import UsageError
-from loader.games import WHITE
 from loader.table.positions import Arrays, Positions
 from loader.table.schema import FLAG, ColumnTypes, Role, Turns, column, served_dtype, served_name
-from loader.table.turning import entry_places
+from loader.table.turning import Turning, densified, entry_places
 
 Values = TypeVar("Values", np.ndarray, Tensor)
-
-_NO_STEPS = np.empty(0, np.uint8)
 
 
 @dataclass(frozen=True)
@@ -34,14 +29,6 @@ class Served:
 
     dtype: np.dtype  # bool, int64 or float32
     shape: tuple[int, ...]  # of one sample's value
-
-
-class SparseColumn(NamedTuple):
-    """A column that is stored for some moves only, such as the policy, and served for all."""
-
-    name: str
-    moves: str  # the column that says which move each entry belongs to
-    lengths: str  # the column that says how many entries each position has
 
 
 class Assembler:
@@ -59,21 +46,14 @@ class Assembler:
     def __init__(self, encoding: BackendEncoding, types: ColumnTypes) -> None:
         self.encoding, self.types = encoding, types
         output = encoding.output
-        self.maps = encoding.orientations()
-        self._moves_stay = bool((self.maps.moves == np.arange(self.maps.moves.shape[2])).all())
-        # Where each cell and each move of a batch comes from.
-        self._sources = {
-            Turns.CELLS: np.argsort(self.maps.cells[..., : output.game.num_cells]).astype(
-                np.uint16
-            ),
-            Turns.MOVES: np.argsort(self.maps.moves).astype(np.uint16),
-        }
+        self.turning = Turning(encoding.orientations())
         self.served: dict[str, Served] = {}
-        self._sparse: list[SparseColumn] = []
+        # For each column that is stored for some moves only, the column that says for which.
+        self._sparse: dict[str, str] = {}
         for name, stored in types.items():
             described, shape = column(name), stored.shape
-            if described.indexed_by and described.lengths:
-                self._sparse.append(SparseColumn(name, described.indexed_by, described.lengths))
+            if described.indexed_by:
+                self._sparse[name] = described.indexed_by
                 shape = (*types[column(described.indexed_by).sides].shape, output.game.num_moves)
             elif described.move_bits:
                 shape = (output.game.num_moves,)
@@ -106,10 +86,7 @@ class Assembler:
         for name, served in self.served.items():
             described = column(name)
             if described.holds_moves:
-                moves = samples[name].reshape(len(samples), -1)
-                sides, symmetry = _sides(samples, name), samples.scratch["symmetry"]
-                turned = _turned(moves, sides, symmetry, self.maps.moves)
-                columns[name] = turned.reshape(len(samples), *served.shape)
+                columns[name] = self.turning.moves(samples, name, samples.scratch["symmetry"])
             elif not (described.indexed_by or described.move_bits or described.turns.value):
                 values = samples.columns[name].astype(served.dtype, copy=False)
                 is_constant = values.ndim == 0
@@ -118,21 +95,10 @@ class Assembler:
 
     def dense(self, samples: Positions) -> Arrays:
         """Return every served column as a (B, ...) array, for one batch of finalised samples."""
-        arrays = self._arrays(samples)
-        for name, moves, lengths in self._sparse:
-            served, steps = self.served[name], column(moves).steps
-            arrays[name] = np.empty((len(samples), *served.shape), served.dtype)
-            _scatter(
-                arrays[name].reshape(len(samples), -1),
-                samples[name],
-                column(name).scale,
-                samples[moves],
-                samples[steps] if steps else _NO_STEPS,
-                samples[lengths],
-                _sides(samples, moves),
-                samples.scratch["symmetry"],
-                self.maps.moves,
-            )
+        arrays, symmetry = self._arrays(samples), samples.scratch["symmetry"]
+        move_maps = self.turning.maps.moves
+        for name in self._sparse:
+            arrays[name] = densified(samples, name, move_maps, symmetry, self.served[name].dtype)
         return arrays
 
     def sparse(self, samples: Positions) -> Arrays:
@@ -141,10 +107,9 @@ class Assembler:
         Each entry's move is replaced by its index in the flattened result.
         """
         arrays = self._arrays(samples)
-        for name, moves, _ in self._sparse:
+        for name, moves in self._sparse.items():
             served, (rows, steps) = self.served[name], entry_places(samples, moves)
-            side = (_sides(samples, moves)[rows, steps] == WHITE).view(np.uint8)
-            turned = self.maps.moves[side, samples.scratch["symmetry"][rows], samples[moves]]
+            turned = self.turning.moves(samples, moves, samples.scratch["symmetry"])
             firsts = rows * math.prod(served.shape) + steps.astype(np.int64) * served.shape[-1]
             arrays[moves] = firsts + turned
             arrays[name] = (samples[name] * column(name).scale).astype(served.dtype)
@@ -153,7 +118,7 @@ class Assembler:
     def tensors(self, arrays: Tensors) -> Tensors:
         """Return every served column as a (B, ...) tensor, from `sparse`'s result on a device."""
         tensors = {name: arrays[name] for name in self.served}
-        for name, moves, _ in self._sparse:
+        for name, moves in self._sparse.items():
             dense = arrays[name].new_zeros(len(arrays["move"]), *self.served[name].shape)
             tensors[name] = dense.put_(arrays[moves], arrays[name], accumulate=True)
         return tensors
@@ -164,16 +129,11 @@ class Assembler:
         to_play, symmetry = samples["to_play"], samples.scratch["symmetry"]
         for name, served in self.served.items():
             values, described = arrays[name], column(name)
-            if described.move_bits and self._moves_stay:
-                arrays[name] = np.unpackbits(values, 1, served.shape[0], "little").view(np.bool_)
-            elif described.move_bits:
-                arrays[name] = _unpacked(values, to_play, symmetry, self.maps.moves)
+            if described.move_bits:
+                arrays[name] = self.turning.flags(values, to_play, symmetry)
             elif described.turns is not Turns.NO:
-                if values.dtype == np.float16:  # Numba does not have it.
-                    values = values.astype(np.float32)
-                arrays[name] = np.empty(values.shape, served.dtype)
-                sources = self._sources[described.turns]
-                _take(arrays[name].ravel(), values.ravel(), to_play, symmetry, sources)
+                turns = described.turns
+                arrays[name] = self.turning.items(values, turns, to_play, symmetry, served.dtype)
         return arrays
 
     def named(self, columns: dict[str, Values]) -> dict[str, Values]:
@@ -222,99 +182,3 @@ def input_shape(
         needed = assembler.needed(assembler.named(zeros))
     planes = torch.zeros(2, *encoding.shape(output.game), device="cpu")
     return tuple(encoding.from_planes(planes, needed).shape[1:])
-
-
-def _sides(samples: Positions, name: str) -> np.ndarray:
-    """int8 (n, steps): which side makes the moves that this column holds."""
-    return samples[column(name).sides].astype(np.int8, copy=False).reshape(len(samples), -1)
-
-
-@kernel
-def _scatter(
-    dense: np.ndarray,
-    values: np.ndarray,
-    scale: float,
-    moves: np.ndarray,
-    steps: np.ndarray,
-    lengths: np.ndarray,
-    sides: np.ndarray,
-    symmetry: np.ndarray,
-    move_maps: np.ndarray,
-) -> None:
-    """Fill `dense` (B, steps × num_moves) with zeros, and put each entry's value at its move.
-
-    `values`, `moves` and any `steps` have an item for each entry, and sample i owns the next
-    `lengths[i]`. Unsigned indices spare Numba its check for negative ones.
-    """
-    entry = uint64(0)
-    for i in range(len(dense)):
-        for item in range(dense.shape[1]):
-            dense[i, item] = 0
-        for _ in range(np.int64(lengths[i])):
-            step = steps[entry] if len(steps) else np.uint8(0)
-            move = move_maps[np.uint8(sides[i, step] == WHITE), symmetry[i], moves[entry]]
-            dense[i, uint64(step * move_maps.shape[2] + move)] += values[entry] * scale
-            entry += uint64(1)
-
-
-@kernel
-def _take(
-    turned: np.ndarray,
-    values: np.ndarray,
-    to_play: np.ndarray,
-    symmetry: np.ndarray,
-    sources: np.ndarray,
-) -> None:
-    """Fill `turned` from `values`, both (B, ..., w) made flat, by uint16 (2, S, w) `sources`."""
-    width, each = sources.shape[2], len(values) // len(to_play)
-    for i in range(len(to_play)):
-        side, s = np.uint8(to_play[i] == WHITE), symmetry[i]
-        for first in range(i * each, (i + 1) * each, width):
-            for item in range(width):
-                turned[uint64(first + item)] = values[uint64(first + sources[side, s, item])]
-
-
-@kernel
-def _unpacked(
-    bits: np.ndarray, to_play: np.ndarray, symmetry: np.ndarray, move_maps: np.ndarray
-) -> np.ndarray:
-    """Unpack uint8 (B, bytes), with a bit for each move, to bool (B, num_moves) by symmetry."""
-    moves = move_maps.shape[2]
-    flags = np.empty((len(bits), moves), np.bool_)
-    for i in range(len(bits)):
-        # Either most moves are legal or few are, so only the exceptions are visited.
-        side, ones = np.uint8(to_play[i] == WHITE), 0
-        for byte in range(bits.shape[1]):
-            ones += count_bits(uint64(bits[i, byte]))
-        usual = 2 * ones > moves
-        for move in range(moves):
-            flags[i, move] = usual
-        for start in range(0, bits.shape[1], 8):
-            word = uint64(0)
-            for byte in range(min(8, bits.shape[1] - start)):
-                word |= uint64(bits[i, uint64(start + byte)]) << uint64(8 * byte)
-            word = ~word if usual else word
-            while word:
-                move = 8 * start + lowest_bit(word)
-                if move >= moves:
-                    break
-                flags[i, uint64(move_maps[side, symmetry[i], uint64(move)])] = not usual
-                word &= word - uint64(1)
-    return flags
-
-
-@kernel
-def _turned(
-    moves: np.ndarray, sides: np.ndarray, symmetry: np.ndarray, move_maps: np.ndarray
-) -> np.ndarray:
-    """Return int64 (n, steps): each move's number under its sample's symmetry, or 0 for no move."""
-    turned = np.empty(moves.shape, np.int64)
-    for i in range(len(moves)):
-        for step in range(moves.shape[1]):
-            move = move_maps[np.uint8(sides[i, step] == WHITE), symmetry[i], moves[i, step]]
-            turned[i, step] = move if sides[i, step] else 0
-    return turned
-
-
-def torch_dtype(dtype: np.dtype) -> torch.dtype:
-    return getattr(torch, dtype.name)

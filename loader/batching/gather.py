@@ -18,7 +18,7 @@ from numpy import uint64
 
 from loader.compiled import copy_from, copy_items, kernel, pointer_to
 from loader.hashing import keyed_hash, permute_all
-from loader.table.positions import STRIDE, Positions, as_words
+from loader.table.positions import Positions, as_words, starts_of, take_entries
 from loader.table.schema import ColumnTypes, column
 
 # Names a block, and says how it is shuffled in one pass through the data.
@@ -101,7 +101,7 @@ class Slots:
         for name, slot in self.columns.items():
             if column(name).lengths:  # Its offsets count from the start of the shared array.
                 row_bytes[slot] = 0
-        addresses = np.array(starts) + (np.cumsum(sizes) - sizes)[:, None] * np.array(row_bytes)
+        addresses = np.array(starts) + starts_of(sizes)[:, None] * np.array(row_bytes)
         owners = np.empty(len(sizes), object)
         owners.fill(memory)
         return Blocks(addresses, sizes, owners)
@@ -150,15 +150,14 @@ def shuffled(blocks: Blocks, keys: np.ndarray, types: ColumnTypes, slots: Slots)
     for name, slot in slots.columns.items():
         held = types[name]
         if counted_by := column(name).lengths:
-            starts, ends = offsets[counted_by]
-            values = np.empty(ends[-1] + STRIDE, held.dtype)
-            old_offsets = addresses[slots.offsets[counted_by]]
-            _take_entries(addresses[slot], old_offsets, sizes, starts, ends, as_words(values))
+            entries, old, new = offsets[counted_by]
+            values = take_entries(addresses[slot], entries, sizes, old, new, held.dtype)
         else:
             values = np.empty((len(rows), *held.shape), held.dtype)
             _take_rows(addresses[slot], sizes, rows, as_words(values).ravel())
         arrays[name] = values
-    return on_host([*arrays.values(), *(ends for _, ends in offsets.values()), rows], sizes, slots)
+    new_offsets = [new for _, _, new in offsets.values()]
+    return on_host([*arrays.values(), *new_offsets, rows], sizes, slots)
 
 
 def gather(segment: Segment, types: ColumnTypes, slots: Slots) -> Positions:
@@ -218,46 +217,21 @@ def _take_rows(
 @kernel
 def _shuffled_offsets(
     addresses: np.ndarray, sizes: np.ndarray, rows: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return where the n `rows` start in a ragged column, and their int64 (n + 1,) new offsets."""
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """From the `addresses` of the blocks' offsets: `take_entries`'s entries, starts and offsets."""
+    entries = np.empty_like(sizes)
     starts, new = np.empty_like(rows), np.empty(len(rows) + 1, np.int64)
     end = total = new[0] = 0
     for block, size in enumerate(sizes):
         old = carray(pointer_to(addresses[block], rows[0]), size + 1)
+        entries[block] = old[size]
         for i in range(end, end + size):
             row = rows[uint64(i)]
             starts[uint64(i)] = old[uint64(row)]
             total += old[uint64(row + 1)] - old[uint64(row)]
             new[uint64(i + 1)] = total
         end += size
-    return starts, new
-
-
-@kernel
-def _take_entries(
-    addresses: np.ndarray,
-    old_offsets: np.ndarray,
-    sizes: np.ndarray,
-    starts: np.ndarray,
-    offsets: np.ndarray,
-    values: np.ndarray,
-) -> None:
-    """Copy each row's entries of a ragged column from its `starts` to its `offsets` in `values`.
-
-    `old_offsets` has the address of each block's offsets. `values` has STRIDE items to spare.
-    """
-    end = 0
-    for block, size in enumerate(sizes):
-        limit = carray(pointer_to(old_offsets[block], starts[0]), size + 1)[size]
-        for i in range(end, end + size):
-            start, at = starts[uint64(i)], offsets[uint64(i)]
-            length = offsets[uint64(i + 1)] - at
-            # A copy of fixed length is a single instruction. The next row overwrites the excess.
-            if length <= STRIDE and start + STRIDE <= limit:
-                copy_from(values, at, addresses[block], start, STRIDE)
-            else:
-                copy_from(values, at, addresses[block], start, length)
-        end += size
+    return entries, starts, new
 
 
 @kernel

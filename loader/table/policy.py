@@ -4,8 +4,8 @@ import numpy as np
 
 from loader.compiled import kernel
 from loader.table.positions import Arrays, Positions, index_dtype
-from loader.table.schema import POLICY_TOTAL, column
-from loader.table.turning import entry_places
+from loader.table.schema import POLICY_TOTAL
+from loader.table.turning import densified
 
 
 def policy_columns(weights: np.ndarray) -> Arrays:
@@ -23,12 +23,8 @@ def policy_columns(weights: np.ndarray) -> Arrays:
 
 def dense_policy(table: Positions, num_moves: int, name: str = "policy") -> np.ndarray:
     """float32 (n, num_moves), or (n, K, num_moves) for `next_policy`, with no symmetry applied."""
-    moves = str(column(name).indexed_by)
-    sides = table[column(moves).sides]
-    dense = np.zeros((len(table), sides[0].size, num_moves), np.float32)
-    values = table[name] * np.float32(column(name).scale)
-    np.add.at(dense, (*entry_places(table, moves), table[moves]), values)
-    return dense.reshape(*sides.shape, num_moves)
+    unturned = np.tile(np.arange(num_moves, dtype=np.int16), (2, 1, 1))
+    return densified(table, name, unturned, np.zeros(len(table), np.uint8), np.dtype(np.float32))
 
 
 @kernel

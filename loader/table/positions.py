@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy import uint64
 
-from loader.compiled import copy_items, kernel
+from loader.compiled import copy_from, kernel
 from loader.table.schema import (
     POLICY_TOTAL,
     ColumnType,
@@ -24,7 +24,7 @@ from loader.table.whole_numbers import converted
 
 Arrays = dict[str, np.ndarray]
 
-STRIDE = 32  # entries of a ragged column that a kernel copies at once
+_STRIDE = 32  # entries of a ragged column that a kernel copies at once
 
 
 @dataclass(frozen=True)
@@ -126,9 +126,10 @@ class Positions:
             for name, values in self.columns.items()
         }
         for name, lengths in ragged.items():
-            starts, values = self.offsets(lengths)[:-1].take(rows), columns[name]
-            taken = _take_ragged(as_words(values), starts, columns[lengths])
-            columns[name] = taken.view(values.dtype)
+            values = np.ascontiguousarray(columns[name])
+            address, entries, count = np.array([[values.ctypes.data], [len(values)], [len(rows)]])
+            old, new = self.offsets(lengths)[:-1].take(rows), _running_total(columns[lengths])
+            columns[name] = take_entries(address, entries, count, old, new, values.dtype)
         return Positions(columns, {name: v.take(rows, axis=0) for name, v in self.scratch.items()})
 
     @staticmethod
@@ -168,6 +169,12 @@ def index_dtype(count: int) -> type[np.unsignedinteger]:
     return np.uint16 if count < 1 << 16 else np.uint32
 
 
+def starts_of(sizes: np.ndarray) -> np.ndarray:
+    """int64 (n,): where each of n pieces starts, if they lie end to end from 0."""
+    starts: np.ndarray = np.cumsum(sizes, dtype=np.int64) - sizes
+    return starts
+
+
 def as_words(values: np.ndarray) -> np.ndarray:
     """The same bytes as unsigned integers, so that a kernel which only copies serves any dtype."""
     return values.view(f"u{values.itemsize}")
@@ -201,17 +208,45 @@ def _running_total(lengths: np.ndarray) -> np.ndarray:
     return offsets
 
 
+def take_entries(
+    addresses: np.ndarray,
+    entries: np.ndarray,
+    counts: np.ndarray,
+    starts: np.ndarray,
+    offsets: np.ndarray,
+    dtype: np.dtype | str,
+) -> np.ndarray:
+    """Copy m rows of a ragged column, from b arrays one after another. No bound is checked.
+
+    Args:
+        addresses, entries, counts: int64 (b,): where each array is in memory, how long it is, and
+            how many of the rows are its own.
+        starts: int64 (m,): where each row starts in its array.
+        offsets: int64 (m + 1,): where each row starts in the result.
+    """
+    taken = np.empty(offsets[-1] + _STRIDE, dtype)
+    _take_entries(addresses, entries, counts, starts, offsets, as_words(taken))
+    return taken[:-_STRIDE]
+
+
 @kernel
-def _take_ragged(values: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    total = np.int64(lengths.sum())
-    taken = np.empty(total + STRIDE, values.dtype)
+def _take_entries(
+    addresses: np.ndarray,
+    entries: np.ndarray,
+    counts: np.ndarray,
+    starts: np.ndarray,
+    offsets: np.ndarray,
+    taken: np.ndarray,
+) -> None:
     end = 0
-    for i in range(len(starts)):
-        start, length = starts[i], np.int64(lengths[i])
-        # A copy of fixed length is a single instruction. The next position overwrites the excess.
-        if length <= STRIDE and start + STRIDE <= len(values):
-            copy_items(taken, end, values, start, STRIDE)
-        else:
-            copy_items(taken, end, values, start, length)
-        end += int(length)
-    return taken[:total]
+    for array, count in enumerate(counts):
+        address, limit = addresses[array], entries[array]
+        for i in range(end, end + count):
+            start, at = starts[uint64(i)], offsets[uint64(i)]
+            length = offsets[uint64(i + 1)] - at
+            # A copy of fixed length is a single instruction. The next row overwrites the excess.
+            if length <= _STRIDE and start + _STRIDE <= limit:
+                copy_from(taken, at, address, start, _STRIDE)
+            else:
+                copy_from(taken, at, address, start, length)
+        end += count

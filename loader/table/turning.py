@@ -1,45 +1,117 @@
-"""Giving the cells and moves of a whole table other numbers, to turn it or to pad it.
+"""Turning a table's columns with the board, for batches, exports and the search for duplicates.
 
-This is the plain way. A feed turns its samples with kernels of its own, as it makes a batch.
+Each position has a *symmetry*, uint8 (n,). With its side to move, that picks one of the
+`Orientations`, which say where each cell and each move goes. `layouts` turns the history by the
+same tables, as it expands it.
 """
 
-from dataclasses import dataclass, replace
+import functools
+import math
 
 import numpy as np
+from numpy import uint64
 
-from loader.games import WHITE, Game
+from loader.compiled import count_bits, kernel, lowest_bit
+from loader.games import WHITE
 from loader.games.game import Orientations
-from loader.table.layouts import layout_of
-from loader.table.positions import Positions, index_dtype
-from loader.table.schema import ColumnType, ColumnTypes, Turns, column
+from loader.table.positions import Positions, as_words, index_dtype
+from loader.table.schema import Turns, column
+
+_NO_STEPS = np.empty(0, np.uint8)
 
 
-def renumbered(
-    table: Positions, maps: Orientations, symmetry: np.ndarray, shape: tuple[int, int], moves: int
-) -> Positions:
-    """The table with its labels and extras renumbered. Its history stays as it is.
+class Turning:
+    """Turns each kind of column by one game's `maps`.
 
-    Args:
-        symmetry: uint8 (n,): which of `maps` each position takes, for its side to move.
-        shape, moves: The board and the number of moves that the maps lead to.
+    Attributes:
+        cells_stay, moves_stay: Whether no symmetry and no side moves any.
     """
-    side = (table["to_play"] == WHITE).view(np.uint8)
-    columns = {}
+
+    def __init__(self, maps: Orientations) -> None:
+        self.maps, self.num_moves = maps, maps.moves.shape[2]
+        self.cells_stay = bool((maps.cells == np.arange(maps.cells.shape[2])).all())
+        self.moves_stay = bool((maps.moves == np.arange(self.num_moves)).all())
+
+    @functools.cached_property
+    def inverse(self) -> Orientations:
+        """uint16 tables that say where each cell and each move comes from."""
+        return Orientations(*(np.argsort(maps).astype(np.uint16) for maps in self.maps))
+
+    def moves(self, table: Positions, name: str, symmetry: np.ndarray) -> np.ndarray:
+        """A column of moves as int64, each renumbered for the side that makes it."""
+        values, sides = table[name], _sides(table, name)
+        if column(name).lengths:  # Each entry is turned as a position of its own.
+            rows, steps = entry_places(table, name)
+            sides, symmetry = sides[rows, steps][:, None], symmetry[rows]
+        turned = _turned(values.reshape(sides.shape), sides, symmetry, self.maps.moves)
+        return turned.reshape(values.shape)
+
+    def items(
+        self,
+        values: np.ndarray,
+        turns: Turns,
+        to_play: np.ndarray,
+        symmetry: np.ndarray,
+        dtype: np.dtype,
+    ) -> np.ndarray:
+        """Turn a value for each cell (n, ..., H, W) or move (n, ..., num_moves), into `dtype`."""
+        if turns is Turns.CELLS:
+            origins, width = self.inverse.cells, math.prod(values.shape[-2:])
+        else:
+            origins, width = self.inverse.moves, self.num_moves
+        if values.dtype == np.float16:  # Numba does not have it.
+            values = values.astype(np.float32)
+        turned = np.empty(values.shape, dtype)
+        _take(turned.ravel(), values.ravel(), to_play, symmetry, origins, width)
+        return turned
+
+    def flags(self, bits: np.ndarray, to_play: np.ndarray, symmetry: np.ndarray) -> np.ndarray:
+        """Turn uint8 (n, bytes), with a bit for each move, into bool (n, num_moves)."""
+        if self.moves_stay:
+            return np.unpackbits(bits, 1, self.num_moves, "little").view(np.bool_)
+        return _unpacked(bits, to_play, symmetry, self.maps.moves)
+
+
+def renumbered(table: Positions, maps: Orientations, symmetry: np.ndarray) -> Positions:
+    """The table with its labels and extras turned, in their stored form. Its history stays."""
+    turning, to_play, columns = Turning(maps), table["to_play"], {}
     for name, values in table.columns.items():
         described = column(name)
         if described.holds_moves:
-            columns[name] = _moves(table, name, maps, symmetry).astype(index_dtype(moves))
-        elif described.turns is Turns.CELLS:
-            flat = values.reshape(*values.shape[:-2], -1)
-            placed = _placed(flat, maps.cells, side, symmetry, shape[0] * shape[1])
-            columns[name] = placed.reshape(*values.shape[:-2], *shape)
-        elif described.turns is Turns.MOVES:
-            columns[name] = _placed(values, maps.moves, side, symmetry, moves)
+            moves = turning.moves(table, name, symmetry)
+            columns[name] = moves.astype(index_dtype(turning.num_moves))
         elif described.move_bits:
-            flags = np.unpackbits(values, 1, maps.moves.shape[2], "little")
-            placed = _placed(flags, maps.moves, side, symmetry, moves)
-            columns[name] = np.packbits(placed, 1, "little")
+            columns[name] = np.packbits(turning.flags(values, to_play, symmetry), 1, "little")
+        elif described.turns is not Turns.NO:
+            words = as_words(values)
+            turned = turning.items(words, described.turns, to_play, symmetry, words.dtype)
+            columns[name] = turned.view(values.dtype)
     return table.with_columns(**columns)
+
+
+def densified(
+    table: Positions, name: str, move_maps: np.ndarray, symmetry: np.ndarray, dtype: np.dtype
+) -> np.ndarray:
+    """A column that is stored for some moves only, such as the policy, with zeros for the others.
+
+    The result is (n, num_moves), or (n, K, num_moves) if its entries belong to K steps.
+    """
+    described = column(name)
+    assert described.indexed_by and described.lengths
+    of_moves = column(described.indexed_by)
+    dense = np.empty((*table[of_moves.sides].shape, move_maps.shape[2]), dtype)
+    _scatter(
+        dense.reshape(len(table), -1),
+        table[name],
+        described.scale,
+        table[described.indexed_by],
+        table[of_moves.steps] if of_moves.steps else _NO_STEPS,
+        table[described.lengths],
+        _sides(table, described.indexed_by),
+        symmetry,
+        move_maps,
+    )
+    return dense
 
 
 def entry_places(table: Positions, name: str) -> tuple[np.ndarray, np.ndarray]:
@@ -50,60 +122,94 @@ def entry_places(table: Positions, name: str) -> tuple[np.ndarray, np.ndarray]:
     return rows, table[described.steps] if described.steps else np.zeros_like(rows)
 
 
-def _moves(table: Positions, name: str, maps: Orientations, symmetry: np.ndarray) -> np.ndarray:
-    """A column of moves, each renumbered for the side that makes it. With no side, it is 0."""
-    described, values = column(name), table[name]
-    sides = table[described.sides].reshape(len(table), -1)
-    if described.lengths:
-        rows, steps = entry_places(table, name)
-        sides, symmetry = sides[rows, steps], symmetry[rows]
-    else:
-        symmetry = symmetry[:, None]
-    turned = maps.moves[(sides == WHITE).view(np.uint8), symmetry, values.reshape(sides.shape)]
-    return np.where(sides != 0, turned, 0).reshape(values.shape)
+def _sides(table: Positions, name: str) -> np.ndarray:
+    """int8 (n, steps): which side makes the moves that this column holds."""
+    return table[column(name).sides].astype(np.int8, copy=False).reshape(len(table), -1)
 
 
-def _placed(
-    values: np.ndarray, maps: np.ndarray, side: np.ndarray, symmetry: np.ndarray, length: int
+@kernel
+def _scatter(
+    dense: np.ndarray,
+    values: np.ndarray,
+    scale: float,
+    moves: np.ndarray,
+    steps: np.ndarray,
+    lengths: np.ndarray,
+    sides: np.ndarray,
+    symmetry: np.ndarray,
+    move_maps: np.ndarray,
+) -> None:
+    """Fill `dense` (B, steps × num_moves) with zeros, and put each entry's value at its move.
+
+    `values`, `moves` and any `steps` have an item for each entry, and sample i owns the next
+    `lengths[i]`. Unsigned indices spare Numba its check for negative ones.
+    """
+    entry = uint64(0)
+    for i in range(len(dense)):
+        for item in range(dense.shape[1]):
+            dense[i, item] = 0
+        for _ in range(np.int64(lengths[i])):
+            step = steps[entry] if len(steps) else np.uint8(0)
+            move = move_maps[np.uint8(sides[i, step] == WHITE), symmetry[i], moves[entry]]
+            dense[i, uint64(step * move_maps.shape[2] + move)] += values[entry] * scale
+            entry += uint64(1)
+
+
+@kernel
+def _take(
+    turned: np.ndarray,
+    values: np.ndarray,
+    to_play: np.ndarray,
+    symmetry: np.ndarray,
+    origins: np.ndarray,
+    width: int,
+) -> None:
+    """Fill `turned` from `values`, both (n, ..., width) made flat, by a table of `inverse`."""
+    each = len(values) // len(to_play)
+    for i in range(len(to_play)):
+        side, s = np.uint8(to_play[i] == WHITE), symmetry[i]
+        for first in range(i * each, (i + 1) * each, width):
+            for item in range(width):
+                turned[uint64(first + item)] = values[uint64(first + origins[side, s, item])]
+
+
+@kernel
+def _unpacked(
+    bits: np.ndarray, to_play: np.ndarray, symmetry: np.ndarray, move_maps: np.ndarray
 ) -> np.ndarray:
-    """Move the items of the last axis of `values` (n, ..., w) to their places among `length`."""
-    placed = np.zeros((*values.shape[:-1], length), values.dtype)
-    which = side.astype(np.int64) * maps.shape[1] + symmetry
-    for number in np.unique(which).tolist():
-        rows = np.flatnonzero(which == number)
-        places = maps[divmod(number, maps.shape[1])][: values.shape[-1]]
-        part = np.zeros((len(rows), *placed.shape[1:]), values.dtype)
-        part[..., places] = values[rows]
-        placed[rows] = part
-    return placed
+    """Unpack uint8 (B, bytes), with a bit for each move, to bool (B, num_moves) by symmetry."""
+    moves = move_maps.shape[2]
+    flags = np.empty((len(bits), moves), np.bool_)
+    for i in range(len(bits)):
+        # Either most moves are legal or few are, so only the exceptions are visited.
+        side, ones = np.uint8(to_play[i] == WHITE), 0
+        for byte in range(bits.shape[1]):
+            ones += count_bits(uint64(bits[i, byte]))
+        usual = 2 * ones > moves
+        for move in range(moves):
+            flags[i, move] = usual
+        for start in range(0, bits.shape[1], 8):
+            word = uint64(0)
+            for byte in range(min(8, bits.shape[1] - start)):
+                word |= uint64(bits[i, uint64(start + byte)]) << uint64(8 * byte)
+            word = ~word if usual else word
+            while word:
+                move = 8 * start + lowest_bit(word)
+                if move >= moves:
+                    break
+                flags[i, uint64(move_maps[side, symmetry[i], uint64(move)])] = not usual
+                word &= word - uint64(1)
+    return flags
 
 
-@dataclass(frozen=True)
-class Padding:
-    """Lays the positions of `game` at [0, 0] of the larger board of `frame`."""
-
-    game: Game
-    frame: Game
-
-    def types(self, types: ColumnTypes) -> dict[str, ColumnType]:
-        """The types of a table's columns once it is padded."""
-        frame, padded = self.frame, dict(types)
-        for name, held in types.items():
-            described = column(name)
-            if described.holds_moves:
-                padded[name] = replace(held, dtype=np.dtype(index_dtype(frame.num_moves)).name)
-            elif described.turns is Turns.CELLS:
-                padded[name] = replace(held, shape=(*held.shape[:-2], *frame.shape))
-            elif described.turns is Turns.MOVES:
-                padded[name] = replace(held, shape=(*held.shape[:-1], frame.num_moves))
-            elif described.move_bits:
-                padded[name] = replace(held, shape=((frame.num_moves + 7) // 8,))
-        return padded | layout_of(frame).history_types()
-
-    def table(self, table: Positions) -> Positions:
-        cells, moves = self.game.places_in(self.frame)
-        maps = Orientations(np.tile(cells, (2, 1, 1)), np.tile(moves, (2, 1, 1)))
-        history = layout_of(self.game).moved(table, cells, self.frame)
-        unturned = np.zeros(len(table), np.uint8)
-        table = renumbered(table, maps, unturned, self.frame.shape, self.frame.num_moves)
-        return table.with_columns(**history)
+@kernel
+def _turned(
+    moves: np.ndarray, sides: np.ndarray, symmetry: np.ndarray, move_maps: np.ndarray
+) -> np.ndarray:
+    """Return int64 (n, steps): each move's number under its sample's symmetry, or 0 for no move."""
+    turned = np.empty(moves.shape, np.int64)
+    for i in range(len(moves)):
+        for step in range(moves.shape[1]):
+            move = move_maps[np.uint8(sides[i, step] == WHITE), symmetry[i], moves[i, step]]
+            turned[i, step] = move if sides[i, step] else 0
+    return turned

@@ -29,7 +29,9 @@ class NumbaBackend(Backend):
     def prepare(self, gathered: Positions, start: int, stop: int, size: int) -> list[Batch]:
         samples = gathered.slice(start, stop)
         assembler, symmetry = self.assembler, samples.scratch["symmetry"]
-        history = layout_of(self.output.game).history_bits(samples, symmetry, assembler.maps.cells)
+        history = layout_of(self.output.game).history_bits(
+            samples, symmetry, assembler.turning.maps.cells
+        )
         arrays = assembler.named(assembler.dense(samples))
         needed = assembler.needed(arrays)
         all_inputs = self.encoding.batches_on_host(history, samples["to_play"], needed, size)

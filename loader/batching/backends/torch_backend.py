@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loader.batching.assembler import Assembler, torch_dtype
+from loader.batching.assembler import Assembler
 from loader.batching.backends.base import Backend, CopyStream
 from loader.batching.batch import Batch
 from loader.encodings.base import Tensors
@@ -55,7 +55,7 @@ class TorchBackend(Backend):
         ages = np.arange(HISTORY_LENGTH)
         self._copies = CopyStream(self.output.device)
         self._area = self.output.game.layer_cells
-        self._cell_maps = constant(assembler.maps.cells.astype(np.int64)).flatten(0, 1)
+        self._cell_maps = constant(assembler.turning.maps.cells.astype(np.int64)).flatten(0, 1)
         # For each age t: a byte with bit t set, and a byte with bits 0 to t set.
         self._bits = constant((1 << ages).astype(np.uint8))
         self._bits_up_to = constant(((2 << ages) - 1).astype(np.uint8))
@@ -71,7 +71,7 @@ class TorchBackend(Backend):
 
     def _send(self, samples: Positions) -> Transfer:
         cells, scratch = samples["cells"], samples.scratch
-        symmetries = self.assembler.maps.cells.shape[1]
+        symmetries = self.assembler.turning.maps.cells.shape[1]
         orientation = scratch["symmetry"] + symmetries * (samples["to_play"] != BLACK)
         others = {
             "index": scratch["index"],
@@ -170,7 +170,7 @@ def _lay_out(arrays: Arrays, start: int) -> tuple[Sections, int]:
     sections = {}
     for name, array in arrays.items():
         span = slice(start, start + array.nbytes)
-        sections[name] = Section(span, torch_dtype(array.dtype), array.shape)
+        sections[name] = Section(span, getattr(torch, array.dtype.name), array.shape)
         padding = -array.nbytes % _ALIGNMENT
         start += array.nbytes + padding
     return sections, start

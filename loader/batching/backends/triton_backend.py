@@ -120,8 +120,8 @@ class TritonBackend(Backend):
     def __init__(self, assembler: Assembler, history: int) -> None:
         super().__init__(assembler, history)
         self._copies = CopyStream(self.output.device)
-        self._cell_tables = self.output.constant(_with_inverse(assembler.maps.cells))
-        self._move_tables = self.output.constant(_with_inverse(assembler.maps.moves))
+        self._cell_tables = self.output.constant(_with_inverse(assembler.turning.maps.cells))
+        self._move_tables = self.output.constant(_with_inverse(assembler.turning.maps.moves))
 
         # The rows of each matrix. Row 0 of the integers is the index, and of the flags the mask.
         self._rows = [1, 0, 1]
@@ -172,7 +172,7 @@ class TritonBackend(Backend):
             cell_bits=cell_bits(game),
             row_bytes=row_bytes(game.layer_cells),
             moves=game.num_moves,
-            symmetries=self.assembler.maps.cells.shape[1],
+            symmetries=self.assembler.turning.maps.cells.shape[1],
             history=self.history,
             samples=_SAMPLES_A_PROGRAM,
         )
