@@ -121,7 +121,7 @@ def _with_hashes(game: Game, options: BuildOptions, table: Positions) -> Positio
         bits = history_bits(part, game)
         found.append(_canonical(bits, part["to_play"], part["move"], hashes, game.move_maps))
         if any(map(_turns, compared)):
-            part = renumbered(part, maps, found[-1][2], game.shape, game.num_moves)
+            part = renumbered(part, maps, found[-1][2])
         if compared:
             targets.append(_hash_columns(part, compared))
     high, low, symmetry, label = map(np.concatenate, zip(*found, strict=True))

@@ -103,7 +103,7 @@ def position_records(table: Positions, game: Game, first: int) -> bytes:
     maps = game.orientations()
     history = boards(table, game, maps.cells)
     if game.white_view:
-        table = renumbered(table, maps, np.zeros(len(table), np.uint8), game.shape, game.num_moves)
+        table = renumbered(table, maps, np.zeros(len(table), np.uint8))
     names = [name for name in table.extras if name != "has_legal"]
     names = [name for name in names if not (name == "rule" and name in game.unknown_extras)]
     others = sorted(set(names) - set(TARGETS))
