@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import loader
-from loader.encodings.base import DTYPES
+from loader.batching.options import DTYPES
 from loader.encodings.buffers import Buffers
 from tests import reference
 from tests.helpers import FIELDS, ROWS, assert_same, convert, files, python, whole
@@ -238,7 +238,7 @@ def test_a_resident_feed_reads_each_block_once(copy, dataset, backend):
 
 
 def test_a_dataset_that_does_not_fit(dataset, monkeypatch):
-    monkeypatch.setattr("loader.feed.sources.free_memory", lambda device: 50_000)
+    monkeypatch.setattr("loader.feed.supply.free_memory", lambda device: 50_000)
     with pytest.raises(
         loader.UsageError, match=r"needs .* kB of memory on cpu, and 50.0 kB is free"
     ):

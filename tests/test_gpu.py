@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import loader
+from loader.batching.options import DTYPES
 from loader.encodings import ENCODINGS
-from loader.encodings.base import DTYPES
 from tests.helpers import assert_same
 
 # A kernel that differs from the torch backend is replaced by it, with only a warning.

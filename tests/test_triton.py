@@ -15,8 +15,8 @@ import loader
 from jobs.peers import plain_encodings
 from loader.batching.backends import triton_backend
 from loader.batching.backends.triton_backend import TritonBackend
+from loader.batching.options import DTYPES
 from loader.encodings import ENCODINGS
-from loader.encodings.base import DTYPES
 from tests import reference
 from tests.helpers import (
     ROOT,

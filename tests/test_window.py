@@ -15,7 +15,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import loader
 from loader.dataset import commits
 from loader.dataset.split import Split
-from loader.feed import parts, sources
+from loader.feed import parts, supply
 from tests.helpers import TRITON, assert_same, convert, indices
 from tests.test_order import pair_ratio
 
@@ -33,7 +33,7 @@ def seen(feed):
 
 
 def test_window_and_reuse(tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "_JOINED_POSITIONS", 25)
+    monkeypatch.setattr(supply, "_JOINED_POSITIONS", 25)
     feed, total = loader.Feed(tmp_path / "run", 16, window=55, reuse=5.5), 0
     read, real = [], Split.read_blocks
     monkeypatch.setattr(Split, "read_blocks", lambda self, b: read.extend(b) or real(self, b))
@@ -50,7 +50,7 @@ def test_window_and_reuse(tmp_path, monkeypatch):
         for batch in batches:
             assert torch.equal(batch.inputs, loader.Dataset(tmp_path / "run")[batch.index].inputs)
             assert torch.equal(batch.policy.argmax(1), batch.move)
-    assert sum(map(len, feed._cache.kept[0]._kept)) < 55 + 2 * 30
+    assert sum(map(len, feed._pipeline._supplies[0]._kept)) < 55 + 2 * 30
     assert (feed.refresh(), list(feed)) == (19, [])
 
 

@@ -36,7 +36,7 @@ def compiled_kernels(capability, path, options):
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(TritonBackend, "verified", lambda self, first_batch: self),
-        mock.patch("loader.feed.feed.choose_backend", lambda name, device: TritonBackend),
+        mock.patch("loader.batching.options.choose_backend", lambda name, device: TritonBackend),
     ):
         options = options | {"dtype": getattr(torch, options.get("dtype", "float32"))}
         next(iter(loader.Feed(path, 64, augment=True, **options)))

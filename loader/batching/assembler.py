@@ -1,11 +1,11 @@
 """Makes everything in a batch except its inputs: the labels and the extras.
 
 It gives each column the dtype and the name that a batch has, and turns its moves and cells to match
-each sample's symmetry. `Feed`, `Dataset` and `collate` all use it, on every backend.
+each sample's symmetry. Every backend uses it.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from loader.batching.batch import Batch
-from loader.encodings.base import BackendEncoding, OutputSpec, Tensors
-from loader.encodings.custom import Custom
+from loader.encodings.base import BackendEncoding, Tensors
 from loader.errors import UsageError
 from loader.table.positions import Arrays, Positions
 from loader.table.schema import FLAG, ColumnTypes, Role, Turns, column, served_dtype, served_name
@@ -167,18 +166,3 @@ class Assembler:
             extras |= self.encoding.extras(history, named["to_play"])
         labels = {name: named[name] for name in self._labels}
         return Batch(inputs=inputs, index=index, mask=mask, extras=extras, **labels)
-
-
-def input_shape(
-    encoding: BackendEncoding, output: OutputSpec, types: ColumnTypes
-) -> tuple[int, ...]:
-    """The shape of one sample's inputs. A user's encoding shows it by encoding zeros on the CPU."""
-    if not isinstance(encoding, Custom):
-        return encoding.shape(output.game)
-    needed = {}
-    if encoding.needs:
-        assembler = Assembler(encoding.bound(replace(output, device=torch.device("cpu"))), types)
-        zeros = {name: np.zeros((2, *s.shape), s.dtype) for name, s in assembler.served.items()}
-        needed = assembler.needed(assembler.named(zeros))
-    planes = torch.zeros(2, *encoding.shape(output.game), device="cpu")
-    return tuple(encoding.from_planes(planes, needed).shape[1:])

@@ -10,16 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loader.batching.added_columns import AddedColumns
-from loader.batching.assembler import Assembler
-from loader.batching.backends import choose_backend
-from loader.batching.backends.base import Backend, TableBatcher, default_threads
+from loader.batching.backends.base import default_threads
 from loader.batching.batch import Batch
-from loader.batching.encode import stack_planes
+from loader.batching.encode import inputs_of_boards, unnamed_game
+from loader.batching.encoder import shared_encoder
+from loader.batching.options import Options
 from loader.dataset import blocks
-from loader.encodings.base import DTYPES, OutputSpec, checked_device
 from loader.encodings.planes import Planes
-from loader.errors import DataError, UsageError, check_choice, check_int
+from loader.errors import DataError, UsageError, check_int
 from loader.games import BLACK, WHITE
 from loader.games.game import MAX_PIECE_KINDS
 from loader.table.positions import Positions
@@ -27,6 +25,8 @@ from loader.table.schema import HISTORY_LENGTH, TARGETS, ColumnType, joined_type
 from loader.table.whole_numbers import check_joining
 
 Record = Mapping[str, Any]
+
+_planes = functools.cache(Planes)  # The same object in each call gets the same encoder.
 
 
 def collate(
@@ -48,7 +48,7 @@ def collate(
         device: Where the batch is made.
         dtype: The dtype of the planes: float32, float16, bfloat16, uint8 or bool.
         backend: "numba", "triton" or "torch". By default, the fastest for the device. It applies to
-            blocks only, since single positions are always encoded with torch.
+            blocks only, since single positions hold whole boards.
 
     Returns:
         A `Batch` with all positions of all records, in order.
@@ -60,9 +60,8 @@ def collate(
         >>> loader.collate([record]).inputs.shape[1:]
         torch.Size([17, 15, 15])
     """
-    check_choice("dtype", dtype, DTYPES)
-    checked = checked_device(device)
-    kind = choose_backend(backend, checked)
+    planes = _planes(default_threads())
+    options = Options(encoding=planes, device=device, dtype=dtype, backend=backend)
     listed = list(records) if isinstance(records, Iterable) else []
     if not listed or not all(isinstance(record, Mapping) for record in listed):
         raise UsageError(
@@ -70,18 +69,16 @@ def collate(
             "Group them with .batched(n, collation_fn=list), or pass [record]."
         )
     if all(blocks.META in record for record in listed):
-        return _collate_blocks(listed, kind, checked, dtype)
+        return _collate_blocks(listed, options)
     if all("history.npy" in record for record in listed):
-        return _collate_positions(listed, checked, dtype)
+        return _collate_positions(listed, options)
     raise UsageError(
         f"The records must all be blocks (with {blocks.META}) or all single positions (with "
         f"history.npy). The first has {', '.join(map(str, listed[0]))}."
     )
 
 
-def _collate_blocks(
-    records: list[Record], kind: type[Backend], device: torch.device, dtype: torch.dtype
-) -> Batch:
+def _collate_blocks(records: list[Record], options: Options) -> Batch:
     games = set()
     tables: list[tuple[int, Positions]] = []  # each with the index of its first position
     for record in records:
@@ -98,24 +95,14 @@ def _collate_blocks(
             f"The records mix {' and '.join(sorted(game.description for game in games))}."
         )
     game = games.pop()
-    types = joined_types([AddedColumns(game).types(table.types) for _, table in tables])
+    encoder = shared_encoder(options, game)
+    types = joined_types([encoder.types(table.types, game) for _, table in tables])
     for record, (_, table) in zip(records, tables, strict=True):
         check_joining(table.columns, types, f"record {_name(record)}")
-    output = OutputSpec(game, device, dtype).resolved()
-    make_batch = _planes_batcher(kind, output, tuple(types.items()), default_threads())
-    return make_batch(tables)
+    return encoder.batch([(first, encoder.prepared(table, game)) for first, table in tables], types)
 
 
-@functools.lru_cache(maxsize=8)
-def _planes_batcher(
-    kind: type[Backend], output: OutputSpec, types: tuple[tuple[str, ColumnType], ...], threads: int
-) -> TableBatcher:
-    """Cached, so that later calls reuse its buffers and the tables that it copied to the device."""
-    assembler = Assembler(Planes(threads).bound(output), dict(types))
-    return TableBatcher(kind(assembler, HISTORY_LENGTH))
-
-
-def _collate_positions(records: list[Record], device: torch.device, dtype: torch.dtype) -> Batch:
+def _collate_positions(records: list[Record], options: Options) -> Batch:
     """Stack exported positions. They hold whole boards, so no backend is needed."""
     kinds, extras = _contents(records[0])
     wrong_cell = ValueError("a cell is not 0, 1 or -1" if kinds == 1 else "a cell holds no piece")
@@ -146,10 +133,12 @@ def _collate_positions(records: list[Record], device: torch.device, dtype: torch
     if boards.min() < -kinds or boards.max() > kinds:
         wrong = ((boards < -kinds) | (boards > kinds)).any(axis=(1, 2, 3)).argmax()
         raise _damaged(records[wrong], wrong_cell)
+    encoder = shared_encoder(options, unnamed_game(*boards.shape[2:], kinds))
+    device = options.device
     side, move, index = _sent(numbers, device)
     targets = {name: _sent(array, device) for name, array in _targets(records, extras).items()}
     return Batch(
-        inputs=stack_planes(_sent(boards, device), side, kinds).to(dtype),
+        inputs=inputs_of_boards(encoder, _sent(boards, device), side),
         move=move,
         to_play=side,
         outcome=targets.pop("outcome", torch.zeros_like(move, dtype=torch.float32)),

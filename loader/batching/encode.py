@@ -1,4 +1,4 @@
-"""The planes from whole boards, in plain torch. Every faster path must give the same values."""
+"""`encode` and `encode_batch`: the planes of positions that are given as whole boards."""
 
 import functools
 import itertools
@@ -9,12 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loader.encodings.base import checked_pad_to
+from loader.batching.encoder import Encoder, shared_encoder
+from loader.batching.options import Options
 from loader.errors import UsageError
 from loader.games import BLACK, WHITE, Game
 from loader.games.moves import named_game
 from loader.games.spec import GameSpec
+from loader.table.layouts import bits_of_boards
 from loader.table.schema import HISTORY_LENGTH
+
+_MOST_LAYER_CELLS = np.iinfo(np.int16).max  # `Orientations` number the cells as int16.
 
 
 def encode(
@@ -100,7 +104,7 @@ def encode_batch(
     """
     boards, side = _as_tensor(history, "history"), _as_tensor(to_play, "to_play")
     described = _game_of(boards, game, pad_to)
-    kinds = described.piece_kinds if described else 1
+    kinds = described.piece_kinds
     if side.shape != boards.shape[:1]:
         raise UsageError(
             f"to_play must have shape ({len(boards)},), a side for each sample, "
@@ -120,21 +124,58 @@ def encode_batch(
             f"A board holds {boards[boards != pieces][0].item()!r}, but cells must be "
             f"0 (empty), {allowed}."
         )
-    side = side.to(boards.device)
-    if described and described.white_view:
-        turned = boards.flatten(2)[..., _view_sources(described, boards.device)].view_as(boards)
-        boards = turned.where((side == WHITE).view(-1, 1, 1, 1), boards)
-    planes = stack_planes(boards, side, kinds).float()
-    if pad_to is None:
-        return planes
-    size, (height, width) = checked_pad_to(pad_to), planes.shape[2:]
-    if size < max(height, width):
-        raise UsageError(f"pad_to is {size}, which is too small for boards of {height}×{width}.")
-    return torch.nn.functional.pad(planes, (0, size - width, 0, size - height))
+    encoder = shared_encoder(Options(device=boards.device, pad_to=pad_to), described)
+    return inputs_of_boards(encoder, boards.detach(), side.detach().to(boards.device))
 
 
-def _game_of(boards: Tensor, game: GameSpec | str | None, pad_to: int | None) -> Game | None:
-    """The game that the user named, if any. The boards must have its shape, or else be square."""
+def inputs_of_boards(encoder: Encoder, boards: Tensor, to_play: Tensor) -> Tensor:
+    """Encode (B, T ≤ 8, H, W) boards and (B,) sides, unchecked. All are on the encoder's device."""
+    boards, to_play, kinds = boards.flatten(2), to_play.long(), encoder.game.piece_kinds
+    needed = {"board_number": torch.zeros_like(to_play)} if encoder.options.pad_to else {}
+    if boards.is_cpu:
+        sides = to_play.contiguous().numpy()
+        history = bits_of_boards(boards.to(torch.int8).contiguous().numpy(), sides, kinds)
+        return encoder.inputs(history, sides, needed)
+    pieces, ages = _pieces_and_ages(kinds, boards.shape[1], boards.device)
+    wanted = pieces * to_play.to(boards.dtype).view(-1, 1, 1, 1)
+    is_there = (boards[:, :, None] == wanted).view(torch.uint8)  # (B, T, 2·K, H·W)
+    history = is_there.mul_(ages).sum(1, dtype=torch.uint8).unflatten(1, (2, kinds)).flatten(2)
+    return encoder.inputs_on_device(history, to_play, needed)
+
+
+@functools.lru_cache(maxsize=64)
+def _pieces_and_ages(kinds: int, boards: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """int8 (2·K, 1): Black's pieces, then White's. And uint8 (T, 1, 1): each board's bit."""
+    black = np.arange(1, kinds + 1, dtype=np.int8)
+    pieces, ages = np.concatenate([black, -black]), 1 << np.arange(boards, dtype=np.uint8)
+    return (
+        torch.tensor(pieces[:, None], device=device),
+        torch.tensor(ages[:, None, None], device=device),
+    )
+
+
+@functools.lru_cache(maxsize=16)
+def unnamed_game(height: int, width: int, kinds: int = 1) -> Game:
+    """For boards of a game that nobody named. It has no symmetry, and no side has a view."""
+    if not 0 < kinds * height * width <= _MOST_LAYER_CELLS:
+        raise UsageError(
+            f"A board must have 1 to {_MOST_LAYER_CELLS // kinds:,} cells, not {height}×{width}."
+        )
+    unturned = np.arange(height * width, dtype=np.int16)[None]
+    return Game(
+        name="boards of",
+        shape=(height, width),
+        num_moves=height * width,
+        cell_maps=unturned,
+        move_maps=unturned,
+        piece_kinds=kinds,
+        has_rules=False,
+        layout="changes",
+    )
+
+
+def _game_of(boards: Tensor, game: GameSpec | str | None, pad_to: int | None) -> Game:
+    """The boards must have the shape of the game that the user named, or else be square."""
     described, shape = None, tuple(boards.shape)
     if isinstance(game, GameSpec):
         described = named_game(game, None)
@@ -147,24 +188,7 @@ def _game_of(boards: Tensor, game: GameSpec | str | None, pad_to: int | None) ->
         if shape[2:] == (pad_to, pad_to) != wanted:
             message += " Give the boards without their padding, which pad_to adds."
         raise UsageError(message)
-    return described
-
-
-@functools.lru_cache(maxsize=16)
-def _view_sources(game: Game, device: torch.device) -> Tensor:
-    """int64 (H·W,): which cell is shown in each place when White is to move."""
-    return torch.tensor(np.argsort(game.view(WHITE)[0]), device=device)
-
-
-def stack_planes(boards: Tensor, to_play: Tensor, kinds: int) -> Tensor:
-    """Make bool planes from (B, T ≤ 8, H, W) boards and (B,) sides, unchecked."""
-    batch, known, *shape = boards.shape
-    side = to_play.to(boards.dtype).view(batch, 1, 1, 1)
-    own = [side, *(kind * side for kind in range(2, kinds + 1))]
-    pieces = [boards == piece for piece in own] + [boards == -piece for piece in own]
-    shown = torch.stack(pieces, dim=2).flatten(1, 2)
-    missing = shown.new_zeros(batch, 2 * kinds * (HISTORY_LENGTH - known), *shape)
-    return torch.cat((shown, missing, (side == BLACK).expand(batch, 1, *shape)), dim=1)
+    return described or unnamed_game(*wanted)
 
 
 def _as_tensor(value: Any, name: str) -> Tensor:

@@ -2,27 +2,20 @@
 
 import functools
 import itertools
-from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from loader.batching.encoder import Encoder, shared_encoder
+from loader.batching.options import Options
 from loader.compiled import kernel
-from loader.encodings import AnyEncoding, find_encoding
-from loader.encodings.base import (
-    BackendEncoding,
-    OutputSpec,
-    Tensors,
-    checked_device,
-    checked_output,
-    checked_pad_to,
-)
-from loader.encodings.custom import Custom
-from loader.errors import UsageError, check_int
-from loader.games import WHITE, Game, rules_of
+from loader.encodings import AnyEncoding
+from loader.encodings.base import Tensors
+from loader.errors import UsageError
+from loader.games import Game, rules_of
 from loader.games.moves import (
     Moves,
     as_list,
@@ -33,12 +26,9 @@ from loader.games.moves import (
 )
 from loader.games.rules import Columns
 from loader.table.given import finite_numbers, in_usual_dtype
-from loader.table.layouts import history_bits, stone_bits_of
+from loader.table.layouts import bits_of_boards, history_bits, stone_bits_of
 from loader.table.positions import Arrays, Positions
 from loader.table.schema import FLAG, HISTORY_LENGTH, served_dtype
-
-# For so few, one copy of the finished inputs is quicker than launching a device's kernels.
-_FEW_GAMES = 16
 
 
 def encode_moves(
@@ -80,31 +70,17 @@ def encode_moves(
         torch.Size([2, 17, 9, 9])
     """
     described = _with_rules(game, size)
-    output = checked_output(described, device, dtype, channels_last).padded(pad_to).resolved()
-    bind = _bind_cached if isinstance(encoding, Hashable) else _bind
-    bound, cell_maps = bind(encoding, output)
-    boards = min(check_int("history", history, 1, HISTORY_LENGTH), bound.history_length)
-    bits, columns = _positions(games, described, None if pad_to is None else output.game)
-    count, to_play = len(bits), columns["to_play"]
-    needed = _needed(bound, columns, extras)
-    if not count:  # Encoding one empty game gives the shape and the dtype.
-        bits, to_play = np.zeros((1, *bits.shape[1:]), np.uint8), np.ones(1, np.int64)
-        needed = {name: each.new_zeros(1, *each.shape[1:]) for name, each in needed.items()}
-    if boards < HISTORY_LENGTH:
-        bits &= (1 << boards) - 1
-    if cell_maps is not None:
-        bits = _placed(bits, to_play, cell_maps, output.game.layer_cells)
-
-    if output.device.type == "cpu":
-        inputs = bound.on_host(bits, to_play, needed)
-    elif count <= _FEW_GAMES and not isinstance(bound, Custom):  # A user's code runs on `device`.
-        on_cpu, _ = bind(encoding, replace(output, device=torch.device("cpu")))
-        inputs = on_cpu.on_host(bits, to_play, needed).to(output.device)
-    else:
-        sent = [torch.from_numpy(array).to(output.device) for array in (bits, to_play)]
-        needed = {name: values.to(output.device) for name, values in needed.items()}
-        inputs = bound.on_device(sent[0], sent[1], needed)
-    return inputs if count else inputs[:0]
+    options = Options(
+        encoding=encoding,
+        history=history,
+        device=device,
+        dtype=dtype,
+        channels_last=channels_last,
+        pad_to=pad_to,
+    )
+    encoder = shared_encoder(options, described)
+    bits, columns = _positions(games, described, encoder.game if options.pad_to else None)
+    return encoder.inputs(bits, columns["to_play"], _needed(encoder, columns, extras))
 
 
 def legal_moves(
@@ -143,21 +119,16 @@ def legal_moves(
         ['c4', 'd3', 'e6', 'f5']
     """
     described = _with_rules(game, size)
-    frame = described if pad_to is None else described.framed(checked_pad_to(pad_to))
-    _, frames = find_encoding(encoding, frame).frames(frame)
-    bits, columns = _positions(games, described, None if pad_to is None else frame)
+    options = Options(encoding=encoding, device=device, pad_to=pad_to)
+    encoder = shared_encoder(options, described)
+    bits, columns = _positions(games, described, encoder.game if options.pad_to else None)
     rules, to_play = rules_of(described), columns["to_play"].astype(np.int8)
     stones = stone_bits_of(bits, rules.boards_for_legal)
     if rule is None:
         words = rules.legal(stones, to_play, columns)
     else:
         words = rules.legal_under(checked_variant(described, "rule", rule), stones, to_play)
-    legal = np.unpackbits(words.view(np.uint8), 1, described.num_moves, "little")
-    places = frames if pad_to is None else frames[:, described.places_in(frame)[1]]
-    if not _changes_nothing(places, frame.num_moves):
-        maps = places.astype(np.int16, order="C")
-        legal = _placed(legal[:, None], columns["to_play"], maps, frame.num_moves)[:, 0]
-    return torch.from_numpy(legal.view(np.bool_)).to(checked_device(device))
+    return encoder.legal(words.view(np.uint8), columns["to_play"])
 
 
 def _with_rules(game: str, size: int | None) -> Game:
@@ -170,45 +141,18 @@ def _with_rules(game: str, size: int | None) -> Game:
     return described
 
 
-def _bind(encoding: Any, output: OutputSpec) -> tuple[BackendEncoding, np.ndarray | None]:
-    """The bound encoding, and int16 (2, K·H·W): where it wants each cell, if that is elsewhere."""
-    bound = find_encoding(encoding, output.game).bound(output)
-    cells, _ = (output.boards or (output.game,))[0].places_in(output.game)
-    maps = np.ascontiguousarray(bound.orientations().cells[:, 0, cells])
-    return bound, None if _changes_nothing(maps, output.game.layer_cells) else maps
-
-
-# A search encodes again and again, and should reuse the encoding's tables and buffers.
-_bind_cached = functools.lru_cache(maxsize=16)(_bind)
-
-
-def _changes_nothing(maps: np.ndarray, length: int) -> bool:
-    return maps.shape[1] == length and bool((maps == np.arange(length)).all())
-
-
-@kernel
-def _placed(values: np.ndarray, to_play: np.ndarray, maps: np.ndarray, length: int) -> np.ndarray:
-    """Move the items of uint8 (B, n, w) to their places among `length`, by (2, w) maps by side."""
-    placed = np.zeros((*values.shape[:2], length), np.uint8)
-    for i in range(len(values)):
-        for row in range(values.shape[1]):
-            for item in range(values.shape[2]):
-                place = maps[np.uint8(to_play[i] == WHITE), item]
-                placed[i, row, np.uint64(place)] = values[i, row, item]
-    return placed
-
-
-def _needed(bound: BackendEncoding, columns: Arrays, extras: Mapping[str, Any] | None) -> Tensors:
+def _needed(encoder: Encoder, columns: Arrays, extras: Mapping[str, Any] | None) -> Tensors:
     """The columns that the encoding needs, from the replays' own and the user's."""
     if extras is not None and not isinstance(extras, Mapping):
         raise UsageError(f"extras must be a dict by name, not {extras!r:.60}.")
     count, given, needed = len(columns["to_play"]), extras or {}, {}
+    bound = encoder.bound(torch.device("cpu"))
     for name in bound.needs:
         if name in given:
             where = f"extras[{name!r}]"
             values = finite_numbers(where, given[name])
-            if name in bound.output.game.unknown_extras:
-                values = in_usual_dtype(bound.output.game, where, name, values)
+            if name in encoder.game.unknown_extras:
+                values = in_usual_dtype(encoder.game, where, name, values)
         elif name in columns:
             values = columns[name]
         elif name == "board_number":
@@ -259,7 +203,7 @@ def _positions(games: Iterable[Moves], game: Game, frame: Game | None) -> tuple[
         boards[number, present : present + len(earlier)] = earlier
         for name, values in (replay.columns or {}).items():
             columns[name][number] = values[-1]
-    return _bits_of_boards(boards, to_play, game.piece_kinds), columns | {"to_play": to_play}
+    return bits_of_boards(boards, to_play, game.piece_kinds), columns | {"to_play": to_play}
 
 
 @functools.cache
@@ -305,18 +249,3 @@ def _first_illegal(cells: np.ndarray, count: np.ndarray, area: int) -> int:
             last_played_in[cell] = game
         end += count[game]
     return -1
-
-
-@kernel
-def _bits_of_boards(boards: np.ndarray, to_play: np.ndarray, kinds: int) -> np.ndarray:
-    """Turn int8 (B, 8, H·W) boards, newest first, into uint8 (B, 2, K·H·W) history bits."""
-    area = boards.shape[2]
-    bits = np.zeros((len(boards), 2, kinds, area), np.uint8)
-    for i in range(len(boards)):
-        for kind in range(kinds):
-            own = np.int8(to_play[i] * (kind + 1))
-            for age in range(boards.shape[1]):
-                for cell in range(area):
-                    bits[i, 0, kind, cell] |= np.uint8(boards[i, age, cell] == own) << age
-                    bits[i, 1, kind, cell] |= np.uint8(boards[i, age, cell] == -own) << age
-    return bits.reshape(len(boards), 2, kinds * area)

@@ -8,16 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from loader.batching.added_columns import AddedColumns, checked_legal
-from loader.batching.assembler import Assembler, input_shape
-from loader.batching.backends import choose_backend
-from loader.batching.backends.base import TableBatcher
 from loader.batching.batch import Batch
+from loader.batching.encoder import Encoder
+from loader.batching.options import Options
 from loader.dataset.recovery import recover
 from loader.dataset.snapshot import Snapshot
 from loader.dataset.tracing import Origin, Tracer
-from loader.encodings import AnyEncoding, find_encoding
-from loader.encodings.base import checked_output
+from loader.encodings import AnyEncoding
 from loader.errors import UsageError, check_int, printable
 from loader.progress import size_text
 from loader.storage import TIMEOUT, PathLike, StoreOptions, locate
@@ -70,13 +67,17 @@ class Dataset:
             recover(root)
         snapshot = Snapshot.open(root, None if commit is None else check_int("commit", commit))
         self._split = snapshot.split(split)
-        self._output = checked_output(snapshot.game, device, dtype).padded(pad_to)
-        self._encoder = find_encoding(encoding, self._output.game)
-        self._history = check_int("history", history, 1, HISTORY_LENGTH)
-        frame = self._output.game if pad_to else None
-        self._added = AddedColumns(snapshot.game, checked_legal(legal), frame=frame)
-        self._added.check(self._split)
-        self._batcher: TableBatcher | None = None
+        options = Options(
+            encoding=encoding,
+            history=history,
+            device=device,
+            dtype=dtype,
+            legal=legal,
+            pad_to=pad_to,
+        )
+        self._encoder = Encoder(options, snapshot.game)
+        self._encoder.check(self._split)
+        self._types = self._encoder.types(self._split.types, snapshot.game)
         self._tracer: Tracer | None = None
 
     @property
@@ -87,12 +88,12 @@ class Dataset:
     @property
     def board_size(self) -> int | None:
         """How many cells the board has along each side, or None if it is not square."""
-        return self._output.game.board_size
+        return self._encoder.game.board_size
 
     @property
     def board_shape(self) -> tuple[int, int]:
         """The board's (H, W)."""
-        return self._output.game.shape
+        return self._encoder.game.shape
 
     @property
     def commit(self) -> int:
@@ -133,13 +134,7 @@ class Dataset:
 
         with OrderedMap(read, wanted, "read", min(_READS, len(numbers)), io=True) as tables:
             table = Positions.concat(list(tables)).take(np.argsort(order))
-        if not self._batcher:
-            output = self._output.resolved()
-            assembler = Assembler(self._encoder.bound(output), self._added.types(split.types))
-            self._batcher = TableBatcher(
-                choose_backend(None, output.device)(assembler, self._history)
-            )
-        batch = self._batcher([(0, self._added.add(table))])
+        batch = self._encoder.batch([(0, self._encoder.prepared(table, split.game))], self._types)
         return dataclasses.replace(batch, index=torch.from_numpy(index).to(batch.index.device))
 
     def source(self, index: int) -> Origin:
@@ -161,7 +156,7 @@ class Dataset:
         return source
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_batcher": None, "_tracer": None}
+        return vars(self) | {"_tracer": None}
 
     def __repr__(self) -> str:
         facts = (f"  {name:<11}{printable(value)}" for name, value in self._facts().items())
@@ -175,15 +170,14 @@ class Dataset:
         return f"<table>{''.join(rows)}</table>"
 
     def _facts(self) -> dict[str, str]:
-        split = self._split
-        types = self._added.types(split.types)
+        split, types = self._split, self._types
         extras = [served_name(name) for name in types if column(name).role is Role.EXTRA]
         extras = ["on_board" if name == "board_number" else name for name in extras]
         return {
             "game": str(split.game),
             "split": f"{split.name}, at commit {split.commit:,}" if split.commit else split.name,
             "positions": f"{split.positions:,}, in {size_text(split.bytes)}",
-            "inputs": str(input_shape(self._encoder, self._output, types)),
+            "inputs": str(self._encoder.input_shape(types)),
             "extras": ", ".join(extras) or "none",
         }
 

@@ -163,7 +163,7 @@ def _variants(
             partial(workloads.live_games, _LIVE_BATCH), _LIVE_BATCH, threads
         )
         entries["encode_batch"] = Entry(
-            partial(workloads.equality_and_stack, _LIVE_BATCH), _LIVE_BATCH, threads
+            partial(workloads.ready_boards, _LIVE_BATCH), _LIVE_BATCH, threads
         )
         ratios[f"encode_moves / encode_batch, batch {_LIVE_BATCH}"] = (
             "encode_moves",

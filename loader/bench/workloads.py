@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import os
 from collections.abc import Callable, Generator, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +13,20 @@ from torch import Tensor
 from zlib_ng import zlib_ng
 
 import loader
-from loader.batching.added_columns import AddedColumns
-from loader.batching.assembler import Assembler
-from loader.batching.backends import BACKENDS
 from loader.batching.backends.base import Backend
 from loader.batching.backends.triton_backend import TritonBackend
-from loader.batching.encode import stack_planes
+from loader.batching.encoder import Encoder
+from loader.batching.options import Options
 from loader.bench import limit
 from loader.dataset.export import position_records
 from loader.dataset.manifest import from_words
 from loader.dataset.snapshot import Snapshot
-from loader.encodings.base import OutputSpec, Tensors
+from loader.encodings.base import Tensors
 from loader.encodings.planes import Planes
 from loader.feed import pipeline
 from loader.feed.sampling import Batching, Sampling
-from loader.feed.sources import BlockSource, in_groups
+from loader.feed.supply import Supply, in_groups
+from loader.games import BLACK
 from loader.storage import locate
 from loader.table.layouts import boards
 from loader.table.schema import HISTORY_LENGTH
@@ -80,7 +78,7 @@ class Workloads:
     def host_side(self, batch_size: int) -> Batches:
         """The host's work for a feed on CUDA. The batches' tensors are never filled."""
         feed = loader.Feed(self.dataset, batch_size, **_OPTIONS)
-        feed._cache.backend_type = _WithoutTheLaunch
+        feed._pipeline.options.backend = _WithoutTheLaunch
         return epochs(feed)
 
     def streaming_stores(self, batch_size: int, threads: int, encoding: str = "planes") -> Batches:
@@ -99,8 +97,8 @@ class Workloads:
 
     def read(self) -> Batches:
         """Blocks, read and verified as many at a time as a feed does. An item is a block."""
-        source = BlockSource(self.split, self.backend("numba"))
-        groups = in_groups(np.arange(len(source.firsts)), source.blocks_a_read)
+        supply = self.supply()
+        groups = in_groups(np.arange(len(supply.firsts)), supply.blocks_a_read)
         for numbers in itertools.cycle(groups):
             yield from itertools.repeat(self.split.read_blocks(numbers), len(numbers))
 
@@ -118,59 +116,66 @@ class Workloads:
                 os.preadv(descriptor, [buffer[:length]], offset)
                 yield zlib_ng.crc32(buffer[:length])
 
-    def backend(self, name: str, device: str = "cpu") -> Backend:
-        encoding = Planes().bound(OutputSpec(self.game, torch.device(device)).resolved())
-        types = AddedColumns(self.game).types(self.split.types)
-        return BACKENDS[name](Assembler(encoding, types), HISTORY_LENGTH)
+    def supply(self, **options: Any) -> Supply:
+        """The blocks, with the backend that a feed with these options would have."""
+        encoder = Encoder(Options(**options), self.game)
+        backend = encoder.backend(encoder.types(self.split.types, self.game), first_batch=None)
+        return Supply(self.split, encoder, backend, {})
 
     def raw(self, batch_size: int) -> Batches:
         """Samples that are shuffled and gathered on the host, but not encoded."""
-        source = BlockSource(self.split, self.backend("numba"))
+        supply = self.supply()
         batching = Batching(batch_size, last="pad")
         for epoch in itertools.count():
             sampling = Sampling(
                 seed=0,
                 shuffle=True,
                 augment=True,
-                starts=(epoch * source.positions,),
-                quotas=(source.positions,),
+                starts=(epoch * supply.positions,),
+                quotas=(supply.positions,),
                 served=(0,),
-                steps=batching.steps(source.positions),
+                steps=batching.steps(supply.positions),
                 single_pass=True,
                 batching=batching,
             )
-            with pipeline.gathered([source], sampling) as segments:
+            with pipeline.gathered([supply], sampling) as segments:
                 for samples, length in segments:
                     for start in range(0, length, batch_size):
                         yield samples.slice(start, start + batch_size)
 
     def device_bytes(self) -> float:
         """Return how many bytes the Triton backend sends to the device for each position."""
-        block = self.backend("triton").keep(self.split.read_block(0), self.split.block_sizes[:1])
+        backend = TritonBackend(self.supply().backend.assembler, HISTORY_LENGTH)
+        block = backend.keep(self.split.read_block(0), self.split.block_sizes[:1])
         return float(block.memory[0].nbytes / block.size[0])
 
     def numba_encoder(self, batch_size: int) -> Batches:
         """The Numba backend, encoding the same gathered samples again and again."""
-        backend, samples = self.backend("numba"), next(self.raw(batch_size))
+        backend, samples = self.supply().backend, next(self.raw(batch_size))
         return again(lambda: backend.prepare(samples, 0, batch_size, batch_size))
 
     def torch_encoder(self, batch_size: int, device: str = "cpu") -> Batches:
         """The torch backend, encoding the same gathered samples again and again."""
-        backend = self.backend("torch", device)
+        backend = self.supply(backend="torch", device=device).backend
         transfer = backend.prepare(next(self.raw(batch_size)), 0, batch_size, batch_size)
         return again(lambda: list(backend.finish(transfer)))
 
     def equality_and_stack(self, batch_size: int, device: str = "cpu") -> Batches:
-        """`encode_batch` on ready-made boards, which are first copied to the device."""
+        """Planes the usual way in torch, from ready boards that are first copied to the device."""
         samples = next(self.raw(batch_size))
         history = torch.from_numpy(boards(samples, self.game))
         if torch.device(device).type == "cuda":
             history = history.pin_memory()
         sides = torch.tensor(samples["to_play"], device=device)
-        if self.game.piece_kinds > 1 or not self.game.board_size:  # We have no `GameSpec` to give.
-            sent, kinds = partial(history.to, device, non_blocking=True), self.game.piece_kinds
-            return again(lambda: stack_planes(sent(), sides, kinds).float())
-        return again(lambda: loader.encode_batch(history.to(device, non_blocking=True), sides))
+        kinds = self.game.piece_kinds
+        return again(lambda: _stacked(history.to(device, non_blocking=True), sides, kinds))
+
+    def ready_boards(self, batch_size: int) -> Batches:
+        """`encode_batch` on ready-made boards. It is for Gomoku."""
+        samples = next(self.raw(batch_size))
+        history = torch.from_numpy(boards(samples, self.game))
+        sides = torch.tensor(samples["to_play"])
+        return again(lambda: loader.encode_batch(history, sides))
 
     def live_games(self, batch_size: int) -> Batches:
         """`encode_moves` on the same positions, as Python lists. It is for Gomoku."""
@@ -193,12 +198,21 @@ class Workloads:
         """Stock WebDataset on the tar that `export_sample` wrote, with no symmetry or checksum."""
 
         def records() -> Iterator[Any]:
-            source = _stock_pipeline([str(file)])
+            shards = _stock_pipeline([str(file)])
             while True:
-                yield from source.shuffle(1000).decode()
+                yield from shards.shuffle(1000).decode()
 
         stream = records()
         return again(lambda: loader.collate(itertools.islice(stream, batch_size)))
+
+
+def _stacked(boards: Tensor, to_play: Tensor, kinds: int) -> Tensor:
+    """float32 planes from (B, 8, H, W) boards and (B,) sides."""
+    side = to_play.to(boards.dtype).view(-1, 1, 1, 1)
+    own = [side, *(kind * side for kind in range(2, kinds + 1))]
+    pieces = [boards == piece for piece in own] + [boards == -piece for piece in own]
+    colour = (side == BLACK).expand(-1, 1, *boards.shape[2:])
+    return torch.cat((torch.stack(pieces, dim=2).flatten(1, 2), colour), dim=1).float()
 
 
 def _stock_pipeline(shards: list[str]) -> Any:

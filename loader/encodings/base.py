@@ -6,21 +6,18 @@ that cell t moves ago.
 """
 
 import copy
-import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from loader.errors import UsageError, check_bool, check_choice, check_int
 from loader.games import Game
-from loader.games.game import MAX_CELLS, Orientations
+from loader.games.game import Orientations
 from loader.table.schema import HISTORY_LENGTH
 
-DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.uint8, torch.bool)
 SPARE_ROWS = 64  # see `BackendEncoding.on_triton`
 
 Tensors = dict[str, Tensor]
@@ -54,52 +51,9 @@ class OutputSpec:
             inside[number, :height, :width] = True
         return inside
 
-    def padded(self, size: int | None) -> Self:
-        """The same, with `game` padded to a user's `pad_to`."""
-        if size is None:
-            return self
-        return replace(self, game=self.game.framed(checked_pad_to(size)), boards=(self.game,))
-
     def constant(self, values: np.ndarray) -> Tensor:
         """Copy a table to the device. The host waits for the copy, so do it only once."""
         return torch.tensor(values, device=self.device)
-
-    def resolved(self) -> Self:
-        """Return a spec in which a plain "cuda" has the index of the caller's current device.
-
-        Other threads have a current device of their own, so they need the index.
-        """
-        if self.device.type == "cuda" and self.device.index is None:
-            return replace(self, device=torch.device("cuda", torch.cuda.current_device()))
-        return self
-
-
-def checked_pad_to(size: int) -> int:
-    return check_int("pad_to", size, 1, math.isqrt(MAX_CELLS))
-
-
-def checked_output(
-    game: Game, device: torch.device | str | int, dtype: torch.dtype, channels_last: bool = False
-) -> OutputSpec:
-    """Make an `OutputSpec` from a user's arguments, or raise a `UsageError`."""
-    check_choice("dtype", dtype, DTYPES)
-    return OutputSpec(
-        game, checked_device(device), dtype, check_bool("channels_last", channels_last)
-    )
-
-
-def checked_device(device: torch.device | str | int) -> torch.device:
-    """Return the device that a user named, or raise a `UsageError` if there is no such device."""
-    try:
-        checked = torch.device(device)
-    except (RuntimeError, TypeError) as error:
-        raise UsageError(f"{device!r} is not a device. Use 'cpu', 'cuda' or the like.") from error
-    if checked.type == "cuda" and (checked.index or 0) >= torch.cuda.device_count():
-        raise UsageError(
-            f"device is {checked}, but torch sees {torch.cuda.device_count()} CUDA devices. "
-            "Use device='cpu', or check the driver and the torch build."
-        )
-    return checked
 
 
 class BackendEncoding(ABC):

@@ -8,32 +8,28 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from loader.batching.added_columns import checked_legal
-from loader.batching.backends import choose_backend
-from loader.batching.backends.base import default_threads
 from loader.batching.batch import Batch
+from loader.batching.encoder import Encoder
+from loader.batching.options import Options
 from loader.encodings import AnyEncoding
-from loader.encodings.base import DTYPES, checked_device, checked_pad_to
 from loader.errors import (
     PrunedError,
     UsageError,
     check_bool,
-    check_choice,
     check_int,
     check_positive,
 )
-from loader.feed import growth, pipeline, ranks, wrappers
+from loader.feed import growth, ranks, wrappers
 from loader.feed.advice import Advice
 from loader.feed.agreement import Agreement, Loop
 from loader.feed.iteration import Batches, Iteration, hand_out
 from loader.feed.parts import Parts, Paths, Token, Window
+from loader.feed.pipeline import Pipeline
 from loader.feed.sampler import Sampler
 from loader.feed.sampling import Batching, Sampling, served_after
 from loader.feed.saved_state import MAX_EPOCH, pack_state, unpack_state
-from loader.feed.source_cache import SourceCache
 from loader.feed.state import State, at_epoch, first_state, loop_start, refreshed, reopened, use_up
 from loader.feed.workers import SharedState
-from loader.games import Game
 from loader.storage import TIMEOUT, StoreOptions
 from loader.table.schema import HISTORY_LENGTH
 
@@ -122,7 +118,6 @@ class Feed(IterableDataset[Batch]):
         pad_to: int | None = None,
         sample_by: str | None = None,
     ) -> None:
-        check_choice("dtype", dtype, DTYPES)
         self._batch_size = check_int("batch_size", batch_size, 1)
         self._split = split
         self._seed = check_int("seed", seed)
@@ -132,32 +127,32 @@ class Feed(IterableDataset[Batch]):
         self._pad_last = check_bool("pad_last", pad_last)
         if self._drop_last and self._pad_last:
             raise UsageError("drop_last and pad_last both keep every batch full. Give one of them.")
-        self._threads = None if threads is None else check_int("threads", threads, 1)
-        device = checked_device(device)
-        self._ranks = ranks.Ranks(rank, world_size, device)
-        self._cache = SourceCache(
+        threads = None if threads is None else check_int("threads", threads, 1)
+        resident = check_bool("resident", resident)
+        options = Options(
             encoding=encoding,
-            history=check_int("history", history, 1, HISTORY_LENGTH),
-            legal=checked_legal(legal),
-            pad_to=None if pad_to is None else checked_pad_to(pad_to),
+            history=history,
             device=device,
             dtype=dtype,
-            channels_last=check_bool("channels_last", channels_last),
-            resident=check_bool("resident", resident),
-            backend_type=choose_backend(backend, device),
+            channels_last=channels_last,
+            legal=legal,
+            pad_to=pad_to,
+            backend=backend,
         )
+        self._ranks = ranks.Ranks(rank, world_size, options.device)
 
         store = StoreOptions(timeout, retry_for)
         self._parts = Parts(
             path, split, epoch_size, window, reuse, sample_by, commit is not None, store, token
         )
+        self._pipeline = Pipeline(self._parts, options, resident, threads)
         if self._parts.games():
-            self._cache.output(self._parts)  # This refuses options that do not fit the game.
+            self._pipeline.encoder()  # This refuses options that do not fit the game.
         commits = self._parts.opened_commits()
         if commit is not None:
             commits = self._parts.commits_from_argument(commit, commits)
         first = first_state(self._parts, commits)
-        self._cache.check(self._parts, first.draws)
+        self._pipeline.types(first.draws)  # And this, parts whose columns cannot be joined.
 
         same_on_all_ranks = {"batch_size": self._batch_size, "shuffle": self._shuffle}
         is_random = self._shuffle or bool(sample_by)
@@ -179,28 +174,34 @@ class Feed(IterableDataset[Batch]):
     @property
     def game(self) -> str:
         """The game's name, such as "gomoku"."""
-        return self._game.name
+        return self._encoder.game.name
 
     @property
     def board_size(self) -> int | None:
         """How many cells the board has along each side, or None if it is not square."""
-        return self._game.board_size
+        return self._encoder.game.board_size
 
     @property
     def board_shape(self) -> tuple[int, int]:
         """The board's (H, W). With `pad_to`, this and the other sizes are those of the frame."""
-        return self._game.shape
+        return self._encoder.game.shape
 
     @property
     def input_shape(self) -> tuple[int, ...]:
         """The shape of one sample's inputs, such as (17, 15, 15)."""
-        self._require_dataset()
-        return self._cache.input_shape(self._parts, self._state.draws)
+        encoder = self._encoder
+        types = self._pipeline.types(self._state.draws) if encoder.encoding.needs else {}
+        if encoder.encoding.needs and not types:
+            raise UsageError(
+                "The encoding needs extras, and there are no positions yet to show what those "
+                "are like. Call feed.refresh(wait_for=1) first."
+            )
+        return encoder.input_shape(types)
 
     @property
     def num_moves(self) -> int:
         """How many different moves the game has. `batch.move` is below this."""
-        return self._game.num_moves
+        return self._encoder.game.num_moves
 
     @property
     def num_positions(self) -> int:
@@ -270,10 +271,10 @@ class Feed(IterableDataset[Batch]):
         self._agree_on_commits()
         iteration = Iteration(self._begin_loop, self._shared)
         if get_worker_info():
-            if self._cache.device.type != "cpu":
+            if (device := self._pipeline.options.device).type != "cpu":
                 raise UsageError(
-                    f"A DataLoader worker cannot make batches on {self._cache.device}. Iterate the "
-                    "feed itself, which is faster, or make it with device='cpu'."
+                    f"A DataLoader worker cannot make batches on {device}. Iterate the feed "
+                    "itself, which is faster, or make it with device='cpu'."
                 )
             iteration.begin()  # Even if this worker is never asked for a batch.
         return iteration
@@ -356,16 +357,13 @@ class Feed(IterableDataset[Batch]):
         self._commits_are_agreed = True
 
     @property
-    def _game(self) -> Game:
-        self._require_dataset()
-        return self._cache.output(self._parts).game
-
-    def _require_dataset(self) -> None:
+    def _encoder(self) -> Encoder:
         if not self._parts.games():
             raise UsageError(
                 f"{self._parts.parts[0].root} holds no dataset yet, so its game is not known. "
                 "Call feed.refresh(wait_for=1) first."
             )
+        return self._pipeline.encoder()
 
     @property
     def _state(self) -> State:
@@ -403,7 +401,7 @@ class Feed(IterableDataset[Batch]):
         state = refreshed(state, self._parts, commits, max_new)
         sampling = self._sampling(state, stride=1)
         if sampling.steps and any(draw.in_memory for draw in state.draws):
-            self._cache.sources(self._parts, state.draws, sampling)
+            self._pipeline.supplies(state.draws, sampling)
         return state
 
     def _on_newest_commits(
@@ -465,6 +463,5 @@ class Feed(IterableDataset[Batch]):
         self._parts.refuse_unclear_paths()
         if state.fresh is None and self._shared.before_load is None:
             self._parts.refuse_windows_on_fixed_data(state.commits)
-        sources = self._cache.sources(self._parts, state.draws, sampling)
-        made = pipeline.batches(sources, sampling, self._threads or default_threads())
+        made = self._pipeline.batches(state.draws, sampling)
         yield from hand_out(made, sampling, state, loop, self._shared, self._agreement)

@@ -16,7 +16,7 @@ import numpy as np
 from loader.batching.gather import BLOCK_KEY, Runs
 from loader.compiled import kernel
 from loader.feed.order import Order, Permutation, Pieces
-from loader.feed.sources import BlockSource
+from loader.feed.supply import Supply
 
 Counts = tuple[int, ...]  # of samples, one for each part
 
@@ -135,23 +135,23 @@ class Sampling:
     stride: int = 1
     rank: int = 0
 
-    def plans(self, sources: Sequence[BlockSource], length: int) -> Iterator[Plan]:
-        """A plan for each segment of up to `length` steps. `sources` has one for each part."""
-        sizes = [source.positions for source in sources]
+    def plans(self, supplies: Sequence[Supply], length: int) -> Iterator[Plan]:
+        """A plan for each segment of up to `length` steps. `supplies` has one for each part."""
+        sizes = [supply.positions for supply in supplies]
         orders: dict[tuple[int, int], Order | Permutation] = {}  # of the passes in use
         for before, after in self._segments(length):
             ranges = self._ranges(before, after, sizes)
             ranges, pieces = _dealt(ranges, self.rank, self.batching.world_size)
             earlier_orders, orders = orders, {}
-            plans, numbers_of_plans = [], _grouped_by_pass(ranges, len(sources))
+            plans, numbers_of_plans = [], _grouped_by_pass(ranges, len(supplies))
             for numbers in numbers_of_plans:
                 part, later = int(ranges.part[numbers[0]]), int(ranges.later_passes[numbers[0]])
                 pass_number = self.starts[part] // sizes[part] + later
                 order = earlier_orders.get((part, later))
-                order = order or sources[part].order(self.seed, pass_number, self.shuffle)
+                order = order or supplies[part].order(self.seed, pass_number, self.shuffle)
                 orders[part, later] = order
                 its_pieces = Pieces(*(column[numbers] for column in pieces))
-                plans.append(_plan(sources, part, later, order, its_pieces, self.augment))
+                plans.append(_plan(supplies, part, later, order, its_pieces, self.augment))
             yield _interleaved(plans, numbers_of_plans, pieces.take, ranges.real)
 
     def _segments(self, length: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -235,7 +235,7 @@ def _grouped_by_pass(ranges: _Ranges, parts: int) -> list[np.ndarray]:
 
 
 def _plan(
-    sources: Sequence[BlockSource],
+    supplies: Sequence[Supply],
     part: int,
     later_passes: int,
     order: Order | Permutation,
@@ -243,14 +243,14 @@ def _plan(
     augment: bool,
 ) -> Plan:
     """The plan for some pieces of one pass through one part."""
-    runs, firsts = order.runs(pieces), sources[part].firsts
+    runs, firsts = order.runs(pieces), supplies[part].firsts
     numbers, renumbered = _distinct(runs.block, len(firsts) * order.copies)
     keys = np.zeros(len(numbers), BLOCK_KEY)
-    keys["id"] = (later_passes * len(firsts) * order.copies + numbers) * len(sources) + part
+    keys["id"] = (later_passes * len(firsts) * order.copies + numbers) * len(supplies) + part
     copy, numbers = np.divmod(numbers, len(firsts))
     keys["part"], keys["number"], keys["first"] = part, numbers, firsts[numbers]
     keys["symmetry_key"] = copy.astype(np.uint64) + np.uint64(order.symmetry_key)
-    symmetries = sources[part].symmetries
+    symmetries = supplies[part].symmetries
     keys["first_symmetry"], keys["symmetries"] = symmetries.start, len(symmetries) if augment else 1
     if (row_keys := order.row_keys(numbers)) is not None:
         keys["is_shuffled"], keys["row_key"] = True, row_keys

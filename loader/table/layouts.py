@@ -201,6 +201,21 @@ def known_boards(table: Positions) -> np.ndarray:
 
 
 @kernel
+def bits_of_boards(boards: np.ndarray, to_play: np.ndarray, kinds: int) -> np.ndarray:
+    """Turn int8 (n, T ≤ 8, H·W) boards, newest first, into uint8 (n, 2, K·H·W) history bits."""
+    area = boards.shape[2]
+    bits = np.zeros((len(boards), 2, kinds, area), np.uint8)
+    for i in range(len(boards)):
+        for kind in range(kinds):
+            own = np.int8(to_play[i] * (kind + 1))
+            for age in range(boards.shape[1]):
+                for cell in range(area):
+                    bits[i, 0, kind, cell] |= np.uint8(boards[i, age, cell] == own) << age
+                    bits[i, 1, kind, cell] |= np.uint8(boards[i, age, cell] == -own) << age
+    return bits.reshape(len(boards), 2, kinds * area)
+
+
+@kernel
 def _bits_from_moves(
     cells: np.ndarray,
     count: np.ndarray,

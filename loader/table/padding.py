@@ -44,8 +44,7 @@ class Padding:
             elif described.turns is Turns.MOVES:
                 columns[name] = self.by_move(values)
             elif described.move_bits:
-                flags = np.unpackbits(values, 1, self.game.num_moves, "little")
-                columns[name] = np.packbits(self.by_move(flags), 1, "little")
+                columns[name] = self.move_bits(values)
         return table.with_columns(**columns)
 
     def by_cell(self, values: np.ndarray) -> np.ndarray:
@@ -61,3 +60,8 @@ class Padding:
         cells = self.by_cell(values[..., :area].reshape(*leading, *self.game.shape))
         flat = cells.reshape(*leading, self.frame.num_cells)
         return np.concatenate([flat, values[..., area:]], axis=-1)
+
+    def move_bits(self, bits: np.ndarray) -> np.ndarray:
+        """Pad uint8 (n, bytes), with a bit for each move."""
+        flags = np.unpackbits(bits, 1, self.game.num_moves, "little")
+        return np.packbits(self.by_move(flags), 1, "little")

@@ -1,5 +1,6 @@
 """The backends, and which one serves a device."""
 
+import functools
 import importlib.util
 import os
 
@@ -19,7 +20,7 @@ def choose_backend(name: str | None, device: torch.device) -> type[Backend]:
     """Return the named backend, or with None the fastest for the device. Raise if it cannot run."""
     check_choice("backend", name, (None, *BACKENDS))
     if name is None:
-        if device.type == "cuda" and importlib.util.find_spec("triton"):
+        if device.type == "cuda" and _has_triton():
             return TritonBackend
         return NumbaBackend if device.type == "cpu" else TorchBackend
     if name == "numba" and device.type != "cpu":
@@ -28,9 +29,14 @@ def choose_backend(name: str | None, device: torch.device) -> type[Backend]:
         interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
         if device.type != "cuda" and not interpreted:
             raise UsageError(f"backend='triton' runs on CUDA only, not on {device}.")
-        if not importlib.util.find_spec("triton"):
+        if not _has_triton():
             raise UsageError(
                 "backend='triton' needs Triton, which comes with torch's CUDA builds for Linux. "
                 "Install it, or use backend='torch'."
             )
     return BACKENDS[name]
+
+
+@functools.cache
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None

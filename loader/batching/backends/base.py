@@ -3,7 +3,7 @@
 import contextlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 
 from loader.batching.assembler import Assembler
 from loader.batching.batch import Batch
-from loader.batching.gather import BLOCK_KEY, Blocks, Segment, Slots, gather, on_host, shuffled
+from loader.batching.gather import Blocks, Segment, Slots, gather, on_host, shuffled
 from loader.encodings.planes import num_planes
 from loader.table.positions import Positions
 from loader.table.schema import fixed_bytes
@@ -111,34 +111,6 @@ class Backend(ABC):
         `first_batch` makes the same batch with whichever backend it is given.
         """
         return self
-
-
-class TableBatcher:
-    """Makes one batch of whole tables, in order and not augmented, on the caller's thread."""
-
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self._verified = False
-
-    def __call__(self, tables: Sequence[tuple[int, Positions]]) -> Batch:
-        """Make the batch from pairs of the index of a table's first position, and that table."""
-
-        def batch(backend: Backend) -> Batch:
-            types = backend.assembler.types
-            keys = np.zeros(len(tables), BLOCK_KEY)
-            keys["first"], keys["symmetries"] = [first for first, _ in tables], 1
-            kept = [
-                backend.keep(table.astype(types), np.array([len(table)])) for _, table in tables
-            ]
-            segment = Segment.of_all_rows(backend.for_pass(Blocks.concat(kept), keys), keys)
-            size = len(segment)
-            (made,) = backend.finish(backend.prepare(backend.gather(segment), 0, size, size))
-            return made
-
-        if not self._verified:
-            self._backend = self._backend.verified(batch)
-            self._verified = True
-        return batch(self._backend)
 
 
 class CopyStream:

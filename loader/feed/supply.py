@@ -8,8 +8,8 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from loader.batching.added_columns import AddedColumns
 from loader.batching.backends.base import Backend
+from loader.batching.encoder import Encoder
 from loader.batching.gather import Blocks
 from loader.dataset.split import Split
 from loader.errors import UsageError
@@ -18,7 +18,7 @@ from loader.feed.order import Order, Permutation
 from loader.feed.weighting import WeightedPermutation, Weights
 from loader.progress import size_text
 from loader.storage import DiskPath
-from loader.table.positions import Positions
+from loader.table.positions import Arrays, Positions, starts_of
 from loader.table.schema import fixed_bytes
 from loader.table.whole_numbers import check_joining
 from loader.threads import OrderedMap
@@ -33,8 +33,11 @@ _OFFSET_BYTES = 8  # for each position and ragged column, at the most
 _JOINED_POSITIONS = 1 << 14  # Small commits are joined in memory until they have so many.
 
 
-class BlockSource:
+class Supply:
     """A split's blocks, in the form that one backend takes. Any thread may ask for them.
+
+    Args:
+        constants: Columns with one value, which every block gets.
 
     Attributes:
         positions: How many samples a pass has.
@@ -45,18 +48,17 @@ class BlockSource:
         reads_ahead: How many of their results may wait to be used.
     """
 
-    def __init__(self, split: Split, backend: Backend, added: AddedColumns | None = None) -> None:
-        self.split, self.backend, self.positions = split, backend, split.positions
-        self._added, self.firsts = added or AddedColumns(split.game), split.block_firsts
+    def __init__(self, split: Split, encoder: Encoder, backend: Backend, constants: Arrays) -> None:
+        self.split, self.backend = split, backend
+        self.positions, self.firsts = split.positions, split.block_firsts
+        self.symmetries = encoder.symmetries(split.game)
+        self._encoder, self._constants = encoder, constants
         self._kept: Blocks | None = None
-        earlier_boards = backend.output.boards[: self._added.board_number]
-        first = sum(len(game.cell_maps) for game in earlier_boards)
-        self.symmetries = range(first, first + len(split.game.cell_maps))
         self.blocks_a_read, self.reads_at_once = 1, _REMOTE_READS
         if isinstance(split.root, DiskPath):
             block_bytes = split.bytes / max(len(self.firsts), 1)
             self.blocks_a_read = max(int(_READ_BYTES / max(block_bytes, 1)), 1)
-            self.reads_at_once = _disk_threads(bool(self._added.legal))
+            self.reads_at_once = _disk_threads(bool(encoder.options.legal))
         self.reads_ahead = max(_BLOCKS_AHEAD // self.blocks_a_read, 2 * self.reads_at_once)
 
     def order(self, seed: int, pass_number: int, shuffle: bool) -> Order | Permutation:
@@ -81,7 +83,8 @@ class BlockSource:
         self.blocks_a_read = _KEPT_BLOCKS_A_READ
 
     def _read(self, numbers: np.ndarray) -> Positions:
-        table = self._added.add(self.split.read_blocks(numbers))
+        table = self._encoder.prepared(self.split.read_blocks(numbers), self.split.game)
+        table = table.with_columns(**self._constants)
         check_joining(table.columns, self.backend.assembler.types, self.split.root)
         return table.astype(self.backend.assembler.types)
 
@@ -116,26 +119,27 @@ class BlockSource:
             raise refusal("the memory ran out") from None
 
 
-class WindowSource(BlockSource):
+class WindowSupply(Supply):
     """The newest positions of a split, held in memory so that they can be shuffled one by one."""
 
     def __init__(
         self,
         split: Split,
+        encoder: Encoder,
         backend: Backend,
-        added: AddedColumns,
+        constants: Arrays,
         draw: Draw,
         weights: Weights | None,
-        earlier: BlockSource | None,
+        earlier: Supply | None,
     ) -> None:
         """Hold the positions that `draw` uses. What `earlier` holds is not read again."""
-        super().__init__(split, backend, added)
+        super().__init__(split, encoder, backend, constants)
         self._indices, self.positions = draw.indices, draw.pass_length
         self._weights, self._scales_weights = weights, draw.scales_weights
         self._joined: list[Blocks] = []  # each a single block, made of consecutive stored ones
         self._end = int(split.block_firsts[split.block_of(self._indices.start)])  # of what is held
         self._tail: Positions | None = None  # the last of `_joined`, if more may be joined to it
-        if isinstance(earlier, WindowSource) and self._goes_on_from(earlier):
+        if isinstance(earlier, WindowSupply) and self._goes_on_from(earlier):
             dropped = int(earlier.firsts.searchsorted(self._indices.start, "right")) - 1
             self._joined = earlier._joined[dropped:]
             self._end, self._tail = earlier._end, earlier._tail
@@ -143,7 +147,8 @@ class WindowSource(BlockSource):
             self._read_the_rest()
         self._hold(self._joined)
         sizes = np.concatenate([block.size for block in self._joined])
-        self.firsts = self._end - sizes.sum() + np.cumsum(sizes) - sizes
+        first_held = self._end - sizes.sum()
+        self.firsts = first_held + starts_of(sizes)
 
     def order(self, seed: int, pass_number: int, shuffle: bool) -> Permutation:
         if self._weights:
@@ -151,10 +156,10 @@ class WindowSource(BlockSource):
             return WeightedPermutation(*weighting, self.firsts, seed, pass_number, shuffle)
         return Permutation(self._indices, self.firsts, seed, pass_number, shuffle)
 
-    def _goes_on_from(self, earlier: "WindowSource") -> bool:
+    def _goes_on_from(self, earlier: "WindowSupply") -> bool:
         """Whether `earlier` holds the start of this window, and nothing past its end."""
         holds_start = earlier.firsts[0] <= self._indices.start < earlier._end
-        is_alike = earlier.backend is self.backend and earlier._added == self._added
+        is_alike = earlier.backend is self.backend and earlier._constants == self._constants
         return is_alike and holds_start and earlier._end <= self._indices.stop
 
     def _read_the_rest(self) -> None:
