@@ -13,7 +13,7 @@ import loader
 from loader.cli import main
 from loader.conversion import datasets
 from loader.dataset import commits, committing, pruning
-from loader.feed import parts, sources
+from loader.feed import parts, supply
 from loader.storage import DiskPath
 from tests.helpers import ROOT, ROWS, assert_same, convert, served, small_shards
 from tests.runs import (
@@ -261,14 +261,14 @@ def test_a_feed_goes_on_as_if_nothing_was_pruned(run, tmp_path):
 
 
 def test_a_prune_cannot_take_the_window_of_an_epoch_that_refresh_has_started(run, monkeypatch):
-    def outrun(*arguments, real=sources.WindowSource._read_the_rest):
-        monkeypatch.setattr(sources.WindowSource, "_read_the_rest", real)
+    def outrun(*arguments, real=supply.WindowSupply._read_the_rest):
+        monkeypatch.setattr(supply.WindowSupply, "_read_the_rest", real)
         write_games(run, [11, 12])
         loader.prune(run, 6)
         return real(*arguments)
 
     feed = loader.Feed(run, 4, window=6)
-    monkeypatch.setattr(sources.WindowSource, "_read_the_rest", outrun)
+    monkeypatch.setattr(supply.WindowSupply, "_read_the_rest", outrun)
     assert feed.refresh() == 12
     write_games(run, [13, 14, 15])
     loader.prune(run, 6)

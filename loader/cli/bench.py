@@ -24,8 +24,8 @@ def register(command: Command) -> None:
 def run(
     dataset: str | None, device: str, as_json: bool, rows: int, seconds: float, rounds: int
 ) -> None:
+    from loader.batching.options import checked_device
     from loader.bench.run import measure
-    from loader.encodings.base import checked_device
     from loader.synthetic import write_corpus
 
     if checked_device(device).type == "meta":
