@@ -194,20 +194,6 @@ def test_live_games_get_the_inputs_of_training(tmp_path, large_tiles):
         whole(write(tmp_path / "five", "gomoku", [{"moves": [0]}]), encoding=WithKomi())
 
 
-def test_an_encoding_of_an_earlier_release_may_be_compiled_or_have_needs_of_its_own():
-    class Negative(loader.Encoding):
-        encode = staticmethod(torch.neg)
-
-    class Busy(loader.Encoding):
-        needs = ("coffee",)
-
-        def encode(self, planes):
-            return -planes
-
-    for encoding in (Negative(), Busy()):
-        assert loader.encode_moves([[]], encoding=encoding).sum() == -225
-
-
 def test_datasets_whose_shapes_differ_cannot_be_merged(tmp_path):
     for steps in (2, 3):
         write(tmp_path / f"unroll{steps}", "go", [{"moves": [0]}], unroll=steps)

@@ -7,6 +7,7 @@ that cell t moves ago.
 
 import copy
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
@@ -18,9 +19,14 @@ from loader.games import Game
 from loader.games.game import Orientations
 from loader.table.schema import HISTORY_LENGTH
 
-SPARE_ROWS = 64  # see `BackendEncoding.on_triton`
-
 Tensors = dict[str, Tensor]
+
+# How the Triton backend runs an encoding, for the B samples of several batches. From `rows`, int64
+# (B,) sides and what the encoding needs, it makes the inputs and the encoding's extras. `rows` is
+# uint8 (B + SPARE_ROWS or more, `row_bytes`). Each of the first B has a sample's history bits, and
+# then a byte that is 1 if Black is to move. The others may be read, and mean nothing.
+Launch = Callable[[Tensor, Tensor, Tensors], tuple[Tensor, Tensors]]
+SPARE_ROWS = 64
 
 
 def row_bytes(layer_cells: int) -> int:
@@ -103,19 +109,6 @@ class BackendEncoding(ABC):
         batches = (slice(at, at + size) for at in range(0, len(history), size))
         return [self.on_host(history[b], to_play[b], rows_of(needed, b)) for b in batches]
 
-    def on_triton(self, rows: Tensor, to_play: Tensor, needed: Tensors) -> tuple[Tensor, Tensors]:
-        """Return `on_device` and `extras`, for the Triton backend. Override it to use a kernel.
-
-        Args:
-            rows: uint8 (B + SPARE_ROWS or more, `row_bytes`). Each of the first B has a sample's
-                history bits, and then a byte that is 1 if Black is to move. The others may be read,
-                and mean nothing.
-            to_play: int64 (B,). The samples may be those of several batches.
-        """
-        area = self.output.game.layer_cells
-        history = rows[: len(to_play), : 2 * area].contiguous().view(-1, 2, area)
-        return self.on_device(history, to_play, needed), self.extras(history, to_play)
-
     def extras(self, history: Tensor, to_play: Tensor) -> Tensors:
         """Return the tensors to add to `Batch.extras`. The arguments are those of `on_device`."""
         return {}
@@ -126,9 +119,8 @@ class BackendEncoding(ABC):
         Override it if the encoding turns the board. The history bits then arrive turned, and the
         labels and extras turn with them. The results are int (2, H·W) and (2, num_moves).
         """
-        return np.tile(np.arange(game.num_cells), (2, 1)), np.tile(
-            np.arange(game.num_moves), (2, 1)
-        )
+        cells, moves = np.arange(game.num_cells), np.arange(game.num_moves)
+        return np.stack([cells, cells]), np.stack([moves, moves])
 
     def orientations(self) -> Orientations:
         """Every way in which a sample is turned. With padding, each board's symmetries in turn."""

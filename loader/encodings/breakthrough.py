@@ -16,6 +16,7 @@ from loader.encodings.base import BackendEncoding, Tensors
 from loader.errors import UsageError, check_choice, check_int
 from loader.games import BLACK, WHITE, Breakthrough, Game, rules_of
 from loader.games.breakthrough import PAWNS, is_legal
+from loader.table.layouts import bits_of_boards
 
 # A cell's code is the sum of those that apply. A pawn attacks the two cells diagonally ahead of it.
 WHITE_PAWN, BLACK_PAWN = 1, 2
@@ -73,23 +74,11 @@ class BreakthroughAttacks(BackendEncoding):
         return self._finished(code.flatten(1) + self._firsts)
 
     def on_host(self, history: np.ndarray, to_play: np.ndarray, needed: Tensors) -> Tensor:
-        return self._finished(torch.from_numpy(_attack_indices(history, to_play)))
+        return self._finished(torch.from_numpy(self.indices(history, to_play)))
 
-    def on_triton(self, rows: Tensor, to_play: Tensor, needed: Tensors) -> tuple[Tensor, Tensors]:
-        from loader.encodings import breakthrough_triton
-
-        return breakthrough_triton.attacks(self, rows, len(to_play)), {}
-
-    def inputs_at(self, board: list[int], view: int, cell: int) -> set[int]:
-        """Return the input that one cell of a flat `board` switches on, if `view` is to move."""
-        code = {WHITE: WHITE_PAWN, BLACK: BLACK_PAWN, 0: 0}[board[cell]]
-        if _is_attacked(board, cell, WHITE):
-            code += WHITE_ATTACK
-        if _is_attacked(board, cell, BLACK):
-            code += BLACK_ATTACK
-        if view == BLACK:
-            code += BLACK_TO_MOVE
-        return {cell * CODES + code}
+    def indices(self, history: np.ndarray, to_play: np.ndarray) -> np.ndarray:
+        """int64 (B, 64): the inputs that are on, whether or not the encoding is dense."""
+        return _attack_indices(history, to_play)
 
     def _finished(self, indices: Tensor) -> Tensor:
         """Return int64 (B, 64) indices as they are, or in the dense form if that was asked for."""
@@ -97,17 +86,6 @@ class BreakthroughAttacks(BackendEncoding):
             return indices
         dense = indices.new_zeros((len(indices), self.num_inputs), dtype=self.output.dtype)
         return dense.scatter_(1, indices, 1)
-
-
-def _is_attacked(board: list[int], cell: int, colour: int) -> bool:
-    """Whether a pawn of that colour stands diagonally behind the cell."""
-    file, rank = divmod(cell, 8)
-    behind = rank - 1 if colour == WHITE else rank + 1
-    if not 0 <= behind < 8:
-        return False
-    return any(
-        board[8 * other + behind] == colour for other in (file - 1, file + 1) if 0 <= other < 8
-    )
 
 
 @kernel
@@ -201,13 +179,11 @@ class BreakthroughPerspective(BackendEncoding):
     def on_host(self, history: np.ndarray, to_play: np.ndarray, needed: Tensors) -> Tensor:
         if self.dense:
             return super().on_host(history, to_play, needed)
-        return torch.from_numpy(_pawn_indices(history.view(np.uint64), self._shown, self._inputs))
+        return torch.from_numpy(self.indices(history, to_play))
 
-    def on_triton(self, rows: Tensor, to_play: Tensor, needed: Tensors) -> tuple[Tensor, Tensors]:
-        from loader.encodings import breakthrough_triton
-
-        inputs, decided = breakthrough_triton.perspective(self, rows, len(to_play))
-        return inputs, {"decided": decided}
+    def indices(self, history: np.ndarray, to_play: np.ndarray) -> np.ndarray:
+        """int64 (B, 32), padded with −1: the inputs that are on, whether or not it is dense."""
+        return _pawn_indices(history.view(np.uint64), self._shown, self._inputs)
 
     def frames(self, game: Game) -> tuple[np.ndarray, np.ndarray]:
         cells, moves = np.arange(game.num_cells), np.arange(game.num_moves)
@@ -223,15 +199,6 @@ class BreakthroughPerspective(BackendEncoding):
         rank_0, rank_6, rank_7 = 1, 1 << 48, 1 << 56
         # The mover is on its goal rank or the one before, or the opponent is on its own goal rank.
         return {"decided": (mover & (rank_6 | rank_7)) | (opponent & rank_0) != 0}
-
-    def inputs_at(self, board: list[int], view: int, cell: int) -> set[int]:
-        """Return the input, if any, that one cell of a flat `board` switches on for side `view`."""
-        if not board[cell]:
-            return set()
-        side = 0 if board[cell] == view else 1
-        seen_at = 63 - cell if view == BLACK else cell
-        number = int(self._inputs[64 * side + seen_at])
-        return {number} if number >= 0 else set()
 
 
 @kernel
@@ -302,13 +269,13 @@ def breakthrough_changes(
     if not (0 <= end < 64 and is_legal(cells, int(to_play), start, end)):
         raise UsageError(f"Move {move} is not one that a pawn of the side to move can make.")
 
-    before, after = cells.tolist(), cells.tolist()
-    after[start], after[end] = 0, int(to_play)
-    # Attacks change on the diagonal neighbours of the two cells, and nowhere else.
-    touched = {c + step for c in (start, end) for step in (-9, -7, 0, 7, 9)} & set(range(64))
+    after = cells.copy()
+    after[start], after[end] = 0, to_play
     changes = {}
-    for view in (BLACK, WHITE):
-        old = {number for cell in touched for number in inputs.inputs_at(before, view, cell)}
-        new = {number for cell in touched for number in inputs.inputs_at(after, view, cell)}
+    for view, places in zip((BLACK, WHITE), inputs.frames(game)[0], strict=True):
+        boards, sides = np.empty((2, 1, 64), np.int8), np.array([view, view])
+        boards[:, 0, places] = cells, after
+        indices = inputs.indices(bits_of_boards(boards, sides, 1), sides)
+        old, new = (set(of_board) - {-1} for of_board in indices.tolist())
         changes[view] = sorted(new - old), sorted(old - new)
     return changes

@@ -1,10 +1,8 @@
 """`Encoding`: inputs of the user's own, made from the planes and any extras."""
 
-import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-import numpy as np
 from torch import Tensor
 
 from loader.encodings.base import Tensors
@@ -53,16 +51,13 @@ class Custom(Planes):
     def __init__(self, encoding: Encoding) -> None:
         super().__init__()
         self._encoding = encoding
-        needs = encoding.needs if _takes_more_than_planes(encoding) else ()
+        needs = encoding.needs
         if isinstance(needs, str):
             raise UsageError(f"{type(encoding).__name__}.needs must be a tuple: ({needs!r},).")
         self.needs = self._users_needs = tuple(needs)
 
     def on_device(self, history: Tensor, to_play: Tensor, needed: Tensors) -> Tensor:
         return self.from_planes(super().on_device(history, to_play, needed), needed)
-
-    def on_host(self, history: np.ndarray, to_play: np.ndarray, needed: Tensors) -> Tensor:
-        return self.from_planes(super().on_host(history, to_play, needed), needed)
 
     def from_planes(self, planes: Tensor, needed: Tensors) -> Tensor:
         inputs = self._encoding.encode(planes, **{name: needed[name] for name in self._users_needs})
@@ -73,11 +68,3 @@ class Custom(Planes):
                 f"of the {len(planes)} samples, not {found}."
             )
         return inputs
-
-
-def _takes_more_than_planes(encoding: Encoding) -> bool:
-    """A program may have had a `needs` of its own before that name had a meaning here."""
-    try:
-        return len(inspect.signature(encoding.encode).parameters) > 1
-    except ValueError:  # Compiled functions have no signature.
-        return True

@@ -58,14 +58,12 @@ class Lc0(Planes):
         if dtype == torch.bool:
             raise UsageError("The lc0 encoding has a count in plane 109, so dtype cannot be bool.")
         super().set_up()
-        self._shape = PLANES, SIZE, SIZE
         # Each count in the output's dtype, viewed as an integer like `one`.
         counts = torch.arange(MOST_CLOCK + 1, device="cpu")
         counts = counts.clamp(max=255) if dtype == torch.uint8 else counts
         self._counts = counts.to(dtype).view(torch.uint8).numpy().view(self.one.dtype)
         self.device_counts = self.output.constant(self._counts)
         self._last_flags = self.output.constant(FLAGS[104:])
-        self._sources: Tensor | None = None  # for the Triton kernel
 
     def shape(self, game: Game) -> tuple[int, ...]:
         return PLANES, SIZE, SIZE
@@ -77,8 +75,7 @@ class Lc0(Planes):
         return np.stack([by_rank[np.arange(CELLS) ^ MIRROR], by_rank]), moves
 
     def on_device(self, history: Tensor, to_play: Tensor, needed: Tensors) -> Tensor:
-        batch = len(history)
-        planes = self._as_planes(self._buffer(batch)) if history.is_cpu else self.empty(batch)
+        batch, planes = len(history), self._empty_beside(history)
         boards = planes[:, :104].unflatten(1, (HISTORY_LENGTH, A_BOARD))
         pieces = (history.view(batch, 1, -1) & self._ages).clamp_(max=1)
         pieces = pieces.view(batch, HISTORY_LENGTH, LAYERS, SIZE, SIZE)
@@ -93,27 +90,14 @@ class Lc0(Planes):
         planes[:, CLOCK_PLANE] = clocks.view(planes.dtype)[:, None, None]
         return planes
 
-    def on_triton(self, rows: Tensor, to_play: Tensor, needed: Tensors) -> tuple[Tensor, Tensors]:
-        from loader.encodings import lc0_triton
-
-        if self._sources is None:
-            self._sources = self.output.constant(lc0_triton.sources(self.output.channels_last))
-        return lc0_triton.planes(self, self._sources, rows, needed), {}
-
-    def on_host(self, history: np.ndarray, to_play: np.ndarray, needed: Tensors) -> Tensor:
-        return self.batches_on_host(history, to_play, needed, len(history))[0]
-
-    def batches_on_host(
-        self, history: np.ndarray, to_play: np.ndarray, needed: Tensors, size: int
-    ) -> list[Tensor]:
+    def write(
+        self, history: np.ndarray, to_play: np.ndarray, needed: Tensors, addresses: np.ndarray
+    ) -> None:
         repetitions, castling, clock = (needed[name].numpy() for name in self.needs)
         flags = repetitions | castling << CASTLING_FLAG | (to_play == BLACK) << BLACK_FLAG
         flags |= 1 << ALWAYS_FLAG
         clocks = self._counts.take(clock, mode="clip")
-        buffers = [self._buffer(size) for _ in range(len(history) // size)]
-        addresses = np.array([buffer.ctypes.data for buffer in buffers])
         _write(history.ravel(), flags, clocks, addresses, self.one, self.output.channels_last)
-        return [self._as_planes(buffer) for buffer in buffers]
 
 
 @kernel

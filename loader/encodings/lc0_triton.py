@@ -5,13 +5,15 @@ kernel knows neither the planes nor the memory format. A program makes the same 
 samples, and looks them up only once.
 """
 
+import functools
+
 import numpy as np
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from loader.encodings import lc0
-from loader.encodings.base import Tensors, row_bytes
+from loader.encodings.base import Launch, Tensors, row_bytes
 from loader.encodings.lc0 import Lc0
 from loader.games.chess_board import CELLS
 
@@ -29,7 +31,12 @@ _MOST_CLOCK = tl.constexpr(lc0.MOST_CLOCK)
 _FROM_FLAGS, _IS_CLOCK = tl.constexpr(1 << 16), tl.constexpr(1 << 17)
 
 
-def sources(channels_last: bool) -> np.ndarray:
+def launcher(encoding: Lc0) -> Launch:
+    table = encoding.output.constant(_table(encoding.output.channels_last))
+    return functools.partial(_planes, encoding, table)
+
+
+def _table(channels_last: bool) -> np.ndarray:
     """Return int32 (112·64,): the table's entry for each of a sample's values."""
     plane, cell = np.indices((lc0.PLANES, CELLS))
     age, layer = np.divmod(plane, lc0.A_BOARD)
@@ -39,8 +46,9 @@ def sources(channels_last: bool) -> np.ndarray:
     return (table.T if channels_last else table).ravel().astype(np.int32)
 
 
-def planes(encoding: Lc0, table: Tensor, rows: Tensor, needed: Tensors) -> Tensor:
-    """Return the planes of the B samples that `needed` is for. `table` is from `sources`."""
+def _planes(
+    encoding: Lc0, table: Tensor, rows: Tensor, to_play: Tensor, needed: Tensors
+) -> tuple[Tensor, Tensors]:
     repetitions, castling, clock = (needed[name].contiguous() for name in encoding.needs)
     made = encoding.empty(len(clock))
     write_lc0[(len(table) // COLUMNS * triton.cdiv(len(made), SAMPLES),)](
@@ -56,7 +64,7 @@ def planes(encoding: Lc0, table: Tensor, rows: Tensor, needed: Tensors) -> Tenso
         SAMPLES=SAMPLES,
         COLUMNS=COLUMNS,
     )
-    return made
+    return made, {}
 
 
 # With nothing specialised, the binary that made the verified first batch makes all the others.
@@ -91,8 +99,8 @@ def write_lc0(
     flags |= tl.load(row + _SIDE_BYTE).to(tl.int32) << _BLACK_FLAG
     count = tl.load(counts + tl.minimum(tl.maximum(tl.load(clock + sample), 0), _MOST_CLOCK))
 
-    source = tl.load(table + column)
-    of_row = tl.load(row.to(tl.pointer_type(tl.int32)) + (source % _FROM_FLAGS >> 5))
-    is_set = tl.where(source >= _FROM_FLAGS, flags, of_row) >> (source & 31) & 1 != 0
-    values = tl.where(is_set, tl.where(source >= _IS_CLOCK, count, ONE), 0).to(count.dtype)
+    entry = tl.load(table + column)
+    of_row = tl.load(row.to(tl.pointer_type(tl.int32)) + (entry % _FROM_FLAGS >> 5))
+    is_set = tl.where(entry >= _FROM_FLAGS, flags, of_row) >> (entry & 31) & 1 != 0
+    values = tl.where(is_set, tl.where(entry >= _IS_CLOCK, count, ONE), 0).to(count.dtype)
     tl.store(planes.to(counts.dtype) + _VALUES * sample + column, values)

@@ -153,12 +153,6 @@ class OthelloPatterns(_Staged):
         tables = pattern_tables()
         return torch.from_numpy(_indices(files, self._by_file, tables.starts, tables.entries))
 
-    def on_triton(self, rows: Tensor, to_play: Tensor, needed: Tensors) -> tuple[Tensor, Tensors]:
-        from loader.encodings import othello_triton
-
-        indices, stage = othello_triton.patterns(rows, len(to_play), self._on_device, self.stages)
-        return indices, {"stage": stage}
-
 
 @kernel
 def _indices(
@@ -245,12 +239,6 @@ class OthelloFeatures(_Staged):
         counts = self._counts[torch.cat(words, dim=1).view(torch.uint8).int()].sum(2)
         counts[:, -1] &= 1
         return counts.to(self.output.dtype)
-
-    def on_triton(self, rows: Tensor, to_play: Tensor, needed: Tensors) -> tuple[Tensor, Tensors]:
-        from loader.encodings import othello_triton
-
-        counts, stage = othello_triton.features(rows, len(to_play), self.stages)
-        return counts.to(self.output.dtype), {"stage": stage}
 
     def _forth(self, discs: Tensor) -> Tensor:
         """Move every disc one step forwards along each axis. `_back` moves them the other way."""

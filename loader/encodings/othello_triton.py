@@ -1,4 +1,4 @@
-"""Othello's two encodings, as one Triton kernel each. `othello` defines them.
+"""The `othello-features` encoding as one Triton kernel. `othello` defines it.
 
 Stable discs are found by repeating a step until nothing changes. Only a kernel can ask that on the
 device without making the host wait; torch operations have to go through all 64 rounds.
@@ -12,61 +12,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loader.encodings.base import row_bytes
-from loader.encodings.othello import FIRST_DISCS, MOVES
+from loader.encodings.base import Launch, Tensors, row_bytes
+from loader.encodings.othello import FIRST_DISCS, MOVES, OthelloFeatures
 
-_FEATURE_SAMPLES, _PATTERN_SAMPLES = 128, 16
+SAMPLES = 128
 _ROW_WORDS = tl.constexpr(row_bytes(64) // 8)
 _FIRST_DISCS, _MOVES = tl.constexpr(FIRST_DISCS), tl.constexpr(MOVES)
 
 
-def features(rows: Tensor, size: int, stages: int) -> tuple[Tensor, Tensor]:
-    """Return uint8 (B, 7) features and int64 (B,) stages for `size` of `on_triton`'s `rows`."""
-    counts, stage = rows.new_empty(size, 7), rows.new_empty(size, dtype=torch.int64)
-    grid = (triton.cdiv(size, _FEATURE_SAMPLES),)
-    count_features[grid](rows, counts, stage, size, stages, _FEATURE_SAMPLES)
-    return counts, stage
+def launcher(encoding: OthelloFeatures) -> Launch:
+    def launch(rows: Tensor, to_play: Tensor, needed: Tensors) -> tuple[Tensor, Tensors]:
+        size = len(to_play)
+        counts, stage = rows.new_empty(size, 7), rows.new_empty(size, dtype=torch.int64)
+        grid = (triton.cdiv(size, SAMPLES),)
+        count_features[grid](rows, counts, stage, size, encoding.stages, SAMPLES)
+        return counts.to(encoding.output.dtype), {"stage": stage}
 
-
-def patterns(rows: Tensor, size: int, tables: list[Tensor], stages: int) -> tuple[Tensor, Tensor]:
-    """Return int64 (B, 46) indices and (B,) stages. `tables` are those of `PatternTables`."""
-    instances, longest = tables[0].shape
-    indices = rows.new_empty(size, instances, dtype=torch.int64)
-    stage = rows.new_empty(size, dtype=torch.int64)
-    find_patterns[(triton.cdiv(size, _PATTERN_SAMPLES),)](
-        rows, *tables, indices, stage, size, stages, instances, longest, _PATTERN_SAMPLES
-    )
-    return indices, stage
-
-
-@triton.jit(do_not_specialize=["size"], do_not_specialize_on_alignment=["rows"])
-def find_patterns(
-    rows: tl.tensor,
-    cells: tl.tensor,
-    weights: tl.tensor,
-    starts: tl.tensor,
-    entries: tl.tensor,
-    indices: tl.tensor,
-    stage: tl.tensor,
-    size: tl.int32,
-    STAGES: tl.constexpr,
-    INSTANCES: tl.constexpr,
-    LONGEST: tl.constexpr,
-    SAMPLES: tl.constexpr,
-) -> None:
-    number = tl.program_id(0) * SAMPLES + tl.arange(0, SAMPLES)[:, None]
-    sample = tl.minimum(number, size - 1).to(tl.int64)
-    files = rows.to(tl.pointer_type(tl.uint64)) + _ROW_WORDS * sample
-    mover, opponent = _board(files), _board(files + 8)
-    instance = tl.minimum(tl.arange(0, 64)[None, :], INSTANCES - 1)
-    configuration = tl.zeros((SAMPLES, 64), tl.int32)
-    for place in range(LONGEST):
-        cell = tl.load(cells + instance * LONGEST + place).to(tl.uint64)
-        digit = (mover >> cell & 1) + 2 * (opponent >> cell & 1)
-        configuration += digit.to(tl.int32) * tl.load(weights + instance * LONGEST + place)
-    index = tl.load(entries + tl.load(starts + instance) + configuration)
-    tl.store(indices + INSTANCES * sample + instance, index)
-    tl.store(stage + sample, _stage(mover | opponent, STAGES))
+    return launch
 
 
 @triton.jit(do_not_specialize=["size"], do_not_specialize_on_alignment=["rows"])
@@ -84,12 +46,8 @@ def count_features(
     _count_side(counts + 7 * sample, mover, opponent)
     _count_side(counts + 7 * sample + 1, opponent, mover)
     tl.store(counts + 7 * sample + 6, _count_bits(mover | opponent) & 1)
-    tl.store(stage + sample, _stage(mover | opponent, STAGES))
-
-
-@triton.jit
-def _stage(discs: tl.tensor, STAGES: tl.constexpr) -> tl.tensor:
-    return (_count_bits(discs).to(tl.int32) - _FIRST_DISCS) * STAGES // _MOVES
+    placed = _count_bits(mover | opponent).to(tl.int32) - _FIRST_DISCS
+    tl.store(stage + sample, placed * STAGES // _MOVES)
 
 
 @triton.jit

@@ -58,21 +58,19 @@ class Planes(BackendEncoding):
     def set_up(self) -> None:
         self._ages = self.output.constant(1 << np.arange(HISTORY_LENGTH, dtype=np.uint8)[:, None])
         self._buffers = Buffers()
-        self._shape = (num_planes(self.output.game), *self.output.game.shape)
+        self._shape = self.shape(self.output.game)
         on_board = self.output.on_board()
         self._colours = _colour_bits(on_board, self._shape[0], self.output.channels_last)
-        if self.output.boards:  # The last plane is zero outside each sample's own board.
+        if self.output.boards:
             self.needs = (*self.needs, "board_number")
             self._on_board = self.output.constant(on_board)
-        self._bit_numbers: Tensor | None = None  # for the Triton kernel
         # A 1 in the output's dtype, viewed as an integer of the same width. Kernels write that
         # integer, so they need no code for bfloat16 or any other dtype.
         one_bytes = torch.ones(1, dtype=self.output.dtype, device="cpu").view(torch.uint8).numpy()
         self.one = one_bytes.view(f"i{len(one_bytes)}")[0]
         name = str(self.output.dtype).removeprefix("torch.")
-        self._numpy_dtype = (
-            self.one.dtype if name == "bfloat16" else np.dtype(name)
-        )  # NumPy lacks it.
+        numpy_lacks_it = name == "bfloat16"
+        self._numpy_dtype = self.one.dtype if numpy_lacks_it else np.dtype(name)
 
     def shape(self, game: Game) -> tuple[int, ...]:
         return num_planes(game), *game.shape
@@ -89,70 +87,72 @@ class Planes(BackendEncoding):
         return planes
 
     def on_device(self, history: Tensor, to_play: Tensor, needed: Tensors) -> Tensor:
-        batch = len(history)
-        planes = self._as_planes(self._buffer(batch)) if history.is_cpu else self.empty(batch)
+        batch, planes = len(history), self._empty_beside(history)
         pieces = (history.view(batch, 1, -1) & self._ages).clamp_(max=1)  # (B, 8, 2·K·H·W)
         planes[:, :-1] = pieces.view(batch, -1, *self.output.game.shape)
         planes[:, -1] = (to_play == BLACK).to(planes.dtype).view(batch, 1, 1)
-        return self._cleared_outside(planes, needed)
+        return self.cleared_outside(planes, needed)
 
-    def on_triton(self, rows: Tensor, to_play: Tensor, needed: Tensors) -> tuple[Tensor, Tensors]:
-        """Return the planes themselves. The backend calls `from_planes` for each batch."""
-        from loader.encodings import planes_triton
-
-        if self._bit_numbers is None:
-            self._bit_numbers = self.output.constant(planes_triton.bit_numbers(self))
-        planes = planes_triton.planes(self, self._bit_numbers, rows, len(to_play))
-        return self._cleared_outside(planes, needed), {}
-
-    def _cleared_outside(self, planes: Tensor, needed: Tensors) -> Tensor:
+    def cleared_outside(self, planes: Tensor, needed: Tensors) -> Tensor:
+        """With padding, the last plane is zero outside each sample's own board."""
         if self.output.boards:
             planes[:, -1].mul_(self._on_board[needed["board_number"]])
         return planes
 
     def on_host(self, history: np.ndarray, to_play: np.ndarray, needed: Tensors) -> Tensor:
-        batch, colour = len(history), self._colour_of(to_play, needed)
-        planes = self._buffer(batch)
-        words = planes.ravel("K").view(self.one.dtype).reshape(batch, math.prod(self._shape))
-        threads = min(self._threads, batch // _SAMPLES_A_THREAD)
-
-        def write(part: slice) -> None:
-            _write(history[part], colour[part], words[part].ravel(), *self._form())
-
-        if threads <= 1:
-            write(slice(None))
-        else:
-            # With a multiple of 64 samples in each, every part starts on a cache line.
-            each = math.ceil(batch / (threads * _WORD)) * _WORD
-            first, *others = [slice(start, start + each) for start in range(0, batch, each)]
-            with OrderedMap(write, others, "planes", len(others)) as written:
-                write(first)
-                list(written)  # Waits for the other parts.
-        return self._as_planes(planes)
+        (inputs,) = self.batches_on_host(history, to_play, needed, len(history))
+        return inputs
 
     def batches_on_host(
         self, history: np.ndarray, to_play: np.ndarray, needed: Tensors, size: int
     ) -> list[Tensor]:
-        if self._threads > 1 or len(history) <= size:
-            return super().batches_on_host(history, to_play, needed, size)
         starts = range(0, len(history), size)
         buffers = [self._buffer(size) for _ in starts]
         addresses = np.array([buffer.ctypes.data for buffer in buffers])
-        colour, values = self._colour_of(to_play, needed), size * math.prod(self._shape)
-        _write_batches(history, colour, addresses, values, *self._form())
+        threads = min(self._threads, size // _SAMPLES_A_THREAD)
+        if threads > 1 and len(buffers) == 1:
+            self._write_on_threads(history, to_play, needed, addresses, threads)
+        else:
+            self.write(history, to_play, needed, addresses)
         return [
             self.from_planes(self._as_planes(buffer), rows_of(needed, slice(at, at + size)))
             for at, buffer in zip(starts, buffers, strict=True)
         ]
 
-    def _colour_of(self, to_play: np.ndarray, needed: Tensors) -> np.ndarray:
-        """int64 (B,): which row of `_colour_bits` is each sample's last plane."""
-        is_black = (to_play == BLACK).astype(np.int64)
-        return is_black * (needed["board_number"].numpy() + 1) if self.output.boards else is_black
+    def write(
+        self, history: np.ndarray, to_play: np.ndarray, needed: Tensors, addresses: np.ndarray
+    ) -> None:
+        """Write equal shares of the samples' planes to the memory at int64 `addresses`."""
+        colour = (to_play == BLACK).astype(np.int64)  # Which of `_colours` is the last plane.
+        if self.output.boards:
+            colour *= needed["board_number"].numpy() + 1
+        kinds, channels_last = self.output.game.piece_kinds, self.output.channels_last
+        _write_batches(history, colour, addresses, self._colours, self.one, kinds, channels_last)
 
-    def _form(self) -> tuple[np.ndarray, np.integer, int, bool]:
-        """The last arguments of `_write`."""
-        return self._colours, self.one, self.output.game.piece_kinds, self.output.channels_last
+    def _write_on_threads(
+        self,
+        history: np.ndarray,
+        to_play: np.ndarray,
+        needed: Tensors,
+        address: np.ndarray,
+        threads: int,
+    ) -> None:
+        # With a multiple of 64 samples in each, every part starts on a cache line.
+        each = math.ceil(len(history) / (threads * _WORD)) * _WORD
+        sample_bytes = math.prod(self._shape) * self.one.itemsize
+
+        def write(start: int) -> None:
+            part, at = slice(start, start + each), address + start * sample_bytes
+            self.write(history[part], to_play[part], rows_of(needed, part), at)
+
+        others = range(each, len(history), each)
+        with OrderedMap(write, others, "planes", len(others)) as written:
+            write(0)
+            list(written)  # Waits for the other parts.
+
+    def _empty_beside(self, history: Tensor) -> Tensor:
+        batch = len(history)
+        return self._as_planes(self._buffer(batch)) if history.is_cpu else self.empty(batch)
 
     def _buffer(self, batch: int) -> np.ndarray:
         """Take memory for planes, with the shape, order and dtype that their tensor will have.
@@ -226,14 +226,14 @@ def _write_batches(
     history: np.ndarray,
     colour: np.ndarray,
     addresses: np.ndarray,
-    values: int,
     colours: np.ndarray,
     one: np.integer,
     kinds: int,
     channels_last: bool,
 ) -> None:
-    """`_write` equal shares of the samples to buffers of so many values, at int64 `addresses`."""
-    size = len(history) // len(addresses)
+    """`_write` equal shares of the samples to the buffers at int64 `addresses`."""
+    size, layers = len(history) // len(addresses), history.shape[2]
+    values = size * (2 * HISTORY_LENGTH * layers + layers // kinds)
     for number in range(len(addresses)):
         rows = slice(number * size, (number + 1) * size)
         planes = carray(pointer_to(addresses[number], one), values)

@@ -9,6 +9,7 @@ same value of the same sample in every line, and a program looks its columns up 
 lines. That leaves about four instructions for each value.
 """
 
+import functools
 import math
 
 import numpy as np
@@ -16,14 +17,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loader.encodings.base import SPARE_ROWS, row_bytes
+from loader.encodings.base import SPARE_ROWS, Launch, Tensors, row_bytes
 from loader.encodings.planes import Planes, num_planes
 
 _STORE_BYTES = 16
 _THREADS = 128  # in a program
 
 
-def bit_numbers(encoding: Planes) -> np.ndarray:
+def launcher(encoding: Planes) -> Launch:
+    return functools.partial(_planes, encoding, encoding.output.constant(_bit_numbers(encoding)))
+
+
+def _bit_numbers(encoding: Planes) -> np.ndarray:
     """Return int32 (columns,): which bit of a line's rows each column is. Zeros pad it."""
     game = encoding.output.game
     plane, cell = np.indices((num_planes(game), game.num_cells))
@@ -36,8 +41,10 @@ def bit_numbers(encoding: Planes) -> np.ndarray:
     return np.pad(of_line, (0, -len(of_line) % (_THREADS * samples))).astype(np.int32)
 
 
-def planes(encoding: Planes, table: Tensor, rows: Tensor, size: int) -> Tensor:
-    """Return the planes of the first `size` rows. `table` is from `bit_numbers`."""
+def _planes(
+    encoding: Planes, table: Tensor, rows: Tensor, to_play: Tensor, needed: Tensors
+) -> tuple[Tensor, Tensors]:
+    size = len(to_play)
     samples = _STORE_BYTES // encoding.one.itemsize  # in a line, and also the values in a store
     lines, columns = triton.cdiv(size, samples), _THREADS * samples
     made = encoding.empty(lines * samples)
@@ -53,7 +60,7 @@ def planes(encoding: Planes, table: Tensor, rows: Tensor, size: int) -> Tensor:
         COLUMNS=columns,
         LINES=SPARE_ROWS // samples,
     )
-    return made if len(made) == size else made[:size]
+    return encoding.cleared_outside(made if len(made) == size else made[:size], needed), {}
 
 
 # With nothing specialised, the binary that made the verified first batch makes all the others.

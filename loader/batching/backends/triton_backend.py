@@ -17,6 +17,7 @@ one int64 array with two parts:
 """
 
 import dataclasses
+import functools
 import math
 import weakref
 from collections.abc import Callable, Iterator
@@ -29,76 +30,21 @@ from torch import Tensor
 from loader.batching.assembler import Assembler
 from loader.batching.backends.base import Backend, CopyStream
 from loader.batching.backends.torch_backend import TorchBackend
+from loader.batching.backends.triton_spec import FLAGS, INTEGERS, MATRICES, kernel_spec
 from loader.batching.batch import Batch
 from loader.batching.gather import Blocks, Segment
 from loader.compiled import copy_items, kernel
-from loader.encodings.base import SPARE_ROWS, Tensors, row_bytes, rows_of
+from loader.encodings.base import SPARE_ROWS, Launch, Tensors, rows_of
 from loader.encodings.custom import Custom
 from loader.errors import LoaderError, LoaderWarning, warn
-from loader.table.layouts import cell_bits
 from loader.table.positions import Positions
-from loader.table.schema import Turns, column
 
-# A batch's labels and extras are made as three matrices, one for each dtype that they may have.
-_GROUPS = (torch.int64, torch.float32, torch.bool)
-_INTEGERS, _FLOATS, _FLAGS = range(3)
-_GROUP_OF_KIND = {"i": _INTEGERS, "f": _FLOATS, "b": _FLAGS}  # by NumPy's `dtype.kind`
 _WORDS_A_RUN = 4
 _SAMPLES_A_PROGRAM = 16
 _ALIGNMENT = 16  # bytes: of each array in a buffer of blocks, and of each batch's inputs
 # What one launch makes at most, unless a single batch is larger.
 _GROUP_BYTES = 32 << 20  # of history bits and labels, which then stay in a large card's cache
 _INPUT_BYTES = 128 << 20
-
-
-@dataclass(frozen=True)
-class Source:
-    """Where the kernel finds a column."""
-
-    slot: int  # in a block's words, or −1 for a constant
-    dtype: str
-    width: int = 1  # values a position
-    constant: float = 0
-
-
-@dataclass(frozen=True)
-class Field:
-    """A served column: what the kernel reads, what it does with that, and where it writes it."""
-
-    source: Source
-    group: int  # the matrix that it is written to, as an index into `_GROUPS`
-    row: int  # the first of the `width` rows that it takes in that matrix
-    width: int
-    holds_moves: bool  # Its values are moves, and are renumbered by the symmetry.
-    move_bits: bool  # It is stored as one bit for each move.
-    by_cell: bool  # It has a value for each cell, or several such boards.
-    by_move: bool  # The same for moves.
-    sides: Source  # who makes the moves that it holds, or that its entries are for
-    scale: float  # for a sparse column, what a stored 1 is worth
-    moves: Source | None  # for a sparse column, the move of each entry
-    offsets: Source | None  # and where each position's entries start
-    steps: Source | None  # and, if there are several `sides`, whose each entry is
-
-
-@dataclass(frozen=True, eq=False)  # Triton hashes it at every launch, and an id is quick to hash.
-class KernelSpec:
-    """The kernel's compile-time constants. Triton compiles it again for each spec."""
-
-    slots: int  # how many addresses a block's words begin with
-    offsets: Source  # where each position's entries of history start
-    entries: Source  # the column `cells`: stones, or changes to the board
-    depth: Source  # how many earlier boards are known
-    board: Source | None  # the present board, for a game whose history is stored as changes
-    to_play: Source
-    fields: tuple[Field, ...]
-    cells: int  # of the board
-    area: int  # the cells of all layers, one for each kind of piece
-    cell_bits: int  # in an entry of changes
-    row_bytes: int  # of a sample's history bits and side
-    moves: int  # the number of different moves
-    symmetries: int
-    history: int  # how many boards to show
-    samples: int  # how many samples one program of the kernel makes
 
 
 @dataclass(eq=False)
@@ -120,71 +66,12 @@ class TritonBackend(Backend):
     def __init__(self, assembler: Assembler, history: int) -> None:
         super().__init__(assembler, history)
         self._copies = CopyStream(self.output.device)
-        self._cell_tables = self.output.constant(_with_inverse(assembler.turning.maps.cells))
-        self._move_tables = self.output.constant(_with_inverse(assembler.turning.maps.moves))
-
-        # The rows of each matrix. Row 0 of the integers is the index, and of the flags the mask.
-        self._rows = [1, 0, 1]
-        self._fields: dict[str, Field] = {}
-        for name, served in assembler.served.items():
-            group = _GROUP_OF_KIND[served.dtype.kind]
-            width = math.prod(served.shape)
-            self._fields[name] = self._field(name, group, self._rows[group], width)
-            self._rows[group] += width
-        self._spec = self._kernel_spec()
-
-    def _field(self, name: str, group: int, row: int, width: int) -> Field:
-        described = column(name)
-        moves = offsets = None
-        of_moves = described
-        if described.indexed_by and described.lengths:
-            of_moves = column(described.indexed_by)
-            moves = self._source(described.indexed_by)
-            offsets = self._offsets(described.lengths)
-        return Field(
-            source=self._source(name),
-            group=group,
-            row=row,
-            width=width,
-            holds_moves=described.holds_moves,
-            move_bits=described.move_bits,
-            by_cell=described.turns is Turns.CELLS,
-            by_move=described.turns is Turns.MOVES,
-            sides=self._source(of_moves.sides),
-            scale=described.scale,
-            moves=moves,
-            offsets=offsets,
-            steps=self._source(of_moves.steps) if of_moves.steps else None,
-        )
-
-    def _kernel_spec(self) -> KernelSpec:
-        game = self.output.game
-        return KernelSpec(
-            slots=len(self.slots),
-            offsets=self._offsets("count"),
-            entries=self._source("cells"),
-            depth=self._source("depth"),
-            board=self._source("board") if game.layout == "changes" else None,
-            to_play=self._source("to_play"),
-            fields=tuple(self._fields.values()),
-            cells=game.num_cells,
-            area=game.layer_cells,
-            cell_bits=cell_bits(game),
-            row_bytes=row_bytes(game.layer_cells),
-            moves=game.num_moves,
-            symmetries=self.assembler.turning.maps.cells.shape[1],
-            history=self.history,
-            samples=_SAMPLES_A_PROGRAM,
-        )
-
-    def _source(self, name: str) -> Source:
-        held = self.assembler.types[name]
-        if held.constant is not None:
-            return Source(-1, held.dtype, 1, np.array(held.constant, held.dtype).item())
-        return Source(self.slots.columns[name], held.dtype, math.prod(held.shape))
-
-    def _offsets(self, lengths: str) -> Source:
-        return Source(self.slots.offsets[lengths], "int32")
+        self._spec = kernel_spec(assembler, self.slots, self.history, _SAMPLES_A_PROGRAM)
+        # For cells and for moves, int32 (2, symmetries, 2, n): each table, and then its inverse.
+        self._tables = [
+            self.output.constant(np.stack(pair, axis=-2).astype(np.int32, order="C"))
+            for pair in zip(assembler.turning.maps, assembler.turning.inverse, strict=True)
+        ]
 
     @property
     def segment_samples(self) -> int:
@@ -247,7 +134,8 @@ class TritonBackend(Backend):
         return 0
 
     def batches_in_group(self, size: int) -> int:
-        labels = sum(rows * dtype.itemsize for rows, dtype in zip(self._rows, _GROUPS, strict=True))
+        matrices = zip(self._spec.heights, MATRICES, strict=True)
+        labels = sum(height * dtype.itemsize for height, dtype in matrices)
         return max(_GROUP_BYTES // (size * (labels + self._spec.row_bytes)), 1)
 
     def prepare(self, gathered: DeviceSegment, start: int, stop: int, size: int) -> Group:
@@ -308,21 +196,20 @@ class TritonBackend(Backend):
         rows = torch.empty(shape, dtype=torch.uint8, device=device)
         matrices = [
             torch.empty((height, size), dtype=dtype, device=device)
-            for height, dtype in zip(self._rows, _GROUPS, strict=True)
+            for height, dtype in zip(self._spec.heights, MATRICES, strict=True)
         ]
         with self._copies.on_device():
             self.launch(segment.plan, segment.runs, start, size, rows, matrices)
 
-        columns: Tensors = {}
-        for name, served in self.assembler.served.items():
-            at = self._fields[name]
+        assembler, columns = self.assembler, {}
+        for (name, served), at in zip(assembler.served.items(), self._spec.fields, strict=True):
             # The kernel fills a column's rows as one array, sample after sample.
-            values = matrices[at.group][at.row : at.row + at.width]
+            values = matrices[at.matrix][at.row : at.row + at.width]
             columns[name] = values.view(size, *served.shape)
-        index, mask = matrices[_INTEGERS][0], matrices[_FLAGS][0]
-        named = self.assembler.named(columns)
-        labels = self.assembler.batch(rows[:size], named, index, mask, None)
-        return rows, labels, self.assembler.needed(named)
+        index, mask = matrices[INTEGERS][0], matrices[FLAGS][0]
+        named = assembler.named(columns)
+        labels = assembler.batch(rows[:size], named, index, mask, None)
+        return rows, labels, assembler.needed(named)
 
     def launch(
         self,
@@ -336,12 +223,17 @@ class TritonBackend(Backend):
         """Run the kernel for `size` samples from `start` on, to fill `rows` and `matrices`."""
         from loader.batching.backends import triton_kernel
 
-        tables = self._cell_tables, self._move_tables
-        triton_kernel.launch(self._spec, plan, *tables, rows, *matrices, runs, start, size)
+        triton_kernel.launch(self._spec, plan, *self._tables, rows, *matrices, runs, start, size)
 
     def encode(self, rows: Tensor, to_play: Tensor, needed: Tensors) -> tuple[Tensor, Tensors]:
         """Run the encoding's kernel. Return the inputs, and the extras that the encoding adds."""
-        return self.encoding.on_triton(rows, to_play, needed)
+        return self._encode(rows, to_play, needed)
+
+    @functools.cached_property
+    def _encode(self) -> Launch:
+        from loader.encodings import triton_kernels
+
+        return triton_kernels.launcher(self.encoding)
 
     def verified(self, first_batch: Callable[[Backend], Batch]) -> Backend:
         """Compare the first batch with the torch backend's, and fall back to that if they differ.
@@ -366,11 +258,6 @@ class TritonBackend(Backend):
             "and this warning."
         )
         return plain
-
-
-def _with_inverse(maps: np.ndarray) -> np.ndarray:
-    """Turn permutations (..., n) into int32 (..., 2, n): each one, and then its inverse."""
-    return np.stack([maps, np.argsort(maps, axis=-1)], axis=-2).astype(np.int32, order="C")
 
 
 @kernel

@@ -11,13 +11,12 @@ The top of `triton_backend` gives the layout of `plan`. `_keyed_hash`, `_scrambl
 must give the same values as their namesakes in `loader.hashing`, where they are explained.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import triton
 import triton.language as tl
 
-if TYPE_CHECKING:
-    from loader.batching.backends.triton_backend import KernelSpec
+from loader.batching.backends.triton_spec import KernelSpec
 
 _CHUNK = tl.constexpr(32)
 _GOLDEN = tl.constexpr(0x9E3779B97F4A7C15)
@@ -25,7 +24,7 @@ _FIRST = tl.constexpr(0xBF58476D1CE4E5B9)
 _SECOND = tl.constexpr(0x94D049BB133111EB)
 
 
-def launch(spec: "KernelSpec", *arguments: Any) -> None:
+def launch(spec: KernelSpec, *arguments: Any) -> None:
     """Launch `gather_samples`. `arguments` are its parameters from `plan` to `size`."""
     gather_samples[(triton.cdiv(arguments[-1], spec.samples),)](*arguments, spec)
 
@@ -41,12 +40,12 @@ def _dtype(name: str) -> Any:
 
 
 @triton.constexpr_function
-def _field_count(spec: "KernelSpec") -> int:
+def _field_count(spec: KernelSpec) -> int:
     return len(spec.fields)
 
 
 @triton.constexpr_function
-def _field(spec: "KernelSpec", number: int) -> Any:
+def _field(spec: KernelSpec, number: int) -> Any:
     return spec.fields[number]
 
 
@@ -69,7 +68,7 @@ def gather_samples(
 
     `cell_tables` is (2, symmetries, 2, area) and `move_tables` (2, symmetries, 2, moves), by side.
     Each pair of tables says where an item goes, and where it comes from. The kernel fills `rows`,
-    as `BackendEncoding.on_triton` describes them, and three matrices with labels and extras.
+    as `encodings.base.Launch` describes them, and three matrices with labels and extras.
     """
     # Triton passes a field of SPEC on to another function only if it is a constexpr of its own.
     AREA: tl.constexpr = SPEC.area
@@ -183,18 +182,18 @@ def _feistel(value: tl.tensor, bits: tl.tensor, signed_key: tl.tensor) -> tl.ten
 
 
 @triton.jit
-def _array(block: tl.tensor, SOURCE: tl.constexpr) -> tl.tensor:
+def _array(block: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
     """Return a pointer to a column's array in each sample's block."""
-    return tl.load(block + SOURCE.slot).to(tl.pointer_type(_dtype(SOURCE.dtype)))
+    return tl.load(block + STORED.slot).to(tl.pointer_type(_dtype(STORED.dtype)))
 
 
 @triton.jit
-def _read(block: tl.tensor, at: tl.tensor, SOURCE: tl.constexpr) -> tl.tensor:
+def _read(block: tl.tensor, at: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
     """Load item `at` of a column from each sample's block, or give the column's constant."""
-    if SOURCE.slot < 0:
-        values = tl.full(at.shape, SOURCE.constant, _dtype(SOURCE.dtype))
+    if STORED.slot < 0:
+        values = tl.full(at.shape, STORED.constant, _dtype(STORED.dtype))
     else:
-        values = tl.load(_array(block, SOURCE) + at)
+        values = tl.load(_array(block, STORED) + at)
     return values
 
 
@@ -203,8 +202,8 @@ def _target(
     matrices: tl.tuple, sample: tl.tensor, size: tl.tensor, FIELD: tl.constexpr
 ) -> tl.tensor:
     """Return a pointer to each sample's first value of a label or extra."""
-    GROUP: tl.constexpr = FIELD.group
-    return matrices[GROUP] + size.to(tl.int64) * FIELD.row + sample * FIELD.width
+    MATRIX: tl.constexpr = FIELD.matrix
+    return matrices[MATRIX] + size.to(tl.int64) * FIELD.row + sample * FIELD.width
 
 
 @triton.jit
@@ -225,30 +224,30 @@ def _write_field(
 ) -> None:
     """Write one label or extra, turned by its sample's symmetry. A sparse one gets zeros."""
     WIDTH: tl.constexpr = FIELD.width
-    SOURCE: tl.constexpr = FIELD.source
+    STORED: tl.constexpr = FIELD.stored
     SIDES: tl.constexpr = FIELD.sides
     CHUNK: tl.constexpr = min(triton.next_power_of_2(WIDTH), _CHUNK)
     if FIELD.move_bits or FIELD.by_move:
-        move_sources = _move_table(blacks_moves, _read(block, row, SIDES), SPEC) + SPEC.moves
+        move_origins = _move_table(blacks_moves, _read(block, row, SIDES), SPEC) + SPEC.moves
     for first in range(0, WIDTH, CHUNK):
         item = tl.minimum(first + tl.arange(0, CHUNK)[None, :], WIDTH - 1)
         if FIELD.moves is not None:
             values = tl.zeros(item.shape, tl.int32)
         elif FIELD.move_bits:
-            move = tl.load(move_sources + item)
-            byte = _read(block, row * SOURCE.width + move // 8, SOURCE)
+            move = tl.load(move_origins + item)
+            byte = _read(block, row * STORED.width + move // 8, STORED)
             values = byte.to(tl.int32) >> move % 8 & 1
         elif FIELD.by_move:
             move = item % SPEC.moves
             values = _read(
-                block, row * WIDTH + (item - move + tl.load(move_sources + move)), SOURCE
+                block, row * WIDTH + (item - move + tl.load(move_origins + move)), STORED
             )
         elif FIELD.by_cell:
             cell = item % SPEC.cells
-            source = tl.load(cell_table + SPEC.area + cell)
-            values = _read(block, row * WIDTH + (item - cell + source), SOURCE)
+            origin = tl.load(cell_table + SPEC.area + cell)
+            values = _read(block, row * WIDTH + (item - cell + origin), STORED)
         else:
-            values = _read(block, row * WIDTH + item, SOURCE)
+            values = _read(block, row * WIDTH + item, STORED)
             if FIELD.holds_moves:
                 side = _read(block, row * WIDTH + item, SIDES)
                 table = _move_table(blacks_moves, side, SPEC)
@@ -269,12 +268,12 @@ def _add_entries(
     """Add each entry of a sparse column to its move. A policy's sums are exact in any order."""
     SIDES: tl.constexpr = FIELD.sides
     STEPS: tl.constexpr = FIELD.steps
-    SOURCE: tl.constexpr = FIELD.source
+    STORED: tl.constexpr = FIELD.stored
     MOVES: tl.constexpr = FIELD.moves
     OFFSETS: tl.constexpr = FIELD.offsets
     first = _read(block, row, OFFSETS)
     count = tl.where(is_wanted, _read(block, row + 1, OFFSETS) - first, 0)
-    moves, values = _array(block, MOVES) + first, _array(block, SOURCE) + first
+    moves, values = _array(block, MOVES) + first, _array(block, STORED) + first
     done, most = 0, tl.max(count)
     while done < most:
         entry = done + tl.arange(0, _CHUNK)[None, :]
@@ -313,10 +312,10 @@ def _write_board(
     SIDE_BYTES: tl.constexpr = (AREA + 7) // 8
     for first in range(0, AREA, _CHUNK):
         cell = tl.minimum(first + tl.arange(0, _CHUNK)[None, :], AREA - 1)
-        source = tl.load(cell_table + AREA + cell)
+        origin = tl.load(cell_table + AREA + cell)
         for colour in tl.static_range(2):
             stone = (
-                tl.load(board + colour * SIDE_BYTES + source // 8).to(tl.int32) >> source % 8 & 1
+                tl.load(board + colour * SIDE_BYTES + origin // 8).to(tl.int32) >> origin % 8 & 1
             )
             tl.store(history + (black_side ^ colour) * AREA + cell, (stone * known).to(tl.uint8))
 
