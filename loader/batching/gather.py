@@ -205,9 +205,9 @@ def _take_rows(
     width, end = len(values) // len(rows), 0
     for block, size in enumerate(sizes):
         if width == 1:
-            source = carray(pointer_to(addresses[block], values[0]), size)
+            stored = carray(pointer_to(addresses[block], values[0]), size)
             for i in range(end, end + size):
-                values[uint64(i)] = source[uint64(rows[uint64(i)])]
+                values[uint64(i)] = stored[uint64(rows[uint64(i)])]
         else:
             for i in range(end, end + size):
                 copy_from(values, i * width, addresses[block], rows[uint64(i)] * width, width)

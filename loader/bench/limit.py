@@ -28,21 +28,21 @@ def streaming_stores(
 
     `planes` is float32 (16, ...): the samples to copy.
     """
-    source = Buffers().take((planes.nbytes,), np.dtype(np.uint8))  # It starts on a cache line.
-    source[:] = planes.ravel().view(np.uint8)
+    samples = Buffers().take((planes.nbytes,), np.dtype(np.uint8))  # It starts on a cache line.
+    samples[:] = planes.ravel().view(np.uint8)
     buffers = Buffers()
 
     def write(_number: int) -> None:
-        batch = buffers.take((batch_size // SAMPLES, len(source)), source.dtype)
-        _repeat(source, batch, BATCHES_A_CALL)
+        batch = buffers.take((batch_size // SAMPLES, len(samples)), samples.dtype)
+        _repeat(samples, batch, BATCHES_A_CALL)
 
     with OrderedMap(write, itertools.count(), "limit", threads, ahead=2 * threads) as written:
         yield from written
 
 
 @intrinsic
-def _stream_line(_typing: Any, target: Any, source: Any, at: Any) -> Any:
-    """Copy the cache line at `source[at]` to `target[at]`, with a store that bypasses the cache."""
+def _stream_line(_typing: Any, target: Any, samples: Any, at: Any) -> Any:
+    """Copy the cache line at `samples[at]` to `target[at]`, bypassing the cache."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         line_pointer = ir.VectorType(ir.IntType(64), CACHE_LINE // 8).as_pointer()
@@ -52,22 +52,22 @@ def _stream_line(_typing: Any, target: Any, source: Any, at: Any) -> Any:
             array = array_type(context, builder, arguments[argument])
             return builder.bitcast(builder.gep(array.data, [arguments[2]]), line_pointer)
 
-        target_line, source_line = line_in(0), line_in(1)
-        values = builder.load(source_line, align=CACHE_LINE)
+        target_line, samples_line = line_in(0), line_in(1)
+        values = builder.load(samples_line, align=CACHE_LINE)
         store = builder.store(values, target_line, align=CACHE_LINE)
         store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
 
-    return numba.void(target, source, numba.int64), generate
+    return numba.void(target, samples, numba.int64), generate
 
 
 stream_line: Any = _stream_line
 
 
 @kernel
-def _repeat(source: np.ndarray, batch: np.ndarray, times: int) -> None:
-    """Copy uint8 (n,) `source` over every row of uint8 (rows, n) `batch`, `times` times."""
+def _repeat(samples: np.ndarray, batch: np.ndarray, times: int) -> None:
+    """Copy uint8 (n,) `samples` over every row of uint8 (rows, n) `batch`, `times` times."""
     for _ in range(times):
         for part in batch:
-            for at in range(0, len(source), CACHE_LINE):
-                stream_line(part, source, at)
+            for at in range(0, len(samples), CACHE_LINE):
+                stream_line(part, samples, at)
     fence()

@@ -119,7 +119,9 @@ class LoopCheck:
         start = self._place.start
         self._is_shared = _collectives() > start
         if not self._has_begun:
-            self._is_shared |= start != self._agreement.last_start and not self._was_chosen
+            follows_a_collective = start != self._agreement.last_start
+            if follows_a_collective and not self._was_chosen:
+                self._is_shared = True
             self._agreement.last_start = start
         if self._is_shared or not self._has_begun:
             self._has_begun = True

@@ -22,10 +22,9 @@ from loader.errors import (
 from loader.feed import growth, ranks, wrappers
 from loader.feed.advice import Advice
 from loader.feed.agreement import Agreement, Loop
-from loader.feed.iteration import Batches, Iteration, hand_out
+from loader.feed.iteration import Batches, Iteration, Sampler, hand_out
 from loader.feed.parts import Parts, Paths, Token, Window
 from loader.feed.pipeline import Pipeline
-from loader.feed.sampler import Sampler
 from loader.feed.sampling import Batching, Sampling, served_after
 from loader.feed.saved_state import MAX_EPOCH, pack_state, unpack_state
 from loader.feed.state import State, at_epoch, first_state, loop_start, refreshed, reopened, use_up

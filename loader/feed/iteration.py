@@ -1,4 +1,4 @@
-"""One loop over a feed: the iterator that it hands out, and the counting of its batches."""
+"""What moves a feed on: the batches that a loop hands out, and the frameworks that run loops."""
 
 import contextlib
 import itertools
@@ -10,8 +10,9 @@ from torch.utils.data import get_worker_info
 from loader.batching.batch import Batch
 from loader.errors import UsageError, warn
 from loader.feed.agreement import Agreement, Loop
+from loader.feed.parts import Parts
 from loader.feed.sampling import Sampling, served_by_step
-from loader.feed.state import State, reopened, use_up
+from loader.feed.state import State, at_epoch, reopened, use_up
 from loader.feed.workers import SharedState, is_set_to_later_epoch
 
 Batches = Generator[Batch, None, None]
@@ -126,3 +127,34 @@ class Iteration(Iterator[Batch]):
             self._shared.set(reopened(loaded))
         elif was_set_later:
             self._shared.set(before)
+
+
+class Sampler:
+    """`feed.sampler`, which Lightning tells of each of its epochs.
+
+    From a checkpoint at an epoch's end, Lightning may give a feed no state, so its count of epochs
+    is all that the feed learns. Where it does give one, that count cannot be trusted. With
+    `max_steps` it may be ahead, and Lightning may end its first loop early, by the steps that it
+    had counted before. So this never takes a feed back, nor passes over the rest of a loaded state.
+    """
+
+    def __init__(self, shared: SharedState, parts: Parts) -> None:
+        self._shared, self._parts = shared, parts
+        self._first_loop_may_be_cut = False
+
+    def set_epoch(self, count: int) -> None:
+        state, latest = self._shared.get(), self._shared.latest()
+        next_epoch = state.epoch + 1 if state.used_up else state.epoch
+        if self._first_loop_may_be_cut:
+            self._first_loop_may_be_cut = False
+            if latest.served != latest.quotas:  # It was, so the next loop serves the rest.
+                self._shared.set(latest._replace(loaded=True, used_up=False))
+        elif state.loaded and latest == state:  # This is the first loop since it was loaded.
+            if count == state.epoch:
+                self._shared.set(reopened(state), is_jump=False)
+            else:
+                self._first_loop_may_be_cut = True
+        elif latest != state:  # Lightning's last epoch had one batch, which was no mere look.
+            self._shared.set(use_up(latest))
+        elif self._shared.before_load is None and count > next_epoch:
+            self._shared.set(at_epoch(state, self._parts, count))

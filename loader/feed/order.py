@@ -18,8 +18,9 @@ from typing import NamedTuple
 import numpy as np
 
 from loader.batching.gather import Runs
-from loader.compiled import kernel
+from loader.compiled import inlined, kernel
 from loader.hashing import derive_key, hash_all, permute_all
+from loader.table.positions import starts_of
 
 
 class Pieces(NamedTuple):
@@ -83,8 +84,7 @@ class Permutation:
 
     def shuffled(self, pieces: Pieces) -> np.ndarray:
         """int64 (samples,): the position, counted from 0, at each of these places of the pass."""
-        samples_before = np.cumsum(pieces.take) - pieces.take
-        shifts = np.repeat(pieces.start + pieces.skip - samples_before, pieces.take)
+        shifts = np.repeat(pieces.start + pieces.skip - starts_of(pieces.take), pieces.take)
         places = np.arange(len(shifts)) + shifts
         return places if self._key is None else permute_all(places, len(self._indices), self._key)
 
@@ -97,17 +97,23 @@ class Permutation:
         return None
 
 
+@inlined
+def _block_of(firsts: np.ndarray, index: int) -> int:
+    """The last of `firsts` that is not above the index."""
+    low, span = 0, len(firsts)
+    while span > 1:  # A binary search with no branch to mispredict.
+        half = span >> 1
+        low += half * (firsts[np.uint64(low + half)] <= index)
+        span -= half
+    return low
+
+
 @kernel
 def find_all(index: np.ndarray, firsts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each index, the last of `firsts` that is not above it, and how far below it that is."""
+    """For each index, its block among those that start at `firsts`, and its row there."""
     block = np.zeros_like(index)
     for i in range(len(index)):
-        low, span = 0, len(firsts)
-        while span > 1:  # A binary search with no branch to mispredict.
-            half = span >> 1
-            low += half * (firsts[np.uint64(low + half)] <= index[i])
-            span -= half
-        block[i] = low
+        block[i] = _block_of(firsts, index[i])
     return block, index - firsts[block]
 
 
@@ -160,15 +166,3 @@ def _share(
                 turn += length[runs]
                 runs += 1
     return at[:runs], first[:runs], length[:runs], real[:runs]
-
-
-@kernel
-def _block_of(starts: np.ndarray, slot: int) -> int:
-    low, high = 0, len(starts) - 1
-    while high - low > 1:
-        middle = (low + high) // 2
-        if starts[middle] <= slot:
-            low = middle
-        else:
-            high = middle
-    return low

@@ -18,10 +18,11 @@ from loader.batching.gather import Blocks, Segment
 from loader.batching.options import Options
 from loader.dataset.split import Split
 from loader.errors import PrunedError, UsageError
-from loader.feed.epochs import Draw, Draws
 from loader.feed.parts import Parts
 from loader.feed.sampling import Plan, Sampling
+from loader.feed.state import Draw, Draws
 from loader.feed.supply import Supply, WindowSupply, in_groups
+from loader.feed.weighting import Weighting
 from loader.games import Game
 from loader.table.positions import Arrays
 from loader.table.schema import ColumnType, joined_types
@@ -100,13 +101,16 @@ class Pipeline:
     ) -> Supply:
         """It reuses all that it can of that part's supply in the last epoch."""
         earlier, constants = self._supplies.get(number), self._constants(number, split, draw)
+        encoder, weighting = self.encoder(), None
+        if draw.sample_by:
+            weights = self._parts.parts[number].weights(draw.sample_by, draw.commit, draw.indices)
+            weighting = Weighting(weights, draw.pass_length, draw.scales_weights)
         if draw.in_memory:
-            part, name = self._parts.parts[number], draw.sample_by
-            weights = part.weights(name, draw.commit, draw.indices) if name else None
-            return WindowSupply(split, self.encoder(), backend, constants, draw, weights, earlier)
+            indices = draw.indices
+            return WindowSupply(split, encoder, backend, constants, indices, weighting, earlier)
         if type(earlier) is Supply and earlier.split.indices == split.indices:
             return earlier
-        supply = Supply(split, self.encoder(), backend, constants)
+        supply = Supply(split, encoder, backend, constants)
         if self._resident or (not single_pass and split.bytes <= _SMALL_PART):
             supply.make_resident()
         return supply
@@ -116,9 +120,8 @@ class Pipeline:
         constants = self._constants(number, split, draw)
         if not draw.in_memory:
             return Supply(split, self.encoder(), backend, constants)
-        indices = draw.indices[-_TRIAL_POSITIONS:]
-        draw = draw._replace(indices=indices, pass_length=len(indices))
-        return WindowSupply(split, self.encoder(), backend, constants, draw, None, None)
+        newest = draw.indices[-_TRIAL_POSITIONS:]
+        return WindowSupply(split, self.encoder(), backend, constants, newest)
 
     def _splits(self, draws: Draws) -> dict[int, Split]:
         """By the number of each part that has positions: the epoch's blocks that are not pruned."""

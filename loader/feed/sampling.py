@@ -17,6 +17,7 @@ from loader.batching.gather import BLOCK_KEY, Runs
 from loader.compiled import kernel
 from loader.feed.order import Order, Permutation, Pieces
 from loader.feed.supply import Supply
+from loader.table.positions import starts_of
 
 Counts = tuple[int, ...]  # of samples, one for each part
 
@@ -200,7 +201,7 @@ def _cut_into_passes(
     first_pass, last_pass = start // pass_size, (stop - 1) // pass_size
     cuts = np.where(stop > start, last_pass - first_pass + 1, 0)
     owner = np.repeat(np.arange(len(part)), cuts)  # which range each new one is cut from
-    passes = first_pass[owner] + np.arange(len(owner)) - (np.cumsum(cuts) - cuts)[owner]
+    passes = first_pass[owner] + np.arange(len(owner)) - starts_of(cuts)[owner]
     pass_start = passes * pass_size[owner]
     first = np.maximum(start[owner] - pass_start, 0)
     end = np.minimum(stop[owner] - pass_start, pass_size[owner])
@@ -287,11 +288,8 @@ def _interleaved(
     if len(plans) == 1 and real.all():
         return plans[0]
     keys = np.concatenate([plan.keys for plan in plans])
-    blocks, blocks_before = [], 0
-    for plan in plans:
-        blocks.append(plan.runs.block + blocks_before)
-        blocks_before += len(plan.keys)
-    block = np.concatenate(blocks)
+    blocks_before = starts_of(np.array([len(plan.keys) for plan in plans]))
+    block = np.concatenate([plan.runs.block + blocks_before[i] for i, plan in enumerate(plans)])
     first = np.concatenate([plan.runs.first for plan in plans])
     length = np.concatenate([plan.runs.length for plan in plans])
 

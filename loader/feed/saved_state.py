@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from loader.errors import PrunedError, UsageError, check_bool, check_int, check_positive
-from loader.feed.epochs import Draw, samples_for_reuse, shared_out
 from loader.feed.parts import Part, Parts
 from loader.feed.sampling import Batching
-from loader.feed.state import State, replanned, resumed
+from loader.feed.state import Draw, State, replanned, resumed, samples_for_reuse, shared_out
 
 VERSION = 4
 MAX_EPOCH = 2**63 - 1

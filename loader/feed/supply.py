@@ -13,9 +13,8 @@ from loader.batching.encoder import Encoder
 from loader.batching.gather import Blocks
 from loader.dataset.split import Split
 from loader.errors import UsageError
-from loader.feed.epochs import Draw
 from loader.feed.order import Order, Permutation
-from loader.feed.weighting import WeightedPermutation, Weights
+from loader.feed.weighting import WeightedPermutation, Weighting
 from loader.progress import size_text
 from loader.storage import DiskPath
 from loader.table.positions import Arrays, Positions, starts_of
@@ -128,14 +127,14 @@ class WindowSupply(Supply):
         encoder: Encoder,
         backend: Backend,
         constants: Arrays,
-        draw: Draw,
-        weights: Weights | None,
-        earlier: Supply | None,
+        indices: range,
+        weighting: Weighting | None = None,
+        earlier: Supply | None = None,
     ) -> None:
-        """Hold the positions that `draw` uses. What `earlier` holds is not read again."""
+        """Hold the positions with these indices. What `earlier` holds is not read again."""
         super().__init__(split, encoder, backend, constants)
-        self._indices, self.positions = draw.indices, draw.pass_length
-        self._weights, self._scales_weights = weights, draw.scales_weights
+        self._indices, self._weighting = indices, weighting
+        self.positions = weighting.length if weighting else len(indices)
         self._joined: list[Blocks] = []  # each a single block, made of consecutive stored ones
         self._end = int(split.block_firsts[split.block_of(self._indices.start)])  # of what is held
         self._tail: Positions | None = None  # the last of `_joined`, if more may be joined to it
@@ -151,9 +150,8 @@ class WindowSupply(Supply):
         self.firsts = first_held + starts_of(sizes)
 
     def order(self, seed: int, pass_number: int, shuffle: bool) -> Permutation:
-        if self._weights:
-            weighting = self._weights, self.positions, self._scales_weights
-            return WeightedPermutation(*weighting, self.firsts, seed, pass_number, shuffle)
+        if self._weighting:
+            return WeightedPermutation(self._weighting, self.firsts, seed, pass_number, shuffle)
         return Permutation(self._indices, self.firsts, seed, pass_number, shuffle)
 
     def _goes_on_from(self, earlier: "WindowSupply") -> bool:

@@ -13,6 +13,7 @@ states depend on it. Those of version 3 finish their epoch with weights that are
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from loader.dataset.split import Split
 from loader.errors import UsageError
 from loader.feed.order import Permutation, Pieces, find_all
 from loader.hashing import derive_key, permute_all
+from loader.table.positions import starts_of
 from loader.table.schema import Role, column, flag_of, served_name, stored_name
 from loader.threads import OrderedMap
 
@@ -72,8 +74,7 @@ class Weights:
         """int64 (n,): how many samples the earlier positions have in the pass with this key."""
         arguments = (length, None if self.are_counts else key, scaled)
         if (firsts := self._latest.get(arguments)) is None:
-            counts = self._counts(length, key, scaled)
-            firsts = np.cumsum(counts) - counts
+            firsts = starts_of(self._counts(length, key, scaled))
             self._latest.clear()
             self._latest[arguments] = firsts
         return firsts
@@ -96,21 +97,23 @@ class Weights:
         return counts
 
 
+class Weighting(NamedTuple):
+    """How an epoch's passes are drawn from some weights."""
+
+    weights: Weights
+    length: int  # of a pass
+    scaled: bool  # whether the weights are scaled to add up to that
+
+
 class WeightedPermutation(Permutation):
     """One pass through positions that are held in memory, each as often as its weight says."""
 
     copies = 16  # So many copies of a position draw their symmetries apart from each other.
 
     def __init__(
-        self,
-        weights: Weights,
-        length: int,
-        scaled: bool,
-        firsts: np.ndarray,
-        seed: int,
-        pass_number: int,
-        shuffle: bool,
+        self, weighting: Weighting, firsts: np.ndarray, seed: int, pass_number: int, shuffle: bool
     ) -> None:
+        weights, length, scaled = weighting
         super().__init__(range(length), firsts, seed, pass_number, shuffle)
         key = derive_key("fractions", seed, pass_number)
         self._first_index = weights.indices.start

@@ -6,23 +6,30 @@ the loop starts, and the others read that. The main process reads the state that
 """
 
 import contextlib
+import fcntl
 import os
+import pickle
+import tempfile
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from multiprocessing import reduction
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
+import torch
+from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils.data import get_worker_info
 
 from loader.errors import UsageError
-from loader.feed.channel import SharedFile, call_in_main_process
 from loader.feed.state import State, use_up
 from loader.feed.wrappers import Caller, find_caller
 
 _LOOPS_KEPT = 64  # for workers that have yet to arrive
 
 _every_shared_state: "weakref.WeakValueDictionary[int, SharedState]" = weakref.WeakValueDictionary()
+_outbox: deque[tuple[int, Any]] = deque(maxlen=16)  # messages, each after its `SharedState`'s id
 
 
 @dataclass
@@ -44,6 +51,43 @@ class _Record:
     loops: list[_SharedLoop] = field(default_factory=list)
 
 
+class _SharedFile:
+    """A record in a file with no name, so that not even SIGKILL leaves it behind.
+
+    A process gets it by a fork, or in its arguments when it is spawned.
+    """
+
+    def __init__(self, record: _Record) -> None:
+        if hasattr(os, "memfd_create"):  # On a cluster, the temporary folder may have no locks.
+            self._keep(os.memfd_create("board-loader"))
+        else:
+            with tempfile.TemporaryFile() as file:
+                self._keep(os.dup(file.fileno()))
+        os.pwrite(self._descriptor, pickle.dumps(record), 0)
+
+    def __getstate__(self) -> Any:
+        return reduction.DupFd(self._descriptor)
+
+    def __setstate__(self, duplicate: Any) -> None:
+        self._keep(duplicate.detach())
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[_Record]:
+        """The record, which no other process can use meanwhile. Changes to it are written back."""
+        file = self._descriptor
+        fcntl.lockf(file, fcntl.LOCK_EX)
+        try:
+            record = pickle.loads(os.pread(file, os.fstat(file).st_size, 0))
+            yield record
+            os.pwrite(file, pickle.dumps(record), 0)
+        finally:
+            fcntl.lockf(file, fcntl.LOCK_UN)
+
+    def _keep(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        weakref.finalize(self, os.close, descriptor).atexit = False
+
+
 class SharedState:
     """The one place where a feed's state is kept, in the main process and in each worker.
 
@@ -57,12 +101,12 @@ class SharedState:
     """
 
     def __init__(self, state: State, on_message: Callable[[Any], None]) -> None:
-        self._state = self._latest = state
+        self._state = self._latest = state  # see `get` and `latest`
         self.on_message, self.jumps = on_message, 0
         self.before_load: State | None = None
         self._open_loops = 0
         self._workers_have_looped = False
-        self._file: SharedFile[_Record] | None = None  # made when a process is first started
+        self._file: _SharedFile | None = None  # made when a process is first started
         self._owner = self._id_in_owner = 0  # that process's id, and this object's there
         self._caller = Caller(0, 0)
         # In a worker:
@@ -122,10 +166,9 @@ class SharedState:
             return
         self._latest = state
         if state.used_up:
-            is_news = self._state.loaded or not self._state.used_up
-            is_news = is_news or self._state.epoch != state.epoch
-            self._state = state
-            if is_news:
+            before, self._state = self._state, state
+            was_used_up = before.used_up and not before.loaded and before.epoch == state.epoch
+            if not was_used_up:  # Other processes hear of it once, and not at every batch.
                 self._publish_used_up(state)
 
     def begin(self, loop_start: Callable[[State], State]) -> tuple[State, State]:
@@ -183,16 +226,21 @@ class SharedState:
         if get_worker_info():
             return
         state = self.get()
-        self._file = self._file or SharedFile(_Record(state, self.jumps))
+        self._file = self._file or _SharedFile(_Record(state, self.jumps))
         self._owner, self._id_in_owner = os.getpid(), id(self)
         self._caller = find_caller()
 
     def send(self, message: Any) -> None:
-        """From a worker to `on_message`."""
-        if self._file:
-            call_in_main_process(_deliver, self._id_in_owner, message)
+        """From a worker: have the main process call `on_message` when the next tensor reaches it.
 
-    def _own_file(self) -> SharedFile[_Record] | None:
+        A DataLoader runs none of our code there, except to unpickle what a worker sends. A tensor
+        is the one thing that it is sure to get, whatever a `collate_fn` makes of a batch.
+        """
+        if self._file:
+            reduction.ForkingPickler.register(torch.Tensor, _reduce_with_message)
+            _outbox.append((self._id_in_owner, message))
+
+    def _own_file(self) -> _SharedFile | None:
         """The file, if this is the main process of the workers that share it."""
         if self._file and get_worker_info():
             return None
@@ -222,7 +270,7 @@ class SharedState:
                     record.state, record.is_from_workers = start, True
 
     def _join_loop(
-        self, file: SharedFile[_Record], worker: Any, loop_start: Callable[[State], State]
+        self, file: _SharedFile, worker: Any, loop_start: Callable[[State], State]
     ) -> _SharedLoop:
         """The loop that another worker of this DataLoader has begun, or else a new one."""
         name = (worker.seed - worker.id, worker.num_workers, self._loops)
@@ -249,7 +297,8 @@ class SharedState:
         before, jumps = (self._state, self.jumps) if is_overtaken else (record.state, record.jumps)
         start = loop_start(before) if before.loaded else use_up(loop_start(before))
         if not is_overtaken:
-            record.state, record.is_from_workers = before if before.loaded else start, True
+            record.state = before if before.loaded else start
+            record.is_from_workers = True
         return _SharedLoop(name, before, start, jumps)
 
 
@@ -258,9 +307,18 @@ def is_set_to_later_epoch(state: State, loaded: State) -> bool:
     return state.epoch > loaded.epoch and not state.used_up
 
 
-def _deliver(to: int, message: Any) -> None:
+def _reduce_with_message(tensor: torch.Tensor) -> tuple[Any, ...]:
+    rebuild = reduce_tensor(tensor)
+    return (_rebuild_and_deliver, (*rebuild, *_outbox.popleft())) if _outbox else rebuild
+
+
+def _rebuild_and_deliver(
+    rebuild: Callable[..., torch.Tensor], arguments: tuple[Any, ...], to: int, message: Any
+) -> torch.Tensor:
+    tensor = rebuild(*arguments)
     if shared := _every_shared_state.get(to):
         shared.on_message(message)
+    return tensor
 
 
 def _before_fork() -> None:

@@ -49,11 +49,11 @@ def find_caller() -> Caller:
     prefetch_factor, lightning_epoch, is_direct = _DEFAULT_PREFETCH_FACTOR, 0, True
     for frame in _frames():
         module = _module(frame)
-        is_direct &= module.startswith(_MODULES_IN_BETWEEN) or "lightning" in module.split(".")[0]
+        if not (module.startswith(_MODULES_IN_BETWEEN) or "lightning" in module.split(".")[0]):
+            is_direct = False  # The user's own code is looping, so Lightning's count is not ours.
         if module.startswith(("torch.utils.data", "torchdata.")):
-            prefetch_factor = (
-                getattr(frame.f_locals.get("self"), "prefetch_factor", 0) or prefetch_factor
-            )
+            dataloader = frame.f_locals.get("self")
+            prefetch_factor = getattr(dataloader, "prefetch_factor", 0) or prefetch_factor
         elif is_direct and module.endswith(".loops.fit_loop"):
             with contextlib.suppress(AttributeError, KeyError):
                 lightning_epoch = frame.f_locals["self"].epoch_progress.current.processed
