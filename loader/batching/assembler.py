@@ -16,7 +16,16 @@ from loader.batching.batch import Batch
 from loader.encodings.base import BackendEncoding, Tensors
 from loader.errors import UsageError
 from loader.table.positions import Arrays, Positions
-from loader.table.schema import FLAG, ColumnTypes, Role, Turns, column, served_dtype, served_name
+from loader.table.schema import (
+    FLAG,
+    NO_LABEL,
+    ColumnTypes,
+    Role,
+    Turns,
+    column,
+    served_dtype,
+    served_name,
+)
 from loader.table.turning import Turning, densified, entry_places
 
 Values = TypeVar("Values", np.ndarray, Tensor)
@@ -136,8 +145,14 @@ class Assembler:
         return arrays
 
     def named(self, columns: dict[str, Values]) -> dict[str, Values]:
-        """The served columns by the names that users know, with `on_board` if that is wanted."""
+        """The served columns by the names that users know, with `on_board` if that is wanted.
+
+        An absent label becomes NO_LABEL only here, once no kernel will take it for a move.
+        """
         named = {name: columns[stored] for stored, name in self._names.items()}
+        if "has_move" in named:
+            where: Any = torch.where if isinstance(named["move"], Tensor) else np.where
+            named["move"] = where(named["has_move"], named["move"], NO_LABEL)
         if self._has_on_board:
             numbers = named["board_number"] if "board_number" in named else 0 * named["move"]
             table: Any = self._on_board_tensor if isinstance(numbers, Tensor) else self._on_board

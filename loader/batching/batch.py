@@ -34,6 +34,7 @@ class Batch:
     Attributes:
         inputs: The model's inputs. By default these are float32 planes (B, 17, N, N).
         move: int64 (B,). The label: the move that was played, under the same symmetry as `inputs`.
+            It is −100, which `cross_entropy` ignores, for a position that has no label.
         to_play: int64 (B,). 1 for Black, −1 for White.
         outcome: float32 (B,). For the side to move: 1 a win, −1 a loss, 0 a draw or unknown.
         has_outcome: bool (B,). Whether the outcome is known.

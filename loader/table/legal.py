@@ -16,14 +16,14 @@ _MOST_MOVES_AS_BITS = 1024  # In a game with more, few are legal at once, and a 
 def legal_bits(table: Positions, game: Game, variant: str | None = None) -> np.ndarray:
     """The column `legal`: uint8 (n, bytes), with a bit for each move.
 
-    It has the label and every move that the policy gives weight, even against the rule. The game
+    It has any label and every move that the policy gives weight, even against the rule. The game
     may have been played under another, and a loss would be infinite on a target that is masked.
 
     Args:
         variant: One of `Rules.variants`, or None for the game's usual rule.
     """
     bits = _bits_by_rule(table, game, variant)
-    _add_labels(bits, table["move"])
+    _add_labels(bits, table["move"], table["has_move"] if "has_move" in table.columns else None)
     if "policy" in table.columns:
         _add_policies(bits, table["policy_moves"], table["policy"], table["policy_count"])
     return bits
@@ -74,9 +74,11 @@ def _stored_bits(table: Positions, num_moves: int) -> np.ndarray:
 
 
 @kernel
-def _add_labels(bits: np.ndarray, labels: np.ndarray) -> None:
-    """In uint8 (n, bytes) `bits`, set the bit of each of the unsigned (n,) `labels`."""
+def _add_labels(bits: np.ndarray, labels: np.ndarray, has_label: np.ndarray | None) -> None:
+    """In uint8 (n, bytes) `bits`, set the bit of each of the unsigned (n,) `labels` that is one."""
     for i in range(len(labels)):
+        if has_label is not None and not has_label[i]:
+            continue
         bits[i, uint64(labels[i] >> 3)] |= 1 << (labels[i] & 7)
 
 

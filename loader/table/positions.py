@@ -98,13 +98,19 @@ class Positions:
 
     def _filler(self, name: str) -> np.ndarray:
         """The values that these positions get in a column that they lack."""
-        if name == "policy_moves":  # Without a search, all of a policy is on the label.
-            return self["move"]
         if is_flag(name):
             return np.array(name in map(flag_of, self.columns))
-        if one_move := {"policy_count": 1, "policy": POLICY_TOTAL}.get(name):
-            return np.array(one_move)
+        if name in ("policy_count", "policy_moves", "policy"):
+            return self._policy_of_labels()[name]
         return np.empty(0) if column(name).lengths else np.array(column(name).filler)
+
+    def _policy_of_labels(self) -> Arrays:
+        """Without a search, all of a policy is on the label. With no label, it has no entry."""
+        count, moves = np.array(1), self["move"]
+        if "has_move" in self.columns:
+            count, moves = self["has_move"], moves[self["has_move"]]
+        policy = np.full(len(moves), POLICY_TOTAL, np.uint16)
+        return {"policy_count": count, "policy_moves": moves, "policy": policy}
 
     def slice(self, start: int, stop: int) -> Positions:
         """A view of positions start to stop."""

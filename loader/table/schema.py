@@ -14,6 +14,7 @@ from loader.errors import UsageError
 
 HISTORY_LENGTH = 8  # how many boards a position keeps: the present one and seven before it
 POLICY_TOTAL = 1 << 15  # A policy is stored as whole numbers with this sum.
+NO_LABEL = -100  # `batch.move` of a position that has none. `cross_entropy` ignores it.
 
 INDICES = ("uint8", "uint16")
 SIGNED = ("int8", "int16", "int32", "int64")
@@ -97,6 +98,8 @@ COLUMNS = {
     "board": Column(Role.INTERNAL, ("uint8",), Identity.PLAY),
     "depth": Column(Role.INTERNAL, ("uint8",), required=True),
     "move": Column(Role.LABEL, INDICES, Identity.PLAY, required=True, holds_moves=True),
+    # Where it is False, `move` is 0 and means nothing. A table that lacks it has every label.
+    "has_move": Column(dtypes=("bool",)),
     "to_play": Column(Role.LABEL, SIGNED, Identity.PLAY, required=True),
     "outcome": Column(Role.LABEL, (*SIGNED, *FLOATS), required=True, served_as="float32"),
     "has_outcome": Column(Role.LABEL, ("bool",), required=True),
