@@ -40,7 +40,7 @@ from hypothesis import HealthCheck, settings  # noqa: E402
 
 import loader  # noqa: E402
 from loader.synthetic import write_corpus  # noqa: E402
-from tests import reference, servers  # noqa: E402
+from tests import reference, servers, warm  # noqa: E402
 from tests.helpers import ROWS, small_shards  # noqa: E402
 
 if not torch.cuda.is_available():
@@ -83,6 +83,8 @@ def is_long(item):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if "forkserver" in item.name:  # A DataLoader then shares the server that `warm` forks from.
+        warm._start_server()
 
 
 @pytest.fixture(scope="session")

@@ -28,6 +28,29 @@ def test_equals_the_reference(size, boards, seed):
         np.testing.assert_array_equal(loader.encode(form, to_play[0]), expected[0], strict=True)
 
 
+@pytest.mark.parametrize("pad_to", [None, 5])
+@pytest.mark.parametrize("known", [3, 8])
+def test_boards_on_a_device_give_what_they_give_on_the_host(monkeypatch, known, pad_to):
+    """The CPU stands in for the device, for a game with kinds of piece and a second view."""
+    flipped = np.arange(12).reshape(3, 4)[::-1].ravel()
+    spec = loader.GameSpec(
+        "flipped",
+        (3, 4),
+        12,
+        piece_kinds=3,
+        second_player_view=lambda board, policy: (board[..., ::-1, :], policy[..., flipped]),
+    )
+    boards, sides = np.random.default_rng(0).integers(-3, 4, (4, known, 3, 4)), [1, -1, -1, 1]
+    on_host = loader.encode_batch(boards, sides, game=spec, pad_to=pad_to)
+    assert np.array_equal(on_host[1, 0, :3, :4], boards[1, 0, ::-1] == -1)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+    assert torch.equal(loader.encode_batch(boards, sides, game=spec, pad_to=pad_to), on_host)
+
+
+def test_no_positions():
+    assert loader.encode_batch(torch.zeros(0, 2, 3, 3), torch.zeros(0)).shape == (0, 17, 3, 3)
+
+
 def test_stays_on_the_inputs_device():
     board = torch.zeros(9, 9, device="meta")
     assert loader.encode([board, board], -1).device.type == "meta"
@@ -47,6 +70,7 @@ def test_stays_on_the_inputs_device():
         ([[[0]]], True, "to_play"),
         ([[[0]]], "black", "to_play"),
         ([[[2]]], 1, "holds 2"),
+        ([torch.zeros(182, 182)], 1, "1 to 32,767 cells"),
         ([torch.zeros(2, 2, dtype=torch.uint8)], 1, "cannot hold -1"),
     ],
 )

@@ -191,36 +191,42 @@ for _ in feed: input('fed')
 
 
 @pytest.mark.slow
-def test_python_exits_cleanly_in_the_middle_of_an_epoch(dataset):
+def test_another_process_has_the_same_order_and_exits_cleanly_in_the_middle_of_an_epoch(dataset):
     code = """
 import atexit, sys, threading, loader
 atexit.register(lambda: print(threading.active_count()))
-feeds = [iter(loader.Feed(sys.argv[1], 500, backend=b)) for b in ("numba", "torch")]
-batches = list(map(next, feeds))
+feeds = [iter(loader.Feed(sys.argv[1], 9, augment=True, backend=b)) for b in ("numba", "torch")]
+print(*(next(batches).move for batches in feeds))
 """
-    assert python(code, dataset) == "1\n"
+    here = next(iter(loader.Feed(dataset, 9, augment=True))).move
+    there = python(code, dataset, env=os.environ | {"PYTHONHASHSEED": "123"})
+    assert there == f"{here} {here}\n1\n"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("workers", [0, 1])
-def test_memory_is_flat_and_neither_ray_nor_webdataset_is_needed(dataset, workers):
+def test_memory_is_flat_and_neither_ray_nor_webdataset_is_needed(dataset):
     code = """
 import sys, psutil, torch
 sys.modules["ray"] = sys.modules["webdataset"] = None
 import loader
-feed, workers = loader.Feed(sys.argv[1], 512, augment=True, dtype=torch.uint8), int(sys.argv[2])
-source = feed
-if workers:
-    source = torch.utils.data.DataLoader(feed, None, num_workers=workers, persistent_workers=True)
-for epoch in range(40 if workers else 200):
-    feed.set_epoch(epoch)
-    for batch in source:
-        pass
-    family = [psutil.Process(), *psutil.Process().children()]
-    print(sum(each.memory_info().rss - each.memory_info().shared for each in family))
+feed = loader.Feed(sys.argv[1], 512, augment=True, dtype=torch.uint8)
+through_a_worker = torch.utils.data.DataLoader(feed, None, num_workers=1, persistent_workers=True)
+for batches, epochs in ((feed, 200), (through_a_worker, 40)):
+    for epoch in range(epochs):
+        feed.set_epoch(epoch)
+        for batch in batches:
+            pass
+        if epoch in range(5, 10) or epoch >= epochs - 10:
+            this = psutil.Process()
+            family = [each.memory_info() for each in (this, *this.children())]
+            print(sum(each.rss - each.shared for each in family), end=" ")
+    print()
 """
-    used = list(map(int, python(code, dataset, workers).split()))
-    assert min(used[-10:]) - max(used[5:10]) < 20e6
+    lines = python(code, dataset).splitlines()
+    assert len(lines) == 2
+    for line in lines:
+        used = list(map(int, line.split()))
+        assert min(used[5:]) - max(used[:5]) < 20e6
 
 
 @pytest.mark.parametrize("backend", ["numba", "torch"])

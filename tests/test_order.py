@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import os
 from collections import Counter
 
 import numpy as np
@@ -17,7 +16,7 @@ from loader.dataset.split import Split
 from loader.feed.order import Order, Pieces, _share
 from loader.hashing import hash_all, permute_all
 from tests import reference
-from tests.helpers import ROWS, convert, indices, python, served, small_shards, whole
+from tests.helpers import ROWS, convert, indices, served, small_shards, whole
 
 
 def ranks(path, batch_size, world_size, **options):
@@ -82,13 +81,6 @@ def test_a_step_is_the_same_at_any_world_size(dataset):
     alone = steps(1, threads=1)
     torch.testing.assert_close(steps(3, threads=3), alone)
     torch.testing.assert_close(steps(7, backend="torch"), alone)
-
-
-@pytest.mark.slow
-def test_the_order_does_not_depend_on_hash_seeds(dataset):
-    code = "import loader, sys; print(next(iter(loader.Feed(sys.argv[1], 9, augment=True))).move)"
-    here = next(iter(loader.Feed(dataset, 9, augment=True))).move
-    assert python(code, dataset, env=os.environ | {"PYTHONHASHSEED": "123"}).strip() == str(here)
 
 
 def pieces_of(steps, batch_size, rank, world_size):

@@ -114,7 +114,8 @@ WORKERS = [
     {"num_workers": 2, "multiprocessing_context": "fork"},
     {"num_workers": 2, "multiprocessing_context": "fork", "persistent_workers": True},
 ]
-SPAWNED = {"num_workers": 2, "multiprocessing_context": "spawn", "persistent_workers": True}
+# These get a pickled feed, just as under "spawn", but have torch imported already. See `warm`.
+SPAWNED = {"num_workers": 2, "multiprocessing_context": "forkserver", "persistent_workers": True}
 
 
 @pytest.mark.parametrize("workers", [*WORKERS, *slow(SPAWNED)], ids=str)

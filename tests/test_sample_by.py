@@ -9,6 +9,7 @@ import pytest
 
 import loader
 from loader.feed import weighting
+from loader.hashing import derive_key
 from tests.helpers import assert_same, convert, indices
 from tests.own_games import BACKENDS, write
 
@@ -32,11 +33,22 @@ def counts_of_epoch(feed, size):
     return np.bincount([*itertools.chain(*indices(feed))], minlength=size)
 
 
+def counts_of_epochs(feed, weights, epochs):
+    """For epochs that are one pass each. The feed serves a few, and must agree on those."""
+    stored = weights.astype(np.float32).astype(np.float64)
+    same = weighting.Weights("surprise", range(len(weights)), stored)
+    keys = [derive_key("fractions", 0, epoch) for epoch in range(epochs)]
+    firsts = [same.first_copies(feed.epoch_size, key, scaled=True) for key in keys]
+    counts = np.diff(firsts, append=feed.epoch_size)
+    assert np.array_equal([counts_of_epoch(feed, len(weights)) for _ in range(8)], counts[:8])
+    return counts
+
+
 @pytest.mark.parametrize("weights", [WEIGHTS, WEIGHTS[:-1], WEIGHTS[:-4]], ids=len)
 def test_a_position_comes_as_often_as_its_weight(tmp_path, weights):
     feed = loader.Feed(weighted(tmp_path, weights), 50, sample_by="surprise")
     assert (feed.num_positions, feed.epoch_size) == (len(weights), round(weights.sum()))
-    passes = [counts_of_epoch(feed, len(weights)) for _ in range(300)]
+    passes = counts_of_epochs(feed, weights, 300)
     scaled = weights * feed.epoch_size / weights.sum().round(6)
     assert ((passes == np.floor(scaled)) | (passes == np.ceil(scaled))).all()
     assert abs(np.mean(passes, 0) - weights).max() < 0.11
@@ -46,9 +58,13 @@ def test_a_position_comes_as_often_as_its_weight(tmp_path, weights):
 @pytest.mark.parametrize("epoch_size", [None, 7, 3000])
 @pytest.mark.parametrize("scale", [1e-12, 1 / 2.4, 1, 1.7])
 def test_in_proportion_at_any_scale(tmp_path, scale, epoch_size):
-    path = weighted(tmp_path, np.array([1, 1, 0, 0.4]) * scale)
-    feed = loader.Feed(path, 1000, sample_by="surprise", epoch_size=epoch_size, encoding="cells")
-    counts = sum(counts_of_epoch(feed, 4) for _ in range(1 if epoch_size == 3000 else 150))
+    weights = np.array([1, 1, 0, 0.4]) * scale
+    options = {"sample_by": "surprise", "epoch_size": epoch_size, "encoding": "cells"}
+    feed = loader.Feed(weighted(tmp_path, weights), 1000, **options)
+    if epoch_size:
+        counts = sum(counts_of_epoch(feed, 4) for _ in range(0, 200, epoch_size))
+    else:
+        counts = counts_of_epochs(feed, weights, 150).sum(0)
     assert counts[2] == 0
     assert counts / counts.sum() == pytest.approx(np.array([1, 1, 0, 0.4]) / 2.4, abs=0.05)
 

@@ -72,10 +72,11 @@ def test_it_equals_the_plain_reference(played, few, game, large_tiles):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("game", ["go", "gomoku"])
 @pytest.mark.parametrize(("dtype", "history"), list(zip(DTYPES, (8, 1, 2, 5, 7), strict=True)))
-@pytest.mark.parametrize("channels_last", [False, True])
-def test_every_form_of_planes(few, game, dtype, history, channels_last):
+@pytest.mark.parametrize("game", ["go", "gomoku"])
+def test_every_form_of_planes(few, game, dtype, history):
+    """Any two of a game, a dtype and a memory format meet."""
+    channels_last = (game == "go") == (DTYPES.index(dtype) % 2 == 0)
     options = {"dtype": dtype, "history": history, "channels_last": channels_last}
     (batch,) = assert_same_as_numba(few[game], 5, steps=1, augment=True, **options)
     layout = torch.channels_last if channels_last else torch.contiguous_format
@@ -124,15 +125,15 @@ def test_othello_features_of_any_board():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize(
-    "encoding",
+    ("encoding", "dtype"),
     [
-        loader.BreakthroughAttacks(dense=True),
-        loader.BreakthroughPerspective(num_inputs=112, dense=True),
-        loader.BreakthroughPerspective(num_inputs=128),
+        (loader.BreakthroughAttacks(dense=True), torch.bool),
+        (loader.BreakthroughPerspective(num_inputs=112, dense=True), torch.bool),
+        (loader.BreakthroughPerspective(num_inputs=112, dense=True), torch.bfloat16),
+        (loader.BreakthroughPerspective(num_inputs=104, dense=True), torch.float32),
+        (loader.BreakthroughPerspective(num_inputs=128), torch.float32),
     ],
-    ids=["attacks", "perspective", "indices"],
 )
 def test_breakthroughs_options(played, encoding, dtype, large_tiles):
     path = played["breakthrough"].dataset

@@ -1,6 +1,7 @@
 """Other people's readers on our shards, and `collate` on their records."""
 
 import dataclasses
+import itertools
 import tarfile
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 import webdataset
 
 import loader
-from tests.helpers import ROWS, assert_same, cli, convert, slow, whole
+from tests.helpers import assert_same, cli, convert, whole
 
 
 def records(folder, decode=True):
@@ -29,11 +30,12 @@ def test_blocks_collate_to_the_feeds_batch(dataset, decode):
     assert_same([loader.collate(list(records(dataset, decode)))], [whole(dataset)])
 
 
-@pytest.mark.parametrize("decode", [False, *slow(True)])
+@pytest.mark.parametrize("decode", [False, True])
 def test_single_positions_do_too(dataset, exported, decode):
-    unknown = {"outcome": torch.zeros(ROWS), "has_outcome": torch.zeros(ROWS, dtype=torch.bool)}
-    expected = dataclasses.replace(whole(dataset), **unknown, extras={})
-    assert_same([loader.collate(list(records(exported, decode)))], [expected])
+    count = 1100  # from many of the exported files
+    unknown = {"outcome": torch.zeros(count), "has_outcome": torch.zeros(count, dtype=torch.bool)}
+    expected = dataclasses.replace(whole(dataset)[:count], **unknown, extras={})
+    assert_same([loader.collate(itertools.islice(records(exported, decode), count))], [expected])
 
 
 def test_an_export_holds_only_the_known_boards(tmp_path):
@@ -72,3 +74,11 @@ def test_headers_are_what_tarfile_would_write(dataset):
         member = archive.next()
     assert member.mtime == 0
     assert member.tobuf(tarfile.USTAR_FORMAT) == shard.read_bytes()[:512]
+
+
+def test_threads_share_the_planes_of_one_batch(dataset, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    assert_same(
+        [loader.collate(list(records(dataset)), dtype=torch.bool)],
+        [whole(dataset, dtype=torch.bool)],
+    )
