@@ -44,11 +44,15 @@ def test_boards_on_a_device_give_what_they_give_on_the_host(monkeypatch, known, 
     on_host = loader.encode_batch(boards, sides, game=spec, pad_to=pad_to)
     assert np.array_equal(on_host[1, 0, :3, :4], boards[1, 0, ::-1] == -1)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
-    assert torch.equal(loader.encode_batch(boards, sides, game=spec, pad_to=pad_to), on_host)
+    strided = torch.tensor(boards).contiguous(memory_format=torch.channels_last)
+    for form in (boards, strided):
+        assert torch.equal(loader.encode_batch(form, sides, game=spec, pad_to=pad_to), on_host)
 
 
-def test_no_positions():
-    assert loader.encode_batch(torch.zeros(0, 2, 3, 3), torch.zeros(0)).shape == (0, 17, 3, 3)
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_no_positions(device):
+    boards, sides = torch.zeros(0, 2, 3, 3, device=device), torch.zeros(0, device=device)
+    assert loader.encode_batch(boards, sides).shape == (0, 17, 3, 3)
 
 
 def test_stays_on_the_inputs_device():

@@ -197,8 +197,10 @@ class Encoder:
             history = self._turning.items(history, Turns.CELLS, to_play, unturned, history.dtype)
         history, device = history.reshape(count, 2, -1), self.options.device
 
+        if device.type == "cpu":
+            return self.bound().on_host(history, to_play, needed)
         is_users_code = isinstance(self.encoding, Custom)  # That is promised to run on `device`.
-        if device.type == "cpu" or (count <= _FEW_POSITIONS and not is_users_code):
+        if count <= _FEW_POSITIONS and not is_users_code:
             return self.bound(_CPU).on_host(history, to_play, needed).to(device)
         bits, sides = (torch.from_numpy(array).to(device) for array in (history, to_play))
         needed = {name: values.to(device) for name, values in needed.items()}

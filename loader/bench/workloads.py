@@ -26,7 +26,6 @@ from loader.encodings.planes import Planes
 from loader.feed import pipeline
 from loader.feed.sampling import Batching, Sampling
 from loader.feed.supply import Supply, in_groups
-from loader.games import BLACK
 from loader.storage import locate
 from loader.table.layouts import boards
 from loader.table.schema import HISTORY_LENGTH
@@ -211,8 +210,8 @@ def _stacked(boards: Tensor, to_play: Tensor, kinds: int) -> Tensor:
     side = to_play.to(boards.dtype).view(-1, 1, 1, 1)
     own = [side, *(kind * side for kind in range(2, kinds + 1))]
     pieces = [boards == piece for piece in own] + [boards == -piece for piece in own]
-    colour = (side == BLACK).expand(-1, 1, *boards.shape[2:])
-    return torch.cat((torch.stack(pieces, dim=2).flatten(1, 2), colour), dim=1).float()
+    is_black = (side > 0).expand(-1, 1, *boards.shape[2:])
+    return torch.cat((torch.stack(pieces, dim=2).flatten(1, 2), is_black), dim=1).float()
 
 
 def _stock_pipeline(shards: list[str]) -> Any:

@@ -271,11 +271,13 @@ def breakthrough_changes(
 
     after = cells.copy()
     after[start], after[end] = 0, to_play
+    boards = np.array([cells, after, cells, after])  # in Black's view, and then in White's
+    if isinstance(inputs, BreakthroughPerspective):
+        boards[:2] = boards[:2, ::-1]
+    views = np.array([BLACK, BLACK, WHITE, WHITE])
+    indices = inputs.indices(bits_of_boards(boards[:, None], views, 1), views).tolist()
     changes = {}
-    for view, places in zip((BLACK, WHITE), inputs.frames(game)[0], strict=True):
-        boards, sides = np.empty((2, 1, 64), np.int8), np.array([view, view])
-        boards[:, 0, places] = cells, after
-        indices = inputs.indices(bits_of_boards(boards, sides, 1), sides)
-        old, new = (set(of_board) - {-1} for of_board in indices.tolist())
+    for view, of_view in ((BLACK, indices[:2]), (WHITE, indices[2:])):
+        old, new = (set(of_board) - {-1} for of_board in of_view)
         changes[view] = sorted(new - old), sorted(old - new)
     return changes

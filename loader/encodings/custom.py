@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+import numpy as np
 from torch import Tensor
 
-from loader.encodings.base import Tensors
+from loader.encodings.base import Tensors, rows_of
 from loader.encodings.planes import Planes
 from loader.errors import UsageError
 
@@ -58,6 +59,14 @@ class Custom(Planes):
 
     def on_device(self, history: Tensor, to_play: Tensor, needed: Tensors) -> Tensor:
         return self.from_planes(super().on_device(history, to_play, needed), needed)
+
+    def batches_on_host(
+        self, history: np.ndarray, to_play: np.ndarray, needed: Tensors, size: int
+    ) -> list[Tensor]:
+        return [
+            self.from_planes(planes, rows_of(needed, slice(number * size, (number + 1) * size)))
+            for number, planes in enumerate(super().batches_on_host(history, to_play, needed, size))
+        ]
 
     def from_planes(self, planes: Tensor, needed: Tensors) -> Tensor:
         inputs = self._encoding.encode(planes, **{name: needed[name] for name in self._users_needs})

@@ -82,14 +82,10 @@ class Planes(BackendEncoding):
         shape = (batch, *self._shape)
         return torch.empty(shape, dtype=output.dtype, device=output.device, memory_format=order)
 
-    def from_planes(self, planes: Tensor, needed: Tensors) -> Tensor:
-        """Turn finished planes into the inputs. A subclass may compute something else from them."""
-        return planes
-
     def on_device(self, history: Tensor, to_play: Tensor, needed: Tensors) -> Tensor:
         batch, planes = len(history), self._empty_beside(history)
-        pieces = (history.view(batch, 1, -1) & self._ages).clamp_(max=1)  # (B, 8, 2·K·H·W)
-        planes[:, :-1] = pieces.view(batch, -1, *self.output.game.shape)
+        pieces = (history.flatten(1)[:, None] & self._ages).clamp_(max=1)  # (B, 8, 2·K·H·W)
+        planes[:, :-1] = pieces.view(batch, self._shape[0] - 1, *self._shape[1:])
         planes[:, -1] = (to_play == BLACK).to(planes.dtype).view(batch, 1, 1)
         return self.cleared_outside(planes, needed)
 
@@ -106,18 +102,14 @@ class Planes(BackendEncoding):
     def batches_on_host(
         self, history: np.ndarray, to_play: np.ndarray, needed: Tensors, size: int
     ) -> list[Tensor]:
-        starts = range(0, len(history), size)
-        buffers = [self._buffer(size) for _ in starts]
+        buffers = [self._buffer(size) for _ in range(len(history) // size)]
         addresses = np.array([buffer.ctypes.data for buffer in buffers])
         threads = min(self._threads, size // _SAMPLES_A_THREAD)
         if threads > 1 and len(buffers) == 1:
             self._write_on_threads(history, to_play, needed, addresses, threads)
         else:
             self.write(history, to_play, needed, addresses)
-        return [
-            self.from_planes(self._as_planes(buffer), rows_of(needed, slice(at, at + size)))
-            for at, buffer in zip(starts, buffers, strict=True)
-        ]
+        return [self._as_planes(buffer) for buffer in buffers]
 
     def write(
         self, history: np.ndarray, to_play: np.ndarray, needed: Tensors, addresses: np.ndarray

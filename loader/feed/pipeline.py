@@ -60,13 +60,7 @@ class Pipeline:
 
     def types(self, draws: Draws) -> dict[str, ColumnType]:
         """The columns that all blocks of that epoch are given. Without positions there are none."""
-        each = []
-        for number, split in self._splits(draws).items():
-            encoder, constants = self.encoder(), self._constants(number, split, draws[number])
-            encoder.check(split)
-            added = {name: ColumnType.of(value) for name, value in constants.items()}
-            each.append(encoder.types(split.types, split.game) | added)
-        return joined_types(each)
+        return self._types(self._splits(draws), draws)
 
     def batches(self, draws: Draws, sampling: Sampling) -> Generator[Batch, None, None]:
         supplies = self.supplies(draws, sampling)
@@ -87,7 +81,7 @@ class Pipeline:
             (batch,) = _batches(supplies, dataclasses.replace(sampling, steps=1), threads=1)
             return batch
 
-        backend = self.encoder().backend(self.types(draws), first_batch)
+        backend = self.encoder().backend(self._types(splits, draws), first_batch)
         if any(supply.backend is not backend for supply in self._supplies.values()):
             self._supplies = {}
         self._supplies = {
@@ -130,6 +124,15 @@ class Pipeline:
             for number, (part, draw) in enumerate(zip(self._parts.parts, draws, strict=True))
             if draw.indices
         }
+
+    def _types(self, splits: dict[int, Split], draws: Draws) -> dict[str, ColumnType]:
+        each = []
+        for number, split in splits.items():
+            encoder, constants = self.encoder(), self._constants(number, split, draws[number])
+            encoder.check(split)
+            added = {name: ColumnType.of(value) for name, value in constants.items()}
+            each.append(encoder.types(split.types, split.game) | added)
+        return joined_types(each)
 
     def _constants(self, number: int, split: Split, draw: Draw) -> Arrays:
         constants = {}
