@@ -158,7 +158,8 @@ def show(dataset: str, index: int, split: str, png: str | None) -> None:
     from loader.games.gomoku import Rule
     from loader.table.layouts import boards, known_boards
     from loader.table.policy import dense_policy
-    from loader.table.schema import column, served_name
+    from loader.table.schema import NO_LABEL, column, served_name
+    from loader.table.unknown import is_stated
 
     recover(locate(dataset))
     opened = _open(dataset).split(split)
@@ -168,8 +169,10 @@ def show(dataset: str, index: int, split: str, png: str | None) -> None:
     move = int(position["move"][0])
     rules = rules_of(game)
     name_of = functools.partial(rules.move_name, to_play=to_play, board=history[0].ravel())
-    label, cells = name_of(move), rules.move_cells(move, to_play)
-    title = f"{split} {index}: {rules.side_name(to_play)} to play, label {label}"
+    label, cells = f"label {name_of(move)}", rules.move_cells(move, to_play)
+    if not is_stated(position, game, "move")[0]:
+        move, label, cells = NO_LABEL, "no label", []
+    title = f"{split} {index}: {rules.side_name(to_play)} to play, {label}"
     policy = dense_policy(position, game.num_moves)[0] if "policy" in position.columns else None
     percentages = {} if policy is None else policy_marks(policy, game, to_play)
     if png:
@@ -189,7 +192,7 @@ def show(dataset: str, index: int, split: str, png: str | None) -> None:
         "batch.move": move,
         "known boards": len(history),
     }
-    if game.white_view and to_play < 0:
+    if game.white_view and to_play < 0 and move != NO_LABEL:
         facts["batch.move"] = f"{game.view(to_play)[1][move]} (a batch shows this side's view)"
     for name in position.extras:
         if not column(name).lengths:

@@ -19,7 +19,7 @@ from loader.hashing import derive_key, hash_all
 from loader.readers.events import ParsedGames
 from loader.table.digests import game_digests
 from loader.table.origins import Origins, Players
-from loader.table.positions import Arrays, Positions
+from loader.table.positions import Arrays, Positions, starts_of
 from loader.table.schema import ColumnType, flag_of, stored_name
 
 
@@ -56,7 +56,7 @@ def chunk_of(
 ) -> tuple[Chunk, Positions]:
     """What each filter leaves out is added to `left_out`, under the names of a build's counts."""
     table, sizes = parsed.positions, parsed.sizes
-    starts = np.cumsum(sizes) - sizes  # each game's first row
+    starts = starts_of(sizes)  # each game's first row
     is_from_dataset = "source_row" in table.scratch
     if not is_from_dataset:
         game_of_span = starts.searchsorted(parsed.origins.spans["start"], "right") - 1
@@ -161,7 +161,7 @@ def _kept(names: Names, options: BuildOptions, left_out: Counter[str]) -> np.nda
         for name, is_missing in condition.missing.items():
             left_out[WITHOUT + name] += _count(is_missing)
     if options.fraction < 1:
-        starts = np.cumsum(parsed.sizes) - parsed.sizes
+        starts = starts_of(parsed.sizes)
         in_game = np.arange(size) + np.repeat(parsed.first - starts, parsed.sizes)
         keys = np.repeat(parsed.digests[:, 1], parsed.sizes) + in_game.astype(np.uint64)
         drawn = hash_all(keys, derive_key("fraction")) < np.uint64(int(options.fraction * 2**64))
@@ -198,7 +198,7 @@ def _digests(
         if options.filters or (options.holds_out_games and not options.is_holdout_inherited):
             digests[:, 0] ^= zlib.crc32(splits[rows].data, zlib.crc32(rows.data))
     elif options.names & set(OF_THE_MOVER):
-        digests[:, 1] += _hash_players(parsed.origins, np.cumsum(parsed.sizes) - parsed.sizes)
+        digests[:, 1] += _hash_players(parsed.origins, starts_of(parsed.sizes))
     if parsed.facts:
         # A value's bytes must not depend on the dtype, which the other games of the table decide.
         chosen = {name: table[name].astype(np.float64) for name in extras}
@@ -211,7 +211,7 @@ def _only_kept_games(chunk: Chunk, origins: Origins, table: Positions) -> tuple[
     """A filtered chunk and its table, as if the games of which nothing is kept were never read."""
     stays, sizes = chunk.kept > 0, chunk.sizes
     rows_gone = np.cumsum(sizes * ~stays)  # (g,): before each game that stays
-    game_of_span = (np.cumsum(sizes) - sizes).searchsorted(origins.spans["start"], "right") - 1
+    game_of_span = starts_of(sizes).searchsorted(origins.spans["start"], "right") - 1
     is_used = np.isin(origins.spans["start"], np.asarray(chunk.used))
     moved = origins.moved(-rows_gone[game_of_span])
     smaller = dataclasses.replace(

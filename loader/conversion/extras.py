@@ -13,7 +13,7 @@ from loader.errors import UsageError
 from loader.games import Game
 from loader.games.moves import checked_replay
 from loader.readers.facts import Texts
-from loader.table.given import MAX_EXTRAS, _check_name
+from loader.table.given import MAX_EXTRAS, check_extra_name
 from loader.table.positions import Arrays, Positions
 from loader.table.schema import FLAG, SIGNED, Turns, flag_of, stored_name
 from loader.table.whole_numbers import first_large
@@ -101,7 +101,7 @@ def _check_is_free(extra: Extra, game: Game) -> None:
         return  # Though --where has these names, they go on meaning the same there.
     of_rules = (game.has_rules and checked_replay(game, [], "moves").columns) or {}
     try:
-        _check_name(game, "--extras", extra.name, Turns.NO, {*of_rules, *game.unknown_extras})
+        check_extra_name(game, "--extras", extra.name, Turns.NO, {*of_rules, *game.unknown_extras})
     except UsageError as error:
         raise UsageError(
             f"{error} For example: my_{extra.name:.30}={extra.expression.text:.200}"

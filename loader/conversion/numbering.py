@@ -17,7 +17,7 @@ from loader.conversion.runner import Handle
 from loader.errors import DataError
 from loader.games import Game
 from loader.table.origins import Origins
-from loader.table.positions import Positions
+from loader.table.positions import Positions, starts_of
 from loader.table.schema import ColumnType, joined_types
 
 NUMBERS = ("ordinal", "split", "source_row")  # the scratch columns that numbering gives a table
@@ -118,7 +118,7 @@ def _file_names(chunk: Chunk) -> list[str]:
     origins = chunk.origins
     if not origins:
         return [""] * len(chunk.sizes)
-    files = origins.spans["file"][origins.find(np.cumsum(chunk.sizes) - chunk.sizes)]
+    files = origins.spans["file"][origins.find(starts_of(chunk.sizes))]
     return [origins.texts[file] for file in files.tolist()]
 
 
@@ -126,7 +126,7 @@ def _final_origins(chunk: Chunk, origins: Origins, first_source_rows: np.ndarray
     """The spans that are still in use, moved to their games' int64 (g,) first source rows."""
     if chunk.used is not None:
         origins = origins.only(np.isin(origins.spans["start"], chunk.used))
-    starts = np.cumsum(chunk.sizes) - chunk.sizes
+    starts = starts_of(chunk.sizes)
     game = starts.searchsorted(origins.spans["start"], "right") - 1
     return origins.moved((first_source_rows - starts)[game])
 
@@ -140,7 +140,7 @@ def _numbered(numbering: _Numbering, table: Positions) -> Positions:
             "Run the same command again when nothing is writing to it."
         )
     rows = scratch.get("row", slice(None))
-    shift = numbering.firsts - (np.cumsum(sizes) - sizes)
+    shift = numbering.firsts - starts_of(sizes)
     ordinal = (np.arange(sizes.sum()) + np.repeat(shift, sizes))[rows]
     source_row = scratch.get("source_row", ordinal + numbering.first_source_row)
     numbers = {name: table[name] + source_row for name in numbering.game_numbers}

@@ -30,6 +30,7 @@ from loader.table.policy import dense_policy
 from loader.table.positions import Positions
 from loader.table.schema import (
     HISTORY_LENGTH,
+    NO_LABEL,
     TARGETS,
     column,
     is_flag,
@@ -125,7 +126,7 @@ def position_records(table: Positions, game: Game, first: int) -> bytes:
     maps = game.orientations()
     history = boards(table, game, maps.cells)
     if game.white_view:
-        table = renumbered(table, maps, np.zeros(len(table), np.uint8), game.shape, game.num_moves)
+        table = renumbered(table, maps, np.zeros(len(table), np.uint8))
     names = [name for name in table.extras if name != "has_legal"]
     names = [name for name in names if not (name == "rule" and name in game.unknown_extras)]
     others = sorted(set(names) - set(TARGETS))
@@ -140,7 +141,8 @@ def position_records(table: Positions, game: Game, first: int) -> bytes:
     for count in range(1, HISTORY_LENGTH + 1):
         headers[count] = tar.to_npy(history[0, :count]).removesuffix(history[0, :count].tobytes())
     members = []
-    rows = zip(known.tolist(), table["to_play"].tolist(), table["move"].tolist(), strict=True)
+    moves = np.where(is_stated(table, game, "move"), table["move"].astype(np.int64), NO_LABEL)
+    rows = zip(known.tolist(), table["to_play"].tolist(), moves.tolist(), strict=True)
     for row, (count, to_play, move) in enumerate(rows):
         key = f"{first + row:012d}"
         members += [

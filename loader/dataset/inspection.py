@@ -17,6 +17,7 @@ from loader.table.layouts import known_boards, layout_of
 from loader.table.origins import Origins
 from loader.table.positions import Positions
 from loader.table.schema import HISTORY_LENGTH
+from loader.table.unknown import is_stated
 from loader.threads import OrderedMap
 
 _MOST_POSITIONS, _MOST_BLOCKS = 1 << 21, 2048  # that a survey reads
@@ -76,7 +77,8 @@ def _count_positions(survey: Survey, table: Positions, snapshot: Snapshot) -> No
     survey.stones += np.bincount(stones, minlength=len(survey.stones))
     survey.known += np.bincount(known_boards(table), minlength=len(survey.known))
     for side in (BLACK, WHITE):
-        counts = np.bincount(table["move"][table["to_play"] == side])
+        is_counted = (table["to_play"] == side) & is_stated(table, game, "move")
+        counts = np.bincount(table["move"][is_counted])
         for move in np.flatnonzero(counts).tolist():
             survey.labels[rules_of(game).move_cells(move, side)[-1:]] += counts[move]
     outcomes = table["outcome"][table["has_outcome"]]

@@ -6,24 +6,27 @@ that cell t moves ago.
 """
 
 import copy
-import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from loader.errors import UsageError, check_bool, check_choice, check_int
 from loader.games import Game
-from loader.games.game import MAX_CELLS, Orientations
+from loader.games.game import Orientations
 from loader.table.schema import HISTORY_LENGTH
 
-DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.uint8, torch.bool)
-SPARE_ROWS = 64  # see `BackendEncoding.on_triton`
-
 Tensors = dict[str, Tensor]
+
+# How the Triton backend runs an encoding, for the B samples of several batches. From `rows`, int64
+# (B,) sides and what the encoding needs, it makes the inputs and the encoding's extras. `rows` is
+# uint8 (B + SPARE_ROWS or more, `row_bytes`). Each of the first B has a sample's history bits, and
+# then a byte that is 1 if Black is to move. The others may be read, and mean nothing.
+Launch = Callable[[Tensor, Tensor, Tensors], tuple[Tensor, Tensors]]
+SPARE_ROWS = 64
 
 
 def row_bytes(layer_cells: int) -> int:
@@ -54,52 +57,9 @@ class OutputSpec:
             inside[number, :height, :width] = True
         return inside
 
-    def padded(self, size: int | None) -> Self:
-        """The same, with `game` padded to a user's `pad_to`."""
-        if size is None:
-            return self
-        return replace(self, game=self.game.framed(checked_pad_to(size)), boards=(self.game,))
-
     def constant(self, values: np.ndarray) -> Tensor:
         """Copy a table to the device. The host waits for the copy, so do it only once."""
         return torch.tensor(values, device=self.device)
-
-    def resolved(self) -> Self:
-        """Return a spec in which a plain "cuda" has the index of the caller's current device.
-
-        Other threads have a current device of their own, so they need the index.
-        """
-        if self.device.type == "cuda" and self.device.index is None:
-            return replace(self, device=torch.device("cuda", torch.cuda.current_device()))
-        return self
-
-
-def checked_pad_to(size: int) -> int:
-    return check_int("pad_to", size, 1, math.isqrt(MAX_CELLS))
-
-
-def checked_output(
-    game: Game, device: torch.device | str | int, dtype: torch.dtype, channels_last: bool = False
-) -> OutputSpec:
-    """Make an `OutputSpec` from a user's arguments, or raise a `UsageError`."""
-    check_choice("dtype", dtype, DTYPES)
-    return OutputSpec(
-        game, checked_device(device), dtype, check_bool("channels_last", channels_last)
-    )
-
-
-def checked_device(device: torch.device | str | int) -> torch.device:
-    """Return the device that a user named, or raise a `UsageError` if there is no such device."""
-    try:
-        checked = torch.device(device)
-    except (RuntimeError, TypeError) as error:
-        raise UsageError(f"{device!r} is not a device. Use 'cpu', 'cuda' or the like.") from error
-    if checked.type == "cuda" and (checked.index or 0) >= torch.cuda.device_count():
-        raise UsageError(
-            f"device is {checked}, but torch sees {torch.cuda.device_count()} CUDA devices. "
-            "Use device='cpu', or check the driver and the torch build."
-        )
-    return checked
 
 
 class BackendEncoding(ABC):
@@ -149,19 +109,6 @@ class BackendEncoding(ABC):
         batches = (slice(at, at + size) for at in range(0, len(history), size))
         return [self.on_host(history[b], to_play[b], rows_of(needed, b)) for b in batches]
 
-    def on_triton(self, rows: Tensor, to_play: Tensor, needed: Tensors) -> tuple[Tensor, Tensors]:
-        """Return `on_device` and `extras`, for the Triton backend. Override it to use a kernel.
-
-        Args:
-            rows: uint8 (B + SPARE_ROWS or more, `row_bytes`). Each of the first B has a sample's
-                history bits, and then a byte that is 1 if Black is to move. The others may be read,
-                and mean nothing.
-            to_play: int64 (B,). The samples may be those of several batches.
-        """
-        area = self.output.game.layer_cells
-        history = rows[: len(to_play), : 2 * area].contiguous().view(-1, 2, area)
-        return self.on_device(history, to_play, needed), self.extras(history, to_play)
-
     def extras(self, history: Tensor, to_play: Tensor) -> Tensors:
         """Return the tensors to add to `Batch.extras`. The arguments are those of `on_device`."""
         return {}
@@ -172,9 +119,8 @@ class BackendEncoding(ABC):
         Override it if the encoding turns the board. The history bits then arrive turned, and the
         labels and extras turn with them. The results are int (2, H·W) and (2, num_moves).
         """
-        return np.tile(np.arange(game.num_cells), (2, 1)), np.tile(
-            np.arange(game.num_moves), (2, 1)
-        )
+        cells, moves = np.arange(game.num_cells), np.arange(game.num_moves)
+        return np.stack([cells, cells]), np.stack([moves, moves])
 
     def orientations(self) -> Orientations:
         """Every way in which a sample is turned. With padding, each board's symmetries in turn."""

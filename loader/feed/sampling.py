@@ -16,7 +16,8 @@ import numpy as np
 from loader.batching.gather import BLOCK_KEY, Runs
 from loader.compiled import kernel
 from loader.feed.order import Order, Permutation, Pieces
-from loader.feed.sources import BlockSource
+from loader.feed.supply import Supply
+from loader.table.positions import starts_of
 
 Counts = tuple[int, ...]  # of samples, one for each part
 
@@ -135,23 +136,23 @@ class Sampling:
     stride: int = 1
     rank: int = 0
 
-    def plans(self, sources: Sequence[BlockSource], length: int) -> Iterator[Plan]:
-        """A plan for each segment of up to `length` steps. `sources` has one for each part."""
-        sizes = [source.positions for source in sources]
+    def plans(self, supplies: Sequence[Supply], length: int) -> Iterator[Plan]:
+        """A plan for each segment of up to `length` steps. `supplies` has one for each part."""
+        sizes = [supply.positions for supply in supplies]
         orders: dict[tuple[int, int], Order | Permutation] = {}  # of the passes in use
         for before, after in self._segments(length):
             ranges = self._ranges(before, after, sizes)
             ranges, pieces = _dealt(ranges, self.rank, self.batching.world_size)
             earlier_orders, orders = orders, {}
-            plans, numbers_of_plans = [], _grouped_by_pass(ranges, len(sources))
+            plans, numbers_of_plans = [], _grouped_by_pass(ranges, len(supplies))
             for numbers in numbers_of_plans:
                 part, later = int(ranges.part[numbers[0]]), int(ranges.later_passes[numbers[0]])
                 pass_number = self.starts[part] // sizes[part] + later
                 order = earlier_orders.get((part, later))
-                order = order or sources[part].order(self.seed, pass_number, self.shuffle)
+                order = order or supplies[part].order(self.seed, pass_number, self.shuffle)
                 orders[part, later] = order
                 its_pieces = Pieces(*(column[numbers] for column in pieces))
-                plans.append(_plan(sources, part, later, order, its_pieces, self.augment))
+                plans.append(_plan(supplies, part, later, order, its_pieces, self.augment))
             yield _interleaved(plans, numbers_of_plans, pieces.take, ranges.real)
 
     def _segments(self, length: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -200,7 +201,7 @@ def _cut_into_passes(
     first_pass, last_pass = start // pass_size, (stop - 1) // pass_size
     cuts = np.where(stop > start, last_pass - first_pass + 1, 0)
     owner = np.repeat(np.arange(len(part)), cuts)  # which range each new one is cut from
-    passes = first_pass[owner] + np.arange(len(owner)) - (np.cumsum(cuts) - cuts)[owner]
+    passes = first_pass[owner] + np.arange(len(owner)) - starts_of(cuts)[owner]
     pass_start = passes * pass_size[owner]
     first = np.maximum(start[owner] - pass_start, 0)
     end = np.minimum(stop[owner] - pass_start, pass_size[owner])
@@ -235,7 +236,7 @@ def _grouped_by_pass(ranges: _Ranges, parts: int) -> list[np.ndarray]:
 
 
 def _plan(
-    sources: Sequence[BlockSource],
+    supplies: Sequence[Supply],
     part: int,
     later_passes: int,
     order: Order | Permutation,
@@ -243,14 +244,14 @@ def _plan(
     augment: bool,
 ) -> Plan:
     """The plan for some pieces of one pass through one part."""
-    runs, firsts = order.runs(pieces), sources[part].firsts
+    runs, firsts = order.runs(pieces), supplies[part].firsts
     numbers, renumbered = _distinct(runs.block, len(firsts) * order.copies)
     keys = np.zeros(len(numbers), BLOCK_KEY)
-    keys["id"] = (later_passes * len(firsts) * order.copies + numbers) * len(sources) + part
+    keys["id"] = (later_passes * len(firsts) * order.copies + numbers) * len(supplies) + part
     copy, numbers = np.divmod(numbers, len(firsts))
     keys["part"], keys["number"], keys["first"] = part, numbers, firsts[numbers]
     keys["symmetry_key"] = copy.astype(np.uint64) + np.uint64(order.symmetry_key)
-    symmetries = sources[part].symmetries
+    symmetries = supplies[part].symmetries
     keys["first_symmetry"], keys["symmetries"] = symmetries.start, len(symmetries) if augment else 1
     if (row_keys := order.row_keys(numbers)) is not None:
         keys["is_shuffled"], keys["row_key"] = True, row_keys
@@ -287,11 +288,8 @@ def _interleaved(
     if len(plans) == 1 and real.all():
         return plans[0]
     keys = np.concatenate([plan.keys for plan in plans])
-    blocks, blocks_before = [], 0
-    for plan in plans:
-        blocks.append(plan.runs.block + blocks_before)
-        blocks_before += len(plan.keys)
-    block = np.concatenate(blocks)
+    blocks_before = starts_of(np.array([len(plan.keys) for plan in plans]))
+    block = np.concatenate([plan.runs.block + blocks_before[i] for i, plan in enumerate(plans)])
     first = np.concatenate([plan.runs.first for plan in plans])
     length = np.concatenate([plan.runs.length for plan in plans])
 

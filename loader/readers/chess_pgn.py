@@ -31,7 +31,7 @@ from loader.readers.pgn_recognition import game_in
 from loader.readers.pgn_tags import agreed, lead, tag_text, whole_games
 from loader.readers.records import NO_RESULT, OVERRULED, ReadOptions, left_out, tag_facts
 from loader.table.origins import Players, Span
-from loader.table.positions import Arrays
+from loader.table.positions import Arrays, starts_of
 from loader.table.replays import positions_of_joined
 from loader.table.schema import FLAG
 
@@ -226,7 +226,7 @@ def _played(
     claimed = np.array([header.terms.score for header in headers], float)
     scores = np.where(np.isnan(replays.scores), claimed, replays.scores)
     table = positions_of_joined(GAME, replays, scores)
-    game_of_row, starts = table.scratch["game"], np.cumsum(sizes) - sizes
+    game_of_row, starts = table.scratch["game"], starts_of(sizes)
     turn = np.arange(len(table)) - starts[game_of_row]
     ply = np.array([start.ply for start in beginnings])[game_of_row] + turn
     numbers = np.array([header.numbers for header in headers], np.float32)

@@ -148,7 +148,7 @@ def given_extras(
         if by_name is not None and not isinstance(by_name, Mapping):
             raise UsageError(f"{argument} must be a dict by name, not {by_name!r:.60}.")
         for name, values in (by_name or {}).items():
-            _check_name(game, argument, name, turns, taken)
+            check_extra_name(game, argument, name, turns, taken)
             if arguments.setdefault(name, argument) != argument:
                 raise UsageError(f"{name!r} is in both {arguments[name]} and {argument}.")
             if len(arguments) > MAX_EXTRAS:
@@ -164,7 +164,9 @@ def given_extras(
     return columns
 
 
-def _check_name(game: Game, argument: str, name: Any, turns: Turns, taken: Container[str]) -> None:
+def check_extra_name(
+    game: Game, argument: str, name: Any, turns: Turns, taken: Container[str]
+) -> None:
     is_text = isinstance(name, str) and name.isprintable()
     if not (is_text and 0 < len(name.encode()) <= MAX_NAME_BYTES):
         raise UsageError(

@@ -15,7 +15,7 @@ import numpy as np
 from numpy import uint64
 
 from loader.compiled import copy_items, inlined, kernel, lowest_bit, test_bytes
-from loader.games import BLACK, Game
+from loader.games import BLACK, Game, rules_of
 from loader.table.positions import Arrays, Positions, index_dtype
 from loader.table.schema import HISTORY_LENGTH, ColumnType
 
@@ -150,7 +150,12 @@ class ChangesLayout(Layout):
         return np.bitwise_count(table["board"]).sum(axis=1)
 
     def has_full_history(self, table: Positions) -> np.ndarray:
-        return np.ones(len(table), np.bool_)  # These positions come from whole records.
+        if not self.game.has_lone_positions:  # All come from whole records.
+            return np.ones(len(table), np.bool_)
+        usual = rules_of(self.game).replay(np.empty(0, np.int64)).last_board
+        is_full, lone = table["depth"] > 0, np.flatnonzero(table["depth"] == 0)
+        is_full[lone] = (table["board"][lone] == _packed(usual[None], self.game.piece_kinds)).all(1)
+        return np.asarray(is_full)
 
     def history_bits(self, table: Positions, symmetry: np.ndarray, maps: np.ndarray) -> np.ndarray:
         columns = (table[name] for name in ("cells", "board", "count", "depth", "to_play"))
@@ -198,6 +203,21 @@ def stone_bits_of(history: np.ndarray, count: int) -> np.ndarray:
 def known_boards(table: Positions) -> np.ndarray:
     """uint8 (n,): from 1 to 8."""
     return np.minimum(table["depth"], HISTORY_LENGTH - 1) + 1
+
+
+@kernel
+def bits_of_boards(boards: np.ndarray, to_play: np.ndarray, kinds: int) -> np.ndarray:
+    """Turn int8 (n, T ≤ 8, H·W) boards, newest first, into uint8 (n, 2, K·H·W) history bits."""
+    area = boards.shape[2]
+    bits = np.zeros((len(boards), 2, kinds, area), np.uint8)
+    for i in range(len(boards)):
+        for kind in range(kinds):
+            own = np.int8(to_play[i] * (kind + 1))
+            for age in range(boards.shape[1]):
+                for cell in range(area):
+                    bits[i, 0, kind, cell] |= np.uint8(boards[i, age, cell] == own) << age
+                    bits[i, 1, kind, cell] |= np.uint8(boards[i, age, cell] == -own) << age
+    return bits.reshape(len(boards), 2, kinds * area)
 
 
 @kernel
