@@ -33,7 +33,7 @@ from loader.errors import LoaderError, LostFileError, NoDatasetError, StorageErr
 from loader.storage import ReadablePath, WritablePath
 from loader.table.digests import holdout_threshold
 from loader.table.origins import SPAN, Origins
-from loader.table.positions import Positions
+from loader.table.positions import Positions, starts_of
 
 
 def recover(root: ReadablePath) -> None:
@@ -177,5 +177,5 @@ def _joined_origins(games: Sequence[JournalGame]) -> Origins:
     spans = np.zeros(len(given), SPAN)
     for name in ("size", "ply", "key"):
         spans[name] = given[name]
-    spans["start"] = np.cumsum(spans["size"]) - spans["size"]
+    spans["start"] = starts_of(spans["size"])
     return Origins(spans, [""], copied=True)

@@ -13,6 +13,7 @@ from loader.games.chess import replay_games
 from loader.games.chess_fen import Start
 from loader.games.chess_moves import NOT_A_MOVE
 from loader.readers.chess_scanner import Scanned, scan
+from loader.table.positions import starts_of
 
 UNCLEAR = -3  # the action for the first move that depends on a language which is not known
 
@@ -68,7 +69,7 @@ def in_english(data: bytes, found: Scanned, starts: Sequence[Start | None]) -> t
         for begin, text in translated.items():
             english[begin : begin + len(text)] = text
         found = scan(bytes(english), is_last=True)._replace(tags=found.tags)
-    firsts = np.cumsum(found.lengths) - found.lengths
+    firsts = starts_of(found.lengths)
     for game, turn in unclear:
         found.actions[firsts[game] + turn] = UNCLEAR
     return found, len(translated)

@@ -213,7 +213,7 @@ def _played(
 ) -> Iterator[Event]:
     """Replay the games for which bool (g,) `is_kept` is set. `headers` are theirs."""
     games = np.flatnonzero(is_kept)
-    firsts = (np.cumsum(found.lengths) - found.lengths)[games]  # of each game's moves
+    firsts = starts_of(found.lengths)[games]  # of each game's moves
     actions = found.actions[np.repeat(is_kept, found.lengths)]
     beginnings = [header.terms.start for header in headers]
     replays, sizes, illegal = replay_games(beginnings, actions, found.lengths[is_kept])

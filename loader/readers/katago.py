@@ -22,7 +22,7 @@ from loader.readers.format import Format, nothing_whole
 from loader.readers.records import ReadOptions, left_out
 from loader.table.origins import Span, runs_of
 from loader.table.policy import policy_columns
-from loader.table.positions import Positions, index_dtype
+from loader.table.positions import Positions, index_dtype, starts_of
 
 MAX_BYTES = 256 << 20  # of a file, and of the arrays that are read from it. Real ones have 20 MB.
 
@@ -227,7 +227,7 @@ def _stones_in_turn(stones: np.ndarray, dtype: type) -> tuple[np.ndarray, np.nda
     side_start = np.cumsum(per_side) - per_side.ravel()
     within_side = np.arange(len(row)) - np.repeat(side_start, per_side.ravel())
     is_white = side ^ (count[row] % 2)  # With an odd count, the mover is White.
-    row_start = np.cumsum(count) - count
+    row_start = starts_of(count)
     cells: np.ndarray = np.empty(len(row), dtype)
     cells[row_start[row] + 2 * within_side + is_white] = cell
     return count, cells

@@ -7,7 +7,7 @@ import numpy as np
 from loader.games import Game
 from loader.games.rules import Replay, Replays
 from loader.table.layouts import layout_of
-from loader.table.positions import Positions, index_dtype
+from loader.table.positions import Positions, index_dtype, starts_of
 
 
 def positions_of(game: Game, replays: Sequence[Replay], scores: np.ndarray) -> Positions:
@@ -37,7 +37,7 @@ def positions_of_joined(game: Game, replays: Replays, scores: np.ndarray) -> Pos
     to_play, lengths = replays.to_play, replays.lengths
     at = np.flatnonzero(to_play)  # the turns that are samples
     owner = np.repeat(np.arange(len(lengths)), lengths)[at]
-    turn = at - (np.cumsum(lengths) - lengths)[owner]
+    turn = at - starts_of(lengths)[owner]
 
     # What the record states comes first, since a game can also be lost on time.
     scores = np.where(np.isnan(scores), replays.scores, scores)

@@ -14,6 +14,7 @@ from loader.readers.events import CUT_MOVE, Diagnostic, Event, ParsedGames, Reje
 from loader.readers.records import ReadOptions
 from loader.readers.tables import values
 from loader.readers.tables.rows import MAX_ROW, NOTHING, Rows
+from loader.table.positions import starts_of
 
 # The columns that say something about the positions.
 TAGS = ("Event", "Variant", "FEN", "TimeControl", "White", "Black", "WhiteElo", "BlackElo")
@@ -102,7 +103,7 @@ def _played(rows: Rows, games: dict[int, str], wanted: ReadOptions) -> Iterator[
     events = list(chess_pgn.read(io.BytesIO(data), rows.file, wanted))
     numbers = np.array(list(games), np.int64)
     heights = np.array([game.count("\n") for game in games.values()], np.int64)
-    headers = 1 + np.cumsum(heights) - heights  # the line of each row's tags in `data`
+    headers = 1 + starts_of(heights)  # the line of each row's tags in `data`
 
     def row_at(lines: np.ndarray | Sequence[int]) -> np.ndarray:
         return np.asarray(numbers[headers.searchsorted(lines, "right") - 1])
@@ -127,11 +128,11 @@ def _played(rows: Rows, games: dict[int, str], wanted: ReadOptions) -> Iterator[
 
 def _without_first_moves(parsed: ParsedGames) -> Iterator[ParsedGames]:
     """A puzzle's first move is the opponent's blunder. It stays in the others' history."""
-    kept = np.delete(np.arange(len(parsed.positions)), np.cumsum(parsed.sizes) - parsed.sizes)
+    kept = np.delete(np.arange(len(parsed.positions)), starts_of(parsed.sizes))
     if not len(kept):
         return
     sizes, plies = parsed.sizes - 1, parsed.origins.spans["ply"] + 1
-    origins = parsed.origins.changed(start=np.cumsum(sizes) - sizes, size=sizes, ply=plies)
+    origins = parsed.origins.changed(start=starts_of(sizes), size=sizes, ply=plies)
     shorter = ParsedGames.whole_games(parsed.game, parsed.positions.take(kept), sizes, [])
     facts = {name: fact.take(kept) for name, fact in parsed.facts.items()}
     yield dataclasses.replace(shorter, origins=origins.only(sizes > 0), facts=facts)
