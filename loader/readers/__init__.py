@@ -23,7 +23,7 @@ from loader.readers import (
     wthor,
 )
 from loader.readers.events import Count, Diagnostic, Event, Reject
-from loader.readers.format import Format, Head, Part
+from loader.readers.format import Format, Head, Portion
 from loader.readers.records import ReadOptions, Record, play
 from loader.readers.sections import cut
 from loader.readers.tables.plan import has_a_fen
@@ -68,7 +68,7 @@ class File(NamedTuple):
     name: str
     named: bool  # by the user, rather than found in a folder or an archive
     format: Format | None = None  # of a section, whose own first bytes might not show it
-    part: Part | None = None  # a section of a table, which stands in for the content
+    part: Portion | None = None  # a section of a table, which stands in for the content
 
 
 def plain_name(name: str) -> str:

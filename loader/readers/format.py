@@ -11,7 +11,7 @@ from loader.readers.events import Event
 from loader.readers.records import ReadOptions, Record
 
 Reader = Callable[[text.Stream, str, ReadOptions], Iterator[Record | Event]]
-Part = Iterable[Event]  # some of a file, which is parsed only if it is iterated
+Portion = Iterable[Event]  # some of a file, which is parsed only if it is iterated
 
 
 @dataclass
@@ -97,5 +97,5 @@ class Format:
     shared_endings: tuple[str, ...] = ()
     file_per_game: bool = False
     boundary: re.Pattern[bytes] | None = None
-    parts: Callable[[text.Stream, str, Head, int], Iterator[Part]] | None = None
+    parts: Callable[[text.Stream, str, Head, int], Iterator[Portion]] | None = None
     whole_bytes: Callable[[bytes], int] = whole_lines

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from loader.games import Chess
 from loader.readers import text
 from loader.readers.events import HEADING, Count, Event
-from loader.readers.format import Format, Head, Part, nothing_whole
+from loader.readers.format import Format, Head, Portion, nothing_whole
 from loader.readers.records import ReadOptions, left_out
 from loader.readers.tables import (
     cell_positions,
@@ -39,7 +39,7 @@ Opener = Callable[[text.Stream, str, Head], Table]
 
 def _parts(
     open_table: Opener, stream: text.Stream, file: str, head: Head, size: int
-) -> Iterator[Part]:
+) -> Iterator[Portion]:
     table, wanted = open_table(stream, file, head), head.wanted
     if not table.names:  # The file is empty.
         yield []
@@ -82,7 +82,7 @@ def _read(section: Iterable[Rows], plan: Plan, wanted: ReadOptions) -> Iterator[
         yield from with_facts(events, rows, wanted)
 
 
-def _parquet_parts(stream: text.Stream, file: str, head: Head, size: int) -> Iterator[Part]:
+def _parquet_parts(stream: text.Stream, file: str, head: Head, size: int) -> Iterator[Portion]:
     """A file that has to be unpacked first is one part, so that only one task does that."""
 
     def whole() -> Iterator[Event]:
