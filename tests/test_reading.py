@@ -8,6 +8,7 @@ import pytest
 import loader
 from loader.dataset import build, tar
 from loader.dataset.manifest import from_words
+from loader.dataset.packing import zstd
 from loader.dataset.snapshot import Snapshot
 from loader.storage import DiskPath, locate
 from loader.storage.ranges import read_ranges
@@ -52,7 +53,9 @@ def test_several_blocks_equal_their_members(played, game, tmp_path, monkeypatch)
     names = [name for name, values in read.columns.items() if values.ndim]
     assert {"cells", "count", "move"} <= set(names)
     for name in names:
-        arrays = [np.load(io.BytesIO(stored[block][f"{name}.npy"])) for block in wanted]
+        members = [stored[block] for block in wanted]
+        plain = [m.get(f"{name}.npy") or zstd.decompress(m[f"{name}.npy.zst"]) for m in members]
+        arrays = [np.load(io.BytesIO(each)) for each in plain]
         np.testing.assert_array_equal(read[name], np.concatenate(arrays), strict=True)
 
 
@@ -62,7 +65,7 @@ def test_one_blocks_surplus_never_makes_up_for_anothers_lack(dataset, tmp_path, 
     game, table = first_block(dataset)
     pack = build.pack_block
 
-    def faulty(block, game, first, _stamp):
+    def faulty(block, game, first, *_):
         values = block[name][:-1] if first else np.append(block[name], block[name][-1:])
         return pack(Positions(block.columns | {name: values}), game, first)
 

@@ -1,27 +1,28 @@
-"""A block: thousands of positions as one WebDataset record, with a .npy member for each column."""
+"""A block: thousands of positions as one WebDataset record, with a member for each column."""
 
 import io
 import itertools
 import json
 import math
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from loader.compiled import copy_items, kernel
-from loader.dataset import tar
+from loader.compiled import copy_from, kernel
+from loader.dataset import packing, tar
 from loader.dataset.game_json import game_to_json
 from loader.dataset.manifest import FORMAT, VERSION, Json, check_version, known_game
 from loader.games import Game
 from loader.table.layouts import layout_of
-from loader.table.positions import Arrays, Positions
-from loader.table.schema import ColumnTypes, Turns, check_types, column
+from loader.table.positions import Arrays, Positions, starts_of
+from loader.table.schema import ColumnType, ColumnTypes, Turns, check_types, column, fixed_bytes
 
 META = "meta.json"
 CONTENTS = "contents.json"  # in place of that, in a record of one exported position
 MALFORMED = (ValueError, KeyError, TypeError, AttributeError, OverflowError)
+_MOST_HEADER_BYTES = 1024  # of a packed .npy file
 
 STAMP: Json = {"version": VERSION}  # how a block states its version
 # Those of earlier releases. They are part of a shard's bytes, which a repeated conversion compares.
@@ -33,9 +34,16 @@ EARLIER_STAMPS: tuple[Json, ...] = (
     {"version": 3, "needs": ["described game", "turning columns"]},
 )
 
+Packer = Callable[[str, bytes], bytes]  # From a packed member's name and content, it makes a frame.
 
-def pack_block(table: Positions, game: Game, first: int, stamp: Json = STAMP) -> bytes:
-    """The tar members of a block whose first position has index `first`."""
+
+def pack_block(
+    table: Positions, game: Game, first: int, stamp: Json = STAMP, packer: Packer | None = None
+) -> bytes:
+    """The tar members of a block whose first position has index `first`.
+
+    Without a `packer`, all of them are plain.
+    """
     columns = sorted(table.columns.items())
     stored = {name: values for name, values in columns if values.ndim}
     # The record repeats what the manifest says, for pipelines that see only records.
@@ -52,8 +60,15 @@ def pack_block(table: Positions, game: Game, first: int, stamp: Json = STAMP) ->
         },
     }
     meta["crc32"] = _content_checksum(meta, stored)
-    parts = {META: _compact(meta)} | {f"{k}.npy": tar.to_npy(v) for k, v in stored.items()}
-    return b"".join(tar.member(f"{first:012d}.{name}", data) for name, data in parts.items())
+    members = [tar.member(f"{first:012d}.{META}", _compact(meta))]
+    packed = packing.packed_columns(table.types) if packer else []
+    for name, values in stored.items():
+        member, content = f"{first:012d}.{name}.npy", tar.to_npy(values)
+        if packer and name in packed and len(content) <= packing.MOST_BYTES:
+            member += packing.ENDING
+            content = packer(member, content)
+        members.append(tar.member(member, content))
+    return b"".join(members)
 
 
 def unpack_blocks(
@@ -67,9 +82,17 @@ def unpack_blocks(
     """
     stored = [name for name, held in types.items() if held.constant is None]
     starts, lengths = tar.find_arrays(data, bounds, stored)
+    addresses = data.ctypes.data + starts
+    if lengths.min() < 0:
+        frames = tar.find_members(data, bounds, stored, f".npy{packing.ENDING}")
+        is_packed = (lengths < 0) & (frames[1] >= 0)
+        if is_packed.any():
+            most = np.array([_most_bytes(name, types[name], sizes) for name in stored])[is_packed]
+            unpacked, starts, lengths[is_packed] = _unpacked(data, frames[:, is_packed], most)
+            addresses[is_packed] = unpacked.ctypes.data + starts
     if lengths.min() < 0:
         raise ValueError(f"it lacks {stored[lengths.min(axis=1).argmin()]}.npy")
-    joined = dict(zip(stored, _joined(data, starts, lengths), strict=True))
+    joined = dict(zip(stored, _joined(addresses, lengths), strict=True))
     columns = {}
     for name, held in types.items():
         if held.constant is None:
@@ -91,30 +114,64 @@ def unpack_blocks(
     return _checked(table, game)
 
 
+def _most_bytes(name: str, held: ColumnType, sizes: np.ndarray) -> np.ndarray:
+    """int64 (b,): what this column's .npy file may take, in blocks of so many positions."""
+    if column(name).lengths:
+        return np.full(len(sizes), packing.MOST_BYTES)
+    return sizes * fixed_bytes({name: held}) + _MOST_HEADER_BYTES
+
+
+def _unpacked(
+    data: np.ndarray, ranges: np.ndarray, most: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Unpack the members at int64 (2, m) starts and lengths, each to at `most` so many bytes.
+
+    Returns their uint8 content, and the starts and lengths of their values in it.
+    """
+    frames = [data.data[start : start + length] for start, length in ranges.T.tolist()]
+    lengths = np.array([packing.member_size(frame) for frame in frames])
+    if (lengths > most).any():
+        raise ValueError("a packed member is larger than its positions need")
+    unpacked, starts = packing.unpack(b"".join(frames), int(lengths.sum())), starts_of(lengths)
+    tar.skip_npy_headers(unpacked, starts, lengths)
+    return unpacked, starts, lengths
+
+
 @kernel
-def _joined(data: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
-    """For each row of int64 (columns, b) `starts` and `lengths`, those bytes end to end."""
+def _joined(addresses: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
+    """For each row of int64 (columns, b) `addresses` and `lengths`, those bytes end to end."""
     columns = []
-    for number in range(len(starts)):
+    for number in range(len(addresses)):
         values, end = np.empty(lengths[number].sum(), np.uint8), 0
-        for block in range(starts.shape[1]):
-            copy_items(values, end, data, starts[number, block], lengths[number, block])
+        for block in range(addresses.shape[1]):
+            copy_from(values, end, addresses[number, block], 0, lengths[number, block])
             end += lengths[number, block]
         columns.append(values)
     return columns
 
 
-def from_record(meta: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> tuple[Game, Positions]:
-    """A block as another reader decoded it. Raises one of `MALFORMED`."""
+def from_record(meta: dict[str, Any], record: Mapping[str, Any]) -> tuple[Game, Positions]:
+    """A block from its members by name, which may have been decoded. Raises one of `MALFORMED`."""
     check_version(meta, "A record")
     game = known_game(meta, "A record")
-    stored = {name: np.ascontiguousarray(arrays[name], t) for name, t in meta["stored"].items()}
+    stored = {
+        name: np.ascontiguousarray(_array_in(record, f"{name}.npy"), dtype)
+        for name, dtype in meta["stored"].items()
+    }
     if _content_checksum(meta, stored) != meta["crc32"]:
         raise ValueError("its checksum does not match")
     constants = {name: np.array(c["value"], c["dtype"]) for name, c in meta["constants"].items()}
     table = Positions(dict(sorted((stored | constants).items())))
     check_types(table.types)
     return game, _checked(table, game)
+
+
+def _array_in(record: Mapping[str, Any], name: str) -> Any:
+    packed = record.get(name + packing.ENDING)
+    value = record[name] if packed is None else packing.unpack_member(packed)
+    if isinstance(value, bytes | memoryview):
+        return np.lib.format.read_array(io.BytesIO(value), allow_pickle=False)
+    return value
 
 
 def stored_blocks(shard: bytes) -> Iterator[tuple[bytes, Game, Positions]]:
@@ -127,9 +184,7 @@ def stored_blocks(shard: bytes) -> Iterator[tuple[bytes, Game, Positions]]:
         stop = start + sum(tar.member_bytes(len(content)) for content in parts.values())
         if stop == len(shard) - len(tar.END_OF_ARCHIVE):
             stop = len(shard)
-        meta = json.loads(bytes(parts.pop(META)))
-        arrays = {name.removesuffix(".npy"): np.load(io.BytesIO(v)) for name, v in parts.items()}
-        game, table = from_record(meta, arrays)
+        game, table = from_record(json.loads(bytes(parts[META])), parts)
         yield shard[start:stop], game, table
         start = stop
 

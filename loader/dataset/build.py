@@ -1,25 +1,37 @@
 """A build's files: shards in a folder of their own, which no reader sees until it is published."""
 
 import contextlib
+import functools
 import io
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from loader.dataset import tar
-from loader.dataset.blocks import EARLIER_STAMPS, MALFORMED, STAMP, pack_block, stored_blocks
+import numpy as np
+
+from loader.dataset import packing, tar
+from loader.dataset.blocks import (
+    EARLIER_STAMPS,
+    MALFORMED,
+    STAMP,
+    Packer,
+    pack_block,
+    stored_blocks,
+)
 from loader.dataset.folder import is_whole_flush
 from loader.dataset.manifest import Build, Json, Manifest, Shard, from_words, to_words
 from loader.dataset.tracing import pack_source_rows, read_origins
+from loader.dataset.widths import bytes_of
 from loader.errors import DataError, MissingError
 from loader.games import Game
 from loader.storage import WritablePath
 from loader.table.layouts import layout_of
 from loader.table.positions import Positions
-from loader.table.schema import ColumnType, ColumnTypes, relative_width
+from loader.table.schema import ColumnType, relative_width
 
 BLOCK_POSITIONS = 8192
+_AT_ONCE = 1 << 17  # positions whose boards are compared
 
 
 @dataclass(frozen=True)
@@ -27,6 +39,7 @@ class WrittenShard:
     split: str
     shard: Shard
     types: dict[str, ColumnType]
+    block_positions: int
     full_history: int  # how many of its positions have it
     was_there: bool
 
@@ -43,47 +56,83 @@ def write_shard(
     game: Game,
     table: Positions,
     only: Sequence[Shard] | None = None,
+    *,
+    order: np.ndarray | None = None,
+    width: int | None = None,
+    may_pack: bool = True,
 ) -> WrittenShard:
     """Write a split's shard `number`, which starts at index `first`, unless it is there already.
 
     Args:
         only: If given, the published shard that this is to repeat, or none. A shard that differs
             from it is described, but not written.
+        order: int64 (n,): the table's rows as they are to be stored. By default, as they are.
+        width: What the blocks are sized by. By default the table's `relative_width`.
+        may_pack: If False, all members are plain.
     """
-    size = _block_positions(table.types)
-
-    def packed(start: int, stamp: Json) -> bytes:
-        block = pack_block(table.slice(start, start + size), game, first + start, stamp)
-        # With the archive's end in the last block, the checksums cover the file to its last byte.
-        return block + tar.END_OF_ARCHIVE if start + size >= len(table) else block
-
-    stamp = STAMP
-    if only:  # Its first block's checksum tells which stamp it was given.
-        checksum = from_words(only[0].block_crc32)[0]
-        fitting = (s for s in (STAMP, *EARLIER_STAMPS) if zlib.crc32(packed(0, s)) == checksum)
-        stamp = next(fitting, STAMP)
-
-    # Each block is let go once it is in `content`, since fresh memory costs more than packing does.
-    content, sizes, checksums = io.BytesIO(), [], []
-    for start in range(0, len(table), size):
-        block = packed(start, stamp)
-        sizes.append(content.write(block))
-        checksums.append(zlib.crc32(block))
     name = f"{split}-{number:06d}.tar"
-    shard = Shard(name, len(table), to_words(sizes), to_words(checksums))
+    size = block_positions(width or relative_width(table.types))
+
+    def block(start: int, stamp: Json, packer: Packer | None) -> bytes:
+        stop = start + size
+        rows = table.slice(start, stop) if order is None else table.take(order[start:stop])
+        members = pack_block(rows, game, first + start, stamp, packer)
+        # With the archive's end in the last block, the checksums cover the file to its last byte.
+        return members + tar.END_OF_ARCHIVE if stop >= len(table) else members
+
+    def made(stamp: Json, packer: Packer | None) -> tuple[Shard, bytes]:
+        # Each block is let go once it is in `content`, since fresh memory is slow to get.
+        content, sizes, checksums = io.BytesIO(), [], []
+        for start in range(0, len(table), size):
+            members = block(start, stamp, packer)
+            sizes.append(content.write(members))
+            checksums.append(zlib.crc32(members))
+        shard = Shard(name, len(table), to_words(sizes), to_words(checksums))
+        return replace(shard, unpacked_bytes=bytes_of(table) if packer else 0), content.getvalue()
+
+    stamp, packs = STAMP, may_pack and bool(packing.packed_columns(table.types))
+    if only and not only[0].unpacked_bytes:  # Its first block's checksum tells its stamp.
+        checksum = from_words(only[0].block_crc32)[0]
+        stamps = (STAMP, *EARLIER_STAMPS)
+        fitting = (each for each in stamps if zlib.crc32(block(0, each, None)) == checksum)
+        stamp, packs = next(fitting, STAMP), False
+    shard, content = made(stamp, functools.partial(_frame, {}) if packs else None)
+    if packs and shard not in (only or ()) and (there := _members_of(folder / name)):
+        del content
+        shard, content = made(stamp, functools.partial(_frame, there))
 
     may_write = only is None or shard in only
-    was_there = may_write and not write_unless_there(folder / shard.file, content.getvalue())
+    was_there = may_write and not write_unless_there(folder / name, content)
     if may_write and "source_row" in table.scratch:
-        write_unless_there(
-            folder / shard.source_rows_file, pack_source_rows(table.scratch["source_row"])
-        )
-    full_history = int(layout_of(game).has_full_history(table).sum())
-    return WrittenShard(split, shard, table.types, full_history, was_there)
+        source_rows = table.scratch["source_row"][slice(None) if order is None else order]
+        write_unless_there(folder / shard.source_rows_file, pack_source_rows(source_rows))
+    pieces = (table.slice(start, start + _AT_ONCE) for start in range(0, len(table), _AT_ONCE))
+    full_history = _count_full_history(game, pieces)
+    return WrittenShard(split, shard, table.types, size, full_history, was_there)
 
 
-def _block_positions(types: ColumnTypes) -> int:
-    return math.ceil(BLOCK_POSITIONS / relative_width(types))
+def _count_full_history(game: Game, tables: Iterable[Positions]) -> int:
+    return sum(int(layout_of(game).has_full_history(table).sum()) for table in tables)
+
+
+def block_positions(width: int) -> int:
+    return math.ceil(BLOCK_POSITIONS / width)
+
+
+def _frame(there: Mapping[str, memoryview], name: str, content: bytes) -> bytes:
+    """A `Packer` that keeps a member which another version of zstd has made of the same content."""
+    with contextlib.suppress(KeyError, ValueError):
+        if packing.unpack_member(there[name]) == content:
+            return bytes(there[name])
+    return packing.pack(content)
+
+
+def _members_of(file: WritablePath) -> dict[str, memoryview]:
+    """Nothing, if it is missing or is no tar."""
+    try:
+        return dict(tar.members(file.read()))
+    except (MissingError, ValueError):
+        return {}
 
 
 def write_unless_there(file: WritablePath, data: bytes) -> bool:
@@ -102,8 +151,8 @@ def describe_build(
     splits: dict[str, list[Shard]] = {}
     for each in written:
         splits.setdefault(each.split, []).append(each.shard)
-    types = written[0].types
-    return Build(build_id, options, _block_positions(types), types, counts, splits)
+    size = max(each.block_positions for each in written)
+    return Build(build_id, options, size, written[0].types, counts, splits)
 
 
 def describe_stored_build(root: WritablePath, build_id: str, names: set[str]) -> tuple[Game, Build]:
@@ -113,7 +162,7 @@ def describe_stored_build(root: WritablePath, build_id: str, names: set[str]) ->
     """
     is_shuffled = not is_whole_flush(names)
     written: list[WrittenShard] = []
-    rows = block_positions = 0
+    rows = 0
     for name in sorted(name for name in names if name.endswith(".tar")):
         file = root / f"{build_id}/{name}"
         try:
@@ -121,20 +170,22 @@ def describe_stored_build(root: WritablePath, build_id: str, names: set[str]) ->
         except (*MALFORMED, EOFError) as error:
             raise DataError(f"{file} is damaged ({error}).") from error
         game, positions = games[0], sum(map(len, tables))
-        full_history = sum(int(layout_of(game).has_full_history(table).sum()) for table in tables)
+        full_history = _count_full_history(game, tables)
         sizes, checksums = list(map(len, blocks)), list(map(zlib.crc32, blocks))
         shard = Shard(name, positions, to_words(sizes), to_words(checksums))
-        described = WrittenShard(name.partition("-")[0], shard, tables[0].types, full_history, True)
+        if any(member.endswith(packing.ENDING) for member, _ in tar.members(blocks[0])):
+            shard = replace(shard, unpacked_bytes=sum(map(bytes_of, tables)))
+        split, first = name.partition("-")[0], tables[0]
+        described = WrittenShard(split, shard, first.types, len(first), full_history, True)
         written.append(described if is_shuffled else described.from_source_row(rows))
         rows += positions
-        block_positions = max(block_positions, len(tables[0]))
 
     counts = {"rows_read": rows, "rejected": 0, "duplicates_removed": 0}
     counts["full_history"] = sum(each.full_history for each in written)
     build = describe_build(build_id, {} if is_shuffled else {"shuffled": False}, counts, written)
     games_by_key = len(set(read_origins(root, build).spans["key"].tolist()))
     counts = counts | {"games": games_by_key}
-    return game, replace(build, block_positions=block_positions, counts=counts)
+    return game, replace(build, counts=counts)
 
 
 def new_manifest(game: Game, build: Build, positions: int) -> Manifest:

@@ -53,6 +53,7 @@ class Shard:
     block_bytes: str  # hexadecimal words, one a block; strings keep a huge manifest quick to read
     block_crc32: str
     first_source_row: int = 0  # in a build that is not shuffled
+    unpacked_bytes: int = 0  # of its columns' values, if it has packed members
 
     @property
     def bytes(self) -> int:
@@ -64,8 +65,9 @@ class Shard:
 
     def to_json(self) -> Json:
         content = dict(vars(self))
-        if not self.first_source_row:
-            del content["first_source_row"]
+        for optional in ("first_source_row", "unpacked_bytes"):
+            if not content[optional]:
+                del content[optional]
         return content
 
     @staticmethod
@@ -76,6 +78,7 @@ class Shard:
             block_bytes=content["block_bytes"],
             block_crc32=content["block_crc32"],
             first_source_row=content.get("first_source_row", 0),
+            unpacked_bytes=int(content.get("unpacked_bytes", 0)),
         )
 
 

@@ -157,7 +157,9 @@ def _write_shards(
     shards = []
     for split, start, stop in [("train", 0, first_of_val), ("val", first_of_val, len(table))]:
         if start < stop:
-            shard = write_shard(folder, split, 0, 0, dataset.game, table.slice(start, stop))
+            # All who commit these games must write the same bytes, whatever their version of zstd.
+            rows = table.slice(start, stop)
+            shard = write_shard(folder, split, 0, 0, dataset.game, rows, may_pack=False)
             shards.append(shard.from_source_row(start))
     (folder / ORIGINS).create(pack_origins(_joined_origins(train + val)))
     counts = {

@@ -50,6 +50,7 @@ class Split:
         self.shards: list[tuple[Build, Shard]] = []
         self.types: dict[str, ColumnType] = {}  # of every block as it is read
         self.is_shuffled = True  # whether all of its builds are
+        self._unpacking_adds = 0  # bytes
         self.block_sizes = self._checksums = np.empty(0, np.int64)  # (blocks,)
         self._starts = np.zeros(1, np.int64)  # (blocks + 1,), in positions
         self._offsets = np.zeros(1, np.int64)  # (blocks + 1,), in bytes, as if shards were one file
@@ -85,6 +86,9 @@ class Split:
                 of_shard.append(rest)
             sizes += of_shard
             counts.append(len(of_shard))
+            if shard.unpacked_bytes:
+                padding = _padding(build.columns, len(of_shard))
+                self._unpacking_adds += shard.unpacked_bytes + padding - shard.bytes
         checksums = from_words(" ".join(shard.block_crc32 for _, shard in shards))
         lengths = from_words(" ".join(shard.block_bytes for _, shard in shards))
 
@@ -118,11 +122,15 @@ class Split:
         return int(self._offsets[-1])
 
     @property
+    def unpacked_bytes(self) -> int:
+        """About what `bytes` would be if no member were packed."""
+        return self.bytes + self._unpacking_adds
+
+    @property
     def bytes_in_memory(self) -> float:
-        """What an average position takes in memory: its stored bytes without the tar's padding."""
-        stored = sum(held.constant is None for held in self.types.values())
-        padding = _MEMBER_BYTES * (stored + 1) * len(self.block_sizes)
-        return max(self.bytes - padding, 0) / max(self.positions, 1)
+        """What an average position takes in memory: unpacked, and without the tar's padding."""
+        padding = _padding(self.types, len(self.block_sizes))
+        return max(self.unpacked_bytes - padding, 0) / max(self.positions, 1)
 
     @property
     def block_firsts(self) -> np.ndarray:
@@ -269,6 +277,12 @@ class Split:
         return MissingError(
             f"{file} {absence(cause)}. {remedy} If the dataset was just replaced, open it again."
         )
+
+
+def _padding(types: ColumnTypes, blocks: int) -> int:
+    """About what so many plain blocks take beyond their values."""
+    stored = sum(held.constant is None for held in types.values())
+    return _MEMBER_BYTES * (stored + 1) * blocks
 
 
 def _remedy(build: Build) -> str:

@@ -61,12 +61,42 @@ def find_arrays(data: np.ndarray, bounds: np.ndarray, names: Sequence[str]) -> n
         int64 (2, n, b): where in `data` the values start, and how many bytes they have. That is
         −1 if the member is missing or cut short.
     """
-    endings = np.array([f"{name}.npy\0".encode() for name in names])
-    return _find_arrays(data, bounds, endings.view(np.uint8).reshape(len(names), -1))
+    return _find_arrays(data, bounds, _endings(names, ".npy"))
+
+
+def find_members(
+    data: np.ndarray, bounds: np.ndarray, names: Sequence[str], ending: str
+) -> np.ndarray:
+    """Like `find_arrays`, for the whole content of the members KEY.NAME with this ending."""
+    return _find_members(data, bounds, _endings(names, ending))
+
+
+def _endings(names: Sequence[str], ending: str) -> np.ndarray:
+    """uint8 (n, longest + 1), padded with zeros."""
+    endings = np.array([f"{name}{ending}\0".encode() for name in names])
+    return endings.view(np.uint8).reshape(len(names), -1)
 
 
 @kernel
 def _find_arrays(data: np.ndarray, bounds: np.ndarray, endings: np.ndarray) -> np.ndarray:
+    found = _find_members(data, bounds, endings)
+    skip_npy_headers(data, found[0].reshape(-1), found[1].reshape(-1))
+    return found
+
+
+@kernel
+def skip_npy_headers(data: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> None:
+    """Narrow int64 (m,) ranges of `data` from .npy files to their values, or to a length of −1."""
+    for i in range(len(starts)):
+        skipped = _NPY_PREFIX
+        if lengths[i] >= _NPY_PREFIX:
+            skipped += data[starts[i] + 8] + 256 * data[starts[i] + 9]
+        starts[i] += skipped
+        lengths[i] = max(lengths[i] - skipped, -1)
+
+
+@kernel
+def _find_members(data: np.ndarray, bounds: np.ndarray, endings: np.ndarray) -> np.ndarray:
     found = np.full((2, len(endings), len(bounds) - 1), -1, np.int64)
     for archive in range(len(bounds) - 1):
         header, stop = bounds[archive], bounds[archive + 1]
@@ -77,10 +107,8 @@ def _find_arrays(data: np.ndarray, bounds: np.ndarray, endings: np.ndarray) -> n
             if content + size > stop:
                 break
             for number in range(len(endings)):
-                if size >= _NPY_PREFIX and _is_named(data[header : header + 100], endings[number]):
-                    skipped = _NPY_PREFIX + data[content + 8] + 256 * data[content + 9]
-                    found[0, number, archive] = content + skipped
-                    found[1, number, archive] = max(size - skipped, -1)
+                if _is_named(data[header : header + 100], endings[number]):
+                    found[0, number, archive], found[1, number, archive] = content, size
             header = content + size + -size % SECTOR
     return found
 
