@@ -84,8 +84,7 @@ def _collate_blocks(records: list[Record], options: Options) -> Batch:
     for record in records:
         try:
             meta = _json(record[blocks.META])
-            arrays = {name: _array(record[f"{name}.npy"]) for name in meta["stored"]}
-            game, table = blocks.from_record(meta, arrays)
+            game, table = blocks.from_record(meta, record)
             tables.append((int(meta["first"]), table))
         except blocks.MALFORMED as error:
             raise _damaged(record, error) from error
