@@ -20,6 +20,7 @@ from loader.dataset.blocks import CONTENTS
 from loader.dataset.snapshot import Snapshot
 from loader.dataset.split import Split
 from loader.dataset.tracing import Tracer
+from loader.dataset.widths import bytes_of, target_bytes
 from loader.errors import LoaderError, MissingError, UsageError
 from loader.games import BLACK, WHITE, Game, rules_of
 from loader.storage import DiskPath, WritablePath
@@ -43,6 +44,8 @@ from loader.table.unknown import is_stated
 
 _BLOCKS_A_PARQUET = 32
 _SMALL_BLOCK = 1024  # positions
+_BLOCK_BYTES = 16 << 20  # of the labels and extras that are made dense at once
+_PARQUET_BYTES = 128 << 20  # of stored columns, in one file
 
 
 class Block(NamedTuple):
@@ -77,12 +80,21 @@ def _files(blocks: Iterator[Block], game: Game, form: str) -> Iterator[bytes]:
     """The content of each file of one split."""
     for block in blocks:
         if form == "parquet":
-            following = itertools.islice(blocks, _BLOCKS_A_PARQUET - 1)
             sink = io.BytesIO()
-            _write_parquet(sink, itertools.chain([block], following), game)
+            _write_parquet(sink, _one_file(itertools.chain([block], blocks)), game)
             yield sink.getvalue()
         else:
             yield position_records(block.table, game, block.first)
+
+
+def _one_file(blocks: Iterator[Block]) -> Iterator[Block]:
+    """As many as go into one file of Parquet, which is made in memory."""
+    size = 0
+    for number, block in enumerate(blocks, 1):
+        yield block
+        size += bytes_of(block.table)
+        if size >= _PARQUET_BYTES or number == _BLOCKS_A_PARQUET:
+            return
 
 
 def _blocks(snapshot: Snapshot, advance: progress.Advance) -> Iterator[Block]:
@@ -90,9 +102,13 @@ def _blocks(snapshot: Snapshot, advance: progress.Advance) -> Iterator[Block]:
     if not splits:
         raise UsageError(f"{snapshot.root} has no positions yet, so there is nothing to export.")
     types = joined_types(split.types for split in splits)
+    most = max(_BLOCK_BYTES // target_bytes(types, snapshot.game), 1)
     for split in splits:
-        for first, block in _joined(_with_plies(split)):
-            yield Block(split.name, first, block.astype(types))
+        for first, block in _joined(_with_plies(split), min(_SMALL_BLOCK, most)):
+            for start in range(0, len(block), most):
+                yield Block(
+                    split.name, first + start, block.slice(start, start + most).astype(types)
+                )
             advance(len(block))
 
 
@@ -107,11 +123,11 @@ def _with_plies(split: Split) -> Iterator[tuple[int, Positions]]:
         yield first, block.with_scratch(ply=plies)
 
 
-def _joined(blocks: Iterator[tuple[int, Positions]]) -> Iterator[tuple[int, Positions]]:
+def _joined(blocks: Iterator[tuple[int, Positions]], least: int) -> Iterator[tuple[int, Positions]]:
     """Join the tiny blocks of a `Writer`, which would otherwise make as many tiny files."""
     for first, block in blocks:
         tables, size = [block], len(block)
-        while size < _SMALL_BLOCK and (following := next(blocks, None)):
+        while size < least and (following := next(blocks, None)):
             tables.append(following[1])
             size += len(following[1])
         yield first, Positions.concat(tables)

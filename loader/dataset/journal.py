@@ -102,6 +102,7 @@ class OwnJournal(Journal):
 
     Attributes:
         positions: Of all its games.
+        size: The bytes that it has written.
         is_open: It takes more games.
         is_appending: Only a signal handler that has interrupted `append` can find this set.
     """
@@ -113,7 +114,7 @@ class OwnJournal(Journal):
         self._is_in_dataset = isinstance(root, DiskPath)
         self._mark = bytes.fromhex(self.id)
         self._stream: io.FileIO | None = None
-        self._size = 0
+        self.size = 0
 
     def append(self, record: bytes, positions: int) -> bool:
         """Add a game. Returns False if it needs another journal."""
@@ -157,8 +158,8 @@ class OwnJournal(Journal):
             return False
         if written != len(data):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        self._size += written
-        return self._stream.tell() == self._size
+        self.size += written
+        return self._stream.tell() == self.size
 
     def _create(self) -> io.FileIO:
         mode = 0o777 if self._is_in_dataset else 0o700  # A bucket's games may be private.

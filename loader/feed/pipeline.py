@@ -17,6 +17,7 @@ from loader.batching.encoder import Encoder
 from loader.batching.gather import Blocks, Segment
 from loader.batching.options import Options
 from loader.dataset.split import Split
+from loader.dataset.widths import target_bytes
 from loader.errors import PrunedError, UsageError
 from loader.feed.parts import Parts
 from loader.feed.sampling import Plan, Sampling
@@ -31,6 +32,8 @@ from loader.threads import OrderedMap
 _TRIAL_POSITIONS = 4096
 _SMALL_PART = 16 << 20  # bytes. An epoch may go through such a part many times, so it is kept.
 _MOST_STEPS = 4096  # in a segment
+_SEGMENT_BYTES = 16 << 20  # of stored columns, on the host
+_GROUP_BYTES = 16 << 20  # of labels and extras
 
 Arrival = tuple[np.ndarray, Blocks]  # blocks that have been read, after their int64 ids
 
@@ -105,7 +108,7 @@ class Pipeline:
         if type(earlier) is Supply and earlier.split.indices == split.indices:
             return earlier
         supply = Supply(split, encoder, backend, constants)
-        if self._resident or (not single_pass and split.bytes <= _SMALL_PART):
+        if self._resident or (not single_pass and split.unpacked_bytes <= _SMALL_PART):
             supply.make_resident()
         return supply
 
@@ -169,8 +172,10 @@ def _batches(
         segment, start, stop = group
         return backend.prepare(segment, start, stop, min(size, stop - start))  # It may be short.
 
+    batch_bytes = size * target_bytes(backend.assembler.types, backend.output.game)
+    in_group = min(backend.batches_in_group(size), max(_GROUP_BYTES // batch_bytes, 1))
     with gathered(supplies, sampling) as segments, contextlib.ExitStack() as stack:
-        groups = _groups(segments, size * backend.batches_in_group(size))
+        groups = _groups(segments, size * in_group)
         prepared: Iterator[Any] = map(prepare, groups)
         if threads := backend.threads(threads):
             ahead = max(threads + 1, backend.least_ahead)  # So none idles while the caller wakes.
@@ -202,7 +207,11 @@ def gathered(
     def gather(segment: Segment) -> tuple[Any, int]:
         return backend.gather(segment), len(segment)
 
-    steps = min(max(backend.segment_samples // sampling.batching.batch_size, 1), _MOST_STEPS)
+    samples = backend.segment_samples
+    if backend.block_device.type == "cpu":  # Only there are a segment's samples copied.
+        widest = max(supply.split.bytes_in_memory for supply in supplies)
+        samples = min(samples, int(_SEGMENT_BYTES / max(widest, 1)))
+    steps = min(max(samples // sampling.batching.batch_size, 1), _MOST_STEPS)
     wanted = _reads_then_plan(sampling.plans(supplies, steps), supplies)
     reads = max(supply.reads_at_once for supply in supplies)
     ahead = max(supply.reads_ahead for supply in supplies)

@@ -27,6 +27,7 @@ T = TypeVar("T")
 _DISK_READS, _REMOTE_READS = 4, 16  # at once
 _READ_BYTES = 4 << 20  # that one thread reads from a disk at a time
 _BLOCKS_AHEAD = 64  # Lanes of equal length tend to need their next blocks at the same time.
+_BYTES_AHEAD = 64 << 20
 _KEPT_BLOCKS_A_READ = 64
 _OFFSET_BYTES = 8  # for each position and ragged column, at the most
 _JOINED_POSITIONS = 1 << 14  # Small commits are joined in memory until they have so many.
@@ -54,11 +55,12 @@ class Supply:
         self._encoder, self._constants = encoder, constants
         self._kept: Blocks | None = None
         self.blocks_a_read, self.reads_at_once = 1, _REMOTE_READS
+        block_bytes = max(split.unpacked_bytes // max(len(self.firsts), 1), 1)
         if isinstance(split.root, DiskPath):
-            block_bytes = split.bytes / max(len(self.firsts), 1)
-            self.blocks_a_read = max(int(_READ_BYTES / max(block_bytes, 1)), 1)
+            self.blocks_a_read = max(_READ_BYTES // block_bytes, 1)
             self.reads_at_once = _disk_threads(bool(encoder.options.legal))
-        self.reads_ahead = max(_BLOCKS_AHEAD // self.blocks_a_read, 2 * self.reads_at_once)
+        ahead = max(_BLOCKS_AHEAD // self.blocks_a_read, 2 * self.reads_at_once)
+        self.reads_ahead = min(ahead, max(_BYTES_AHEAD // (self.blocks_a_read * block_bytes), 2))
 
     def order(self, seed: int, pass_number: int, shuffle: bool) -> Order | Permutation:
         return Order(self.split.block_sizes, self.split.lanes, seed, pass_number, shuffle)

@@ -15,6 +15,8 @@ from loader.dataset.recovery import commit_games, delete_journal
 from loader.dataset.snapshot import Snapshot
 from loader.errors import LoaderError, StorageError, warn
 
+_FLUSH_BYTES = 32 << 20  # Committing games takes several times their size in memory.
+
 
 class GameBuffer:
     """A writer's waiting games in one process. Any thread or signal handler may use it."""
@@ -81,7 +83,9 @@ class GameBuffer:
         self._journals.pop(journal, None)
 
     def _is_full(self) -> bool:
-        return sum(journal.positions for journal in list(self._journals)) >= self._flush_positions
+        journals = list(self._journals)
+        has_enough = sum(journal.positions for journal in journals) >= self._flush_positions
+        return has_enough or sum(journal.size for journal in journals) >= _FLUSH_BYTES
 
     def _flush_later(self) -> None:
         """See to it that waiting games are flushed when their time is up, or the process ends."""
