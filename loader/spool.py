@@ -1,6 +1,7 @@
 """Tables kept in a temporary file, so that memory stays bounded."""
 
 import contextlib
+import mmap
 import os
 import pickle
 import tempfile
@@ -17,6 +18,10 @@ class Spool:
 
     _file: IO[bytes] | None = None  # opened on first use, since most spools are never needed
 
+    def __init__(self) -> None:
+        self._ends: dict[int, int] = {}  # of each value, by its offset
+        self._process = os.getpid()
+
     def __enter__(self) -> Self:
         return self
 
@@ -32,6 +37,7 @@ class Spool:
             offset = self._file.seek(0, os.SEEK_END)
             pickle.dump(value, self._file, protocol=5)  # This protocol does not copy arrays.
             self._file.flush()
+            self._ends[offset] = self._file.tell()
         except OSError as error:
             raise _fault(error) from error
         return offset
@@ -44,6 +50,20 @@ class Spool:
             return pickle.load(self._file)
         except OSError as error:
             raise _fault(error) from error
+
+    def discard(self, offset: int) -> None:
+        """Give back the space of a value, where the system can make holes in a file."""
+        if not self._file or self._file.closed or os.getpid() != self._process:
+            return  # A forked child shares the file, and its parent may still need the value.
+        # Only whole pages, since the others are shared with its neighbours.
+        start, end = offset + -offset % mmap.PAGESIZE, self._ends.pop(offset)
+        length = end - end % mmap.PAGESIZE - start
+        if length > 0 and hasattr(mmap, "MADV_REMOVE"):
+            with (
+                contextlib.suppress(OSError),
+                mmap.mmap(self._file.fileno(), length, offset=start) as pages,
+            ):
+                pages.madvise(mmap.MADV_REMOVE)
 
 
 def _fault(error: OSError) -> StorageError:

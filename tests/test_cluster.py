@@ -218,7 +218,9 @@ exit(loader.cli.main(["convert", "{corpus}", "shards"]))"""
         doomed, real, lost = cluster.grow(), driver.deduplicate, []
 
         def kill_then_go_on(runner, corpus, *more):
-            places = ray.experimental.get_object_locations([part.handle for part in corpus.parts])
+            places = ray.experimental.get_object_locations(
+                [part.handle.place for part in corpus.parts]
+            )
             lost.extend(p for p in places.values() if p["node_ids"] == [doomed.node_id])
             cluster.remove_node(doomed, allow_graceful=False)
             return real(runner, corpus, *more)
@@ -240,7 +242,9 @@ exit(loader.cli.main(["convert", "{corpus}", "shards"]))"""
         doomed, real, lost = cluster.grow(), driver.deduplicate, []
 
         def kill_then_go_on(runner, corpus, *more):
-            places = ray.experimental.get_object_locations([part.handle for part in corpus.parts])
+            places = ray.experimental.get_object_locations(
+                [part.handle.place for part in corpus.parts]
+            )
             lost.extend(p["node_ids"] == [doomed.node_id] for p in places.values())
             cluster.remove_node(doomed, allow_graceful=False)
             return real(runner, corpus, *more)

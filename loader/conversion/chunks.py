@@ -13,6 +13,7 @@ from loader.conversion.extras import extra_columns
 from loader.conversion.names import GAME, OF_THE_MOVER, Names
 from loader.conversion.options import BuildOptions
 from loader.conversion.summary import BY_FRACTION, BY_WHERE, UNKNOWN, WITHOUT
+from loader.dataset.widths import list_entries
 from loader.errors import UsageError
 from loader.games import Game
 from loader.hashing import derive_key, hash_all
@@ -38,6 +39,7 @@ class Chunk:
     sizes: np.ndarray  # int64 (g,), before any filter
     kept: np.ndarray  # int64 (g,), after it
     types: dict[str, ColumnType]
+    entries: Counter[str]  # see `list_entries`
     origins: Origins | None  # if it was read from files; source rows count from the table's start
     used: np.ndarray | None  # with a filter, int64: the starts of the spans that it kept any of
     held_out: int
@@ -69,6 +71,7 @@ def chunk_of(
     keep = _kept(names, options, left_out)
     table = table.with_columns(**extras).with_scratch(split=_splits(names, options))
     digests = _digests(names, options, table, extras, keep)
+    vars(names).pop("scope", None)  # That cycle would keep the table until a garbage collection.
     kept, used = sizes, None
     if keep is not None:
         kept, rows = np.add.reduceat(keep, starts, dtype=np.int64), np.flatnonzero(keep)
@@ -80,6 +83,7 @@ def chunk_of(
         sizes=sizes,
         kept=kept,
         types=table.types,
+        entries=list_entries(table),
         origins=None if is_from_dataset else parsed.origins,
         used=used,
         held_out=_count(table.scratch["split"]),
@@ -110,6 +114,7 @@ def joined(several: Sequence[tuple[Chunk, Positions]]) -> tuple[Chunk, Positions
         sizes=np.concatenate([chunk.sizes for chunk in chunks]),
         kept=np.concatenate([chunk.kept for chunk in chunks]),
         types=table.types,
+        entries=sum((chunk.entries for chunk in chunks), Counter[str]()),
         origins=Origins.join(origins) if origins else None,  # This drops the unused names.
         used=np.concatenate(used) if used else None,
         held_out=sum(chunk.held_out for chunk in chunks),

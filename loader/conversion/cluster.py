@@ -1,13 +1,15 @@
 """Running tasks on Ray: the cluster at hand, or else a private one on this machine."""
 
 import contextlib
+import dataclasses
 import importlib
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from loader.conversion.runner import Call, Handle, TaskResult, run_task
+from loader.conversion import parcels
+from loader.conversion.runner import Call, Handle, Note, Progress, SpillArea, TaskResult, run_task
 from loader.conversion.start_ray import init_ray, private_ray, summary_of, usable_cores
 from loader.errors import LoaderError, StorageError, UsageError, warn
 
@@ -27,6 +29,7 @@ def ray_runner(workers: int | None) -> Iterator["RayRunner"]:
 
     with contextlib.ExitStack() as cleanup:
         shared = ray.is_initialized() or os.environ.get("RAY_ADDRESS", "local") not in ("", "local")
+        spill = None
         if shared:
             if not ray.is_initialized():
                 cleanup.callback(ray.shutdown)
@@ -34,11 +37,12 @@ def ray_runner(workers: int | None) -> Iterator["RayRunner"]:
             wait_for("CPU")
         else:
             workers = workers or usable_cores()
-            cleanup.enter_context(private_ray(workers))
+            folder = cleanup.enter_context(private_ray(workers))
+            spill = SpillArea(folder, int(ray.cluster_resources()["object_store_memory"]))
             warm_up = ray.remote(_warm_up)
             for _ in range(workers):
                 warm_up.remote()
-        runner = RayRunner(workers, shared)
+        runner = RayRunner(workers, shared, spill)
         cleanup.callback(runner.cancel)
         yield runner
 
@@ -80,39 +84,70 @@ def _warm_up() -> None:
     importlib.import_module("loader.conversion.read_task")
 
 
+def _run(call: Call, *inputs: Any) -> Iterator[Any]:
+    """Ray fetches only the objects that are arguments of their own."""
+    yield from run_task(call, inputs)
+
+
 class RayRunner:
     """A `Runner` on Ray. `shared` says that the cluster is not a private one of our own."""
 
-    def __init__(self, workers: int | None, shared: bool) -> None:
+    def __init__(self, workers: int | None, shared: bool, spill: SpillArea | None) -> None:
         import ray
 
-        self._ray, self._shared = ray, shared
+        self._ray, self._shared, self.spill = ray, shared, spill
         self.workers = workers or max(1, int(ray.cluster_resources().get("CPU", 1)))
         # On a shared cluster, the length of the queue is what holds us to `workers`.
         self._max_queued = workers if workers and shared else _MAX_QUEUED
-        self._remote = ray.remote(max_retries=_RETRIES)(run_task)
-        self._running: dict[Any, tuple[int, Any]] = {}  # each call's number and its stream
+        self._remote = ray.remote(max_retries=_RETRIES)(_run)
+        # By the object that says when it has ended: each call's number, stream and outputs so far.
+        self._running: dict[Any, tuple[int, Any, list[Handle]]] = {}
 
-    def as_completed(self, calls: Sequence[Call]) -> Iterator[tuple[int, TaskResult] | None]:
+    def as_completed(self, calls: Sequence[Call]) -> Iterator[Progress]:
         submitted = 0
         while submitted < len(calls) or self._running:
             while submitted < len(calls) and len(self._running) < self._max_queued:
-                call = calls[submitted]
-                stream = self._remote.remote(call.function, *call.arguments, *call.inputs)
-                self._running[stream.completed()] = (submitted, stream)
+                stream = self._submit(calls[submitted])
+                self._running[stream.completed()] = (submitted, stream, [])
                 submitted += 1
-            ready, _ = self._ray.wait(list(self._running), timeout=0.5, fetch_local=False)
-            if not ready:
-                yield None
+            ended, _ = self._ray.wait(list(self._running), timeout=0.5, fetch_local=False)
+            if ended:
+                yield from self._rest_of(*self._running.pop(ended[0]))
                 continue
-            number, stream = self._running.pop(ready[0])
-            *outputs, returned = stream
-            yield number, TaskResult(outputs, self.fetch(returned).value)
+            yield None
+            for key, (number, stream, outputs) in list(self._running.items()):
+                while calls[number].measure and key in self._running and stream.next_ready():
+                    event = self._next_of(stream, outputs)
+                    if isinstance(event, TaskResult):
+                        del self._running[key]
+                    yield number, event
+
+    def _submit(self, call: Call) -> Any:
+        places = [handle.place for handle in call.inputs]
+        return self._remote.remote(dataclasses.replace(call, inputs=[]), *places)
+
+    def _rest_of(self, number: int, stream: Any, outputs: list[Handle]) -> Iterator[Progress]:
+        event = None
+        while not isinstance(event, TaskResult):
+            event = self._next_of(stream, outputs)
+            yield number, event
+
+    def _next_of(self, stream: Any, outputs: list[Handle]) -> Note | TaskResult:
+        """Take a note from a task's stream, and add its output to `outputs`; or take its result."""
+        # If the stream has ended without a result, an error stood in place of its last output.
+        item = self._get(next(stream, None) or stream.completed())
+        if not isinstance(item, Note):
+            return TaskResult(outputs, item.value)
+        outputs.append(Handle(next(stream), item.bytes))
+        return item
 
     def fetch(self, handle: Handle) -> Any:
+        return parcels.unpacked(self._get(handle.place))
+
+    def _get(self, reference: Any) -> Any:
         errors = self._ray.exceptions
         try:
-            return self._ray.get(handle)
+            return self._ray.get(reference)
         except errors.RayError as error:
             cause: BaseException = error
             while isinstance(cause, errors.RayTaskError):
@@ -145,12 +180,12 @@ class RayRunner:
                 # Soft, so that a node which dies just now fails nothing.
                 there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=True)
                 asked[name] = remote.options(scheduling_strategy=there).remote()
-        answers = {name: self.fetch(handle) for name, handle in asked.items()}
+        answers = {name: self._get(answer) for name, answer in asked.items()}
         return {name: complaint for name, complaint in answers.items() if complaint}
 
     def cancel(self) -> None:
         """Leave no task writing to the destination after a failure or Ctrl-C."""
-        for _, stream in self._running.values():
+        for _, stream, _ in self._running.values():
             self._ray.cancel(stream)
         if self._running and self._shared:
             self._ray.wait(list(self._running), num_returns=len(self._running), timeout=10)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from loader.conversion import exchange
+from loader.conversion import exchange, parcels
 from loader.conversion.names import GAME, OF_THE_MOVER
 from loader.conversion.options import BuildOptions
 from loader.conversion.read_task import ReadStats, collect
@@ -24,8 +24,6 @@ from loader.readers.events import ParsedGames
 from loader.readers.records import ReadOptions, left_out
 from loader.storage import ReadablePath
 from loader.table.origins import NO_ORIGINS, Origins
-from loader.table.positions import Positions
-from loader.table.schema import relative_width
 from loader.threads import OrderedMap
 
 _READS = 8  # at once
@@ -98,13 +96,15 @@ def plan_datasets(
 def _reading_calls(shards: list[_Shard], options: BuildOptions) -> list[Call]:
     """One call for each run of shards that are of one game and fit a task."""
     calls = []
-    start = positions = 0
+    start = positions = size = 0
     for end, each in enumerate(shards, 1):
-        positions += each.build.shards[0].positions * relative_width(each.build.columns)
-        is_full = positions >= exchange.TASK_POSITIONS // 2 or end - start == _MOST_SHARDS
-        if is_full or end == len(shards) or shards[end].game != each.game:
-            calls.append(Call(_read_shards, (shards[start:end], options), weight=20 * positions))
-            start, positions = end, 0
+        (shard,) = each.build.shards
+        positions, size = positions + shard.positions, size + (shard.unpacked_bytes or shard.bytes)
+        is_full = positions >= exchange.TASK_POSITIONS // 2 or size >= exchange.TASK_BYTES // 2
+        is_last = end == len(shards) or shards[end].game != each.game
+        if is_full or is_last or end - start == _MOST_SHARDS:
+            calls.append(Call(_read_shards, (shards[start:end], options), weight=size))
+            start, positions, size = end, 0, 0
     return calls
 
 
@@ -124,7 +124,8 @@ def _need_for_origins(options: BuildOptions, game: Game, build: Build) -> str | 
 def _read_shards(shards: list[_Shard], options: BuildOptions) -> Task:
     needs_origins = bool(options.holds_out_games or options.filters or options.extras)
     read = functools.partial(_read_shard, needs_origins)
-    with OrderedMap(read, shards, "read", _READS, io=True) as parsed:
+    threads = min(_READS, len(shards))  # Each comes to keep some memory for itself.
+    with OrderedMap(read, shards, "read", threads, io=True) as parsed:
         return (yield from collect(parsed, ReadStats(), options, strict=True))
 
 
@@ -134,9 +135,8 @@ def _read_shard(needs_origins: bool, shard: _Shard) -> ParsedGames:
     (split,), (described,) = build.splits, build.shards
     source_rows, origins = np.zeros(described.positions, np.int64), NO_ORIGINS
     try:
-        blocks = [
-            block for _, block in Split(root, Manifest(shard.game, 1, [build]), split).blocks()
-        ]
+        blocks = Split(root, Manifest(shard.game, 1, [build]), split).blocks()
+        table = parcels.joined((block for _, block in blocks), described.positions)
         if shard.has_origins:
             source_rows = read_source_rows(root, build, described)
         if shard.has_origins and needs_origins:
@@ -148,7 +148,7 @@ def _read_shard(needs_origins: bool, shard: _Shard) -> ParsedGames:
             f"{root} was pruned or replaced during the conversion. Run the same command again, "
             "and pause any prunes until it has ended."
         ) from None
-    table = Positions.concat(blocks).with_scratch(
+    table = table.with_scratch(
         source_row=source_rows + shard.first_source_row,
         split=np.full(len(source_rows), split == "val", np.uint8),
     )

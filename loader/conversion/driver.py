@@ -140,7 +140,7 @@ def convert(
         sources = next(listing)
         check_nodes(runner, sources, None if append else destination.claim.file)
 
-        found = read_sources(runner, sources, options, wanted, max_bad, progress)
+        found = read_sources(runner, sources, options, wanted, max_bad, folder, progress)
         kept = deduplicate(runner, found.corpus, options, progress)
         doubts = found.warnings + ([] if append else check_splits(kept, options, found.games))
         conversion = Conversion(runner, sources, found, kept, options, progress)

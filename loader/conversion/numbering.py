@@ -6,6 +6,7 @@ positions give the same shards however their files are named, listed or shared a
 
 import functools
 import hashlib
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,6 +15,7 @@ import numpy as np
 from loader.conversion.chunks import Chunk, common_game_numbers
 from loader.conversion.exchange import Piece
 from loader.conversion.runner import Handle
+from loader.dataset.widths import width_with_lists
 from loader.errors import DataError
 from loader.games import Game
 from loader.table.origins import Origins
@@ -34,6 +36,7 @@ class Corpus:
     forgotten: int  # the positions of the games that were left out whole, and so were not numbered
     held_out: int  # by game, or in the datasets that they came from
     types: dict[str, ColumnType]
+    width: int  # how many usual positions one counts as, where blocks, shards and tasks are sized
     origins: Origins
     digest: str  # a hash of all the positions
     distinct_games: int  # in files
@@ -98,15 +101,18 @@ def number_positions(chunks: Sequence[tuple[Handle, Chunk]], of_datasets: Origin
         if chunk.origins:
             origins.append(_final_origins(chunk, chunk.origins, first_source_row + firsts[games]))
 
+    positions = sum(part.positions for part in parts)
+    entries = sum((chunk.entries for _, chunk in chunks), Counter[str]())
     # Where a large file was cut into parts is no part of the identity, so equal digests merge.
     return Corpus(
         game=chunks[0][1].game,
         parts=parts,
-        positions=sum(part.positions for part in parts),
+        positions=positions,
         ordinals=int(sizes.sum()),
         forgotten=sum(chunk.forgotten_rows for _, chunk in chunks),
         held_out=sum(chunk.held_out for _, chunk in chunks),
         types=types,
+        width=width_with_lists(types, entries, positions),
         origins=Origins.join(origins),
         digest=hashlib.sha256(ordered[is_last].tobytes() + ends[is_last].tobytes()).hexdigest(),
         distinct_games=int((names[order[is_last]] != "").sum()),

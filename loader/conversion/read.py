@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 from dataclasses import dataclass, replace
 
+from loader.conversion.contents import SMALL_FILE
 from loader.conversion.datasets import plan_datasets
 from loader.conversion.names import GAME, check_names, flags_of
 from loader.conversion.numbering import Corpus, number_positions
@@ -12,6 +13,7 @@ from loader.conversion.read_task import EXAMPLES, ReadStats, read_items
 from loader.conversion.runner import Call, Handle, Runner, TaskResult, run_all
 from loader.conversion.shares import by_section, read_share, share_large_files
 from loader.conversion.sources import Sources, as_notes, no_data, split_into_tasks
+from loader.conversion.space import SpaceWatch, measure
 from loader.conversion.summary import BY_FRACTION, BY_WHERE, describe_unknown
 from loader.dataset.columns import check_merging
 from loader.dataset.recovery import recover
@@ -21,6 +23,7 @@ from loader.games import Game
 from loader.readers import LOOKED_FOR
 from loader.readers.events import notes_of_missing
 from loader.readers.records import ReadOptions
+from loader.storage import WritablePath
 from loader.table.schema import FLAG
 
 _LIKE_GOMOKU = "games of Go that look like Gomoku, as a few do by chance"
@@ -48,6 +51,7 @@ def read_sources(
     options: BuildOptions,
     wanted: ReadOptions,
     max_bad: float,
+    dest: WritablePath,
     shown: bool,
 ) -> ReadResult:
     for root in sources.datasets:
@@ -57,7 +61,8 @@ def read_sources(
     check_merging(admitted)
     options = replace(options, flags=flags_of(admitted))
     datasets = plan_datasets(snapshots, wanted, options)
-    results = _run_readers(runner, datasets.calls, sources, wanted, options, max_bad == 0, shown)
+    strict = max_bad == 0
+    results = _run_readers(runner, datasets.calls, sources, wanted, options, strict, dest, shown)
     stats: list[ReadStats] = [result.returned for result in results]
     chunks, reject_batches = [], []
     for result in results:
@@ -125,6 +130,7 @@ def _run_readers(
     wanted: ReadOptions,
     options: BuildOptions,
     strict: bool,
+    dest: WritablePath,
     shown: bool,
 ) -> list[TaskResult]:
     """Read everything. Each result has returned a `ReadStats`."""
@@ -136,12 +142,16 @@ def _run_readers(
         for file in shared
         for share in range(file.shares)
     ]
+    has_one_file = [not file.item.member for file in shared for _ in range(file.shares)]
     calls += of_datasets
-    calls += [
-        Call(read_items, (folders, items, *how), weight=weight)
-        for items, weight in split_into_tasks(others, runner.workers)
-    ]
-    results = iter(run_all(runner, calls, "reading", shown))
+    has_one_file += [False] * len(of_datasets)
+    for items, weight in split_into_tasks(others, runner.workers):
+        calls.append(Call(read_items, (folders, items, *how), weight=weight))
+        has_one_file.append(len(items) == 1 and items[0].size > SMALL_FILE and not items[0].member)
+    calls = [replace(call, measure=measure) for call in calls]
+    weights = [call.weight for call in calls]
+    watch = SpaceWatch(runner.spill, dest, weights, has_one_file, options.dedup == "none")
+    results = iter(run_all(runner, calls, "reading", shown, watch))
     sections = []
     for file in shared:
         sections += by_section(folders, file.item, list(itertools.islice(results, file.shares)))

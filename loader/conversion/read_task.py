@@ -18,6 +18,7 @@ from loader.conversion.options import BuildOptions
 from loader.conversion.runner import Task
 from loader.conversion.sources import Item
 from loader.conversion.unpacking import translate_errors
+from loader.dataset.widths import bytes_of
 from loader.errors import DataError
 from loader.games import Game, rules_of
 from loader.readers import File
@@ -80,7 +81,7 @@ def collect(events: Iterable[Event], stats: ReadStats, options: BuildOptions, st
     """Yields tables and batches of rejects, and returns `stats`. `strict` allows no reject."""
     chunks: dict[Game, list[tuple[Chunk, Positions]]] = {}
     rejects: list[Reject] = []
-    waiting = 0
+    waiting = size = 0
     for event in events:
         if isinstance(event, ParsedGames):
             chunk, table = chunk_of(event, options, stats.left_out)
@@ -91,10 +92,11 @@ def collect(events: Iterable[Event], stats: ReadStats, options: BuildOptions, st
                 stats.counts[_UNKNOWN.format(extra.name)] += count_unknown(extra, table)
             if options.expressions:
                 stats.names.update(event.offered, names_of_columns(event.positions.types))
-            waiting += len(event.positions)
-            if waiting >= exchange.TASK_POSITIONS // 2:
+            waiting, size = waiting + len(event.positions), size + bytes_of(table)
+            del event, table  # A dataset's shard is large, and must not wait for the next.
+            if waiting >= exchange.TASK_POSITIONS // 2 or size >= exchange.TASK_BYTES // 2:
                 yield from (_output(several, stats) for several in chunks.values())
-                chunks, waiting = {}, 0
+                chunks, waiting, size = {}, 0, 0
         elif isinstance(event, Count):
             stats.counts[event.what] += event.amount
         elif isinstance(event, LikeGomoku):

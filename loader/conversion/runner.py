@@ -4,28 +4,64 @@ A task is a generator function. It yields its bulky outputs, which stay wherever
 them, and returns something small to the driver. It may run twice, so it must be deterministic.
 """
 
-from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+import tempfile
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 from loader import progress
+from loader.conversion import parcels
 from loader.spool import Spool
 from loader.table.positions import Positions
 
-Handle = Any  # stands for an output, without holding it
 Task = Generator[Any, None, Any]
 
 _BYTES_IN_MEMORY = 256 << 20
+_NARROW = 64  # bytes a position. Wider ones count up to fourfold, since their tasks need more.
+
+
+@dataclass(frozen=True, eq=False)
+class Handle:
+    """Stands for an output, which the runner keeps for as long as anything refers to this."""
+
+    place: Any
+    bytes: int  # that it takes in a task
 
 
 @dataclass(frozen=True)
 class Call:
-    """A task to run. `function` gets the `arguments`, and then the outputs that `inputs` name."""
+    """A task to run. `function` gets the `arguments`, and then the outputs that `inputs` name.
+
+    Attributes:
+        inputs: `run_all` empties this list when the task has ended, so that their space is freed.
+        weight: Its share of the progress bar.
+        one_by_one: It gets its inputs as one iterator, which loads each when it is asked for.
+        measure: Is given each output where that is made. Its result goes into the `Note`.
+    """
 
     function: Callable[..., Task]
     arguments: tuple[Any, ...]
-    inputs: Sequence[Handle] = ()
-    weight: float = 1  # its share of the progress bar
+    inputs: list[Handle] = field(default_factory=list)
+    weight: float = 1
+    one_by_one: bool = False
+    measure: Callable[[Any], Any] | None = None
+
+
+@dataclass(frozen=True)
+class Note:
+    """What the driver learns of an output, while its task is still running."""
+
+    bytes: int  # that it takes in a task
+    waiting: int  # and while it waits, or 0 if it is sure to stay in memory
+    measured: Any
+
+
+@dataclass(frozen=True)
+class Returned:
+    """Marks a task's return value among what `run_task` yields."""
+
+    value: Any
 
 
 @dataclass(frozen=True)
@@ -34,11 +70,20 @@ class TaskResult:
     returned: Any
 
 
+class SpillArea(NamedTuple):
+    folder: str  # where outputs wait
+    memory: int  # how many bytes of them may wait in memory instead
+
+
+Progress = tuple[int, Note | TaskResult] | None
+
+
 class Runner(Protocol):
     workers: int
+    spill: SpillArea | None  # if it is known
 
-    def as_completed(self, calls: Sequence[Call]) -> Iterator[tuple[int, TaskResult] | None]:
-        """Each call's number and result, in any order; None now and then while waiting."""
+    def as_completed(self, calls: Sequence[Call]) -> Iterator[Progress]:
+        """Each call's notes and then its result, with its number. None now and then in a wait."""
 
     def fetch(self, handle: Handle) -> Any:
         """Bring an output to the driver."""
@@ -47,31 +92,55 @@ class Runner(Protocol):
         """Run a check on every node of a shared cluster, and return the complaints by node."""
 
 
-def run_all(runner: Runner, calls: Sequence[Call], name: str, shown: bool) -> list[TaskResult]:
-    """The calls' results, in the order given. If `shown`, a progress bar has this `name`."""
+def run_all(
+    runner: Runner,
+    calls: Sequence[Call],
+    name: str,
+    shown: bool,
+    watch: Callable[[int, Note | None], None] = lambda *_: None,
+) -> list[TaskResult]:
+    """The calls' results, in the order given. If `shown`, a progress bar has this `name`.
+
+    `watch` gets a call's number with each of its notes, and with None at its end.
+    """
     results = {}
     with progress.stage(name, sum(call.weight for call in calls), shown) as advance:
-        for finished in runner.as_completed(calls):
-            if finished:
-                number, result = finished
-                results[number] = result
-                advance(calls[number].weight)
-            else:
-                advance(0)  # This keeps the display alive.
+        for event in runner.as_completed(calls):
+            advance(0)  # This keeps the display alive.
+            match event:
+                case number, Note() as note:
+                    watch(number, note)
+                case number, TaskResult() as result:
+                    results[number] = result
+                    calls[number].inputs.clear()
+                    watch(number, None)
+                    advance(calls[number].weight)
     return [results[number] for number in range(len(calls))]
 
 
-def run_task(function: Callable[..., Task], *arguments: Any) -> Iterator[Any]:
-    """Yield the task's outputs and then its return value, as Ray carries only what is yielded."""
-    value = yield from function(*arguments)
-    yield Returned(value)
+def run_task(
+    call: Call, inputs: Iterable[Any], stays: Callable[[Any], bool] = lambda _: False
+) -> Iterator[Any]:
+    """Yield a `Note` and the output for each that the task has, and last what it `Returned`.
 
+    Ray carries only what is yielded. An output is packed, unless it `stays` in memory.
+    """
 
-@dataclass(frozen=True)
-class Returned:
-    """Marks a task's return value among what `run_task` yields."""
+    def values() -> Iterator[Any]:
+        loaded = map(parcels.unpacked, inputs)
+        task = call.function(*call.arguments, *([loaded] if call.one_by_one else loaded))
+        yield Returned((yield from task))
 
-    value: Any
+    for value in values():
+        if not isinstance(value, Returned):
+            size, measured = parcels.size_of(value), call.measure and call.measure(value)
+            if stays(value):
+                yield Note(size, 0, measured)
+            else:
+                value = parcels.packed(value)
+                yield Note(size, parcels.size_of(value), measured)
+        yield value
+        del value  # Or it would stay in memory while the next is made.
 
 
 class LocalRunner:
@@ -84,30 +153,45 @@ class LocalRunner:
 
     def __init__(self, spool: Spool) -> None:
         self._spool, self._room = spool, _BYTES_IN_MEMORY
+        self.spill: SpillArea | None = SpillArea(tempfile.gettempdir(), _BYTES_IN_MEMORY)
 
-    def as_completed(self, calls: Sequence[Call]) -> Iterator[tuple[int, TaskResult] | None]:
+    def as_completed(self, calls: Sequence[Call]) -> Iterator[Progress]:
         for number, call in enumerate(calls):
             outputs: list[Handle] = []
-            inputs = map(self.fetch, call.inputs)
-            for value in run_task(call.function, *call.arguments, *inputs):
-                if isinstance(value, Returned):
-                    yield number, TaskResult(outputs, value.value)
+            stream = run_task(call, map(self._load, call.inputs), self._takes_room)
+            for item in stream:
+                if isinstance(item, Returned):
+                    yield number, TaskResult(outputs, item.value)
                 else:
-                    outputs.append(self._keep(value))
-                    yield None
+                    outputs.append(self._keep(next(stream), item))
+                    yield number, item
 
-    def _keep(self, value: Any) -> Handle:
-        if isinstance(value, Positions):
-            arrays = [*value.columns.values(), *value.scratch.values()]
-            size = sum(array.nbytes for array in arrays)
-            # The spool would give back contiguous arrays, and kernels count on that.
-            if size <= self._room and all(array.flags.c_contiguous for array in arrays):
-                self._room -= size
-                return value
-        return self._spool.put(value)
+    def _takes_room(self, value: Any) -> bool:
+        """Whether this output stays in memory. If so, it is counted."""
+        if not isinstance(value, Positions):
+            return False
+        size = parcels.size_of(value)
+        size *= min(size // max(len(value), 1) // _NARROW + 1, 4)
+        # The spool would give back contiguous arrays, and kernels count on that.
+        arrays = [*value.columns.values(), *value.scratch.values()]
+        if size > self._room or not all(array.flags.c_contiguous for array in arrays):
+            return False
+        self._room -= size
+        return True
+
+    def _keep(self, value: Any, note: Note) -> Handle:
+        if isinstance(value, Positions) and not note.waiting:
+            return Handle(value, note.bytes)
+        handle = Handle(self._spool.put(value), note.bytes)
+        weakref.finalize(handle, self._spool.discard, handle.place)
+        return handle
+
+    def _load(self, handle: Handle) -> Any:
+        place = handle.place
+        return place if isinstance(place, Positions) else self._spool.get(place)
 
     def fetch(self, handle: Handle) -> Any:
-        return handle if isinstance(handle, Positions) else self._spool.get(handle)
+        return parcels.unpacked(self._load(handle))
 
     def on_other_nodes(self, check: Callable[[], str | None]) -> dict[str, str]:
         return {}

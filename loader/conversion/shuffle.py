@@ -2,17 +2,17 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from loader.conversion import exchange
+from loader.conversion import exchange, parcels
 from loader.conversion.deduplicate import Deduplication
 from loader.conversion.exchange import BUCKET_SHIFT
 from loader.conversion.numbering import Corpus
 from loader.conversion.options import SPLITS
 from loader.conversion.runner import Call, Runner, Task, run_all
-from loader.dataset.build import WrittenShard, write_shard
+from loader.dataset.build import WrittenShard, block_positions, write_shard
 from loader.dataset.manifest import Build
 from loader.hashing import derive_key, permute_all
 from loader.storage import WritablePath
@@ -36,7 +36,9 @@ def write_shards(
 
     If the folder is that of a `published` build, only shards that it lists just so are written.
     """
-    width = relative_width(corpus.types)
+    width, without_lists = corpus.width, relative_width(corpus.types)
+    if published and published.block_positions == block_positions(without_lists):
+        width = without_lists  # Earlier releases did not count them.
     train_shards, val_shards = (
         math.ceil(size * width / SHARD_POSITIONS) for size in kept.split_sizes
     )
@@ -50,12 +52,16 @@ def write_shards(
     for split, members in zip(SPLITS, by_split, strict=True):
         first = 0
         for number, parts in enumerate(filter(None, members)):
-            write = functools.partial(write_shard, folder, split, number, first, corpus.game)
+            write = functools.partial(
+                write_shard, folder, split, number, first, corpus.game, width=width
+            )
             if published:
                 listed = published.splits.get(split, [])[number : number + 1]
                 write = functools.partial(write, only=listed)
             size = sum(part.positions for part in parts)
-            calls.append(Call(_write_shard, (write,), [part.handle for part in parts], size))
+            handles = [part.handle for part in parts]
+            calls.append(Call(_write_shard, (write, size), handles, size, one_by_one=True))
+            parts.clear()  # So they are freed once their shard is written.
             first += size
     return [result.returned for result in run_all(runner, calls, "writing", shown)]
 
@@ -78,13 +84,12 @@ def _route(
     return table.with_scratch(sort_key=bucket << BUCKET_SHIFT | shuffled)
 
 
-def _write_shard(write: Callable[[Positions], WrittenShard], *parts: Positions) -> Task:
-    table = Positions.concat(parts)
-    rows = _sorted_rows(table.scratch["sort_key"])
-    stored = [name for name in table.scratch if name != "sort_key"]
-    table = table.keep_scratch(*stored).take(rows)
+def _write_shard(write: Callable[..., WrittenShard], size: int, parts: Iterator[Positions]) -> Task:
+    table = parcels.joined(parts, size)
+    order = _sorted_rows(table.scratch["sort_key"])
+    table = table.keep_scratch(*(name for name in table.scratch if name != "sort_key"))
     yield from ()  # This task has no outputs.
-    return write(table)
+    return write(table, order=order)
 
 
 def _sorted_rows(keys: np.ndarray) -> np.ndarray:

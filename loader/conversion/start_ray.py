@@ -69,8 +69,8 @@ def usable_cores() -> int:
 
 
 @contextlib.contextmanager
-def private_ray(cpus: int) -> Iterator[None]:
-    """Run a Ray on this machine. It leaves no process or file behind."""
+def private_ray(cpus: int) -> Iterator[str]:
+    """Run a Ray on this machine, and yield its folder for spill. It leaves nothing behind."""
     with contextlib.ExitStack() as cleanup:
         with _starting():
             base = tempfile.gettempdir()
@@ -92,10 +92,12 @@ def private_ray(cpus: int) -> Iterator[None]:
                     _system_config={
                         "enable_metrics_collection": False,
                         "task_events_report_interval_ms": 0,  # Only a dashboard reads them.
+                        # A file of several objects would stay until the last of them is used.
+                        "max_fused_object_count": 1,
                         "enable_pipe_based_agent_to_parent_health_check": True,
                     },
                 )
-        yield
+        yield spill
 
 
 @contextlib.contextmanager

@@ -2,7 +2,9 @@
 
 import io
 import os
+import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, BinaryIO
 
 from loader.errors import StorageError
@@ -10,6 +12,8 @@ from loader.errors import StorageError
 # Takes an offset and a length. Returns those bytes, the file's size, and the file's version, which
 # is any value that changes whenever the file does.
 ReadPart = Callable[[int, int], tuple[bytes, int, object]]
+
+_latest = ContextVar[weakref.ref["_OneVersion"] | None]("latest", default=None)
 
 
 def changed(file: object) -> StorageError:
@@ -24,7 +28,16 @@ def open_version(
     file: object, size: int, read: ReadPart, close: Callable[[], None] = lambda: None
 ) -> BinaryIO:
     """Return a stream over `read`. It raises if the version changes, or the size is not `size`."""
-    return io.BufferedReader(_OneVersion(file, size, read, close), buffer_size=1 << 20)
+    stream = _OneVersion(file, size, read, close)
+    _latest.set(weakref.ref(stream))
+    return io.BufferedReader(stream, buffer_size=1 << 20)
+
+
+def share_read() -> float:
+    """How far this thread has got in the source that it opened last, from 0 to 1."""
+    latest = _latest.get()
+    stream = latest() if latest else None
+    return stream.share_read if stream and not stream.closed else 1
 
 
 def version_of(stream: Any) -> object:
@@ -40,6 +53,10 @@ class _OneVersion(io.RawIOBase):
         self._close = close
         self._offset = 0
         self.version: object = None
+
+    @property
+    def share_read(self) -> float:
+        return self._offset / max(self._size, 1)
 
     def readable(self) -> bool:
         return True
