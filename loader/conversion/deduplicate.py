@@ -58,7 +58,7 @@ def deduplicate(
             f"The symmetries of {corpus.game} combine to over {_MOST_SYMMETRIES}, which is too "
             "many to find mirror images by. Use --dedup exact, and --holdout-by game."
         )
-    game, width = game or corpus.game, relative_width(corpus.types)
+    game, width = game or corpus.game, corpus.width
     buckets = math.ceil(corpus.positions * width / exchange.TASK_POSITIONS)
     route = functools.partial(_route, game, options, buckets)
     numbered = [
