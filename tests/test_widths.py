@@ -145,4 +145,4 @@ def test_a_feed_holds_few_bytes_and_serves_the_same_batches(wide, monkeypatch):
     assert_same(loader.Feed(wide, 8, augment=True), expected)
     segment_bytes, samples = np.max(groups, axis=0)
     assert (segment_bytes < 55_000, samples * 225 * 4 <= 20_000) == (True, True)
-    assert max(ahead) * 10 * 600 <= 100_000  # A block has 10 positions.
+    assert max(ahead) * 5 * 600 <= 100_000  # A block has 5 positions.

@@ -84,7 +84,7 @@ def _warm_up() -> None:
     importlib.import_module("loader.conversion.read_task")
 
 
-def _run(call: Call, *inputs: Any) -> Iterator[Any]:
+def _run_task(call: Call, *inputs: Any) -> Iterator[Any]:
     """Ray fetches only the objects that are arguments of their own."""
     yield from run_task(call, inputs)
 
@@ -99,7 +99,7 @@ class RayRunner:
         self.workers = workers or max(1, int(ray.cluster_resources().get("CPU", 1)))
         # On a shared cluster, the length of the queue is what holds us to `workers`.
         self._max_queued = workers if workers and shared else _MAX_QUEUED
-        self._remote = ray.remote(max_retries=_RETRIES)(_run)
+        self._remote = ray.remote(max_retries=_RETRIES)(_run_task)
         # By the object that says when it has ended: each call's number, stream and outputs so far.
         self._running: dict[Any, tuple[int, Any, list[Handle]]] = {}
 

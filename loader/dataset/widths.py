@@ -46,7 +46,7 @@ def width_with_lists(types: ColumnTypes, entries: Counter[str], positions: int) 
     width = relative_width(types)
     lists = sum(count * np.dtype(types[name].dtype).itemsize for name, count in entries.items())
     each = fixed_bytes(types) + lists // max(positions, 1)
-    return width if each < width * _USUAL_BYTES else 2 * each // _USUAL_BYTES
+    return width if each < width * _USUAL_BYTES else 4 * each // _USUAL_BYTES
 
 
 def target_bytes(types: ColumnTypes, game: Game) -> int:
