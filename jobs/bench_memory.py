@@ -2,7 +2,7 @@
 
 Each step runs in a new process, whose address space is capped, at one size and at ten times it. Its
 figure is the peak beyond what that process held after the same step on a tiny dataset. All data is
-synthetic. The larger size needs about 15 GB in TMPDIR. It runs on Linux only.
+synthetic. The larger size needs tens of GB in TMPDIR. It runs on Linux only.
 """
 
 import argparse
