@@ -83,6 +83,8 @@ def main() -> None:
         raise loader.UsageError(
             f"The model plays {checkpoint['game']}, and this reads Gomoku only."
         )
+    if "moves" in checkpoint["network"]:
+        raise loader.UsageError("The model was trained on inputs that this cannot make.")
     model = Policy(**checkpoint["network"])
     model.load_state_dict(checkpoint["model"])
     is_file = os.path.exists(options.board) and not os.path.isdir(options.board)

@@ -22,7 +22,14 @@ from jobs.training.arguments import count, positive
 from jobs.training.evaluate import describe, evaluate, label_counts
 from jobs.training.launch import launch
 from jobs.training.meter import Meter
-from jobs.training.policy import CHECKPOINT, Policy, cut_history, load_checkpoint, save_checkpoint
+from jobs.training.policy import (
+    CHECKPOINT,
+    Policy,
+    cut_history,
+    load_checkpoint,
+    policy_for,
+    save_checkpoint,
+)
 from loader.cli import report_errors
 from loader.cli.common import Parser
 from loader.errors import printable
@@ -32,24 +39,22 @@ DEFAULT_SAMPLES = 130_000  # Without --epochs, as many epochs as it takes to see
 
 def train(options: argparse.Namespace, device: torch.device) -> None:
     make_feed = partial(loader.Feed, options.dataset, batch_size=options.batch_size, device=device)
-    feed = make_feed(augment=options.augment, seed=options.seed, channels_last=True)
-    cells = math.prod(feed.board_shape)
-    if feed.num_moves not in (cells, cells + 1):
-        raise loader.UsageError(f"This network picks a cell, which is no move in {feed.game}.")
-    if feed.input_shape[0] != 17:
-        raise loader.UsageError(f"This network knows one kind of piece, and {feed.game} has more.")
-    network = {"blocks": options.blocks, "channels": options.channels}
-    network["passes"] = feed.num_moves > cells
+    if make_feed().game == "chess":  # Its moves are numbered from the mover's side, as these are.
+        make_feed = partial(make_feed, encoding="lc0")
+    feed = make_feed(augment=options.augment, seed=options.seed)
+    if not feed.num_positions:
+        raise loader.UsageError(f"{options.dataset} has no positions yet.")
+    checkpoint = last_checkpoint(options, feed.rank)
+    network = checkpoint["network"] if checkpoint else describe_network(options, feed)
     torch.manual_seed(options.seed)
-    model = Policy(**network).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model = policy_for(network).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     optimizer = torch.optim.AdamW(model.parameters(), options.lr)
     scaler = torch.amp.GradScaler(device.type, enabled=device.type == "cuda")
     parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "feed": feed}
     if scaler.is_enabled():
         parts["scaler"] = scaler
-    resume(options.out, network, parts, feed.rank)
-    if not feed.num_positions:
-        raise loader.UsageError(f"{options.dataset} has no positions yet.")
+    if checkpoint:
+        resume(options.out, checkpoint, parts, feed.rank)
     epochs = options.epochs or math.ceil(DEFAULT_SAMPLES / feed.num_positions)
     if feed.rank == 0:
         print(f"Training on {feed.world_size} × {device.type}.", flush=True)
@@ -72,12 +77,16 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
             # The rate rises over the first twentieth of the run, and falls over its second half.
             optimizer.param_groups[0]["lr"] = options.lr * min(20 * done, 2 * (1 - done), 1)
             torch.manual_seed(seen * feed.world_size + feed.rank)
-            # A third of the samples keep only the present board, and a third all eight.
-            boards = torch.randint(-4, 14, batch.move.shape, device=device).clamp(1, 8)
+            inputs = batch.inputs
+            if isinstance(model, Policy):
+                # A third of the samples keep only the present board, and a third all eight.
+                boards = torch.randint(-4, 14, batch.move.shape, device=device).clamp(1, 8)
+                inputs = cut_history(inputs, boards)
 
             with torch.autocast(device.type, enabled=scaler.is_enabled()):
-                scores = together(cut_history(batch.inputs, boards))
-            loss = F.cross_entropy(scores, batch.move)
+                scores = together(inputs)
+            labels = (batch.move >= 0).sum().clamp(min=1)  # A whole batch may have none.
+            loss = F.cross_entropy(scores, batch.move, reduction="sum") / labels
             optimizer.zero_grad()
             scaler.scale(loss).backward()
             scaler.step(optimizer)
@@ -89,7 +98,7 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
             meter.stepped(loss, done)
     save()
 
-    baseline = label_counts(make_feed(encoding="cells", batch_size=4096), device)
+    baseline = label_counts(make_feed(batch_size=1024, dtype=torch.float16), device)
     metrics = evaluate(model, make_feed(), baseline)
     if "val" in feed.splits:
         metrics["val"] = evaluate(model, make_feed(split="val"), baseline)
@@ -99,36 +108,47 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
             print(describe(split, metrics["val"] if split == "val" else metrics))
 
 
-def resume(out: Path, network: dict[str, Any], parts: dict[str, Any], rank: int) -> None:
-    """Load the checkpoint in `out` into `parts`, if there is one.
+def describe_network(options: argparse.Namespace, feed: loader.Feed) -> dict[str, Any]:
+    """The arguments of `policy_for`. In a user's game, a move need not be an empty cell."""
+    network = {"blocks": options.blocks, "channels": options.channels}
+    cells = math.prod(feed.board_shape)
+    places_stones = getattr(feed, "spec", None) is None and feed.num_moves in (cells, cells + 1)
+    if places_stones and feed.input_shape == (17, *feed.board_shape):
+        return network | {"passes": feed.num_moves > cells}
+    return network | {"shape": list(feed.input_shape), "moves": feed.num_moves}
 
-    Only rank 0 reads it, so under torchrun the nodes need not share a disk.
-    """
+
+def last_checkpoint(options: argparse.Namespace, rank: int) -> dict[str, Any] | None:
+    """Only rank 0 reads it, so under torchrun the nodes need not share a disk."""
     found: list[Any] = [None]
     if rank == 0:
-        out.mkdir(parents=True, exist_ok=True)
-        found = [load_checkpoint(out) if (out / CHECKPOINT).exists() else None]
+        options.out.mkdir(parents=True, exist_ok=True)
+        found = [load_checkpoint(options.out) if (options.out / CHECKPOINT).exists() else None]
     if dist.is_initialized():
         dist.broadcast_object_list(found)
     if checkpoint := found[0]:
-        if checkpoint["network"] != network:
+        blocks, channels = (checkpoint["network"][name] for name in ("blocks", "channels"))
+        if (blocks, channels) != (options.blocks, options.channels):
             raise loader.UsageError(
-                f"{out} holds a network with {checkpoint['network']}, not {network}. "
-                "Give the same --blocks and --channels, or another --out."
+                f"{options.out} holds a network with --blocks {blocks} and --channels {channels}. "
+                "Give the same, or another --out."
             )
+    return checkpoint
+
+
+def resume(out: Path, checkpoint: dict[str, Any], parts: dict[str, Any], rank: int) -> None:
+    try:
+        for name, part in parts.items():
+            if name in checkpoint:  # One from a CPU has no scaler.
+                part.load_state_dict(checkpoint[name])
+    except loader.UsageError as error:
+        raise loader.UsageError(
+            f"The run in {out} cannot go on. Give its dataset and --seed, or another --out.", error
+        ) from None
+    if rank == 0:
         saved = checkpoint["feed"]
-        try:
-            for name, part in parts.items():
-                if name in checkpoint:  # One from a CPU has no scaler.
-                    part.load_state_dict(checkpoint[name])
-        except loader.UsageError as error:
-            raise loader.UsageError(
-                f"The run in {out} cannot go on. Give its dataset and --seed, or another --out.",
-                error,
-            ) from None
-        if rank == 0:
-            where = f"{saved['place']:,} positions into epoch {saved['epoch'] + 1}"
-            print(f"Going on from {printable(out)}, {where}.", flush=True)
+        where = f"{saved['place']:,} positions into epoch {saved['epoch'] + 1}"
+        print(f"Going on from {printable(out)}, {where}.", flush=True)
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ import loader
 from jobs import fit_othello, selfplay
 from jobs.training import matches, opponent, search
 from jobs.training.evaluate import describe
-from jobs.training.policy import Policy, cut_history
+from jobs.training.policy import Policy, cut_history, policy_for
 from tests import reference, warm
 from tests.helpers import TINY_SELFPLAY, convert, has_ended, job, wait_until, whole
 from tests.servers import torchrun
@@ -128,6 +128,23 @@ def test_go_trains_with_a_pass(played, tmp_path):
     assert done.returncode == 0, done.stderr
     assert checkpoint(tmp_path)["network"]["passes"]
     assert all(weights.isfinite().all() for weights in checkpoint(tmp_path)["model"].values())
+
+
+@pytest.mark.slow
+def test_chess_trains_though_some_positions_have_no_label(tmp_path):
+    fen = "rnbqkbnr/pppppppp/8/8/8/8/PPPPPPPP/RNBQKBNR {} KQkq -,{}\n"
+    rows = [fen.format("w", "e4"), fen.format("b", "c5"), fen.format("w", "")] * 10
+    (tmp_path / "a.csv").write_text("".join(["fen,move\n", *rows]))
+    convert(tmp_path / "a.csv", tmp_path / "data")
+    done = job("train", tmp_path / "data", "--out", tmp_path, *TINY, "--batch-size=2")
+    assert done.returncode == 0, done.stderr
+    assert (metrics(tmp_path)["positions"], metrics(tmp_path)["top1"]) == (20, 1)
+
+
+@pytest.mark.parametrize("shape", [[7], [3, 4], [2, 5, 3, 4]], ids=str)
+def test_a_policy_for_inputs_of_any_shape(shape):
+    policy = policy_for({"blocks": 1, "channels": 2, "shape": shape, "moves": 11})
+    assert policy(torch.ones(6, *shape)).shape == (6, 11)
 
 
 def test_ridge_scores_solve_the_normal_equations():

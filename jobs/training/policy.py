@@ -1,5 +1,6 @@
-"""A residual policy network on the 17 planes, and its checkpoints."""
+"""Residual policy networks, and their checkpoints."""
 
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -18,29 +19,58 @@ def _convolution(inputs: int, outputs: int) -> nn.Module:
     return nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=1), nn.GroupNorm(1, outputs))
 
 
-class Policy(nn.Module):
-    """(B, 17, N, N) → a score for each cell, and for a pass if the game has one."""
-
-    def __init__(self, blocks: int, channels: int, passes: bool) -> None:
+class _Tower(nn.Module):
+    def __init__(self, inputs: int, blocks: int, channels: int) -> None:
         super().__init__()
-        self.stem = _convolution(17, channels)
+        self.stem = _convolution(inputs, channels)
         self.blocks = nn.ModuleList(
             nn.Sequential(
                 _convolution(channels, channels), nn.ReLU(), _convolution(channels, channels)
             )
             for _ in range(blocks)
         )
+
+    def features(self, planes: Tensor) -> Tensor:
+        features = self.stem(planes).relu()
+        for block in self.blocks:
+            features = (features + block(features)).relu()
+        return features
+
+
+class Policy(_Tower):
+    """(B, 17, N, N) → a score for each empty cell, and for a pass if the game has one."""
+
+    def __init__(self, blocks: int, channels: int, passes: bool) -> None:
+        super().__init__(17, blocks, channels)
         self.cells = nn.Conv2d(channels, 1, 1)
         self.passing = nn.Linear(channels, 1) if passes else None
 
     def forward(self, planes: Tensor) -> Tensor:
-        features = self.stem(planes).relu()
-        for block in self.blocks:
-            features = (features + block(features)).relu()
+        features = self.features(planes)
         scores = [self.cells(features).flatten(1)]
         if self.passing:
             scores.append(self.passing(features.mean((2, 3))))
         return only_empty_cells(torch.cat(scores, 1).float(), planes)
+
+
+class AnyPolicy(_Tower):
+    """(B, *shape) → a score for each of so many moves, whether it is legal or not."""
+
+    def __init__(self, blocks: int, channels: int, shape: list[int], moves: int) -> None:
+        # Inputs with no two axes of a board are the planes of one cell.
+        *layers, height, width = shape if len(shape) >= 2 else [*shape, 1, 1]
+        super().__init__(math.prod(layers), blocks, channels)
+        self.planes = (math.prod(layers), height, width)
+        self.moves = nn.Linear(channels * height * width, moves)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        features = self.features(inputs.reshape(len(inputs), *self.planes))
+        return self.moves(features.flatten(1)).float()
+
+
+def policy_for(network: dict[str, Any]) -> Policy | AnyPolicy:
+    """From a checkpoint's `network`."""
+    return AnyPolicy(**network) if "moves" in network else Policy(**network)
 
 
 def only_empty_cells(scores: Tensor, planes: Tensor) -> Tensor:
