@@ -339,7 +339,7 @@ def test_each_line_may_be_a_game_of_its_own():
 
 def test_a_double_forfeit_is_no_castling():
     moves = "1. e4 e5 2. Nf3 Nf6 3. Bc4 Bc5 0-0"
-    read = Read(f'[Result "0-0"] {moves}\n[Result "0-0"] {moves} 0-0 0-0\n[Result "*"] {moves}')
+    read = Read(f'[Result "0-0"] {moves}\n[Result "0-0"] {moves} 0-0 0-0\n[Result "*"] {moves}\n')
     assert (read.sizes, read.rejects) == ([6, 8, 7], [])
 
 
@@ -392,7 +392,11 @@ def test_a_bad_game_is_reported_and_loses_no_other(middle, sizes, line, said):
         ('[Variant "Atomic"]\n[White "A"]\n[White "A"]\n1. e4 1-0', [], "variants of chess"),
         ('[Variant "Atomic"]\n[Site "A\nB"]\n[White "A"]\n1. e4 1-0', [], "variants of chess"),
         ('[Variant "Atomic"]\n[White "A"]\n\n[Site "B"]\n[White "A"]\n1. e4 *', [1], "no moves"),
-        ('[Variant "fromPosition"]\n1. e4 *', [1], "no known result"),
+        (
+            '[Variant "fromPosition"][FEN "7k/8/8/8/8/8/4P3/K7 w - -"]\n1. e4 *',
+            [1],
+            "no known result",
+        ),
         ('[Variant "Atomic"]\n1. e4 e5 1-0', [], "variants of chess passed over: 1"),
         ('[FEN "rk5r/8/8/8/8/8/8/RK5R w HAha - 0 1"] 1. Ra2 *', [], "Chess960 and other"),
         ('[Event "A"]\n[FEN "k7/8/8/8/8/8/8/K7 w - - 0 1"]', [], "no moves passed over: 1"),

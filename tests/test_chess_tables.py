@@ -184,3 +184,71 @@ def test_pgn_that_may_be_cut_inside_its_last_move(tmp_path, text, kept):
 def test_mistakes_in_columns(tmp_path, columns):
     with pytest.raises(loader.UsageError, match="--columns"):
         convert(tmp_path, tmp_path / "out", columns=columns)
+
+
+S = chess.STARTING_FEN
+ODDS = "rnbqkbnr/pppppppp/8/8/8/8/PPPPPPPP/RNB1KBNR w KQkq - 0 1"
+
+
+def from_text(tmp_path, name, text, **options):
+    (tmp_path / name).write_text(text + "\n")
+    return convert(tmp_path / name, tmp_path / "out", **{"max_bad": 0} | options)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        (f"PuzzleId,FEN,move\n1,{S},e2e4 e7e5", {}, "moves=move.*PuzzleId="),
+        (f"PuzzleId,FEN,line\n1,{S},e2e4 e7e5", {"columns": "move=line"}, "moves=line"),
+        ("variant,moves\nfromPosition,e4 e5 Nf3", {}, "FEN is missing"),
+        ('[SetUp "1"]\n\n1. e4 e5 2. Nf3 *', {}, "FEN is missing"),
+        (f"fen,move,rated\n{S},e4,yes\n{S},d4,no", {"where": "rated"}, "== 'yes'"),
+        (f"fen,move,rated\n{S},e4,yes\n{S},d4,no", {"extras": "r=not rated"}, "== 'yes'"),
+        (f"fen,move,res\n{S},e4,1-0", {"columns": "reslt=res"}, "unknown name reslt"),
+        (f"fen,move,res\n{S},e4,1-0", {"columns": "outcome=res"}, "unknown name outcome"),
+        (f"board,move\n{S},e4", {"columns": "fen=bord"}, "board,move"),
+        ("moves,move\ne4 e5 Nf3,Nc6", {}, r"moves=moves for games\."),
+        ("id,moves\n1,Q16 D4 Q4", {"read_as": "go"}, "may skip the letter i"),
+    ],
+)
+def test_doubts_are_errors(tmp_path, text, options, message):
+    with pytest.raises(loader.LoaderError, match=message):
+        from_text(tmp_path, "a.txt", text, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "options", "labels"),
+    [
+        ("a.jsonl", f'{{"initialFen": "{ODDS}", "moves": "Kd1 e5"}}', {}, "e1d1 e7e5"),
+        ("a.csv", f"PuzzleId,FEN,move\n1,{S},e2e4", {"columns": "PuzzleId="}, "e2e4"),
+        ("a.csv", f"fen,move\n{S},e4\n{S},(none)", {"where": "has_move"}, "e2e4"),
+        (
+            "a.csv",
+            f"fen,move,A b\n{S},e4,1\n{S},d4,2",
+            {"columns": "x=A b", "where": "x>1"},
+            "d2d4",
+        ),
+        ("a.csv", 'id,moves\n1,"[e4, e5, Nf3]"', {}, "e2e4 e7e5 g1f3"),
+        ("a.csv", "id,moves\n1,\"['e2e4', 'e7e5']\"", {}, "e2e4 e7e5"),
+        ("a.csv", "id,moves\n1,Q16 H4 T1 pass", {"read_as": "go"}, "h4 p16 pass s1"),
+        ("a.csv", "id,moves\n1,q16 i4", {"read_as": "go"}, "i4 q16"),
+        ("a.csv", "id,moves,note\n1,f5d6c3,x\n2,f5f6\n3,e6f4c3,y", {}, "c3 c3 d6 e6 f4 f5 f5 f6"),
+    ],
+)
+def test_tables_as_programs_write_them(tmp_path, name, text, options, labels):
+    from_text(tmp_path, name, text, **options)
+    assert " ".join(sorted(row["move_name"] for row in exported(tmp_path / "out"))) == labels
+
+
+def test_a_mate_overrules_a_rows_result(tmp_path):
+    rows = ["7k/8/6K1/8/8/8/8/R7 w - -,Ra8#,0-1", "R6k/8/6K1/8/8/8/8/8 b - -,,0-1", f"{S},e4,0-1"]
+    from_text(tmp_path, "a.csv", "\n".join(["fen,move,result", *rows]))
+    outcomes = {row["move_name"]: row["outcome"] for row in exported(tmp_path / "out")}
+    assert outcomes == {"a1a8": 1, None: -1, "e2e4": -1}
+
+
+def test_positions_in_their_order_of_play_are_held_out_with_their_game(tmp_path):
+    rows = [f"{b.fen()},{m},{at}" for at, game in enumerate(GAMES) for b, m in positions(game)]
+    from_text(tmp_path, "a.csv", "\n".join(["fen,move,id", *rows]), holdout=0.5, extras="id,ply")
+    splits = {(row["id"], row["split"]) for row in exported(tmp_path / "out") if row["ply"] > 3}
+    assert len(splits) == len(GAMES) > sum(split == "val" for _, split in splits) > 0

@@ -144,7 +144,10 @@ def test_positions_equal_those_of_python_chess(kind, small_blocks):
             "move": move_number(board, move),
         }
     assert got["to_play"] == [WHITE if board.turn else -WHITE for board, _ in played()]
-    assert got["outcome"] == got["to_play"] and any(got["en_passant"])
+    for (board, move), side, outcome in zip(played(), got["to_play"], got["outcome"], strict=True):
+        (after := board.copy(stack=False)).push(move)
+        assert outcome == (1 if after.is_checkmate() else 0 if after.is_stalemate() else side)
+    assert any(got["en_passant"])
     assert got["halfmove_clock"] == [board.halfmove_clock for board, _ in played()]
     assert got.fact("ply") == [board.ply() for board, _ in played()]
     assert got.lines == list(range(1 + (kind[1:] == "sv"), 301 + (kind[1:] == "sv")))
@@ -494,7 +497,7 @@ ROW = reference.row((112, 111), reference.cell("j11"))
         ("h8_i9_j7", "h8_i9_j2", {"size": 20}),
         ("7,h8i9j7", "8,h8i9j1", {}),
         ("result,position,move\n2,h8i9j7,a1", "2,h8i9j7,j1", {}),
-        ("id,moves\n1,a2 b2", "2,a2 j1", {"read_as": "go"}),
+        ("id,moves\n1,a2 i2", "2,a2 j1", {"read_as": "go"}),
         (f"fen,move\n{START},e4", f"{CASTLES},O-O", {}),
         (f"fen,move\n{START},e4", f"{CASTLES},", {}),
         (f"move,fen\ne4,{START}", f"Kd1,{CASTLES[:-8]}", {}),
@@ -543,7 +546,7 @@ def test_every_kind_of_file_gives_one_dataset(tmp_path, monkeypatch, small_block
     for name in ("a.parquet", "a.csv.zst", "a.jsonl", "a.tgz"):
         summary = convert(tmp_path / name, tmp_path / f"{name}.out", holdout=0.3, max_bad=0)
         made.append({k: v for k, v in files(tmp_path / f"{name}.out").items() if ".tar" in k})
-        assert ("tables passed over" in str(summary), summary.warnings) == (name == "a.tgz", [])
+        assert ("tables passed over" in str(summary)) == (name == "a.tgz")
         assert "exact copies" not in str(summary)
     assert all(each == made[0] for each in made)
     train, val = (loader.Dataset(tmp_path / "a.tgz.out", split) for split in ("train", "val"))

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
 
 from loader.conversion import archives
-from loader.conversion.partial import whole_games
+from loader.conversion.partial import without_cut_end
 from loader.conversion.sources import Item
 from loader.conversion.unpacking import translate_errors
 from loader.readers import File
@@ -73,7 +73,7 @@ def _unpacked(
             opened = archives.texts(stream, str(file), counts, at_a_cut if wanted.partial else None)
         for text, name in opened:
             if wanted.partial and text is not stream:
-                text = whole_games(text, name, named, wanted, at_a_cut)
+                text = without_cut_end(text, name, named, wanted, at_a_cut)
             head = text.read(SMALL_FILE)
             if wanted.partial and not head:  # Nothing of it is whole.
                 continue

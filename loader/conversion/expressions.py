@@ -133,7 +133,8 @@ class Expression:
         return frozenset(filter(None, map(_tag_in, ast.walk(ast.parse(self.text)))))
 
     def value(self, scope: Scope) -> Value:
-        return _Evaluator(scope, self.flag).value(ast.parse(self.text, mode="eval").body)
+        evaluator, tree = _Evaluator(scope, self.flag), ast.parse(self.text, mode="eval").body
+        return evaluator.condition(tree) if self.flag == "--where" else evaluator.value(tree)
 
 
 def _tree(text: str, flag: str) -> ast.Expression:
@@ -210,10 +211,10 @@ class _Evaluator:
             case ast.BinOp(left, how, right) if type(how) in _ARITHMETIC:
                 return self._calculated(node, _ARITHMETIC[type(how)], left, right)
             case ast.UnaryOp(ast.Not(), operand):
-                return ~self._condition(operand)
+                return ~self.condition(operand)
             case ast.BoolOp(how, operands):
                 join = operator.and_ if isinstance(how, ast.And) else operator.or_
-                return functools.reduce(join, map(self._condition, operands))
+                return functools.reduce(join, map(self.condition, operands))
             case ast.Compare(first, hows, others):
                 # A chain such as a < b < c holds if each of its links does.
                 links = map(self._link, [first, *others], hows, others)
@@ -225,10 +226,15 @@ class _Evaluator:
             return Value(fact.values, {name: ~fact.is_known})
         return Value(None, {name: np.ones(self.scope.size, np.bool_)})
 
-    def _condition(self, node: ast.expr) -> Value:
+    def condition(self, node: ast.expr) -> Value:
         if _is_constant(node):  # as in: player == 'Ann' or 'Bo'
             raise self._error(node, "is not a condition. Compare it with a name")
-        return self.value(node)
+        value = self.value(node)
+        is_player = isinstance(node, ast.Name) and self.scope.is_built_in(node.id)
+        if isinstance(value.values, Texts) and not is_player:  # 'no' and 'False' would be true.
+            example = next(filter(None, value.values.texts), "yes")
+            raise self._error(node, f"is text, so compare it with one, as in == {example!r:.40}")
+        return value
 
     def _calculated(self, node: ast.expr, how: Callable[..., Any], *operands: ast.expr) -> Value:
         """In int64 if the result is whole by its nature, and otherwise in float64."""

@@ -18,6 +18,7 @@ from loader.table.positions import Arrays, Positions
 from loader.table.schema import FLAG, SIGNED, Turns, flag_of, stored_name
 from loader.table.whole_numbers import first_large
 
+_IN_AN_EXPORT = ("fen", "move_from", "move_to")
 _NAMED = re.compile(r"\s*(\w+)\s*=(?!=)(.*)", re.DOTALL)
 _TOKEN = re.compile(r"""'(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+"|.""", re.DOTALL)
 
@@ -101,7 +102,13 @@ def _check_is_free(extra: Extra, game: Game) -> None:
         return  # Though --where has these names, they go on meaning the same there.
     of_rules = (game.has_rules and checked_replay(game, [], "moves").columns) or {}
     try:
-        check_extra_name(game, "--extras", extra.name, Turns.NO, {*of_rules, *game.unknown_extras})
+        check_extra_name(
+            game,
+            "--extras",
+            extra.name,
+            Turns.NO,
+            {*of_rules, *game.unknown_extras, *_IN_AN_EXPORT},
+        )
     except UsageError as error:
         raise UsageError(
             f"{error} For example: my_{extra.name:.30}={extra.expression.text:.200}"

@@ -28,7 +28,7 @@ from loader.table.schema import (
 from loader.table.unknown import is_stated
 
 GAME = "game"  # It is known only once all games are read, so only --extras can have it, and bare.
-OF_POSITIONS = ("ply", "has_ply", "stones", "to_play", "outcome", "has_outcome")
+OF_POSITIONS = ("ply", "has_ply", "stones", "to_play", "outcome", "has_outcome", "has_move")
 OF_THE_MOVER = ("player", "has_player", "rank", "has_rank", "rating", "has_rating")
 _BUILT_IN_FLAGS = ("opening",)
 
@@ -61,7 +61,7 @@ class Names:
         everywhere, stored = np.ones(len(table), np.bool_), stored_name(name)
         if name in self.parsed.facts:
             # Where a column is empty, it does not show whether it holds numbers or texts.
-            return self.parsed.facts[name] if self._has(name).any() else None
+            return self.parsed.facts[name] if self.parsed.facts[name].is_known.any() else None
         if name.startswith(FLAG):
             return Fact(self._has(name.removeprefix(FLAG)), everywhere)
         # A flag is false where it is absent, and a weight is 1.
@@ -89,7 +89,7 @@ class Names:
         """bool (n,): which positions state this value."""
         table = self.parsed.positions
         is_column = {stored_name(name), stored_name(FLAG + name)} & table.columns.keys()
-        if name in self.parsed.facts:
+        if name in self.parsed.facts and name != "move":  # That cell may say that there is none.
             return self.parsed.facts[name].is_known
         if not is_column and name in (*OF_POSITIONS, *OF_THE_MOVER):
             fact = self.scope.fact(name)

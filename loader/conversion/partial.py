@@ -11,7 +11,7 @@ from loader.readers.records import ReadOptions
 _HELD_BYTES = 16 << 20  # at least, so that they hold the start of the game that is cut
 
 
-def whole_games(
+def without_cut_end(
     stream: text.Stream, name: str, named: bool, wanted: ReadOptions, at_a_cut: Callable[[], None]
 ) -> text.Stream:
     """The stream as it is or, if it proves to be cut short, without its last, incomplete game."""

@@ -142,7 +142,7 @@ class Chess(Rules):
 
     def name_in(self, move: object) -> str | None:
         """It may be a `Move` of python-chess."""
-        return str(move.uci()) if hasattr(move, "uci") else super().name_in(move)
+        return str(move) if hasattr(move, "from_square") else super().name_in(move)
 
     def position_names(
         self, boards: np.ndarray, to_play: np.ndarray, columns: Columns, plies: np.ndarray
@@ -185,12 +185,28 @@ def replay_games(
     Returns:
         The turns, and each game's `played` and `illegal` as int64 (g,).
     """
+    first_boards = np.array([start.board for start in starts])
+    return _replay(first_boards, np.array([start.state for start in starts]), actions, lengths)
+
+
+def final_scores(boards: np.ndarray, states: np.ndarray, moves: np.ndarray) -> np.ndarray:
+    """float64 (n,): for Black, if a position's move ends the game, or else NaN.
+
+    `boards` and `states` are as in `Starts`. Where int64 (n,) `moves` is negative, none is played.
+    """
+    replays, _, _ = _replay(boards, states, moves[moves >= 0], (moves >= 0).astype(np.int64))
+    return replays.scores
+
+
+def _replay(
+    first_boards: np.ndarray, states: np.ndarray, actions: np.ndarray, lengths: np.ndarray
+) -> tuple[Replays, np.ndarray, np.ndarray]:
     firsts = np.cumsum(lengths + 1) - (lengths + 1)
-    boards = np.zeros((len(actions) + len(starts), CELLS), np.int8)
+    boards = np.zeros((len(actions) + len(lengths), CELLS), np.int8)
     turns = np.zeros((_MOVE + 1, len(boards)), np.int16)
-    boards[firsts] = [start.board for start in starts]
-    turns[:_REPETITIONS, firsts] = np.transpose([start.state for start in starts])
-    endings, scores = np.zeros((2, len(starts)), np.int64), np.zeros(len(starts))
+    boards[firsts] = first_boards
+    turns[:_REPETITIONS, firsts] = states.T
+    endings, scores = np.zeros((2, len(lengths)), np.int64), np.zeros(len(lengths))
     _play_games(actions, lengths, boards, turns, endings, scores)
     state = zip(STATE.items(), turns[_CASTLING:_MOVE], strict=True)
     columns = {name: values.astype(dtype) for (name, dtype), values in state}

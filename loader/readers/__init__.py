@@ -170,6 +170,8 @@ def _hint(head: Head) -> str:
     """What may make a file readable that is in no format."""
     if re.match(r'\W*?\[\s*+\{\s*+"', head.text):
         return " (if it is an array in JSON, make JSON lines of it with jq -c '.[]')"
+    if head.wanted.columns and head.lines:
+        return f" (--columns names no column of its first line, {head.lines[0][:200]!r})"
     if has_a_fen(head):
         return " (if it is a table, it needs a header, and perhaps --columns fen=NAME,move=NAME)"
     return " (if it is Gomoku, give --read-as gomoku)" if move_lines.may_be_gomoku(head) else ""

@@ -28,7 +28,7 @@ from loader.readers.events import (
 )
 from loader.readers.format import Format
 from loader.readers.pgn_recognition import game_in
-from loader.readers.pgn_tags import agreed, lead, tag_text, whole_games
+from loader.readers.pgn_tags import agreed, lead, tag_text, whole_pgn_bytes
 from loader.readers.records import NO_RESULT, OVERRULED, ReadOptions, left_out, tag_facts
 from loader.table.origins import Players, Span
 from loader.table.positions import Arrays, starts_of
@@ -166,8 +166,8 @@ def _counted(amounts: dict[str, int]) -> Iterator[Count]:
 
 def _header(tags: list[bytes], final_result: int) -> _Header | None:
     """From the values of `TAGS`. None if the game is not ordinary chess."""
-    event, result, variant, fen, control, black, white, black_elo, white_elo = tags
-    terms = _terms(result, final_result, variant, fen, control)
+    event, result, variant, fen, setup, control, black, white, black_elo, white_elo = tags
+    terms = _terms(result, final_result, variant, fen, setup, control)
     if terms is None:
         return None
     (black_rank, black_number), (white_rank, white_number) = _rating(black_elo), _rating(white_elo)
@@ -178,10 +178,13 @@ def _header(tags: list[bytes], final_result: int) -> _Header | None:
 
 @functools.lru_cache(maxsize=4096)
 def _terms(
-    result: bytes, final_result: int, variant: bytes, fen: bytes, control: bytes
+    result: bytes, final_result: int, variant: bytes, fen: bytes, setup: bytes, control: bytes
 ) -> _Terms | None:
-    if _value(variant).lower().replace(" ", "") not in _ORDINARY:
+    kind = _value(variant).lower().replace(" ", "")
+    if kind not in _ORDINARY:
         return None
+    if not _value(fen) and (kind == "fromposition" or _value(setup) == "1"):
+        raise StartError("is missing, though the game says that it has a start of its own")
     try:
         start = parse_fen(_value(fen) or USUAL_FEN)
     except Chess960Error:
@@ -313,5 +316,5 @@ FORMAT = Format(
     lambda head: game_in(head) == GAME.name,
     shared_endings=(".pgn", ".txt"),
     boundary=_BOUNDARY,
-    whole_bytes=whole_games,
+    whole_bytes=whole_pgn_bytes,
 )

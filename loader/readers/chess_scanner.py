@@ -17,7 +17,7 @@ from loader.games.rules import MAX_MOVES
 from loader.readers.pgn_tags import BEFORE_RESULT
 
 TAGS = (
-    *("event", "result", "variant", "fen", "timecontrol"),
+    *("event", "result", "variant", "fen", "setup", "timecontrol"),
     *("black", "white", "blackelo", "whiteelo"),
 )
 # What a word may be if it is no move. The results come first, as `Scanned.results` has them.

@@ -13,7 +13,7 @@ from loader.readers.events import Event, Reject
 from loader.readers.format import Format, Head
 from loader.readers.move_lines import OTHELLO_PASSES, cell_numbers
 from loader.readers.pgn_recognition import game_in
-from loader.readers.pgn_tags import BEFORE_RESULT, RESULT, agreed, lead, tag_text, whole_games
+from loader.readers.pgn_tags import BEFORE_RESULT, RESULT, agreed, lead, tag_text, whole_pgn_bytes
 from loader.readers.records import NOT_A_MOVE, OTHER_START, ReadOptions, Record
 from loader.table.origins import Players
 
@@ -200,7 +200,7 @@ BREAKTHROUGH = Format(
     functools.partial(_is_pgn_of, Breakthrough.name),
     shared_endings=(".pgn", ".txt"),
     boundary=BOUNDARY,
-    whole_bytes=whole_games,
+    whole_bytes=whole_pgn_bytes,
 )
 OTHELLO = Format(
     "Othello in PGN",
@@ -208,5 +208,5 @@ OTHELLO = Format(
     functools.partial(_is_pgn_of, Othello.name),
     shared_endings=(".pgn", ".txt"),
     boundary=BOUNDARY,
-    whole_bytes=whole_games,
+    whole_bytes=whole_pgn_bytes,
 )

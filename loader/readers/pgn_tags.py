@@ -17,7 +17,7 @@ _GAME_END = re.compile(
 )
 
 
-def whole_games(data: bytes) -> int:
+def whole_pgn_bytes(data: bytes) -> int:
     """`Format.whole_bytes` for PGN."""
     return up_to_last(_GAME_END, data)
 

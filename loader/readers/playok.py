@@ -17,7 +17,7 @@ from loader.readers import pgn, text
 from loader.readers.events import Count, Event
 from loader.readers.format import Format, Head
 from loader.readers.move_lines import cell_numbers, cut_move
-from loader.readers.pgn_tags import whole_games
+from loader.readers.pgn_tags import whole_pgn_bytes
 from loader.readers.records import NOT_A_MOVE, ReadOptions, Record
 from loader.table.origins import Players
 
@@ -69,5 +69,9 @@ def _is_playok(head: Head) -> bool:
 
 
 FORMAT = Format(
-    "PlayOK's Gomoku", read, _is_playok, shared_endings=(".pgn", ".txt"), whole_bytes=whole_games
+    "PlayOK's Gomoku",
+    read,
+    _is_playok,
+    shared_endings=(".pgn", ".txt"),
+    whole_bytes=whole_pgn_bytes,
 )

@@ -25,14 +25,13 @@ from loader.readers.tables import (
     other_games,
     parquet,
 )
-from loader.readers.tables.plan import Kind, Plan, plan_for
-from loader.readers.tables.rows import Rows, Table, plain
+from loader.readers.tables.plan import OUR_COLUMNS, Kind, Plan, plan_for
+from loader.readers.tables.rows import OTHER_NAMES_OF_FEN, Rows, Table, plain
 from loader.readers.tables.values import with_facts
 
 _OTHER_TABLES = Count(
     "tables passed over, showing no positions or games (name one as a source to see why)"
 )
-_OF_CHESS = ("move", "moves", "result", "puzzleid", "outcome", *chess_games.TAGS)
 
 Opener = Callable[[text.Stream, str, Head], Table]
 
@@ -60,7 +59,11 @@ def _parts(
 def _columns_to_read(plan: Plan, wanted: ReadOptions) -> Callable[[str], bool]:
     if plan.game.name != Chess.name:  # Any column may show that a game has a start of its own.
         return lambda name: True
-    used = {plain(plan.chosen.get(plain(ours)) or ours) for ours in (*_OF_CHESS, *wanted.tags)}
+    used = {
+        plain(plan.chosen.get(plain(ours)) or ours)
+        for ours in (*OUR_COLUMNS, "outcome", *wanted.tags)
+    }
+    used |= {*OTHER_NAMES_OF_FEN, *(plain(theirs) for _, theirs in wanted.columns)}
     return lambda name: name in wanted.facts or plain(name) in used
 
 
@@ -78,7 +81,7 @@ def _read(section: Iterable[Rows], plan: Plan, wanted: ReadOptions) -> Iterator[
         elif plan.game.name == Chess.name:
             events = chess_games.read(rows, wanted)
         else:
-            events = other_games.read(rows, plan.game, wanted)
+            events = other_games.read(rows, plan, wanted)
         yield from with_facts(events, rows, wanted)
 
 

@@ -13,17 +13,14 @@ from loader.readers import chess_pgn
 from loader.readers.events import CUT_MOVE, Diagnostic, Event, ParsedGames, Reject
 from loader.readers.records import ReadOptions
 from loader.readers.tables import values
-from loader.readers.tables.rows import MAX_ROW, NOTHING, Rows
+from loader.readers.tables.plan import TAGS
+from loader.readers.tables.rows import MAX_ROW, NO_LIST, NOTHING, Rows
 from loader.table.positions import starts_of
-
-# The columns that say something about the positions.
-TAGS = ("Event", "Variant", "FEN", "TimeControl", "White", "Black", "WhiteElo", "BlackElo")
 
 _ROWS_AT_ONCE = 1024
 _RESULTS = {WHITE: "1-0", BLACK: "0-1", 0: "1/2-1/2"}
 _TAG = re.compile(r'\s*+\[([A-Za-z]\w*+)\s++"((?:[^"\\\n]|\\.)*+)"\s*+\]')
-_LIST = re.compile(r"""\[\s*+['"]""")  # as Python or JSON writes one
-_NO_LIST = str.maketrans("[]'", "   ")
+_LIST = re.compile(r"""\[\s*+(['"\]]|[^\s\]%,]++\s*+[,\]])""")  # and no tag
 # A tag among the moves would begin a game, and could lend its value to the next row's.
 _BRACKET = re.compile(r"\[(?![%#])")
 _INERT = str.maketrans('"\\\n\r\0', "'/   ")  # in a tag's value
@@ -60,7 +57,7 @@ def _as_pgn(rows: Rows, is_puzzle: bool) -> tuple[dict[int, str], list[Reject]]:
     games = {}
     for row, cell in enumerate(cells):
         tags = {tag: column[row] for tag, column in stated.items() if column[row]}
-        if tags.get("FEN", "-").lower() in NOTHING:
+        if tags.get("FEN", "-").lower() in (*NOTHING, "startpos"):
             tags.pop("FEN", None)
             if is_puzzle:
                 faults[row] = "the puzzle has no FEN"
@@ -92,7 +89,7 @@ def _game(tags: dict[str, str], cell: str) -> str:
         f'[{name.title()} "{value[:_LONGEST_VALUE].translate(_INERT)}"]'
         for name, value in tags.items()
     )
-    moves = cell.translate(_NO_LIST) if _LIST.match(cell) or cell == "[]" else cell[at:]
+    moves = cell.translate(NO_LIST) if _LIST.match(cell) else cell[at:]
     moves = _BRACKET.sub("<", moves).replace("\r", "\n").strip()
     return f"{header}\n{moves}\n"
 

@@ -14,13 +14,13 @@ import pyarrow.compute as pc
 
 from loader.compiled import kernel
 from loader.games import Chess, rules_of
-from loader.games.chess import STATE
+from loader.games.chess import STATE, final_scores
 from loader.games.chess_fen import FAULT_REASONS, Fault, Starts, parse_fens, position_in
 from loader.games.chess_moves import NOT_A_MOVE, find_move, move_number, parse_move
 from loader.hashing import derive_key, hash_all
 from loader.readers.events import CUT_MOVE, Count, Event, ParsedGames, constant, sought
 from loader.readers.facts import Fact
-from loader.readers.records import ReadOptions
+from loader.readers.records import OVERRULED, ReadOptions
 from loader.readers.tables import values
 from loader.readers.tables.rows import NOTHING, Rows, as_bytes, plain
 from loader.table.origins import Span
@@ -36,6 +36,7 @@ _FIRST_MOVE = r"""^[\[\s'"]*(?:\d+\s*\.[.\s]*)?(?P<move>[^\s,;'"\]]*)"""
 _NONE = -9  # in place of a move, for a position with no label
 _SPACE = ord(" ")
 _RUN_STARTS = np.arange(1 << 17) ** 3 // 4096  # A file has 16 × the cube root of its rows of them.
+_ALIKE_CELLS = 10  # Five half-moves fill or empty at most so many, apart from castling.
 _LONGEST_STEP = 127  # lines, in a `Span`
 
 
@@ -65,6 +66,10 @@ def read(rows: Rows, wanted: ReadOptions) -> Iterator[Event]:
         return
 
     kept = np.flatnonzero(is_kept)
+    if rows.name_of("result"):  # As in PGN, a mate or a stalemate overrules it.
+        ended = final_scores(starts.boards[kept], starts.states[kept], moves[kept])
+        yield Count(OVERRULED.what, int((abs(ended - scores[kept]) > 0).sum()))
+        scores[kept] = np.where(np.isnan(ended), scores[kept], ended)
     table = _positions(starts, kept, moves, scores)
     if not has_move[kept].all():
         flags = has_move[kept] if has_move[kept].any() else constant(False, np.bool_)
@@ -73,7 +78,7 @@ def read(rows: Rows, wanted: ReadOptions) -> Iterator[Event]:
         table = _with_exported_outcomes(table, rows.take(kept))
     elif rows.name_of("result"):
         yield from sought("tables of chess positions", ["outcome"], table)
-    parsed = _in_runs(table, rows, kept)
+    parsed = _in_runs(table, rows, starts, kept)
     if "ply" in wanted.facts:  # A span cannot hold it, since the rows are not one game's.
         plies = starts.plies[kept].astype(np.int64)
         parsed = dataclasses.replace(parsed, facts={"ply": Fact(plies, plies >= 0)})
@@ -168,11 +173,14 @@ def _with_exported_outcomes(table: Positions, rows: Rows) -> Positions:
     return table.with_columns(outcome=outcomes.astype(dtype), has_outcome=stated.is_known)
 
 
-def _in_runs(table: Positions, rows: Rows, kept: np.ndarray) -> ParsedGames:
-    """A run ends only where the FEN changes, or with its block."""
+def _in_runs(table: Positions, rows: Rows, fens: Starts, kept: np.ndarray) -> ParsedGames:
+    """A run ends only with its block, or between two boards that are unlikely to be of one game."""
     numbers = rows.first + np.arange(len(rows))
-    first_of_fen = np.maximum.accumulate(numbers * np.asarray(values.is_first(rows).values))
-    is_start = np.diff(_RUN_STARTS.searchsorted(first_of_fen[kept], "right"), prepend=-1) != 0
+    occupied = np.bitwise_or.reduce(fens.pieces, axis=1)[kept]
+    is_unlike = np.bitwise_count((occupied ^ np.roll(occupied, 1)).view(np.uint64)) > _ALIKE_CELLS
+    is_unlike[0] = True
+    first_of_game = np.maximum.accumulate(numbers[kept] * is_unlike)
+    is_start = np.diff(_RUN_STARTS.searchsorted(first_of_game, "right"), prepend=-1) != 0
     starts = np.flatnonzero(is_start)
 
     # A span's lines are evenly spaced, so a bad row or a stray blank line ends it.

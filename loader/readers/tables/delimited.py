@@ -47,7 +47,7 @@ def open_table(stream: text.Stream, file: str, head: Head) -> Table:
     pieces = text.pieces(stream, file, MAX_ROW)
     if _is_wrapped(head):
         pieces = map(_unwrapped, pieces)
-    parse = functools.partial(_parse, layout.separator, layout.names)
+    parse = functools.partial(_parse, layout)
     table = open_text(pieces, file, parse, layout.skip, layout.separator)
     return table._replace(
         names=layout.names, chosen=layout.chosen, game=layout.game, headings=layout.headings
@@ -55,12 +55,20 @@ def open_table(stream: text.Stream, file: str, head: Head) -> Table:
 
 
 def _parse(
-    separator: str,
-    names: list[str],
+    layout: _Layout,
     texts: pa.Array,
     widths: np.ndarray,
     is_wanted: Callable[[str], bool],
 ) -> Parsed:
+    separator, names = layout.separator, layout.names
+    if layout.chosen.get("moves"):  # Only that cell is read, so the ones after it may be left out.
+        is_short = (widths > names.index(layout.chosen["moves"])) & (widths < len(names))
+        is_short[-1] &= texts[-1].as_py().endswith(b"\n")  # Or else it may be cut short.
+        if is_short.any():
+            gaps = np.where(is_short, len(names) - widths, 0).tolist()
+            rows = zip(texts.to_pylist(), gaps, strict=True)
+            texts = pa.array([_padded(row, separator * gap) for row, gap in rows], texts.type)
+            widths = widths + gaps
     fits = widths == len(names)
     faults = {
         row: "a quote in the row is not closed where its cell ends"
@@ -86,6 +94,10 @@ def _parse(
             cells = cells.take(pa.array(np.cumsum(fits) - 1, mask=~fits))
     is_closed = texts[-1].as_py().endswith(b'"')
     return Parsed(names, cells, faults, None if is_closed else names[-1])
+
+
+def _padded(row: bytes, separators: str) -> bytes:
+    return row[:-1] + separators.encode() + row[-1:]
 
 
 def _is_wrapped(head: Head) -> bool:

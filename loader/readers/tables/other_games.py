@@ -13,22 +13,27 @@ from loader.readers import move_lines, text
 from loader.readers.events import Count, Event
 from loader.readers.records import NOT_A_MOVE, OTHER_START, ReadOptions, Record, play
 from loader.readers.tables import values
-from loader.readers.tables.rows import Rows, as_text
+from loader.readers.tables.plan import Plan
+from loader.readers.tables.rows import NO_LIST, Rows, as_text
 from loader.table.origins import Players
 
 PLAYERS = ("Black", "White", "BlackElo", "WhiteElo")  # the columns of `Players`
 
 _NAME = "tables of games"
 _WORD = re.compile(r"\d++\.++|\d++-\d++$|resign$|([^\s,;_]++)")  # All but moves match as "".
+_GTP_CELL = re.compile(r"\b[i-z](?=\d)")
+_AFTER_I = dict(
+    zip("ijklmnopqrstuvwxyz", "?ijklmnopqrstuvwxy", strict=True)
+)  # GTP's letters as ours
 _PAWN_MOVE = re.compile(r"([a-h][1-8])[-x:]?([a-h][1-8])")
-_NO_LIST = str.maketrans("[]'", "   ")
 
 
-def read(rows: Rows, game: Game, wanted: ReadOptions) -> Iterator[Event]:
-    return play(_records(rows.take(np.flatnonzero(rows.is_read)), game, wanted), wanted)
+def read(rows: Rows, plan: Plan, wanted: ReadOptions) -> Iterator[Event]:
+    return play(_records(rows.take(np.flatnonzero(rows.is_read)), plan, wanted), wanted)
 
 
-def _records(rows: Rows, game: Game, wanted: ReadOptions) -> Iterator[Record | Event]:
+def _records(rows: Rows, plan: Plan, wanted: ReadOptions) -> Iterator[Record | Event]:
+    game = plan.game
     scores, faults = np.full(len(rows), math.nan), dict[int, str]()
     if game.name == Breakthrough.name:
         scores, faults = values.scores(rows)
@@ -41,10 +46,12 @@ def _records(rows: Rows, game: Game, wanted: ReadOptions) -> Iterator[Record | E
     players = zip(*(rows.text(name).fill_null("").to_pylist() for name in PLAYERS), strict=True)
     cells = rows.text("moves").fill_null("").to_pylist()
     for row, (cell, names) in enumerate(zip(cells, players, strict=True)):
-        line, listed = int(rows.lines[row]), cell.lower().translate(_NO_LIST)
+        line, listed = int(rows.lines[row]), cell.lower().translate(NO_LIST)
         if row in faults:
             yield rows.reject(row, cell, faults[row])
             continue
+        if plan.skips_i:
+            listed = _GTP_CELL.sub(lambda letter: _AFTER_I[letter[0]], listed)
         is_open = row == len(rows) - 1 and rows.open_ended == rows.name_of("moves")
         reader = _read_words if game.name in (Breakthrough.name, Go.name) else move_lines.read_line
         for item in reader(listed, rows.file, line, is_open, game, wanted):

@@ -20,6 +20,8 @@ from loader.readers.events import Reject
 BLOCK_ROWS = 1 << 14
 MAX_ROW = 1 << 20  # bytes
 PADDING = ' \t\r\n"\u00a0\u200b\ufeff\x1a'  # around a cell's text
+OTHER_NAMES_OF_FEN = ("initialfen", "startfen", "startingfen", "initialsetup")
+NO_LIST = str.maketrans("[]'\",", "     ")  # makes words of a list, as any program writes one
 NOTHING = ("na", "n/a", "#n/a", "nan", "null", "none", "(none)", "\\n", "-", "?")  # in lower case
 
 
@@ -113,6 +115,8 @@ def find_column(
     """The file's name for one of our columns, if it has it."""
     theirs = chosen.get(plain(ours), ours)
     found = [name for name in names if theirs and plain(name) == plain(theirs)]
+    if not found and plain(theirs) == "fen":  # Without it, a game would begin on the wrong board.
+        found = [name for name in names if plain(name) in OTHER_NAMES_OF_FEN]
     if plain(ours) in chosen and found.count(theirs) == 1:
         return theirs
     if len(found) > 1:

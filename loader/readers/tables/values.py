@@ -15,7 +15,7 @@ from loader.readers.events import Count, Event, ParsedGames
 from loader.readers.facts import Fact, Texts, tag_fact
 from loader.readers.records import ReadOptions
 from loader.readers.tables.plan import RESULTS
-from loader.readers.tables.rows import NOTHING, Rows, as_bools, as_text
+from loader.readers.tables.rows import NOTHING, Rows, as_bools, as_text, find_column
 
 FIRST = "first"
 
@@ -34,8 +34,13 @@ def with_facts(events: Iterable[Event], rows: Rows, wanted: ReadOptions) -> Iter
         offered += (FIRST,)
         if FIRST in wanted.facts:
             facts[FIRST] = is_first(rows)
-    for name in sorted(wanted.facts.intersection(rows.names)):
-        facts[name], strays = fact_of(rows, name)
+    renamed = {ours: theirs for ours, theirs in wanted.columns if theirs}
+    offered += tuple(renamed)
+    for name in sorted(wanted.facts.intersection((*rows.names, *renamed))):
+        column = find_column(renamed[name], rows.names, {}, rows.file) if name in renamed else name
+        if not column:  # Only other rows of these JSON lines have it.
+            continue
+        facts[name], strays = fact_of(rows, column)
         if strays:
             yield Count(
                 f"cells of {name} that are no numbers, such as mates, and so unknown", strays
