@@ -128,7 +128,9 @@ class Assembler:
         tensors = {name: arrays[name] for name in self.served}
         for name, moves in self._sparse.items():
             dense = arrays[name].new_zeros(len(arrays["move"]), *self.served[name].shape)
-            tensors[name] = dense.put_(arrays[moves], arrays[name], accumulate=True)
+            # Not `put_`, which MPS lacks, and which CUDA refuses in deterministic mode.
+            dense.view(-1).index_add_(0, arrays[moves], arrays[name])
+            tensors[name] = dense
         return tensors
 
     def _arrays(self, samples: Positions) -> Arrays:

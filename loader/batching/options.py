@@ -13,6 +13,7 @@ from loader.games.game import MAX_CELLS
 from loader.table.schema import HISTORY_LENGTH
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.uint8, torch.bool)
+MAX_BATCH_SIZE = 1 << 24  # A slip beyond this would fill the memory before it showed.
 _MOST_PAD_TO = math.isqrt(MAX_CELLS)
 
 

@@ -75,6 +75,7 @@ class BackendEncoding(ABC):
     game: ClassVar[str | None] = None  # the one game that it serves, if not all
     history_length: ClassVar[int] = HISTORY_LENGTH  # how many boards it looks at
     needs: tuple[str, ...] = ()  # the columns that its methods get as `needed`, as a batch has them
+    users_code: Callable[[Tensor, Tensors], Tensor] | None = None  # that `from_planes` runs
     output: OutputSpec
 
     def bound(self, output: OutputSpec) -> Self:
@@ -108,6 +109,10 @@ class BackendEncoding(ABC):
         """Return `on_host` of every `size` samples. No two of the results may share memory."""
         batches = (slice(at, at + size) for at in range(0, len(history), size))
         return [self.on_host(history[b], to_play[b], rows_of(needed, b)) for b in batches]
+
+    def from_planes(self, planes: Tensor, needed: Tensors) -> Tensor:
+        """The last step for one batch, after all of our kernels: any encoding of the user's."""
+        return self.users_code(planes, needed) if self.users_code else planes
 
     def extras(self, history: Tensor, to_play: Tensor) -> Tensors:
         """Return the tensors to add to `Batch.extras`. The arguments are those of `on_device`."""

@@ -1,5 +1,6 @@
 """`Encoding`: inputs of the user's own, made from the planes and any extras."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
@@ -14,8 +15,8 @@ from loader.errors import UsageError
 class Encoding(ABC):
     """The base class for an encoding of your own, which makes a model's inputs from the planes.
 
-    Subclass it, implement `encode`, and pass an instance as `encoding=` to `Feed`, `Dataset` or
-    `encode_moves`. The base class has no arguments.
+    Subclass it, implement `encode`, and pass an instance as `encoding=` to `Feed`, or to any
+    other way to a batch. The base class has no arguments.
 
     Attributes:
         needs: The names of the extras that `encode` gets too, as keywords. Set it in your class.
@@ -40,6 +41,7 @@ class Encoding(ABC):
 
         Args:
             planes: (B, 17, H, W), in the feed's dtype and on its device, with the symmetry applied.
+                For a dataset of observations, it is those.
 
         Returns:
             The inputs, of any dtype and of shape (B, ...).
@@ -51,11 +53,11 @@ class Custom(Planes):
 
     def __init__(self, encoding: Encoding) -> None:
         super().__init__()
-        self._encoding = encoding
         needs = encoding.needs
         if isinstance(needs, str):
             raise UsageError(f"{type(encoding).__name__}.needs must be a tuple: ({needs!r},).")
-        self.needs = self._users_needs = tuple(needs)
+        self.needs = tuple(needs)
+        self.users_code = functools.partial(_encoded, encoding, self.needs)
 
     def on_device(self, history: Tensor, to_play: Tensor, needed: Tensors) -> Tensor:
         return self.from_planes(super().on_device(history, to_play, needed), needed)
@@ -68,12 +70,13 @@ class Custom(Planes):
             for number, planes in enumerate(super().batches_on_host(history, to_play, needed, size))
         ]
 
-    def from_planes(self, planes: Tensor, needed: Tensors) -> Tensor:
-        inputs = self._encoding.encode(planes, **{name: needed[name] for name in self._users_needs})
-        if not isinstance(inputs, Tensor) or inputs.shape[:1] != planes.shape[:1]:
-            found = tuple(inputs.shape) if isinstance(inputs, Tensor) else type(inputs).__name__
-            raise UsageError(
-                f"{type(self._encoding).__name__}.encode must return a tensor with a row for each "
-                f"of the {len(planes)} samples, not {found}."
-            )
-        return inputs
+
+def _encoded(encoding: Encoding, needs: tuple[str, ...], planes: Tensor, needed: Tensors) -> Tensor:
+    inputs = encoding.encode(planes, **{name: needed[name] for name in needs})
+    if not isinstance(inputs, Tensor) or inputs.shape[:1] != planes.shape[:1]:
+        found = tuple(inputs.shape) if isinstance(inputs, Tensor) else type(inputs).__name__
+        raise UsageError(
+            f"{type(encoding).__name__}.encode must return a tensor with a row for each "
+            f"of the {len(planes)} samples, not {found}."
+        )
+    return inputs

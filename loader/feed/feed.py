@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from loader.batching.batch import Batch
 from loader.batching.encoder import Encoder
-from loader.batching.options import Options
+from loader.batching.options import MAX_BATCH_SIZE, Options
 from loader.encodings import AnyEncoding
 from loader.errors import (
     PrunedError,
@@ -33,6 +33,7 @@ from loader.storage import TIMEOUT, StoreOptions
 from loader.table.schema import HISTORY_LENGTH
 
 _TRIES_AGAINST_PRUNES = 5
+_MOST_THREADS = 256  # Each holds a group of batches, of up to 32 MB.
 
 
 class Feed(IterableDataset[Batch]):
@@ -117,7 +118,7 @@ class Feed(IterableDataset[Batch]):
         pad_to: int | None = None,
         sample_by: str | None = None,
     ) -> None:
-        self._batch_size = check_int("batch_size", batch_size, 1)
+        self._batch_size = check_int("batch_size", batch_size, 1, MAX_BATCH_SIZE)
         self._split = split
         self._seed = check_int("seed", seed)
         self._shuffle = check_bool("shuffle", shuffle)
@@ -126,7 +127,7 @@ class Feed(IterableDataset[Batch]):
         self._pad_last = check_bool("pad_last", pad_last)
         if self._drop_last and self._pad_last:
             raise UsageError("drop_last and pad_last both keep every batch full. Give one of them.")
-        threads = None if threads is None else check_int("threads", threads, 1)
+        threads = None if threads is None else check_int("threads", threads, 1, _MOST_THREADS)
         resident = check_bool("resident", resident)
         options = Options(
             encoding=encoding,

@@ -19,6 +19,10 @@ from loader.table.schema import fixed_bytes
 _SEGMENT_BYTES = 8 << 20  # of the columns that are not ragged, which then stay in the cache
 _LEAST_GROUP_SAMPLES = 1024  # Waking a thread costs as much as encoding 100 samples.
 
+# torch hands out each priority's 32 streams in turn. Graphs are captured on those of priority 0,
+# and a copy on one of them would become part of the graph. This is the highest of its priorities.
+_PRIORITY = -3
+
 _NOTHING = contextlib.nullcontext()
 _MOST_THREADS = 4  # Memory is the limit by then, and each thread holds a batch.
 
@@ -121,7 +125,7 @@ class CopyStream:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = torch.cuda.Stream(device, _PRIORITY) if device.type == "cuda" else None
 
     def on_device(self) -> contextlib.AbstractContextManager[Any]:
         """Make this the current CUDA device for the length of a `with` block."""

@@ -16,6 +16,7 @@ one int64 array with two parts:
    hash that chooses symmetries; and the first and the number of the symmetries to choose from.
 """
 
+import copy
 import dataclasses
 import functools
 import math
@@ -35,7 +36,6 @@ from loader.batching.batch import Batch
 from loader.batching.gather import Blocks, Segment
 from loader.compiled import copy_items, kernel
 from loader.encodings.base import SPARE_ROWS, Launch, Tensors, rows_of
-from loader.encodings.custom import Custom
 from loader.errors import LoaderError, LoaderWarning, warn
 from loader.table.positions import Positions
 
@@ -176,7 +176,7 @@ class TritonBackend(Backend):
                 inputs, extras = self.encode(rows[at:], part.to_play, of_part)
             extras = part.extras | extras
             for batch in _split(dataclasses.replace(part, inputs=inputs, extras=extras), size):
-                if isinstance(encoding, Custom):
+                if encoding.users_code:
                     of_batch = rows_of(needed, slice(at, at + size))
                     batch.inputs = encoding.from_planes(batch.inputs, of_batch)
                 at += size
@@ -203,10 +203,11 @@ class TritonBackend(Backend):
 
         assembler, columns = self.assembler, {}
         for (name, served), at in zip(assembler.served.items(), self._spec.fields, strict=True):
-            # The kernel fills a column's rows as one array, sample after sample.
+            # The kernel fills a column's rows as one array, sample after sample. With `data`,
+            # autograd does not take a change to one column for a change to all of its matrix.
             values = matrices[at.matrix][at.row : at.row + at.width]
-            columns[name] = values.view(size, *served.shape)
-        index, mask = matrices[INTEGERS][0], matrices[FLAGS][0]
+            columns[name] = values.view(size, *served.shape).data
+        index, mask = matrices[INTEGERS][0].data, matrices[FLAGS][0].data
         named = assembler.named(columns)
         labels = assembler.batch(rows[:size], named, index, mask, None)
         return rows, labels, assembler.needed(named)
@@ -241,9 +242,9 @@ class TritonBackend(Backend):
         The kernel may never have been tested on this kind of card, or with this version of Triton.
         """
         plain = TorchBackend(self.assembler, self.history)
-        expected = first_batch(plain)
+        expected = first_batch(_without_users_code(plain))
         try:
-            made = first_batch(self)
+            made = first_batch(_without_users_code(self))
             difference = _first_difference(made, expected)
             if not difference:
                 return self
@@ -300,6 +301,14 @@ def _release(memory: list[Tensor], streams: set[torch.cuda.Stream]) -> None:
     for stream in streams:
         for tensor in memory:
             tensor.record_stream(stream)
+
+
+def _without_users_code(backend: Backend) -> Backend:
+    """A copy that gives what our kernels made. A user's encoding may draw random numbers."""
+    trial = copy.copy(backend)
+    trial.encoding = copy.copy(backend.encoding)
+    trial.encoding.users_code = None
+    return trial
 
 
 def _first_difference(batch: Batch, other: Batch) -> str | None:
