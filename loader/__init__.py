@@ -24,6 +24,7 @@ __all__ = [
     "Summary",
     "UsageError",
     "Writer",
+    "batches",
     "board_str2steps",
     "breakthrough_changes",
     "cell_name",

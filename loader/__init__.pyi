@@ -5,6 +5,7 @@ from .batching.encode import encode_batch as encode_batch
 from .batching.live import encode_moves as encode_moves
 from .batching.live import legal_moves as legal_moves
 from .batching.lookup import Dataset as Dataset
+from .batching.stage import batches as batches
 from .conversion.driver import convert as convert
 from .conversion.summary import Summary as Summary
 from .dataset.pruning import prune as prune

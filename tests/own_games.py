@@ -196,6 +196,8 @@ def sample(kind, game, turn, symmetry, unroll=0, pad_to=None):
     if unroll:
         later = range(turn + 1, turn + 1 + unroll)
         found["has_next"] = [t < count for t in later]
+        found["has_next_value"] = found["has_next"]
+        found["next_to_play"] = [sides[t] if t < count else 0 for t in later]
         found["next_move"] = [move_at(t) if t < count else 0 for t in later]
         found["next_value"] = [game["value"][t] if t < count else 0 for t in later]
         found["next_policy"] = [policy_at(t) if t < count else moves(no_policy) for t in later]
@@ -214,7 +216,7 @@ def images(kind, games, **options):
 
 def symmetries_in(batch, images_of, ignored=()):
     """For each sample, the symmetries under which all of it equals the reference. It has some."""
-    batch, found = batch.to("cpu"), []
+    batch, found, ignored = batch.to("cpu"), [], (*ignored, "symmetry")
     tensors = {name: getattr(batch, name) for name in ("inputs", "move", "to_play", "outcome")}
     tensors |= {name: values for name, values in batch.extras.items() if name not in ignored}
     for row in range(len(batch.move)):

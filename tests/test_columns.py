@@ -107,7 +107,7 @@ def test_new_columns_are_ragged_and_turn_with_the_board(dataset, tmp_path, monke
     plain = whole(write_dataset(tmp_path, game, table, block=16))
     feed = loader.Feed(tmp_path, 25, augment=True, **options)
     for batch in (batch.to("cpu") for batch in feed):
-        assert set(batch.extras) == {"rule", "reply", "visits"}
+        assert set(batch.extras) == {"rule", "reply", "visits", "symmetry"}
         for row, index in enumerate(batch.index.tolist()):
             dense = np.zeros(225, int)
             dense[moves[index]] = visits[index]

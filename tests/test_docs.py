@@ -86,7 +86,8 @@ def test_choose_and_mix_data(here, capsys):
         moves = "".join(f"{c // 15 + 1},{c % 15 + 1},{i // 3}\n" for i, c in enumerate(cells))
         with open(f"gomocup/0_{number}_1_1.psq", "w") as file:
             file.write(f"Piskvorky 15x15, 11:11, 0\n{moves}A.zip\nB.zip\n-1\n1,Standard\n")
-    follow("docs/selecting.md")
+    scope = follow("docs/selecting.md")
+    assert scope["priorities"][scope["batch"].index].max() < 100  # Those that came have a loss.
     said = capsys.readouterr().out
     assert (said.count(" A B\n"), "30 of 100 samples" in said) == (3, True)
 
@@ -165,6 +166,7 @@ class TicTacToe:
 @pytest.mark.slow
 def test_adding_a_game(here, capsys):
     torch.manual_seed(0)
+    pytest.importorskip("pyspiel")
     scope = follow("docs/adding-a-game.md")
     assert scope["right"] > 0.2 * len(scope["held_out"].move)  # Guessing gets a seventh.
     assert "plays in column 2" in capsys.readouterr().out
@@ -175,6 +177,7 @@ def test_adding_a_game(here, capsys):
     batch = loader.Dataset("noughts", legal=True)[:]
     assert batch.outcome.tolist() == [-1, 1] * 3
     assert batch.legal.sum(1).tolist() == (9 - batch.inputs[:, :2].sum((1, 2, 3))).tolist()
+    assert torch.equal(scope["seen"].inputs, torch.tensor(np.array(scope["observations"])).float())
 
 
 @pytest.mark.slow
@@ -189,6 +192,12 @@ def test_targets_of_your_own(here, capsys):
 def test_a_webdataset_pipeline(sizes, capsys):
     exec(examples("docs/frameworks.md")[2], {})
     assert f"read {sizes['train']} positions" in capsys.readouterr().out
+
+
+@pytest.mark.cluster
+def test_a_webdataset_pipeline_on_several_ranks(sizes, tmp_path):
+    said = in_torchrun("docs/frameworks.md", 3, tmp_path)
+    assert said.count("took 2560 samples") == 2
 
 
 def test_the_encodings_page(played, tmp_path, monkeypatch):

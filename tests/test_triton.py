@@ -224,6 +224,30 @@ def test_batches_of_one_launch_are_as_good_as_separate(few):
     assert weight.grad == expected.inputs.sum() + expected.move.sum()
 
 
+def test_changing_one_label_spares_the_backward_pass_of_another(few):
+    batch = whole(few["othello"], augment=True, **TRITON)
+    weight = torch.ones((), device=TRITON["device"], requires_grad=True)
+    loss = (weight * batch.move).sum() + (weight * batch.mask).sum()
+    batch.to_play.zero_(), batch.index.zero_(), batch.symmetry.zero_(), batch.has_outcome.zero_()
+    loss.backward()
+    assert weight.grad == batch.move.sum() + len(batch.move)
+
+
+def test_a_users_encoding_may_draw_random_numbers(few):
+    calls = []
+
+    class Noisy(loader.Encoding):
+        def encode(self, planes):
+            calls.append(len(planes))
+            return planes + torch.rand_like(planes) / 4
+
+    batch = next(iter(loader.Feed(few["othello"], 8, encoding=Noisy(), **TRITON)))
+    assert calls == [8]
+    assert torch.equal(
+        batch.inputs.round().cpu(), next(iter(loader.Feed(few["othello"], 8))).inputs
+    )
+
+
 def test_a_caller_that_changes_its_stream_gets_batches_made_on_that(few, monkeypatch):
     stream, made_on, launch = 1, [], TritonBackend.launch
     monkeypatch.setattr(TritonBackend, "_current_stream", lambda self: stream)

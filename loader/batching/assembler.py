@@ -15,9 +15,11 @@ from torch import Tensor
 from loader.batching.batch import Batch
 from loader.encodings.base import BackendEncoding, Tensors
 from loader.errors import UsageError
+from loader.table.observations import observed
 from loader.table.positions import Arrays, Positions
 from loader.table.schema import (
     FLAG,
+    INPUTS,
     NO_LABEL,
     ColumnTypes,
     Role,
@@ -49,9 +51,14 @@ class Assembler:
     Args:
         encoding: Already bound to a game and a device.
         types: The columns of the tables that the samples come from.
+        turned: Whether samples are turned, so that a batch says how.
+
+    Attributes:
+        adds_symmetry: Whether a backend must add `symmetry` to the served columns.
+        packed: The observations, if they are stored as bits.
     """
 
-    def __init__(self, encoding: BackendEncoding, types: ColumnTypes) -> None:
+    def __init__(self, encoding: BackendEncoding, types: ColumnTypes, turned: bool = False) -> None:
         self.encoding, self.types = encoding, types
         output = encoding.output
         self.turning = Turning(encoding.orientations())
@@ -69,8 +76,23 @@ class Assembler:
                 self.served[name] = Served(served_dtype(name, stored.dtype), shape)
 
         self._names = {name: served_name(name) for name in self.served}
+        seen = observed(types, output.game)
+        self.packed = seen if seen and seen.is_packed else None
+        if seen:
+            self._names[seen.name] = INPUTS
+        if self.packed:
+            self.served[self.packed.name] = Served(np.dtype(np.bool_), self.packed.shape)
+            self._turning_of_bits = self.turning.of_bits(self.packed)
+        self.adds_symmetry = turned and "symmetry" not in self._names.values()
+        if self.adds_symmetry:
+            self._names["symmetry"] = "symmetry"
+        self._is_mixture = len(output.boards) > 1
+        if self._is_mixture:  # The `Orientations` have each board's symmetries in turn.
+            self._own_symmetry = np.concatenate([range(len(g.cell_maps)) for g in output.boards])
+            self._own_symmetry_tensor = output.constant(self._own_symmetry)
         self._labels = [name for name in self.served if column(name).role is Role.LABEL]
-        self._extras = [n for n in self._names.values() if n not in (*self._labels, "board_number")]
+        no_extras = (*self._labels, "board_number", INPUTS)
+        self._extras = [name for name in self._names.values() if name not in no_extras]
         if output.boards:
             self._extras.append("on_board")
         self._has_on_board = bool(output.boards) or "on_board" in encoding.needs
@@ -93,9 +115,10 @@ class Assembler:
         columns = {}
         for name, served in self.served.items():
             described = column(name)
+            is_large = described.indexed_by or described.move_bits or described.turns.value
             if described.holds_moves:
                 columns[name] = self.turning.moves(samples, name, samples.scratch["symmetry"])
-            elif not (described.indexed_by or described.move_bits or described.turns.value):
+            elif not (is_large or described.role is Role.INPUTS):
                 values = samples.columns[name].astype(served.dtype, copy=False)
                 is_constant = values.ndim == 0
                 columns[name] = np.full(len(samples), values) if is_constant else values
@@ -125,7 +148,7 @@ class Assembler:
 
     def tensors(self, arrays: Tensors) -> Tensors:
         """Return every served column as a (B, ...) tensor, from `sparse`'s result on a device."""
-        tensors = {name: arrays[name] for name in self.served}
+        tensors = {name: arrays[name] for name in self._names}
         for name, moves in self._sparse.items():
             dense = arrays[name].new_zeros(len(arrays["move"]), *self.served[name].shape)
             # Not `put_`, which MPS lacks, and which CUDA refuses in deterministic mode.
@@ -144,6 +167,13 @@ class Assembler:
             elif described.turns is not Turns.NO:
                 turns = described.turns
                 arrays[name] = self.turning.items(values, turns, to_play, symmetry, served.dtype)
+            elif self.packed and name == self.packed.name:
+                flags = self._turning_of_bits.flags(values, to_play, symmetry)
+                arrays[name] = flags.reshape(-1, *served.shape)
+            elif described.role is Role.INPUTS:
+                arrays[name] = values.astype(served.dtype, copy=False)
+        if self.adds_symmetry:
+            arrays["symmetry"] = symmetry.astype(np.int64)
         return arrays
 
     def named(self, columns: dict[str, Values]) -> dict[str, Values]:
@@ -155,6 +185,10 @@ class Assembler:
         if "has_move" in named:
             where: Any = torch.where if isinstance(named["move"], Tensor) else np.where
             named["move"] = where(named["has_move"], named["move"], NO_LABEL)
+        if self.adds_symmetry and self._is_mixture:
+            is_tensor = isinstance(named["symmetry"], Tensor)
+            own: Any = self._own_symmetry_tensor if is_tensor else self._own_symmetry
+            named["symmetry"] = own[named["symmetry"]]
         if self._has_on_board:
             numbers = named["board_number"] if "board_number" in named else 0 * named["move"]
             table: Any = self._on_board_tensor if isinstance(numbers, Tensor) else self._on_board

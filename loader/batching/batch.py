@@ -19,6 +19,7 @@ _REMEDIES = {
     "value": _SEARCH.format("value"),
     "has_value": _SEARCH.format("value"),
     "legal": "Make the Feed or the Dataset with legal=True.",
+    "symmetry": "Only samples that are turned have one, as with augment=True.",
     "dataset": "Only a mixture has: Feed({path: weight, ...}).",
 }
 
@@ -48,6 +49,7 @@ class Batch:
         weight: float32 (B,). The sample's weight in a loss: 1 by default, and 0 for a repeat.
         legal: bool (B, num_moves). The legal moves, with `legal=True`.
         dataset: int64 (B,). Which dataset of a mixture the sample is from.
+        symmetry: int64 (B,). If samples are turned, by which symmetry. 0 is the identity.
 
     Example:
         >>> batch = next(iter(loader.Feed("data/shards", 256)))

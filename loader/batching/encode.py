@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,10 @@ import torch
 from torch import Tensor
 
 from loader.batching.encoder import Encoder, shared_encoder
+from loader.batching.live import needed_by
 from loader.batching.options import Options
+from loader.encodings import AnyEncoding
+from loader.encodings.base import Tensors
 from loader.errors import UsageError
 from loader.games import BLACK, WHITE, Game
 from loader.games.moves import named_game
@@ -79,8 +82,11 @@ def encode_batch(
     *,
     game: GameSpec | str | None = None,
     pad_to: int | None = None,
+    encoding: AnyEncoding = "planes",
+    extras: Mapping[str, Any] | None = None,
+    dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """Encode many positions as the planes that `encode` describes.
+    """Encode many positions as the planes that `encode` describes, or by another encoding.
 
     The values of tensors on the CPU are checked. Those on another device are not, since the host
     would have to wait for the result.
@@ -93,9 +99,11 @@ def encode_batch(
             `second_player_view`. The boards are then (H, W), and as `Writer.add_game` takes them.
         pad_to: Lay each board at [0, 0] of a frame of so many cells each way, as `Feed` does.
             Give the boards without their padding, since their shape says where the board ends.
+        encoding, extras, dtype: As for `encode_moves`. An encoding of one game needs `game`.
 
     Returns:
-        float32 (B, 17, N, N), or (B, 16·K + 1, H, W) for a `game`, on the boards' device.
+        The inputs, on the boards' device. By default they are float32 (B, 17, N, N), or
+        (B, 16·K + 1, H, W) for a `game`.
 
     Example:
         >>> batch = loader.Dataset("data/shards", encoding="boards")[:4]
@@ -124,14 +132,14 @@ def encode_batch(
             f"A board holds {boards[boards != pieces][0].item()!r}, but cells must be "
             f"0 (empty), {allowed}."
         )
-    encoder = shared_encoder(Options(device=boards.device, pad_to=pad_to), described)
-    return inputs_of_boards(encoder, boards.detach(), side.detach().to(boards.device))
+    options = Options(encoding=encoding, device=boards.device, dtype=dtype, pad_to=pad_to)
+    encoder, side = shared_encoder(options, described), side.detach().to(boards.device).long()
+    return inputs_of_boards(encoder, boards.detach(), side, needed_by(encoder, side, extras))
 
 
-def inputs_of_boards(encoder: Encoder, boards: Tensor, to_play: Tensor) -> Tensor:
-    """Encode (B, T ≤ 8, H, W) boards and (B,) sides, unchecked. All are on the encoder's device."""
-    boards, to_play, kinds = boards.flatten(2), to_play.long(), encoder.game.piece_kinds
-    needed = {"board_number": torch.zeros_like(to_play)} if encoder.options.pad_to else {}
+def inputs_of_boards(encoder: Encoder, boards: Tensor, to_play: Tensor, needed: Tensors) -> Tensor:
+    """Encode (B, T ≤ 8, H, W) boards and int64 (B,) sides, unchecked, on the encoder's device."""
+    boards, kinds = boards.flatten(2), encoder.game.piece_kinds
     if boards.is_cpu:
         sides = to_play.contiguous().numpy()
         history = bits_of_boards(boards.to(torch.int8).contiguous().numpy(), sides, kinds)

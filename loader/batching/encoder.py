@@ -1,10 +1,9 @@
 """`Encoder`: the one way from positions to a model's inputs, and to a whole `Batch`.
 
-Stored positions go through three steps, for a feed, a lookup and `collate` alike:
+Stored positions go through three steps, for a feed, a lookup and records alike:
 
 1. `prepared` adds the columns that are not stored, such as the legal moves, and pads the board.
-2. A `backend` gathers and turns the samples. A feed drives it from its threads, and `batch` does so
-   for whole tables.
+2. A `backend` gathers and turns the samples. The caller says which, as a `Segment`.
 3. The backend gives their history bits to the encoding, and their columns to an `Assembler`.
 
 Games in progress have no labels, so `inputs` takes their history bits straight to the encoding.
@@ -12,7 +11,7 @@ Games in progress have no labels, so `inputs` takes their history bits straight 
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -22,17 +21,17 @@ from torch import Tensor
 from loader.batching.assembler import Assembler
 from loader.batching.backends.base import Backend
 from loader.batching.batch import Batch
-from loader.batching.gather import BLOCK_KEY, Blocks, Segment
 from loader.batching.options import Options
 from loader.dataset.split import Split
 from loader.encodings import find_encoding
 from loader.encodings.base import BackendEncoding, OutputSpec, Tensors
-from loader.encodings.custom import Custom
+from loader.encodings.observations import Observations
 from loader.errors import UsageError
 from loader.games import WHITE, Game
 from loader.games.game import Orientations
 from loader.games.moves import checked_variant
 from loader.table.legal import legal_bits
+from loader.table.observations import observed
 from loader.table.padding import Padding
 from loader.table.positions import Positions
 from loader.table.schema import HISTORY_LENGTH, STORED_LEGAL, ColumnType, ColumnTypes, Turns
@@ -79,13 +78,19 @@ class Encoder:
         return Encoder, (self.options, *self.games)  # What is on a device stays in this process.
 
     def check(self, split: Split) -> None:
-        """Refuse a split that cannot give its legal moves, if those are wanted."""
-        can_give_them = split.game.has_rules or "has_legal" in split.types
-        if self.options.legal and split.types and not can_give_them:
+        """Refuse a split that cannot give what the options ask for."""
+        self.check_stored(split.types, split.game, split.root)
+
+    def check_stored(self, stored: ColumnTypes, game: Game, holder: object) -> None:
+        """The same for any tables with the `stored` columns. `holder` says where they are."""
+        can_give_them = game.has_rules or "has_legal" in stored
+        if self.options.legal and stored and not can_give_them:
             raise UsageError(
-                f"{split.root} has no legal moves stored, and the rules of {split.game} are your "
+                f"{holder} has no legal moves stored, and the rules of {game} are your "
                 "own. Write the games with add_game(legal=...), or leave out legal=True."
             )
+        if seen := observed(stored, game):
+            Observations(self.bound(_CPU), seen)  # This refuses what they cannot be served as.
 
     def types(self, stored: ColumnTypes, game: Game) -> dict[str, ColumnType]:
         """The columns that a backend takes from a table with the `stored` ones, once `prepared`."""
@@ -93,6 +98,8 @@ class Encoder:
         some_lack_legal_moves = "has_legal" in types and types["has_legal"].constant is None
         if not (self.options.legal and some_lack_legal_moves):
             types.pop("has_legal", None)
+        if "has_next" in types:  # Older data lacks this flag, and `astype` fills it in.
+            types.setdefault("has_next_value", types["has_next"])
         if self.options.legal:
             types["legal"] = ColumnType("uint8", (math.ceil(game.num_moves / 8),))
         if self.options.pad_to:
@@ -119,8 +126,9 @@ class Encoder:
 
     def input_shape(self, types: ColumnTypes) -> tuple[int, ...]:
         """The shape of one sample's inputs. A user's encoding shows it by encoding zeros."""
-        shape = self.encoding.shape(self.game)
-        if not isinstance(self.encoding, Custom):
+        seen = observed(types, self.game)
+        shape = seen.shape if seen else self.encoding.shape(self.game)
+        if not self.encoding.users_code:
             return shape
         needed = {}
         if self.encoding.needs:
@@ -150,29 +158,14 @@ class Encoder:
         if not (backend := self._backends.get(key)):
             if len(self._backends) >= _MOST_BACKENDS:
                 self._backends.clear()
-            backend = self.options.backend(Assembler(encoding, types), self._history)
+            if seen := observed(types, self.game):
+                encoding = Observations(encoding, seen)
+            assembler = Assembler(encoding, types, self.options.augment)
+            backend = self.options.backend(assembler, self._history)
             if first_batch:
                 backend = backend.verified(first_batch)
             self._backends[key] = backend
         return backend
-
-    def batch(self, tables: Sequence[tuple[int, Positions]], types: ColumnTypes) -> Batch:
-        """One batch of whole `prepared` tables, in order and not augmented, on this thread.
-
-        Each table comes after the index of its first position.
-        """
-        keys = np.zeros(len(tables), BLOCK_KEY)
-        keys["first"], keys["symmetries"] = [first for first, _ in tables], 1
-        typed = [table.astype(types) for _, table in tables]
-
-        def made_by(backend: Backend) -> Batch:
-            kept = Blocks.concat([backend.keep(table, np.array([len(table)])) for table in typed])
-            segment = Segment.of_all_rows(backend.for_pass(kept, keys), keys)
-            size = len(segment)
-            (batch,) = backend.finish(backend.prepare(backend.gather(segment), 0, size, size))
-            return batch
-
-        return made_by(self.backend(types, made_by))
 
     def inputs(self, history: np.ndarray, to_play: np.ndarray, needed: Tensors) -> Tensor:
         """The inputs of B positions of the first game, with no symmetry.
@@ -199,8 +192,7 @@ class Encoder:
 
         if device.type == "cpu":
             return self.bound().on_host(history, to_play, needed)
-        is_users_code = isinstance(self.encoding, Custom)  # That is promised to run on `device`.
-        if count <= _FEW_POSITIONS and not is_users_code:
+        if count <= _FEW_POSITIONS and not self.encoding.users_code:  # That must run on `device`.
             return self.bound(_CPU).on_host(history, to_play, needed).to(device)
         bits, sides = (torch.from_numpy(array).to(device) for array in (history, to_play))
         needed = {name: values.to(device) for name, values in needed.items()}
@@ -239,10 +231,10 @@ class Encoder:
         return Turning(Orientations(cells[:, :1].copy(), moves[:, :1].copy()))
 
 
-def shared_encoder(options: Options, game: Game) -> Encoder:
+def shared_encoder(options: Options, *games: Game) -> Encoder:
     """An encoder for a function that is called again and again, with its tables and buffers."""
     make = _recent_encoder if isinstance(options.encoding, Hashable) else Encoder
-    return make(options, game)
+    return make(options, *games)
 
 
 _recent_encoder = functools.lru_cache(maxsize=16)(Encoder)

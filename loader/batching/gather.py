@@ -120,10 +120,16 @@ class Segment:
 
     @staticmethod
     def of_all_rows(blocks: Blocks, keys: np.ndarray) -> Segment:
-        """Return the segment that takes every row of these blocks in order, with no symmetry."""
+        """Return the segment that takes every row of these blocks in order."""
         count = len(keys)
         first, real = np.zeros(count, np.int64), np.ones(count, np.bool_)
         return Segment(blocks, keys, Runs(np.arange(count), first, blocks.size, real))
+
+    @staticmethod
+    def of_rows(blocks: Blocks, keys: np.ndarray, block: np.ndarray, row: np.ndarray) -> Segment:
+        """Return the segment that takes, for each i, row `row[i]` of the block `block[i]`."""
+        length, real = np.ones(len(row), np.int64), np.ones(len(row), np.bool_)
+        return Segment(blocks, keys, Runs(block, row, length, real))
 
 
 def on_host(arrays: list[np.ndarray], sizes: np.ndarray, slots: Slots) -> Blocks:

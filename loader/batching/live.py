@@ -80,7 +80,8 @@ def encode_moves(
     )
     encoder = shared_encoder(options, described)
     bits, columns = _positions(games, described, encoder.game if options.pad_to else None)
-    return encoder.inputs(bits, columns["to_play"], _needed(encoder, columns, extras))
+    needed = needed_by(encoder, torch.from_numpy(columns["to_play"]), extras, columns)
+    return encoder.inputs(bits, columns["to_play"], needed)
 
 
 def legal_moves(
@@ -141,34 +142,57 @@ def _with_rules(game: str, size: int | None) -> Game:
     return described
 
 
-def _needed(encoder: Encoder, columns: Arrays, extras: Mapping[str, Any] | None) -> Tensors:
-    """The columns that the encoding needs, from the replays' own and the user's."""
+def needed_by(
+    encoder: Encoder,
+    to_play: Tensor,
+    extras: Mapping[str, Any] | None,
+    columns: Arrays | None = None,
+) -> Tensors:
+    """What the encoding needs, on the device of int64 (B,) `to_play`.
+
+    It comes from the user's `extras`, or else from the `columns` that the rules gave.
+    """
     if extras is not None and not isinstance(extras, Mapping):
         raise UsageError(f"extras must be a dict by name, not {extras!r:.60}.")
-    count, given, needed = len(columns["to_play"]), extras or {}, {}
+    count, given, needed = len(to_play), extras or {}, {}
     bound = encoder.bound(torch.device("cpu"))
     for name in bound.needs:
         if name in given:
-            where = f"extras[{name!r}]"
-            values = finite_numbers(where, given[name])
-            if name in encoder.game.unknown_extras:
-                values = in_usual_dtype(encoder.game, where, name, values)
-        elif name in columns:
-            values = columns[name]
+            values = _given_extra(encoder.game, name, given[name])
+        elif name == "to_play":
+            values = to_play
+        elif columns and name in columns:
+            values = _as_served(name, columns[name])
         elif name == "board_number":
-            values = np.array(0)
+            values = torch.zeros_like(to_play)
         elif name == "on_board":
-            values = bound.output.on_board().repeat(count, axis=0)
+            values = torch.from_numpy(bound.output.on_board().repeat(count, axis=0))
         elif name.startswith(FLAG) and name.removeprefix(FLAG) in given:
-            values = np.array(True)
+            values = torch.ones_like(to_play, dtype=torch.bool)
         else:
             raise UsageError(f"The encoding needs {name!r}. Give extras={{{name!r}: ...}}.")
         if not values.ndim:
-            values = np.full(count, values)
+            values = values.repeat(count)
         if len(values) != count:
             raise UsageError(f"extras[{name!r}] has {len(values):,} values for {count:,} games.")
-        needed[name] = torch.from_numpy(values.astype(served_dtype(name, values.dtype.name)))
+        needed[name] = values.to(to_play.device)
     return needed
+
+
+def _given_extra(game: Game, name: str, given: Any) -> Tensor:
+    """In a batch's dtype. One on a device is not checked, since the host would have to wait."""
+    if isinstance(given, Tensor) and not given.is_cpu:
+        kind = "float32" if given.is_floating_point() else str(given.dtype).removeprefix("torch.")
+        stored = game.unknown_extras[name].dtype.name if name in game.unknown_extras else kind
+        return given.to(getattr(torch, served_dtype(name, stored).name))
+    values = finite_numbers(f"extras[{name!r}]", given)
+    if name in game.unknown_extras:
+        values = in_usual_dtype(game, f"extras[{name!r}]", name, values)
+    return _as_served(name, values)
+
+
+def _as_served(name: str, values: np.ndarray) -> Tensor:
+    return torch.from_numpy(values.astype(served_dtype(name, values.dtype.name)))
 
 
 def _positions(games: Iterable[Moves], game: Game, frame: Game | None) -> tuple[np.ndarray, Arrays]:

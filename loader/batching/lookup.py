@@ -1,41 +1,43 @@
 """`Dataset`: any positions by their index, and where they came from."""
 
-import dataclasses
 import html
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from loader.batching.batch import Batch
 from loader.batching.encoder import Encoder
 from loader.batching.options import Options
+from loader.batching.resident import Resident, from_the_store, held
 from loader.dataset.recovery import recover
 from loader.dataset.snapshot import Snapshot
+from loader.dataset.split import Split
 from loader.dataset.tracing import Origin, Tracer
 from loader.encodings import AnyEncoding
-from loader.errors import UsageError, check_int, printable
+from loader.errors import UsageError, check_bool, check_int, printable
+from loader.games import WHITE
+from loader.games.spec import GameSpec, spec_of
 from loader.progress import size_text
 from loader.storage import TIMEOUT, PathLike, StoreOptions, locate
-from loader.table.positions import Positions
 from loader.table.schema import HISTORY_LENGTH, Role, column, served_name
-from loader.threads import OrderedMap
-
-_READS = 8  # at once
 
 
 class Dataset:
     """One split of a dataset, for looking positions up. To train, use `Feed`.
 
     `data[indices]` takes what `batch.index` holds: a number, a list, an array, a slice or a mask.
-    It gives a `Batch` of those positions, in that order and not augmented.
+    It gives a `Batch` of those positions, in that order and not augmented. `get` can turn them.
 
     Args:
         path: The dataset's folder or URL.
         split: "train" or "val".
         commit: Open a growing dataset at this commit, and not at its newest.
-        encoding, history, device, dtype, legal, pad_to: As for `Feed`.
+        resident: Read the whole split now, and keep it in the device's memory. Otherwise a
+            lookup reads every block that it touches.
+        encoding, history, device, dtype, channels_last, legal, pad_to, backend: As for `Feed`.
         timeout, retry_for, token: How a server is read, as for `Feed`.
 
     Example:
@@ -61,12 +63,14 @@ class Dataset:
         retry_for: float | None = None,
         token: str | None = None,
         pad_to: int | None = None,
+        resident: bool = False,
+        channels_last: bool = False,
+        backend: str | None = None,
     ) -> None:
         root = locate(path, StoreOptions(timeout, retry_for, token))
         if commit is None:
             recover(root)
         snapshot = Snapshot.open(root, None if commit is None else check_int("commit", commit))
-        self._split = snapshot.split(split)
         options = Options(
             encoding=encoding,
             history=history,
@@ -74,16 +78,24 @@ class Dataset:
             dtype=dtype,
             legal=legal,
             pad_to=pad_to,
+            channels_last=channels_last,
+            backend=backend,
+            augment=True,  # Any lookup may be turned.
         )
         self._encoder = Encoder(options, snapshot.game)
-        self._encoder.check(self._split)
-        self._types = self._encoder.types(self._split.types, snapshot.game)
-        self._tracer: Tracer | None = None
+        self._is_resident = check_bool("resident", resident)
+        self._resident: Resident | None = None
+        self._open(snapshot, snapshot.split(split))
 
     @property
     def game(self) -> str:
         """The game's name, such as "gomoku"."""
         return self._split.game.name
+
+    @property
+    def spec(self) -> GameSpec | None:
+        """The stored `GameSpec`, or None for a built-in game."""
+        return spec_of(self._split.game)
 
     @property
     def board_size(self) -> int | None:
@@ -97,7 +109,7 @@ class Dataset:
 
     @property
     def commit(self) -> int:
-        """The commit at which it was opened. Later ones are not seen."""
+        """The commit at which it was opened, or refreshed. Later ones are not seen."""
         return self._split.commit
 
     @property
@@ -118,24 +130,70 @@ class Dataset:
         return map(self.__getitem__, self.indices)
 
     def __getitem__(self, indices: Any) -> Batch:
-        index, split = self._checked(indices), self._split
+        return self.get(indices)
+
+    def get(self, indices: Any, augment: bool = False, symmetry: Any = None) -> Batch:
+        """Look positions up as `data[indices]` does, and turn them.
+
+        Args:
+            indices: As for `data[indices]`.
+            augment: Turn each by a symmetry that torch's generator draws.
+            symmetry: Turn them by these instead: one number, or one for each, as in
+                `batch.symmetry`.
+
+        Returns:
+            A `Batch` of those positions, in that order.
+        """
+        index = self._checked(indices)
         if not len(self):
             raise IndexError(f"{self!r} has no positions, so not even the columns are known.")
+        if check_bool("augment", augment):
+            if symmetry is not None:
+                raise UsageError("augment draws the symmetries, so give only it or symmetry.")
+            symmetry = torch.randint(len(self._split.game.cell_maps), index.shape, device="cpu")
+        if symmetry is not None:
+            symmetry = self._checked_symmetry(symmetry, len(index))
         if not len(index):
-            return self[-1][:0]
-        order = np.argsort(index, kind="stable")
-        blocks = split.block_firsts.searchsorted(index[order], "right") - 1
-        numbers, starts = np.unique(blocks, return_index=True)
-        wanted = zip(numbers.tolist(), np.split(index[order], starts[1:]), strict=True)
+            return self.get(-1, symmetry=None if symmetry is None else 0)[:0]
+        if not self._is_resident:
+            return from_the_store(self._split, self._encoder, index, symmetry)[1]
+        self._resident = self._resident or held(self._split, self._encoder, None)
+        return self._resident.batch(index, symmetry)
 
-        def read(entry: tuple[int, np.ndarray]) -> Positions:
-            block, indices_in_it = entry
-            return split.read_block(block).take(indices_in_it - split.block_firsts[block])
+    def turned_moves(self, to_play: Tensor, symmetry: Tensor) -> Tensor:
+        """Say where each move is shown, for samples with these (B,) sides and symmetries.
 
-        with OrderedMap(read, wanted, "read", min(_READS, len(numbers)), io=True) as tables:
-            table = Positions.concat(list(tables)).take(np.argsort(order))
-        batch = self._encoder.batch([(0, self._encoder.prepared(table, split.game))], self._types)
-        return dataclasses.replace(batch, index=torch.from_numpy(index).to(batch.index.device))
+        Returns:
+            int64 (B, num_moves), on the device of `to_play`. `policy.gather(1, result)` turns a
+            batch's policies back to the board's own frame, in which a `Writer` takes them.
+        """
+        maps = self._encoder.bound(torch.device("cpu")).orientations().moves
+        is_white = (to_play.cpu().numpy() == WHITE).astype(np.int64)
+        moves = maps[is_white, self._checked_symmetry(symmetry, len(is_white))]
+        return torch.from_numpy(moves).to(to_play.device, torch.int64)
+
+    def refresh(self) -> int:
+        """Move on to the newest commit. A resident dataset reads only the positions that are new.
+
+        Returns:
+            That commit.
+        """
+        recover(self._split.root)
+        snapshot, split = self._snapshot.reopened().at(None), self._split
+        if snapshot.skipped == self._snapshot.skipped:
+            split = split.grown(snapshot.appended[len(self._snapshot.appended) :])
+        else:  # It was pruned.
+            split = snapshot.split(split.name, may_be_empty=True)
+        self._open(snapshot, split)
+        return self.commit
+
+    def _open(self, snapshot: Snapshot, split: Split) -> None:
+        """If this raises, the dataset stays as it was."""
+        self._encoder.check(split)
+        is_held = self._is_resident and split.positions
+        self._resident = held(split, self._encoder, self._resident) if is_held else None
+        self._snapshot, self._split = snapshot, split
+        self._tracer: Tracer | None = None
 
     def source(self, index: int) -> Origin:
         """Look up where the position with this index came from.
@@ -156,7 +214,7 @@ class Dataset:
         return source
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_tracer": None}
+        return vars(self) | {"_tracer": None, "_resident": None}  # A copy reads for itself.
 
     def __repr__(self) -> str:
         facts = (f"  {name:<11}{printable(value)}" for name, value in self._facts().items())
@@ -170,7 +228,8 @@ class Dataset:
         return f"<table>{''.join(rows)}</table>"
 
     def _facts(self) -> dict[str, str]:
-        split, types = self._split, self._types
+        split = self._split
+        types = self._encoder.types(split.types, split.game)
         extras = [served_name(name) for name in types if column(name).role is Role.EXTRA]
         extras = ["on_board" if name == "board_number" else name for name in extras]
         return {
@@ -198,6 +257,22 @@ class Dataset:
         if not is_valid.all():
             raise self._split.out_of_range(int(index[~is_valid][0]))
         return index.astype(np.int64) % max(stop, 1)
+
+    def _checked_symmetry(self, symmetry: Any, count: int) -> np.ndarray:
+        """int (count,). Kernels trust it."""
+        given = np.asarray(symmetry.cpu() if isinstance(symmetry, Tensor) else symmetry)
+        most = len(self._split.game.cell_maps) - 1
+        is_whole = given.dtype.kind in "iu" or not given.size
+        if (
+            not is_whole
+            or given.shape not in ((), (count,))
+            or ((given < 0) | (given > most)).any()
+        ):
+            raise UsageError(
+                f"symmetry must be a whole number from 0 to {most} for {self._split.game}, or one "
+                f"for each of the {count:,} positions, not {symmetry!r:.60}."
+            )
+        return np.broadcast_to(given, count).astype(np.int64)
 
     def _sliced(self, wanted: slice) -> np.ndarray:
         """A slice goes by the indices. With no start or no stop, it ends where the positions do."""

@@ -23,6 +23,7 @@ class Options:
 
     encoding: AnyEncoding
     history: int
+    augment: bool
     device: torch.device
     dtype: torch.dtype
     channels_last: bool
@@ -35,6 +36,7 @@ class Options:
         *,
         encoding: AnyEncoding = "planes",
         history: int = HISTORY_LENGTH,
+        augment: bool = False,
         device: torch.device | str | int = "cpu",
         dtype: torch.dtype = torch.float32,
         channels_last: bool = False,
@@ -45,6 +47,7 @@ class Options:
         check_choice("dtype", dtype, DTYPES)
         self.encoding, self.dtype = encoding, dtype
         self.history = check_int("history", history, 1, HISTORY_LENGTH)
+        self.augment = check_bool("augment", augment)
         self.device = checked_device(device)
         self.channels_last = check_bool("channels_last", channels_last)
         self.legal = legal if isinstance(legal, str) else check_bool("legal", legal)

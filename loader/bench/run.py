@@ -30,6 +30,7 @@ _GPU_BATCH, _SMALL_BATCH, _LIVE_BATCH = 16384, 256, 256
 _COUNTED_BATCHES = 1024
 _BUSY_SIZE = 4096  # of the matrix whose products keep a device busy
 _ENOUGH_POSITIONS = 100_000
+_MOST_RESIDENT_BYTES = 1 << 30  # A larger dataset is not read whole just to time lookups.
 _STEP_SECONDS = 0.01
 _FIRST_BATCH = """
 import sys, time
@@ -146,7 +147,7 @@ def own_planes(
 def _variants(
     workloads: Workloads, threads: int, entries: dict[str, Entry], ratios: Ratios
 ) -> None:
-    """Compare feeds with other options to the plain one, and `encode_moves` to `encode_batch`."""
+    """Compare other feeds and lookups to the plain feed, and `encode_moves` to `encode_batch`."""
     variants = {
         "channels_last": partial(workloads.feed, 1024, channels_last=True),
         "bfloat16": partial(workloads.feed, 1024, dtype=torch.bfloat16),
@@ -158,6 +159,9 @@ def _variants(
     for name, make in variants.items():
         entries[name] = Entry(make, 1024, threads)
         ratios[f"{name} / feed"] = (name, _named("feed", 1024, threads))
+    if workloads.split.bytes <= _MOST_RESIDENT_BYTES:
+        entries["resident get"] = Entry(partial(workloads.lookups, 1024), 1024, 1)
+        ratios[_named("resident get / feed", 1024, 1)] = ("resident get", _named("feed", 1024, 1))
     if workloads.game.layout == "moves":
         entries["encode_moves"] = Entry(
             partial(workloads.live_games, _LIVE_BATCH), _LIVE_BATCH, threads
@@ -223,6 +227,8 @@ def _against_webdataset(
     if isinstance(workloads.split.root, DiskPath):
         entries["collate"] = Entry(workloads.collate, _block_size(workloads), threads)
         ratios["collate / feed"] = ("collate", feed_name)
+        entries["batches"] = Entry(partial(workloads.stage, 1024), 1024, threads)
+        ratios["batches / feed"] = ("batches", feed_name)
     sample = scratch / "positions.tar"
     workloads.export_sample(sample)
     stock = partial(workloads.stock_webdataset, sample, 1024)

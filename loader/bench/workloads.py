@@ -1,6 +1,7 @@
 """What is timed. Each makes batches for ever, with shuffle, symmetries and checksums."""
 
 import contextlib
+import functools
 import itertools
 import os
 from collections.abc import Callable, Generator, Iterator
@@ -188,6 +189,22 @@ class Workloads:
         while True:
             for record in _stock_pipeline(shards).decode():
                 yield loader.collate([record])
+
+    def stage(self, batch_size: int) -> Batches:
+        """`batches` on a stock WebDataset pipeline that never ends, so that every batch is full."""
+        pipeline = _stock_pipeline(loader.Dataset(self.dataset).shards).decode()
+        records = itertools.chain.from_iterable(itertools.repeat(pipeline))
+        yield from loader.batches(batch_size, augment=True)(records)
+
+    def lookups(self, batch_size: int) -> Batches:
+        """Random positions of a resident `Dataset`, under random symmetries."""
+        data, random = self._resident, np.random.default_rng(0)
+        first, stop = data.indices.start, data.indices.stop
+        return again(lambda: data.get(random.integers(first, stop, batch_size), augment=True))
+
+    @functools.cached_property
+    def _resident(self) -> "loader.Dataset":
+        return loader.Dataset(self.dataset, resident=True)
 
     def export_sample(self, file: Path) -> None:
         """Write the first block as a tar with one record for each position."""

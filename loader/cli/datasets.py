@@ -6,7 +6,7 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from loader.cli.common import Command
-from loader.errors import DataError, printable
+from loader.errors import DataError, UsageError, printable
 from loader.progress import size_text
 from loader.storage import locate, require_writable
 
@@ -75,6 +75,7 @@ def _info_json(snapshot: "Snapshot", survey: "Survey") -> dict[str, Any]:
         "board_size": snapshot.game.board_size,
         "board_shape": snapshot.game.shape,
         "extras": _extras(snapshot),
+        "observations": _observations(snapshot),
         "positions": snapshot.split_sizes,
         **snapshot.counts,
         "bytes": snapshot.bytes,
@@ -104,6 +105,14 @@ def _extras(snapshot: "Snapshot") -> dict[str, dict[str, Any]]:
     }
 
 
+def _observations(snapshot: "Snapshot") -> dict[str, Any] | None:
+    """Return the stored dtype and the shape of the observations, or None if it has boards."""
+    from loader.table.observations import observed
+
+    each = (observed(split.types, snapshot.game) for split in snapshot.splits())
+    return next(({"dtype": seen.dtype, "shape": seen.shape} for seen in each if seen), None)
+
+
 def _info_rows(snapshot: "Snapshot", survey: "Survey") -> dict[str, str]:
     """Return the text of each row of `info`'s table, by its label."""
     from loader.conversion.summary import count_rows
@@ -130,6 +139,9 @@ def _info_rows(snapshot: "Snapshot", survey: "Survey") -> dict[str, str]:
     if extras := _extras(snapshot):
         named = (f"{name} {each['shape'] or ''}".strip() for name, each in extras.items())
         rows["extras"] = ", ".join(named)
+    if seen := _observations(snapshot):
+        rows["observations"] = f"{seen['dtype']} {seen['shape']}"
+        del rows["stones"]
     if survey.outcomes:
         rows["outcome"] = f"{shares(survey.outcomes)}, for the side to move"
     if survey.rules:
@@ -157,6 +169,7 @@ def show(dataset: str, index: int, split: str, png: str | None) -> None:
     from loader.games import rules_of
     from loader.games.gomoku import Rule
     from loader.table.layouts import boards, known_boards
+    from loader.table.observations import observed
     from loader.table.policy import dense_policy
     from loader.table.schema import NO_LABEL, column, served_name
     from loader.table.unknown import is_stated
@@ -175,11 +188,16 @@ def show(dataset: str, index: int, split: str, png: str | None) -> None:
     title = f"{split} {index}: {rules.side_name(to_play)} to play, {label}"
     policy = dense_policy(position, game.num_moves)[0] if "policy" in position.columns else None
     percentages = {} if policy is None else policy_marks(policy, game, to_play)
-    if png:
-        _save(png, position_picture(history, to_play, cells, game, title, percentages))
-
-    print(f"{title}\n{diagram(history, game, dict.fromkeys(cells, '*'))}")
-    print(f"{legend(game)}, * the label. Recent moves are numbered, the latest highest.")
+    if seen := observed(position.types, game):
+        if png:
+            raise UsageError(f"{opened.root} has observations, and no board to draw. Drop --png.")
+        values = seen.as_given(position, game)[0]
+        print(f"{title}\nThe observation, {seen.dtype} {seen.shape}:\n{1 * values}")
+    else:
+        if png:
+            _save(png, position_picture(history, to_play, cells, game, title, percentages))
+        print(f"{title}\n{diagram(history, game, dict.fromkeys(cells, '*'))}")
+        print(f"{legend(game)}, * the label. Recent moves are numbered, the latest highest.")
     if policy is not None:
         if percentages:
             print(f"The policy, in per cent:\n{diagram(history[:1], game, percentages)}")

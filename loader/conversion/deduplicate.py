@@ -1,7 +1,8 @@
 """Bringing equal boards together: to drop duplicates, and to keep each board in one split.
 
 A board is known by a 128-bit hash of its canonical image, which is the one of its symmetric images
-with the least hash. Five billion boards then collide with a chance below 1 in 10^18.
+with the least hash. Five billion boards then collide with a chance below 1 in 10^18. Observations
+stand for the board where they were given in its place.
 
 A held-out position whose board also occurs in `train` *leaks*, and is moved there.
 """
@@ -14,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy import uint64
 
-from loader.compiled import kernel
+from loader.compiled import copy_items, kernel
 from loader.conversion import exchange
 from loader.conversion.exchange import BUCKET_SHIFT, Piece
 from loader.conversion.numbering import NUMBERS, Corpus
@@ -25,6 +26,7 @@ from loader.errors import UsageError
 from loader.games import Game
 from loader.hashing import derive_key, hash_all, keyed_hash
 from loader.table.layouts import history_bits
+from loader.table.observations import observed
 from loader.table.positions import Positions
 from loader.table.schema import Turns, column, flag_of, relative_width, stored_name
 from loader.table.turning import entry_places, renumbered
@@ -119,7 +121,8 @@ def _with_hashes(game: Game, options: BuildOptions, table: Positions) -> Positio
     for start in range(0, len(table), at_once):
         part = table.slice(start, start + at_once)
         bits = history_bits(part, game)
-        found.append(_canonical(bits, part["to_play"], part["move"], hashes, game.move_maps))
+        sides, moves, of_inputs = part["to_play"], part["move"], _of_inputs(part, game, hashes)
+        found.append(_canonical(bits, sides, moves, hashes, of_inputs, game.move_maps))
         if any(map(_turns, compared)):
             part = renumbered(part, maps, found[-1][2])
         if compared:
@@ -134,6 +137,15 @@ def _with_hashes(game: Game, options: BuildOptions, table: Positions) -> Positio
             held_out |= table.scratch["split"] == 1
         table = table.with_scratch(split=held_out.view(np.uint8))
     return table
+
+
+def _of_inputs(table: Positions, game: Game, hashes: np.ndarray) -> np.ndarray:
+    """uint64 (n, half, symmetry): the hash of each image of any observations. Else n is 0."""
+    if not (seen := observed(table.types, game)):
+        return np.empty((0, 2, len(game.cell_maps)), np.uint64)
+    values = seen.values(table).astype(np.float32) + 0  # Adding 0 turns −0 into 0.
+    cells = game.num_cells if seen.is_on_board else 1
+    return _hash_images(values.view(np.uint32).reshape(len(table), -1, cells), hashes)
 
 
 def _compared_columns(table: Positions, game: Game, options: BuildOptions) -> list[str]:
@@ -313,16 +325,35 @@ def _number_keys(high: np.ndarray, low: np.ndarray, tag: np.ndarray) -> tuple[np
 
 
 @kernel
+def _hash_images(values: np.ndarray, hashes: np.ndarray) -> np.ndarray:
+    """`_of_inputs` for (n, planes, cells) values. All of a cell's count as one kind of stone."""
+    images = np.zeros((len(values), 2, hashes.shape[3]), np.uint64)
+    stones = np.empty(values.shape[2], np.uint64)
+    for i in range(len(values)):
+        for half in range(2):
+            stones[:] = hashes[half, 1, 0, 0]
+            for plane in range(values.shape[1]):
+                for cell in range(len(stones)):
+                    stones[cell] = keyed_hash(values[i, plane, cell], stones[cell])
+            for cell in range(len(stones)):
+                for s in range(hashes.shape[3]):
+                    images[i, half, s] ^= keyed_hash(stones[cell], hashes[half, 0, cell, s])
+    return images
+
+
+@kernel
 def _canonical(
     bits: np.ndarray,
     to_play: np.ndarray,
     move: np.ndarray,
     hashes: np.ndarray,
+    of_inputs: np.ndarray,
     move_maps: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """For uint8 (n, 2, K·H·W) history bits: `high`, `low`, `symmetry` and `label`, each (n,).
 
-    An image's hash is the XOR of its stones' `hashes`, uint64 (half, colour, cell, symmetry).
+    An image's hash is the XOR of its stones' `hashes`, uint64 (half, colour, cell, symmetry), and
+    of its entry in `of_inputs`, if there are observations.
     """
     n, symmetries = len(bits), len(move_maps)
     high, low = np.empty(n, np.uint64), np.empty(n, np.uint64)
@@ -330,6 +361,8 @@ def _canonical(
     images = np.empty((2, symmetries), np.uint64)
     for i in range(n):
         images[:] = 0
+        if len(of_inputs):
+            copy_items(images.ravel(), 0, of_inputs.ravel(), i * images.size, images.size)
         for side in range(2):
             colour = side if to_play[i] > 0 else 1 - side
             for cell in range(bits.shape[2]):

@@ -13,11 +13,13 @@ from loader.encodings import breakthrough_triton, lc0_triton, othello_triton, pl
 from loader.encodings.base import BackendEncoding, Launch, Tensors
 from loader.encodings.breakthrough import BreakthroughPerspective
 from loader.encodings.lc0 import Lc0
+from loader.encodings.observations import Observations
 from loader.encodings.othello import OthelloFeatures
 from loader.encodings.planes import Planes
 
 _LAUNCHERS: dict[str, Callable[[Any], Launch]] = {
     Planes.name: planes_triton.launcher,
+    Observations.name: lambda encoding: lambda _rows, _to_play, needed: (encoding.cast(needed), {}),
     Lc0.name: lc0_triton.launcher,
     OthelloFeatures.name: othello_triton.launcher,
     BreakthroughPerspective.name: breakthrough_triton.launcher,

@@ -29,6 +29,7 @@ from loader.feed.sampling import Batching, Sampling, served_after
 from loader.feed.saved_state import MAX_EPOCH, pack_state, unpack_state
 from loader.feed.state import State, at_epoch, first_state, loop_start, refreshed, reopened, use_up
 from loader.feed.workers import SharedState
+from loader.games.spec import GameSpec, spec_of
 from loader.storage import TIMEOUT, StoreOptions
 from loader.table.schema import HISTORY_LENGTH
 
@@ -122,7 +123,6 @@ class Feed(IterableDataset[Batch]):
         self._split = split
         self._seed = check_int("seed", seed)
         self._shuffle = check_bool("shuffle", shuffle)
-        self._augment = check_bool("augment", augment)
         self._drop_last = check_bool("drop_last", drop_last)
         self._pad_last = check_bool("pad_last", pad_last)
         if self._drop_last and self._pad_last:
@@ -132,6 +132,7 @@ class Feed(IterableDataset[Batch]):
         options = Options(
             encoding=encoding,
             history=history,
+            augment=augment,
             device=device,
             dtype=dtype,
             channels_last=channels_last,
@@ -177,6 +178,14 @@ class Feed(IterableDataset[Batch]):
         return self._encoder.game.name
 
     @property
+    def spec(self) -> GameSpec | None:
+        """The stored `GameSpec`, or None for a built-in game."""
+        first, *others = self._encoder.games
+        if others and not first.has_rules:
+            raise UsageError("This mixture has several specs. Ask loader.Dataset(path).spec.")
+        return spec_of(first)
+
+    @property
     def board_size(self) -> int | None:
         """How many cells the board has along each side, or None if it is not square."""
         return self._encoder.game.board_size
@@ -190,7 +199,7 @@ class Feed(IterableDataset[Batch]):
     def input_shape(self) -> tuple[int, ...]:
         """The shape of one sample's inputs, such as (17, 15, 15)."""
         encoder = self._encoder
-        types = self._pipeline.types(self._state.draws) if encoder.encoding.needs else {}
+        types = self._pipeline.types(self._state.draws)
         if encoder.encoding.needs and not types:
             raise UsageError(
                 "The encoding needs extras, and there are no positions yet to show what those "
@@ -426,7 +435,7 @@ class Feed(IterableDataset[Batch]):
         return Sampling(
             seed=self._seed,
             shuffle=self._shuffle,
-            augment=self._augment,
+            augment=self._pipeline.options.augment,
             starts=tuple(state.draws[i].start for i in filled),
             quotas=tuple(state.draws[i].quota for i in filled),
             served=tuple(state.served[i] for i in filled),

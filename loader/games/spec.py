@@ -123,6 +123,15 @@ def game_of(spec: GameSpec) -> Game:
     return spec._game
 
 
+def spec_of(game: Game) -> GameSpec | None:
+    """The spec that describes a stored game, or None for a built-in one."""
+    if game.has_rules:
+        return None
+    spec = GameSpec.__new__(GameSpec)  # Its tables are made already.
+    spec._game = game
+    return spec
+
+
 def _checked_shape(shape: Any) -> tuple[int, int]:
     if not isinstance(shape, tuple | list | np.ndarray) or len(shape) != 2:
         raise UsageError(f"shape must be the board's (H, W), such as (6, 7), not {shape!r:.60}.")

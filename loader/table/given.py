@@ -10,6 +10,7 @@ from loader.games import BLACK, WHITE, Game
 from loader.games.gomoku import Rule
 from loader.games.moves import check_length, checked_numbers
 from loader.games.rules import Illegal, Replay
+from loader.table.observations import has_board_axes, in_own_frame, observation_column
 from loader.table.positions import Arrays
 from loader.table.schema import COLUMNS, FLAG, TARGETS, Turns, stored_name
 from loader.table.whole_numbers import EXACT_IN_FLOAT32, EXACT_IN_FLOAT64, first_large
@@ -27,6 +28,7 @@ _TAKEN = {
     *("planes", "self", "next"),  # `Encoding.encode` has the first two, and has_next is taken.
 }
 _OF_ENCODINGS = ("stage", "decided")  # Built-in games' own encodings add these.
+_MOST_AXES = 8  # of observations, whose shape may be part of a column's name
 _LARGEST_FLOAT = np.finfo(np.float32).max
 
 
@@ -70,10 +72,10 @@ def given_replay(game: Game, moves: list[Any], boards: Any, to_play: Any) -> Rep
     numbers, count = checked_numbers(game, moves, "moves"), len(moves)
     if boards is None:
         raise UsageError(
-            f"{game} is your own game, so give boards=, with the board before each move."
+            f"{game} is your own game, so give boards=, with the board before each move, or "
+            "observations=, with the network's inputs."
         )
-    if isinstance(boards, list | tuple) and count > 2 and len(set(map(id, boards))) == 1:
-        raise UsageError("boards has the very same object for every move. Keep a copy of each.")
+    _refuse_one_object("boards", boards)
     given = checked_array("boards", boards, (count, *game.shape), None)
     kinds = game.piece_kinds
     is_piece = (given >= -kinds) & (given <= kinds)
@@ -95,6 +97,30 @@ def given_replay(game: Game, moves: list[Any], boards: Any, to_play: Any) -> Rep
         sides = stated.astype(np.int8)
     flat = given.astype(np.int8).reshape(count, -1)
     return Replay(flat, sides, numbers.astype(np.int16), count, Illegal.NO, flat[-1])
+
+
+def given_observations(game: Game, observations: Any, to_play: np.ndarray) -> Arrays:
+    """The column for a game's observations. `to_play` is (T,)."""
+    count = len(to_play)
+    _refuse_one_object("observations", observations)
+    given = finite_numbers("observations", observations)
+    if not 1 < given.ndim <= _MOST_AXES or len(given) != count or not given.size:
+        refuse_shape("observations", given.shape, f"({count}, ...), with 2 to {_MOST_AXES} axes")
+    if len(game.cell_maps) > 1 and not has_board_axes(given, game):
+        raise UsageError(
+            f"observations has the shape {given.shape}, but {game} has symmetries, so its last two "
+            f"axes must be the board's {game.shape}. If channels come last, use np.moveaxis."
+        )
+    if given.itemsize >= 4:  # A batch holds no more than this.
+        given = given.astype(np.float32)
+    if given[0].nbytes > MAX_BYTES:
+        raise UsageError(f"observations has more than {MAX_BYTES:,} bytes a position.")
+    return observation_column(in_own_frame(given, to_play, game), game)
+
+
+def _refuse_one_object(name: str, values: Any) -> None:
+    if isinstance(values, list | tuple) and len(values) > 2 and len(set(map(id, values))) == 1:
+        raise UsageError(f"{name} has the very same object for every move. Keep a copy of each.")
 
 
 def given_legal(game: Game, legal: Any, moves: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ import numpy as np
 
 from loader.games import Game
 from loader.table.layouts import layout_of
+from loader.table.observations import bits_type, observation_column, observed
 from loader.table.positions import Positions, index_dtype
 from loader.table.schema import ColumnType, ColumnTypes, Turns, column
 
@@ -30,6 +31,8 @@ class Padding:
                 padded[name] = replace(held, shape=(*held.shape[:-1], frame.num_moves))
             elif described.move_bits:
                 padded[name] = replace(held, shape=((frame.num_moves + 7) // 8,))
+        if (seen := observed(types, self.game)) and seen.is_packed:
+            padded[seen.name] = bits_type((*seen.shape[:-2], *frame.shape))
         return padded | layout_of(frame).history_types()
 
     def table(self, table: Positions) -> Positions:
@@ -45,6 +48,8 @@ class Padding:
                 columns[name] = self.by_move(values)
             elif described.move_bits:
                 columns[name] = self.move_bits(values)
+        if (seen := observed(table.types, self.game)) and seen.is_packed:
+            columns |= observation_column(self.by_cell(seen.values(table)), self.frame)
         return table.with_columns(**columns)
 
     def by_cell(self, values: np.ndarray) -> np.ndarray:

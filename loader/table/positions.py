@@ -98,6 +98,8 @@ class Positions:
 
     def _filler(self, name: str) -> np.ndarray:
         """The values that these positions get in a column that they lack."""
+        if (stand_in := column(name).stand_in) and stand_in in self.columns:
+            return self.columns[stand_in]
         if is_flag(name):
             return np.array(name in map(flag_of, self.columns))
         if name in ("policy_count", "policy_moves", "policy"):

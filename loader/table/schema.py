@@ -28,6 +28,7 @@ class Role(Enum):
     INTERNAL = auto()  # nowhere by itself: it is raw history, or describes a ragged column
     LABEL = auto()  # to the field of `Batch` that has its name
     EXTRA = auto()  # to `Batch.extras`
+    INPUTS = auto()  # to `Batch.inputs`, in place of the history: see `observations`
 
 
 class Identity(Enum):
@@ -69,6 +70,7 @@ class Column:
         scale: What a stored value of 1 is worth, in a column that is indexed by another.
         filler: Its value for positions from a source that lacks it.
         flag: The column that says where it is known, if that is not has_NAME.
+        stand_in: The column whose values it has in data that was stored without it.
     """
 
     role: Role = Role.EXTRA
@@ -85,6 +87,7 @@ class Column:
     scale: float = 1
     filler: float = 0
     flag: str | None = None
+    stand_in: str | None = None
     turns: Turns = Turns.NO
 
 
@@ -117,8 +120,9 @@ COLUMNS = {
     "legal_count": Column(Role.INTERNAL, INDICES),
     "legal_moves": Column(Role.INTERNAL, INDICES, lengths="legal_count", holds_moves=True),
     # The K moves after the label. All but the ragged columns are (n, K).
-    "next_to_play": Column(Role.INTERNAL, ("int8",)),
+    "next_to_play": Column(dtypes=("int8",), flag="has_next"),
     "has_next": Column(dtypes=("bool",)),
+    "has_next_value": Column(dtypes=("bool",), stand_in="has_next"),
     "next_move": Column(dtypes=INDICES, holds_moves=True, sides="next_to_play", flag="has_next"),
     "next_value": Column(dtypes=FLOATS, flag="has_next"),
     "next_policy_count": Column(Role.INTERNAL, (*INDICES, "uint32")),
@@ -138,6 +142,7 @@ COLUMNS["next_policy"] = replace(
 STORED_LEGAL = ("legal_bits", "legal_count", "legal_moves")
 FLAG = "has_"  # has_X says for which positions the column X is known.
 TARGETS = ("policy", "has_policy", "value", "has_value", "weight")  # what a search adds
+INPUTS = "inputs"  # The name of a column of observations begins so, after any `Turns`.
 _USUAL_BYTES = 256
 _PLAIN_NAME = re.compile("[a-z0-9_]+")
 _ENCODED = "x-"  # begins any other name, which is stored in base 32
@@ -168,6 +173,8 @@ def column(name: str) -> Column:
 @functools.lru_cache(maxsize=1024)
 def _unlisted(name: str) -> Column:
     turns = next((t for t in (Turns.CELLS, Turns.MOVES) if name.startswith(t.value)), Turns.NO)
+    if name.removeprefix(turns.value).partition("-")[0] == INPUTS:
+        return Column(Role.INPUTS, identity=Identity.PLAY, served_as="float32", turns=turns)
     return Column(turns=turns)
 
 
@@ -225,7 +232,7 @@ def check_types(types: ColumnTypes) -> None:
         needed.update(filter(None, companions))
         # Kernels walk through these, so they need a value for each position.
         is_turned = described.holds_moves or described.move_bits or described.turns is not Turns.NO
-        walked = described.role is Role.INTERNAL or described.lengths or is_turned
+        walked = described.role in (Role.INTERNAL, Role.INPUTS) or described.lengths or is_turned
         lacks_sides = (
             described.holds_moves
             and not described.lengths
@@ -253,6 +260,11 @@ def joined_types(parts: Iterable[ColumnTypes]) -> dict[str, ColumnType]:
     distinct = [dict(items) for items in {tuple(part.items()) for part in parts}]
     names = {name for part in distinct for name in part}
     partial = {name for name in names if not all(name in part for part in distinct)}
+    if any(column(name).role is Role.INPUTS for name in partial):
+        raise UsageError(
+            "Some of the data has observations, and some has boards or observations of another "
+            "shape or kind, so they cannot be used together."
+        )
     extras = (name for name in partial if column(name).role is Role.EXTRA)
     flags = {flag_of(name) for name in extras if not is_flag(name)}
     by_served_name: dict[str, str] = {}

@@ -14,6 +14,7 @@ from numpy import uint64
 from loader.compiled import count_bits, kernel, lowest_bit
 from loader.games import WHITE
 from loader.games.game import Orientations
+from loader.table.observations import Observed
 from loader.table.positions import Positions, as_words, index_dtype
 from loader.table.schema import Turns, column
 
@@ -70,6 +71,14 @@ class Turning:
         if self.moves_stay:
             return np.unpackbits(bits, 1, self.num_moves, "little").view(np.bool_)
         return _unpacked(bits, to_play, symmetry, self.maps.moves)
+
+    def of_bits(self, seen: Observed) -> "Turning":
+        """One whose "moves" are the values of these observations, so that `flags` turns them."""
+        places = np.arange(math.prod(seen.shape), dtype=np.int32)[None, None]
+        if seen.is_on_board:
+            area = math.prod(seen.shape[-2:])
+            places = places - places % area + self.maps.cells[..., places[0, 0] % area]
+        return Turning(Orientations(self.maps.cells, np.ascontiguousarray(places)))
 
 
 def renumbered(table: Positions, maps: Orientations, symmetry: np.ndarray) -> Positions:

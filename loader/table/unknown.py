@@ -5,7 +5,7 @@ import numpy as np
 from loader.games import Game
 from loader.games.gomoku import Rule
 from loader.table.positions import Positions
-from loader.table.schema import ColumnType, flag_of
+from loader.table.schema import COLUMNS, FLAG, ColumnType, flag_of
 
 
 def is_stated(table: Positions, game: Game, name: str) -> np.ndarray:
@@ -14,4 +14,5 @@ def is_stated(table: Positions, game: Game, name: str) -> np.ndarray:
         return np.asarray(table["has_outcome"] & ((table[name] != 0) | (table["outcome"] == 0)))
     if name == "rule" and name in game.unknown_extras and name in table.columns:
         return np.asarray(table[name] != Rule.UNKNOWN)
-    return table.astype({flag_of(name): ColumnType("bool")})[flag_of(name)]
+    flag = FLAG + name if FLAG + name in COLUMNS else flag_of(name)
+    return table.astype({flag: ColumnType("bool")})[flag]

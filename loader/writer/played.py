@@ -17,6 +17,7 @@ from loader.table.given import (
     checked_array,
     given_extras,
     given_legal,
+    given_observations,
     given_replay,
     refuse_shape,
 )
@@ -44,6 +45,7 @@ class PlayedGame:
     value: Any
     weight: Any
     boards: Any
+    observations: Any
     to_play: Any
     legal: Any
     extras: Mapping[Turns, Any]
@@ -62,6 +64,9 @@ def played_positions(
         )
     table = positions_of(game, [replay], np.array([math.nan])).keep_scratch()
     count = len(table)
+    if played.observations is not None:
+        observations = given_observations(game, played.observations, table["to_play"])
+        table = table.with_columns(**observations)
     key = game_digests(game, table, np.array([count]))[0, 0]
     columns = {name: np.array(unknown) for name, unknown in game.unknown_extras.items()}
     if outcome is not None:
@@ -92,8 +97,13 @@ def played_positions(
 
 def _replay(game: Game, played: PlayedGame) -> Replay:
     if not game.has_rules:
-        return given_replay(game, played.moves, played.boards, played.to_play)
-    for name in ("boards", "to_play", "legal"):
+        boards = played.boards
+        if played.observations is not None:
+            if boards is not None:
+                raise UsageError("observations take the place of boards. Give only one of them.")
+            boards = np.zeros((len(played.moves), *game.shape), np.int8)
+        return given_replay(game, played.moves, boards, played.to_play)
+    for name in ("boards", "observations", "to_play", "legal"):
         if getattr(played, name) is not None:
             raise UsageError(
                 f"{name} is for a game of your own. The rules of {game} are known, so leave it "
@@ -109,7 +119,8 @@ def _unrolled(table: Positions, steps: int, has_policy: np.ndarray) -> Arrays:
     has_next = later < count
     later[~has_next] = 0
     values = table["value"] if "value" in table.columns else np.zeros(count, np.float32)
-    columns = {"has_next": has_next}
+    has_value = table["has_value"][later] if "has_value" in table.columns else False
+    columns = {"has_next": has_next, "has_next_value": has_next & has_value}
     for name, source in (("move", table["move"]), ("to_play", table["to_play"]), ("value", values)):
         columns[f"next_{name}"] = np.where(has_next, source[later], 0)
 

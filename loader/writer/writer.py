@@ -113,6 +113,7 @@ class Writer:
         value: Any = None,
         weight: Any = None,
         boards: Any = None,
+        observations: Any = None,
         to_play: Any = None,
         legal: Any = None,
         extras: Mapping[str, Any] | None = None,
@@ -135,6 +136,9 @@ class Writer:
             weight: For each move, its weight in a loss. With 0 it is history only, and no sample.
             boards: For a `GameSpec`, the board before each of the T moves, as ints (T, H, W): 0 for
                 an empty cell, k for side 1's kind k, and −k for side −1's.
+            observations: In place of `boards`, the network's inputs before each move, as an array
+                (T, ...) as the mover sees it. If the spec has symmetries, its last two axes are the
+                board's. Booleans are stored as bits.
             to_play: For a `GameSpec`, the side that makes each move. By default 1, −1, 1 and so on.
             legal: For a `GameSpec`, each position's legal moves, as a mask or as a list.
             extras: By name, a number for the whole game or an array (T, ...), for `batch.extras`.
@@ -148,6 +152,7 @@ class Writer:
             value=value,
             weight=weight,
             boards=boards,
+            observations=observations,
             to_play=to_play,
             legal=legal,
             extras={Turns.NO: extras, Turns.CELLS: cell_extras, Turns.MOVES: move_extras},
@@ -158,7 +163,7 @@ class Writer:
         if not samples:
             return
         positions, origins = samples
-        if self._unroll or extras or cell_extras or move_extras:
+        if self._unroll or extras or cell_extras or move_extras or not self._game.has_rules:
             self._columns.settle(positions.types, large_extras(positions.columns))
         buffer = self._buffer_here()
         buffer.add(pack_game(positions, origins), len(positions))

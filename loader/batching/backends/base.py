@@ -4,6 +4,7 @@ import contextlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -30,6 +31,20 @@ _MOST_THREADS = 4  # Memory is the limit by then, and each thread holds a batch.
 def default_threads() -> int:
     """Return how many threads encode batches unless the user says otherwise."""
     return min(torch.get_num_threads(), _MOST_THREADS)
+
+
+def free_memory(device: torch.device) -> int:
+    """How many more bytes this process can use on the device."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    import psutil
+
+    free = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError):  # A container may allow less than the machine.
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        free = min(free, limit - psutil.Process().memory_info().rss)
+    return int(free)
 
 
 class Backend(ABC):
@@ -68,9 +83,10 @@ class Backend(ABC):
 
     @property
     def input_bytes(self) -> int:
-        """About what one sample's inputs take. No encoding's are much larger than the planes."""
+        """About what one sample's inputs take, or its planes if those are larger."""
         game = self.output.game
-        return num_planes(game) * game.num_cells * self.output.dtype.itemsize
+        values = max(num_planes(game) * game.num_cells, math.prod(self.encoding.shape(game)))
+        return values * self.output.dtype.itemsize
 
     @property
     def block_device(self) -> torch.device:
@@ -108,6 +124,12 @@ class Backend(ABC):
     @abstractmethod
     def finish(self, prepared: Any) -> Iterable[Batch]:
         """Complete the prepared batches, each on the caller's thread and current CUDA stream."""
+
+    def batch(self, segment: Segment) -> Batch:
+        """All of a segment as one batch, made on the caller's thread."""
+        size = len(segment)
+        (batch,) = self.finish(self.prepare(self.gather(segment), 0, size, size))
+        return batch
 
     def verified(self, first_batch: Callable[["Backend"], Batch]) -> "Backend":
         """Return the backend to use: this one, or a fallback if this one fails a trial.

@@ -208,6 +208,8 @@ class TritonBackend(Backend):
             values = matrices[at.matrix][at.row : at.row + at.width]
             columns[name] = values.view(size, *served.shape).data
         index, mask = matrices[INTEGERS][0].data, matrices[FLAGS][0].data
+        if assembler.adds_symmetry:
+            columns["symmetry"] = matrices[INTEGERS][1].data
         named = assembler.named(columns)
         labels = assembler.batch(rows[:size], named, index, mask, None)
         return rows, labels, assembler.needed(named)

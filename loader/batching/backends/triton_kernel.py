@@ -97,6 +97,7 @@ def gather_samples(
     known = (2 << depth) - 1  # a bit for each board that is shown
 
     tl.store(integers + sample, index)
+    tl.store(integers + size + sample, symmetry.to(tl.int64))
     tl.store(flags + sample, real)
     matrices = (integers, floats, flags)
     for f in tl.static_range(_field_count(SPEC)):
@@ -237,6 +238,12 @@ def _write_field(
             move = tl.load(move_origins + item)
             byte = _read(block, row * STORED.width + move // 8, STORED)
             values = byte.to(tl.int32) >> move % 8 & 1
+        elif FIELD.packed:
+            bit = item
+            if FIELD.by_cell:
+                bit = item - item % SPEC.cells + tl.load(cell_table + SPEC.area + item % SPEC.cells)
+            byte = _read(block, row * STORED.width + bit // 8, STORED)
+            values = byte.to(tl.int32) >> bit % 8 & 1
         elif FIELD.by_move:
             move = item % SPEC.moves
             values = _read(

@@ -10,7 +10,7 @@ from loader.batching.assembler import Assembler
 from loader.batching.gather import Slots
 from loader.encodings.base import row_bytes
 from loader.table.layouts import cell_bits
-from loader.table.schema import Turns, column
+from loader.table.schema import Role, Turns, column
 
 # A batch's labels and extras are made as three matrices, one for each dtype that they may have.
 MATRICES = (torch.int64, torch.float32, torch.bool)
@@ -38,6 +38,7 @@ class Field:
     width: int
     holds_moves: bool  # Its values are moves, and are renumbered by the symmetry.
     move_bits: bool  # It is stored as one bit for each move.
+    packed: bool  # It is stored as one bit for each value.
     by_cell: bool  # It has a value for each cell, or several such boards.
     by_move: bool  # The same for moves.
     sides: Stored  # who makes the moves that it holds, or that its entries are for
@@ -80,11 +81,12 @@ def kernel_spec(assembler: Assembler, slots: Slots, history: int, samples: int) 
         return Stored(slots.offsets[lengths], "int32")
 
     fields = []
-    heights = [1, 0, 1]  # Row 0 of the integers is the index, and of the flags the mask.
+    heights = [2, 0, 1]  # The integers begin with the index and the symmetry, the flags the mask.
     for name, served in assembler.served.items():
         described = column(name)
         of_moves = column(described.indexed_by or name)
         matrix, width = _MATRIX_OF_KIND[served.dtype.kind], math.prod(served.shape)
+        packed = assembler.packed if described.role is Role.INPUTS else None
         field = Field(
             stored=stored(name),
             matrix=matrix,
@@ -92,7 +94,8 @@ def kernel_spec(assembler: Assembler, slots: Slots, history: int, samples: int) 
             width=width,
             holds_moves=described.holds_moves,
             move_bits=described.move_bits,
-            by_cell=described.turns is Turns.CELLS,
+            packed=bool(packed),
+            by_cell=packed.is_on_board if packed else described.turns is Turns.CELLS,
             by_move=described.turns is Turns.MOVES,
             sides=stored(of_moves.sides),
             scale=described.scale,
