@@ -2,13 +2,12 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 import torch
 
-from loader.batching.backends.base import Backend
+from loader.batching.backends.base import Backend, free_memory
 from loader.batching.encoder import Encoder
 from loader.batching.gather import Blocks
 from loader.dataset.split import Split
@@ -190,17 +189,3 @@ def in_groups(items: np.ndarray, size: int) -> list[np.ndarray]:
 def _disk_threads(finds_legal_moves: bool) -> int:
     """How many threads read from a disk. Finding legal moves takes far longer than reading."""
     return max(_DISK_READS, torch.get_num_threads()) if finds_legal_moves else _DISK_READS
-
-
-def free_memory(device: torch.device) -> int:
-    """How many more bytes this process can use on the device."""
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    import psutil
-
-    free = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError):  # A container may allow less than the machine.
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        free = min(free, limit - psutil.Process().memory_info().rss)
-    return int(free)
