@@ -20,11 +20,14 @@ from loader.dataset.split import Split
 from loader.errors import MissingError, UsageError
 from loader.games import Game
 from loader.table.given import ARGUMENTS
+from loader.table.observations import observed
 from loader.table.schema import (
     COLUMNS,
     FLOATS,
     TARGETS,
+    ColumnType,
     ColumnTypes,
+    Role,
     column,
     is_flag,
     served_name,
@@ -37,6 +40,7 @@ from loader.table.whole_numbers import EXACT_IN_FLOAT32, WIDE_INTS, cannot_join,
 Uses = dict[str, Json]
 
 _FLOATS, _LARGE = "floats", "large whole numbers"
+_BOARD, _INPUTS_FILE = "board", "column-inputs.json"
 _UNROLLED = "next_move"  # Its shape is (K,).
 
 
@@ -81,6 +85,12 @@ class Columns:
                 f"{new['numbers']}. Together they would be float32, which rounds whole numbers "
                 f"beyond {EXACT_IN_FLOAT32:,}. Give it another name."
             )
+        if file == _INPUTS_FILE:
+            had, has = (self._inputs(use) for use in (first, new))
+            return (
+                f"{self._root} has {had}, and here are {has}. Write them to a new place or, if no "
+                f"game was kept, delete {self._log.folder / file}."
+            )
         if name == _UNROLLED:
             return (
                 f"{self._root} was written with unroll={math.prod(first['shape'])}, so it cannot "
@@ -96,6 +106,11 @@ class Columns:
             f"no game with it was kept, delete {self._log.folder / file}."
         )
 
+    def _inputs(self, use: Json) -> str:
+        seen = observed({use["column"]: ColumnType("uint8", tuple(use["shape"]))}, self._game)
+        kind = "bools" if seen and seen.is_packed else "numbers"
+        return f"observations of {kind} with the shape {seen.shape}" if seen else "boards"
+
 
 def committed_uses(dataset: Snapshot) -> Uses:
     """All that the commits tell. Only the shards tell of large whole numbers."""
@@ -108,6 +123,7 @@ def committed_uses(dataset: Snapshot) -> Uses:
 def _uses(types: ColumnTypes, game: Game, large: Iterable[str] = ()) -> Uses:
     """Of the columns whose shape or numbers a user chooses."""
     fixed = {*COLUMNS, *TARGETS, *game.unknown_extras}
+    fixed |= {name for name in types if column(name).role is Role.INPUTS}
     uses: Uses = {}
     for name, held in types.items():
         if name == _UNROLLED or not (name in fixed or name == game.score_column or is_flag(name)):
@@ -115,6 +131,9 @@ def _uses(types: ColumnTypes, game: Game, large: Iterable[str] = ()) -> Uses:
     kinds = dict.fromkeys(_held_as(FLOATS, [types]) - fixed, _FLOATS) | dict.fromkeys(large, _LARGE)
     for name, kind in kinds.items():
         uses[f"column-numbers-{name}.json"] = {"column": name, "numbers": kind}
+    if types and not game.has_rules:  # Its games all have boards, or all the same observations.
+        name = next((name for name in types if column(name).role is Role.INPUTS), _BOARD)
+        uses[_INPUTS_FILE] = {"column": name, "shape": list(types[name].shape)}
     return uses
 
 
