@@ -25,11 +25,13 @@ from loader.games import BLACK, WHITE, Game, rules_of
 from loader.storage import DiskPath, WritablePath
 from loader.table.layouts import boards, known_boards
 from loader.table.legal import legal_mask
+from loader.table.observations import observed
 from loader.table.origins import UNKNOWN_PLY
 from loader.table.policy import dense_policy
 from loader.table.positions import Positions
 from loader.table.schema import (
     HISTORY_LENGTH,
+    INPUTS,
     NO_LABEL,
     TARGETS,
     column,
@@ -125,6 +127,8 @@ def position_records(table: Positions, game: Game, first: int) -> bytes:
     """
     maps = game.orientations()
     history = boards(table, game, maps.cells)
+    seen = observed(table.types, game)
+    targets = {INPUTS: seen.as_given(table, game)} if seen else {}
     if game.white_view:
         table = renumbered(table, maps, np.zeros(len(table), np.uint8))
     names = [name for name in table.extras if name != "has_legal"]
@@ -132,7 +136,6 @@ def position_records(table: Positions, game: Game, first: int) -> bytes:
     others = sorted(set(names) - set(TARGETS))
     contents = json.dumps({"piece_kinds": game.piece_kinds, "extras": others}).encode()
     has_contents = others or game.piece_kinds > 1 or not game.board_size
-    targets = {}
     for name in [*names, "outcome", "has_outcome"] if names or not game.has_rules else []:
         values = dense_policy(table, game.num_moves, name) if column(name).lengths else table[name]
         targets[name] = values.astype(served_dtype(name, values.dtype.name))
@@ -244,15 +247,21 @@ def _extras(block: Positions, game: Game) -> dict[str, pa.Array]:
             values, is_null = block[name], None
             if not (is_flag(name) or described.filler):  # Transposing lines up their first axes.
                 is_null = np.broadcast_to(~is_stated(block, game, name).T, values.T.shape).T.ravel()
-            array = pa.array(values.ravel(), mask=is_null)
-            for length in reversed(values.shape[1:]):
-                array = pa.FixedSizeListArray.from_arrays(array, length)
-            dense[served_name(name)] = array
+            dense[served_name(name)] = _nested(values, is_null)
+    if seen := observed(block.types, game):
+        dense[INPUTS] = _nested(seen.as_given(block, game), None)
     if "has_legal" in block.columns:
         rows, legal = legal_mask(block, game).nonzero()
         starts = pa.array(rows.searchsorted(np.arange(len(block) + 1)).astype(np.int32))
         sparse["legal_moves"] = pa.ListArray.from_arrays(starts, legal.astype(np.int16))
     return dense | sparse
+
+
+def _nested(values: np.ndarray, is_null: np.ndarray | None) -> pa.Array:
+    array = pa.array(values.ravel(), mask=is_null)
+    for length in reversed(values.shape[1:]):
+        array = pa.FixedSizeListArray.from_arrays(array, length)
+    return array
 
 
 def _list_starts(block: Positions, lengths: str) -> pa.Array:
