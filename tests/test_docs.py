@@ -87,7 +87,7 @@ def test_choose_and_mix_data(here, capsys):
         with open(f"gomocup/0_{number}_1_1.psq", "w") as file:
             file.write(f"Piskvorky 15x15, 11:11, 0\n{moves}A.zip\nB.zip\n-1\n1,Standard\n")
     scope = follow("docs/selecting.md")
-    assert scope["priorities"][scope["batch"].index].max() < 100  # Those that came have a loss.
+    assert 0 < scope["priorities"].min() < 10  # A loss has taken the place of the first 100.
     said = capsys.readouterr().out
     assert (said.count(" A B\n"), "30 of 100 samples" in said) == (3, True)
 

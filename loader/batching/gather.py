@@ -265,9 +265,17 @@ def _copy_runs(
     values: np.ndarray,
 ) -> None:
     """Copy each run's rows, of `width` items each, from its block's address into flat `values`."""
+    # Scattered rows miss the cache. Fetching each one's first item in a loop with no call lets
+    # those waits overlap, and for most columns of a single row that item is all.
     end = 0
     for run in range(len(block)):
-        copy_from(values, end, addresses[block[run]], starts[run] * width, counts[run] * width)
+        if counts[run]:
+            copy_from(values, end, addresses[block[run]], starts[run] * width, 1)
+        end += counts[run] * width
+    end = 0
+    for run in range(len(block)):
+        if counts[run] * width > 1:
+            copy_from(values, end, addresses[block[run]], starts[run] * width, counts[run] * width)
         end += counts[run] * width
 
 

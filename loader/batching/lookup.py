@@ -150,8 +150,9 @@ class Dataset:
         if check_bool("augment", augment):
             if symmetry is not None:
                 raise UsageError("augment draws the symmetries, so give only it or symmetry.")
-            symmetry = torch.randint(len(self._split.game.cell_maps), index.shape, device="cpu")
-        if symmetry is not None:
+            symmetries = len(self._split.game.cell_maps)
+            symmetry = torch.randint(symmetries, index.shape, device="cpu").numpy()
+        elif symmetry is not None:
             symmetry = self._checked_symmetry(symmetry, len(index))
         if not len(index):
             return self.get(-1, symmetry=None if symmetry is None else 0)[:0]

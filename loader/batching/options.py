@@ -13,7 +13,7 @@ from loader.games.game import MAX_CELLS
 from loader.table.schema import HISTORY_LENGTH
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.uint8, torch.bool)
-MAX_BATCH_SIZE = 1 << 24  # A slip beyond this would fill the memory before it showed.
+_MOST_BATCH_SIZE = 1 << 24  # A slip beyond this would fill the memory before it showed.
 _MOST_PAD_TO = math.isqrt(MAX_CELLS)
 
 
@@ -53,6 +53,16 @@ class Options:
         self.legal = legal if isinstance(legal, str) else check_bool("legal", legal)
         self.pad_to = None if pad_to is None else check_int("pad_to", pad_to, 1, _MOST_PAD_TO)
         self.backend = choose_backend(backend, self.device)
+
+
+def checked_batch_size(batch_size: int) -> int:
+    size = check_int("batch_size", batch_size, 1)
+    if size > _MOST_BATCH_SIZE:
+        raise UsageError(
+            f"batch_size must be a number from 1 to {_MOST_BATCH_SIZE:,}, not {size:,}, since a "
+            "batch is made in memory. For a whole split, use loader.Dataset(path)[:]."
+        )
+    return size
 
 
 def checked_device(device: torch.device | str | int) -> torch.device:

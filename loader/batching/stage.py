@@ -16,7 +16,7 @@ from torch.utils.data import get_worker_info
 from loader.batching.backends.base import Backend, default_threads
 from loader.batching.batch import Batch
 from loader.batching.gather import Segment
-from loader.batching.options import MAX_BATCH_SIZE, Options
+from loader.batching.options import Options, checked_batch_size
 from loader.batching.records import Piece, Pool, Pooling, Record, parsed_block
 from loader.dataset.blocks import META
 from loader.encodings import AnyEncoding
@@ -76,7 +76,7 @@ def batches(
     )
     return functools.partial(
         _one_pass,
-        check_int("batch_size", batch_size, 1, MAX_BATCH_SIZE),
+        checked_batch_size(batch_size),
         options,
         check_bool("shuffle", shuffle),
         None if seed is None else check_int("seed", seed),

@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from loader.batching.batch import Batch
 from loader.batching.encoder import Encoder
-from loader.batching.options import MAX_BATCH_SIZE, Options
+from loader.batching.options import Options, checked_batch_size
 from loader.encodings import AnyEncoding
 from loader.errors import (
     PrunedError,
@@ -119,7 +119,7 @@ class Feed(IterableDataset[Batch]):
         pad_to: int | None = None,
         sample_by: str | None = None,
     ) -> None:
-        self._batch_size = check_int("batch_size", batch_size, 1, MAX_BATCH_SIZE)
+        self._batch_size = checked_batch_size(batch_size)
         self._split = split
         self._seed = check_int("seed", seed)
         self._shuffle = check_bool("shuffle", shuffle)
