@@ -39,6 +39,7 @@ def test_bench(dataset):
     )
     assert report["ratios"]["feed / streaming stores, batch 1024, 1 thread"] == ours / limit
     assert (report["positions"], "stock WebDataset" in rates) == (ROWS, True)
+    assert {"batches / feed", "resident get / feed, batch 1024, 1 thread"} <= set(report["ratios"])
     read, gather, encode = (1 / rates[name] for name in ("read", "gather", "Numba encoder"))
     stages = {"read and verify": read, "shuffle and gather": gather - read, "encode": encode}
     assert stages[report["limited_by"]] == max(stages.values())

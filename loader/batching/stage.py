@@ -6,6 +6,7 @@ before is shuffled as a whole, and encoded on further threads.
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -91,6 +92,9 @@ def _one_pass(
             f"A DataLoader worker cannot make batches on {options.device}. Compose the stage onto "
             "the WebLoader, so that workers only read, or make it with device='cpu'."
         )
+    # The stages before start on the caller's thread, since a DataLoader forks and notes its device.
+    records = iter(records)
+    records = itertools.chain(list(itertools.islice(records, 1)), records)
     for_symmetries, for_order = np.random.default_rng(seed).spawn(2)
     pooling = Pooling(options, for_symmetries)
     with OrderedMap(pooling.pool, _pieces_by_pool(records, size), "read", io=True) as pools:
