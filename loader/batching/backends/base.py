@@ -4,6 +4,7 @@ import contextlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,6 +20,10 @@ from loader.table.schema import fixed_bytes
 _SEGMENT_BYTES = 8 << 20  # of the columns that are not ragged, which then stay in the cache
 _LEAST_GROUP_SAMPLES = 1024  # Waking a thread costs as much as encoding 100 samples.
 
+# torch hands out each priority's 32 streams in turn. Graphs are captured on those of priority 0,
+# and a copy on one of them would become part of the graph. This is the highest of its priorities.
+_PRIORITY = -3
+
 _NOTHING = contextlib.nullcontext()
 _MOST_THREADS = 4  # Memory is the limit by then, and each thread holds a batch.
 
@@ -26,6 +31,20 @@ _MOST_THREADS = 4  # Memory is the limit by then, and each thread holds a batch.
 def default_threads() -> int:
     """Return how many threads encode batches unless the user says otherwise."""
     return min(torch.get_num_threads(), _MOST_THREADS)
+
+
+def free_memory(device: torch.device) -> int:
+    """How many more bytes this process can use on the device."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    import psutil
+
+    free = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError):  # A container may allow less than the machine.
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        free = min(free, limit - psutil.Process().memory_info().rss)
+    return int(free)
 
 
 class Backend(ABC):
@@ -64,9 +83,10 @@ class Backend(ABC):
 
     @property
     def input_bytes(self) -> int:
-        """About what one sample's inputs take. No encoding's are much larger than the planes."""
+        """About what one sample's inputs take, or its planes if those are larger."""
         game = self.output.game
-        return num_planes(game) * game.num_cells * self.output.dtype.itemsize
+        values = max(num_planes(game) * game.num_cells, math.prod(self.encoding.shape(game)))
+        return values * self.output.dtype.itemsize
 
     @property
     def block_device(self) -> torch.device:
@@ -105,6 +125,12 @@ class Backend(ABC):
     def finish(self, prepared: Any) -> Iterable[Batch]:
         """Complete the prepared batches, each on the caller's thread and current CUDA stream."""
 
+    def batch(self, segment: Segment) -> Batch:
+        """All of a segment as one batch, made on the caller's thread."""
+        size = len(segment)
+        (batch,) = self.finish(self.prepare(self.gather(segment), 0, size, size))
+        return batch
+
     def verified(self, first_batch: Callable[["Backend"], Batch]) -> "Backend":
         """Return the backend to use: this one, or a fallback if this one fails a trial.
 
@@ -121,7 +147,7 @@ class CopyStream:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = torch.cuda.Stream(device, _PRIORITY) if device.type == "cuda" else None
 
     def on_device(self) -> contextlib.AbstractContextManager[Any]:
         """Make this the current CUDA device for the length of a `with` block."""
