@@ -5,6 +5,7 @@ on from DIR.
 """
 
 import argparse
+import contextlib
 import json
 import math
 import time
@@ -39,7 +40,10 @@ DEFAULT_SAMPLES = 130_000  # Without --epochs, as many epochs as it takes to see
 
 def train(options: argparse.Namespace, device: torch.device) -> None:
     make_feed = partial(loader.Feed, options.dataset, batch_size=options.batch_size, device=device)
-    if make_feed().game == "chess":  # Its moves are numbered from the mover's side, as these are.
+    with contextlib.suppress(
+        loader.UsageError
+    ):  # It fits only chess, whose moves are in its frame.
+        make_feed(encoding="lc0")
         make_feed = partial(make_feed, encoding="lc0")
     feed = make_feed(augment=options.augment, seed=options.seed)
     if not feed.num_positions:
@@ -112,7 +116,7 @@ def describe_network(options: argparse.Namespace, feed: loader.Feed) -> dict[str
     """The arguments of `policy_for`. In a user's game, a move need not be an empty cell."""
     network = {"blocks": options.blocks, "channels": options.channels}
     cells = math.prod(feed.board_shape)
-    places_stones = getattr(feed, "spec", None) is None and feed.num_moves in (cells, cells + 1)
+    places_stones = feed.spec is None and feed.num_moves in (cells, cells + 1)
     if places_stones and feed.input_shape == (17, *feed.board_shape):
         return network | {"passes": feed.num_moves > cells}
     return network | {"shape": list(feed.input_shape), "moves": feed.num_moves}

@@ -20,6 +20,9 @@ MAY_TEST_FOR = {f"loader/games/{name}.py": {name} for name in GAMES} | {
     "loader/readers/tables/cell_positions.py": {"gomoku"},
     "loader/readers/tables/chess_lines.py": {"chess"},
     "loader/readers/tables/other_games.py": {"breakthrough", "go"},
+    "loader/readers/tables/plan.py": {"chess", "go"},
+    "loader/readers/pgn.py": {"breakthrough"},
+    "loader/readers/pgn_recognition.py": {"breakthrough", "chess", "othello"},
     "jobs/predict.py": {"gomoku"},
 }
 

@@ -108,7 +108,7 @@ def test_refusals_that_read_as_would_mend_name_it():
 
 def test_real_go_is_not_taken_for_gomoku_but_real_gomoku_is(real_data, tmp_path):
     folder = real_data / "records/gomoku/sgf_13x13_selfplay"
-    with pytest.raises(loader.UsageError, match="look like Gomoku"):
+    with pytest.raises(loader.DataError, match="look like Gomoku"):
         convert(folder, tmp_path / "a", max_bad=1)
     assert not convert(real_data / "records/go/cgos_9x9", tmp_path / "b").warnings
 
@@ -121,7 +121,7 @@ def test_a_little_gomoku_among_much_go(tmp_path):
     assert "as a few do by chance: 1" in str(convert(tmp_path / "in", tmp_path / "a"))
     for number in range(3):
         (tmp_path / f"in/fives/{number}.sgf").write_text(five)
-    with pytest.raises(loader.UsageError, match=r"3 of the 3 games in .*/fives that"):
+    with pytest.raises(loader.DataError, match=r"3 of the 3 games in .*/fives that"):
         convert(tmp_path / "in", tmp_path / "b")
 
 
