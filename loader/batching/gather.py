@@ -120,10 +120,16 @@ class Segment:
 
     @staticmethod
     def of_all_rows(blocks: Blocks, keys: np.ndarray) -> Segment:
-        """Return the segment that takes every row of these blocks in order, with no symmetry."""
+        """Return the segment that takes every row of these blocks in order."""
         count = len(keys)
         first, real = np.zeros(count, np.int64), np.ones(count, np.bool_)
         return Segment(blocks, keys, Runs(np.arange(count), first, blocks.size, real))
+
+    @staticmethod
+    def of_rows(blocks: Blocks, keys: np.ndarray, block: np.ndarray, row: np.ndarray) -> Segment:
+        """Return the segment that takes, for each i, row `row[i]` of the block `block[i]`."""
+        length, real = np.ones(len(row), np.int64), np.ones(len(row), np.bool_)
+        return Segment(blocks, keys, Runs(block, row, length, real))
 
 
 def on_host(arrays: list[np.ndarray], sizes: np.ndarray, slots: Slots) -> Blocks:
@@ -259,9 +265,17 @@ def _copy_runs(
     values: np.ndarray,
 ) -> None:
     """Copy each run's rows, of `width` items each, from its block's address into flat `values`."""
+    # Scattered rows miss the cache. Fetching each one's first item in a loop with no call lets
+    # those waits overlap, and for most columns of a single row that item is all.
     end = 0
     for run in range(len(block)):
-        copy_from(values, end, addresses[block[run]], starts[run] * width, counts[run] * width)
+        if counts[run]:
+            copy_from(values, end, addresses[block[run]], starts[run] * width, 1)
+        end += counts[run] * width
+    end = 0
+    for run in range(len(block)):
+        if counts[run] * width > 1:
+            copy_from(values, end, addresses[block[run]], starts[run] * width, counts[run] * width)
         end += counts[run] * width
 
 
