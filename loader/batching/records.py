@@ -33,8 +33,7 @@ class Piece(NamedTuple):
 def parsed_block(record: Record) -> Piece:
     try:
         meta = as_json(record[blocks.META])
-        arrays = {name: as_array(record[f"{name}.npy"]) for name in meta["stored"]}
-        game, table = blocks.from_record(meta, arrays)
+        game, table = blocks.from_record(meta, record)
         return Piece(table, int(meta["first"]), game, f"record {name_of(record)}")
     except blocks.MALFORMED as error:
         raise damaged(record, error) from error
