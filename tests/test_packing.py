@@ -66,6 +66,7 @@ def test_stock_webdataset_and_collate(packed, decode):
     pipeline = webdataset.WebDataset(loader.Dataset(packed).shards, shardshuffle=False)
     found = list(pipeline.decode() if decode else pipeline)
     assert_same([loader.collate(found)], [whole(packed, encoding="planes")])
+    assert_same(loader.batches(600, shuffle=False)(found), [whole(packed)])
     moves = [np.load(io.BytesIO(zstd.decompress(record["move.npy.zst"]))) for record in found]
     assert np.concatenate(moves).tolist() == whole(packed).move.tolist()
 
