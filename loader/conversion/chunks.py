@@ -71,7 +71,6 @@ def chunk_of(
     keep = _kept(names, options, left_out)
     table = table.with_columns(**extras).with_scratch(split=_splits(names, options))
     digests = _digests(names, options, table, extras, keep)
-    vars(names).pop("scope", None)  # That cycle would keep the table until a garbage collection.
     kept, used = sizes, None
     if keep is not None:
         kept, rows = np.add.reduceat(keep, starts, dtype=np.int64), np.flatnonzero(keep)

@@ -1,6 +1,5 @@
 """What the names in --where and --extras stand for."""
 
-import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -44,9 +43,9 @@ class Names:
     source_rows: np.ndarray  # int64 (n,): the positions' places in `parsed.origins`
     flags: frozenset[str]  # the extras that the source datasets hold as bools
 
-    @functools.cached_property
+    @property
     def scope(self) -> Scope:
-        return Scope(len(self.parsed.positions), functools.cache(self._fact), self.is_built_in)
+        return Scope(len(self.parsed.positions), self._fact, self.is_built_in)
 
     def is_built_in(self, name: str) -> bool:
         return name not in self.parsed.facts and not self.is_stored(name)
@@ -92,7 +91,7 @@ class Names:
         if name in self.parsed.facts and name != "move":  # That cell may say that there is none.
             return self.parsed.facts[name].is_known
         if not is_column and name in (*OF_POSITIONS, *OF_THE_MOVER):
-            fact = self.scope.fact(name)
+            fact = self._fact(name)
             assert fact
             return fact.is_known
         flags = is_stated(table, self.parsed.game, stored_name(name))
