@@ -1,5 +1,6 @@
 import atexit
 import contextlib
+import gc
 import os
 import random
 import shutil
@@ -33,6 +34,7 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
     OMP_NUM_THREADS="1",  # Test files run side by side, and threads that spin would starve them.
 )
+gc.disable()  # until the tests are collected: imports make many objects, and little garbage
 
 import pytest  # noqa: E402
 import torch  # noqa: E402
@@ -74,6 +76,26 @@ def pytest_collection_modifyitems(items):
     # Workers take whole files in this order. With the long ones first, both end at about one time.
     long_tests = Counter(item.path for item in items if is_long(item))
     items.sort(key=lambda item: -long_tests[item.path])
+
+
+def pytest_sessionstart(session):
+    if session.config.pluginmanager.has_plugin("dsession"):  # It collects nothing, its workers do.
+        pytest_collection_finish()
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Keep the garbage collector off what earlier files imported and compiled.
+
+    Each full collection would walk through all of that, and in a fork would copy it too.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 def is_long(item):

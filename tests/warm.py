@@ -9,6 +9,7 @@ start-up or exit needs a fresh process.
 import atexit
 import contextlib
 import functools
+import gc
 import multiprocessing
 import multiprocessing.forkserver
 import os
@@ -77,6 +78,7 @@ def _start_server():
 
 
 def _main(command, cwd, environment, outputs):
+    gc.freeze()  # Or collecting garbage would copy all that the server has imported.
     for descriptor, file in enumerate(outputs, 1):
         with open(file, "wb") as stream:
             os.dup2(stream.fileno(), descriptor)
