@@ -18,10 +18,9 @@ _STONES = {"x": 1, "o": -1, "-": 0, "b": -1, "w": 1, ".": 0}  # OpenSpiel's "b" 
 
 
 def sample(boards, to_play, move):
-    history = np.zeros((8, *boards[-1].shape), np.int8)
-    for age, board in enumerate(boards[:-9:-1]):
-        history[age] = board
-    return history.tobytes(), to_play, move
+    """`boards` are all so far, oldest first, each as bytes."""
+    history = b"".join(boards[:-9:-1])
+    return history.ljust(8 * len(boards[-1]), b"\0"), to_play, move
 
 
 def go_games(data):
@@ -39,7 +38,7 @@ def _go_game(game):
         if colour:
             stones = map(_GO_STONES.get, itertools.chain.from_iterable(board.board))
             rows = np.fromiter(stones, np.int8).reshape(size, size)
-            seen.append(rows[::-1].T)  # sgfmill counts rows from the bottom.
+            seen.append(rows[::-1].T.tobytes())  # sgfmill counts rows from the bottom.
             move = point[1] * size + size - 1 - point[0] if point else size * size
             samples.append(sample(seen, 1 if colour == "b" else -1, move))
             if point:
@@ -51,7 +50,7 @@ def _spiel_board(state):
     """Both games print rank by rank. Breakthrough's ranks are mirrored, so they too ascend."""
     rows = [line for line in str(state).splitlines() if line[:1].isdigit()]
     cells = [[_STONES[c] for c in row[1:] if c in _STONES] for row in rows]
-    return np.array(cells, np.int8).T
+    return np.array(cells, np.int8).T.tobytes()
 
 
 def _named_actions(state, name):
@@ -103,7 +102,7 @@ def gomoku_game(moves, size):
         if not 0 <= move < size * size or move not in state.legal_actions():
             break
         stones = [c for c in str(state).partition("\n")[2] if c in "bw."]
-        seen.append(-np.array([_STONES[c] for c in stones], np.int8).reshape(size, size))
+        seen.append(np.array([-_STONES[c] for c in stones], np.int8).tobytes())
         samples.append(sample(seen, -1 if turn % 2 else 1, move))
         state.apply_action(move)
     return samples

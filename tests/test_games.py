@@ -25,10 +25,8 @@ def stored(path):
     found = Counter()
     for split in loader.Feed(path, 1).splits:
         for b in loader.Feed(path, 4096, split=split, encoding="boards", shuffle=False):
-            boards = (hash(history.tobytes()) for history in b.inputs[b.mask].numpy())
-            found.update(
-                zip(boards, b.to_play[b.mask].tolist(), b.move[b.mask].tolist(), strict=True)
-            )
+            boards = [hash(history.tobytes()) for history in b.inputs.numpy()]
+            found.update(zip(boards, b.to_play.tolist(), b.move.tolist(), strict=True))
     return found
 
 
@@ -127,7 +125,7 @@ def test_real_go(real_data, tmp_path):
         # sgfmill cannot read two-byte characters that end in a backslash or a bracket.
         data = data.decode("shift_jis").encode() if b"CA[Shift_JIS]" in data else data
         for game in filter(None, oracles.go_games(data)):
-            by_size[round((len(game[0][0]) // 8) ** 0.5)] += expected([game])
+            by_size[round((len(game[0][0]) // 8) ** 0.5)].update(expected([game]))
     assert by_size.keys() == {9, 19}
     for size, samples in by_size.items():
         (warning,) = convert(folder, tmp_path / str(size), size=size).warnings
@@ -148,7 +146,7 @@ def test_real_gomocup(real_data, tmp_path, size):
                 if move < 0 or board.flat[move]:
                     illegal += 1
                     break
-                seen.append(board.copy())
+                seen.append(board.tobytes())
                 board.flat[move] = side = -1 if turn % 2 else 1
                 game.append(oracles.sample(seen, side, move))
             assert number % STEP or game == oracles.gomoku_game(moves, size)
@@ -176,7 +174,8 @@ def test_real_othello(real_data, tmp_path):
     sources = [folder / "wthor", folder / "transcripts"]
     assert convert(sources, tmp_path / "all", max_bad=0).rows_read == sum(map(len, games))
     replayed = expected(oracles.spiel_game("othello", moves)[1] for moves in games[::STEP])
-    assert replayed <= stored(tmp_path / "all")
+    found = stored(tmp_path / "all")
+    assert all(found[sample] >= count for sample, count in replayed.items())
 
     for name in ("wthor/WTH_1985.wtb", "pgn/WTH_1985.pgn"):
         convert(folder / name, tmp_path / name[-3:], max_bad=0)
