@@ -191,7 +191,7 @@ def test_mutated_bytes_give_a_right_answer_or_a_clear_error(data):
 
 @pytest.mark.slow
 def test_mutated_bytes_never_read_out_of_bounds():
-    """The same fuzzing, with kernels that are compiled to check every index."""
+    """More of the same fuzzing, with kernels that are compiled to check every index."""
     checked = {"NUMBA_BOUNDSCHECK": "1", "FUZZ_EXAMPLES": "1500"}
     arguments = ["tests/test_history.py", "tests/test_records.py", "-k", "mutated and not bounds"]
     output = python(f"import pytest; exit(pytest.main({arguments!r}))", env=os.environ | checked)

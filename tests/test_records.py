@@ -1,5 +1,6 @@
 """Game records, with the oddities that real ones have."""
 
+import os
 import random
 import re
 import struct
@@ -382,7 +383,7 @@ SAMPLES = {
 
 
 @pytest.mark.slow
-@settings(max_examples=1500)
+@settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 400)))
 @given(st.sampled_from(sorted(SAMPLES)), st.data())
 def test_mutated_records_never_crash(name, data):
     content = bytearray(SAMPLES[name])
