@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import loader
+from loader.cli import main
 from loader.conversion.sources import Item, split_into_tasks
 from tests import reference
 from tests.helpers import ROWS, cli, convert, expected_samples, files, samples, small_shards
@@ -124,14 +125,16 @@ def test_bad_options(corpus, tmp_path, option):
         convert(corpus, tmp_path, **option)
 
 
-def test_info(corpus, tmp_path):
+def test_info(corpus, tmp_path, capsys):
     (tmp_path / "bad").write_text("h8:a1\n")
     summary = convert([corpus, tmp_path / "bad"], tmp_path / "out", dedup="exact", holdout=0.3)
-    info = json.loads(cli("info", tmp_path / "out", "--json").stdout)
+    assert main(["info", f"{tmp_path}/out", "--json"]) == 0
+    info = json.loads(capsys.readouterr().out)
     assert info["positions"] == summary.positions
     assert (info["rows_read"], info["rejected"]) == (ROWS + 1, 1)
     assert info["duplicates_removed"] == ROWS - sum(summary.positions.values())
-    assert "6,001" in cli("info", tmp_path / "out").stdout
+    assert main(["info", f"{tmp_path}/out"]) == 0
+    assert "6,001" in capsys.readouterr().out
 
 
 def test_work_is_shared_out_by_bytes():

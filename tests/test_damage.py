@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import loader
-from tests.helpers import cli, convert, small_shards, whole
+from loader.cli import main
+from tests.helpers import convert, small_shards, whole
 
 
 @pytest.fixture
@@ -64,21 +65,14 @@ def test_a_flip_in_any_byte_of_the_manifest(tiny):
             loader.Feed(tiny, 4)
 
 
-def test_verify_names_every_damaged_shard(copy):
-    assert cli("verify", copy).returncode == 0
+def test_verify_names_every_damaged_shard(copy, capsys):
+    assert main(["verify", str(copy)]) == 0
     shards = sorted(copy.rglob("*.tar"))
     shards[1].unlink()
     shutil.copy(shards[2], shards[4])
-    done = cli("verify", copy)
-    assert done.returncode == 3
-    assert [shard.name in done.stderr for shard in shards] == [
-        False,
-        True,
-        False,
-        False,
-        True,
-        False,
-    ]
+    assert main(["verify", str(copy)]) == 3
+    said = capsys.readouterr().err
+    assert [shard for shard in shards if shard.name in said] == [shards[1], shards[4]]
 
 
 def test_a_replaced_dataset_is_never_mixed_in(corpus, copy):

@@ -4,13 +4,16 @@ import dataclasses
 import gzip
 import json
 import shutil
+import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 import loader
+from jobs import selfplay
 from jobs.training.policy import Policy, load_checkpoint
 from loader.cli import main
 from loader.dataset import blocks
@@ -133,18 +136,24 @@ def test_a_version_2_state():
     assert {name: [getattr(b, name).tolist() for b in batches] for name in saved} == saved
 
 
-@pytest.mark.cluster
-def test_a_version_1_selfplay_checkpoint(tmp_path):
-    """Its tensors are constant, so that it compresses."""
+def test_a_version_1_selfplay_checkpoint(tmp_path, monkeypatch, capsys):
+    """Its tensors are constant, so that it compresses. A Writer stands in for Ray's actors."""
     shutil.copytree(V2 / "selfplay", out := tmp_path / "run")
     (out / "selfplay.pt").write_bytes(gzip.decompress((out / "selfplay.pt.gz").read_bytes()))
     before = torch.load(out / "selfplay.pt")
+    with loader.Writer(out / "games", "gomoku", 5) as writer:
+        writer.add_game([0, 1, 2], 1, policy=[{0: 1}, {1: 1}, {2: 1}], value=[0.0] * 3)
     tiny = [*TINY_SELFPLAY, "--wait-for=1", "--window=1"]  # A new run would keep 5 positions.
-    done = job("selfplay", "--out", out, *tiny, f"--minutes={(before['seconds'] + 0.1) / 60}")
-    assert "Going on from commit 1," in done.stdout, done.stderr
+    tiny += ["--simulations=2", f"--minutes={before['seconds'] / 60}"]  # So it makes one epoch.
+    monkeypatch.setattr(sys, "argv", ["selfplay", f"--out={out}", *tiny])
+    monkeypatch.setattr(selfplay, "ray_runner", mock.MagicMock())
+    monkeypatch.setitem(sys.modules, "ray", mock.Mock(wait=mock.MagicMock()))
+    selfplay.main()
+    said = capsys.readouterr().out
+    assert "Going on from commit 1," in said
     first, *later = json.loads((out / "curve.json").read_text())
     assert ([first], bool(later)) == (before["curve"], True)
-    assert "Keeping every game" in done.stdout
+    assert "Keeping every game" in said
     assert loader.Dataset(out / "games").indices.start == 0
 
 

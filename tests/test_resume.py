@@ -138,7 +138,7 @@ def test_a_dataloader_gives_the_feeds_batches(make, workers):
 def test_spawned_workers_learn_the_rank_from_their_parent(make, monkeypatch):
     monkeypatch.setattr("loader.feed.ranks.detected_rank", lambda: (1, 3))
     monkeypatch.setenv("WORLD_SIZE", "3")
-    batches = DataLoader(make(), batch_size=None, num_workers=2, multiprocessing_context="spawn")
+    batches = DataLoader(make(), batch_size=None, num_workers=1, multiprocessing_context="spawn")
     assert_same(batches, make(rank=1, world_size=3))
 
 

@@ -9,7 +9,12 @@ import torch
 import webdataset
 
 import loader
-from tests.helpers import assert_same, cli, convert, whole
+from loader.cli import main
+from tests.helpers import assert_same, convert, whole
+
+
+def export(dataset, out):
+    return main(["export", str(dataset), str(out), "--format", "webdataset"])
 
 
 def records(folder, decode=True):
@@ -21,7 +26,7 @@ def records(folder, decode=True):
 @pytest.fixture(scope="module")
 def exported(dataset, tmp_path_factory):
     out = tmp_path_factory.mktemp("exported")
-    assert cli("export", dataset, out, "--format", "webdataset").returncode == 0
+    assert export(dataset, out) == 0
     return out
 
 
@@ -41,14 +46,12 @@ def test_single_positions_do_too(dataset, exported, decode):
 def test_an_export_holds_only_the_known_boards(tmp_path):
     (tmp_path / "rows").write_text("h8_h7:a1\n")
     convert(tmp_path / "rows", tmp_path / "in")
-    cli("export", tmp_path / "in", tmp_path / "out", "--format", "webdataset")
+    assert export(tmp_path / "in", tmp_path / "out") == 0
     (record,) = records(tmp_path / "out")
     assert (record["history.npy"].dtype, record["history.npy"].shape) == ("int8", (3, 15, 15))
     assert record["history.npy"][:, 7, 6:8].tolist() == [[-1, 1], [0, 1], [0, 0]]
     assert (record["to_play.cls"], record["move.cls"]) == (1, 0)
-    assert (
-        cli("export", tmp_path / "in", tmp_path / "out", "--format", "webdataset").returncode == 2
-    )
+    assert export(tmp_path / "in", tmp_path / "out") == 2
 
 
 def test_collate_on_a_device(dataset, exported):
