@@ -65,6 +65,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# One for each worker. They need different kernels, so with an empty cache the workers do not both
+# compile the same ones, and the processes that later tests start find the common ones compiled.
+FIRST_FILES = {"test_feed.py", "test_chess_pgn.py"}
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
@@ -75,7 +79,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker("slow")
     # Workers take whole files in this order. With the long ones first, both end at about one time.
     long_tests = Counter(item.path for item in items if is_long(item))
-    items.sort(key=lambda item: -long_tests[item.path])
+    items.sort(key=lambda item: (item.path.name not in FIRST_FILES, -long_tests[item.path]))
 
 
 def pytest_sessionstart(session):
@@ -85,6 +89,7 @@ def pytest_sessionstart(session):
 
 def pytest_collection_finish():
     gc.freeze()
+    gc.set_threshold(20_000)  # Numba's compiler and Hypothesis set off the usual 700 all the time.
     gc.enable()
 
 
