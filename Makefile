@@ -4,9 +4,13 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 PLATFORM ?= x86_64-manylinux_2_28
 
-.PHONY: test quick demo lint format resolve
+.PHONY: test pytest quick demo lint format resolve
 
-test: lint
+# Side by side, since mypy alone would leave a core idle while it fills its cache.
+test: .venv/.dev
+	$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+pytest: .venv/.dev
 	$(PYTEST)
 
 quick: lint
