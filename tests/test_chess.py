@@ -17,7 +17,7 @@ import loader
 from loader.cli import main
 from loader.dataset.tracing import unpack_origins
 from tests import chess_reference as plain
-from tests.helpers import ROOT, TRITON, convert, files, fresh, records, small_shards, whole
+from tests.helpers import ROOT, TRITON, convert, files, fresh, records, slow, small_shards, whole
 from tests.test_docs import follow
 
 CASTLES = ["e4", "e5", "Nf3", "Nf6", "Bc4", "Bc5", "O-O", "O-O"]
@@ -64,7 +64,7 @@ def made(tmp_path_factory):
 BACKENDS = {"numba": {"backend": "numba"}, "torch": {"backend": "torch"}, "triton": TRITON}
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["numba", "torch", *slow("triton")])
 @pytest.mark.parametrize(
     "options",
     [
@@ -234,6 +234,7 @@ def test_equal_boards_with_other_rights_are_no_duplicates(tmp_path):
     assert sorted(whole(tmp_path / "shards").extras["castling"].tolist()) == [0, 4]
 
 
+@pytest.mark.slow
 def test_show_info_and_export(made, tmp_path, capsys):
     def run(*arguments):
         assert main(list(map(str, arguments))) == 0

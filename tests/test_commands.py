@@ -135,6 +135,7 @@ def test_bench_games(played, briefly):
     assert briefly(bench_games, played["breakthrough"].file).count("×") == 4
 
 
+@pytest.mark.slow
 def test_a_conversion_needs_only_what_the_runtime_environment_lists(tree_file, tmp_path):
     def without(*absent):
         code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import loader.cli as c"

@@ -104,6 +104,7 @@ def test_a_copy_elsewhere_is_not_compiled_again(run):
     assert run("# A comment moves every line.\n" + MAIN, OTHER + "UNUSED = 1") == (TOTAL, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "change"),
     [
@@ -124,6 +125,7 @@ def test_a_change_to_anything_that_a_kernel_uses_is_seen(run, old, new, change):
     assert run(MAIN.replace(old, new), OTHER.replace(old, new)) == (TOTAL + change, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "name", "value"),
     [
@@ -298,6 +300,7 @@ def test_processes_that_race_share_their_work(folder, tmp_path):
     assert python(PROGRAM, "i8", "f8", "u1") == "1 1.0 1 3\n"
 
 
+@pytest.mark.slow
 def test_a_full_disk(folder):
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))

@@ -148,6 +148,7 @@ def test_work_is_shared_out_by_bytes():
     assert max(weights) < 1.1 * min(weights)
 
 
+@pytest.mark.slow
 def test_exit_codes(corpus, tmp_path):
     (tmp_path / "file").touch()
     assert cli("convert", tmp_path / "absent", tmp_path / "out").returncode == 2

@@ -48,6 +48,7 @@ def test_every_cut_and_a_flip_in_every_sector(tiny):
     assert_noticed(tiny, shard.name, truth)
 
 
+@pytest.mark.slow
 def test_a_flip_in_any_byte_of_the_manifest(tiny):
     manifest = tiny / "manifest.json"
     data = manifest.read_bytes()

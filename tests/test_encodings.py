@@ -77,6 +77,7 @@ def test_the_pattern_table():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SPARSE)
 def test_through_a_feed(played, name):
     path = played[name.partition("-")[0]].dataset

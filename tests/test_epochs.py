@@ -106,7 +106,7 @@ def test_an_epoch_of_one_step_is_used_up_by_it(make):
 
 @pytest.mark.parametrize(
     "workers",
-    [*EVERY_WAY, {"num_workers": 2, "prefetch_factor": 5}],
+    [None, WORKERS[0], *slow(*WORKERS[1:], SPAWNED, {"num_workers": 2, "prefetch_factor": 5})],
     ids=str,
 )
 @pytest.mark.parametrize("steps", [3, 30])
@@ -122,7 +122,7 @@ def test_a_look_uses_up_no_loaded_state(make, workers, steps):
     assert take(batches) == take(make(epoch + 1, 200))
 
 
-@pytest.mark.parametrize("workers", [None, *WORKERS], ids=str)
+@pytest.mark.parametrize("workers", [None, *WORKERS[:2], *slow(WORKERS[2])], ids=str)
 def test_a_loop_that_is_left_early_uses_up_a_loaded_state(make, workers):
     before, feed = make(batch_size=200), make(batch_size=200)
     take(before, 2)
@@ -137,7 +137,7 @@ def test_a_loop_that_is_left_early_uses_up_a_loaded_state(make, workers):
     [{}, {"epoch_size": 2300}, {"drop_last": True}, {"rank": 1, "world_size": 2}],
     ids=str,
 )
-@pytest.mark.parametrize("sets_epoch", [False, True])
+@pytest.mark.parametrize("sets_epoch", [False, *slow(True)])
 def test_a_run_that_is_stopped_at_any_step(make, options, sets_epoch):
     def run(state=None):
         feed = make(batch_size=1400, **options)
@@ -166,7 +166,7 @@ def test_a_state_from_the_end_of_an_epoch(make):
 
 
 @pytest.mark.parametrize("workers", WORKERS, ids=str)
-@pytest.mark.parametrize("steps", [3, 12, None])
+@pytest.mark.parametrize("steps", [3, *slow(12, None)])
 def test_a_stateful_dataloader_goes_on_to_the_next_epochs(make, workers, steps):
     before, after = (through(make(), workers, StatefulDataLoader) for _ in "ab")
     take(before)

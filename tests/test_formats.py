@@ -90,6 +90,7 @@ def test_a_version_1_state():
     assert batches[0].move.tolist() == saved["moves"]
 
 
+@pytest.mark.slow
 def test_a_version_1_checkpoint(tmp_path):
     saved = load_checkpoint(V1)
     Policy(**saved["network"]).load_state_dict(saved["model"])

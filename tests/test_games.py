@@ -14,7 +14,7 @@ import webdataset
 
 import loader
 from tests import oracles, reference
-from tests.helpers import assert_same, convert, whole
+from tests.helpers import assert_same, convert, slow, whole
 
 GAMES = ["gomoku", "go", "othello", "breakthrough"]
 STEP = 1 if os.environ.get("LOADER_TEST_EVERY_GAME") else 10  # OpenSpiel is slow to ask.
@@ -49,7 +49,7 @@ def test_the_synthetic_games_have_passes_and_captures(played):
 
 
 @pytest.mark.parametrize("game", GAMES)
-@pytest.mark.parametrize("history", [8, 3])
+@pytest.mark.parametrize("history", [8, *slow(3)])
 def test_planes_and_symmetries(played, game, history):
     path, options = played[game].dataset, {"augment": True, "history": history}
     assert_same(*(loader.Feed(path, 333, backend=b, **options) for b in ("numba", "torch")))

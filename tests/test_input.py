@@ -150,6 +150,7 @@ def test_members_are_never_written_by_their_paths(tree_file, tmp_path):
     assert not list(tmp_path.rglob("*.txt"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bomb.zip", "bomb.gz", "bomb.tar.gz"])
 def test_bombs_are_refused(tmp_path, name):
     blank = b"\n" * (64 << 20)

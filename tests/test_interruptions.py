@@ -120,6 +120,7 @@ def at_each_line(files, interrupt, work, every=1):
 WRITING = ("writer/writer.py", "flushing.py", "committing.py", "recovery.py", "/journal.py")
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_every_line_of_a_flush(tmp_path):
     def interrupt(_):
         raise KeyboardInterrupt

@@ -336,6 +336,7 @@ def test_a_recoverer_that_is_killed_at_every_step(run, tmp_path):
     assert step > 15
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("interrupt", ["flushes", "is killed after adding", "raises"])
 def test_a_signal_handler_at_every_line_of_an_append(run, interrupt):
     def handler(_):

@@ -306,6 +306,7 @@ def add_with_extra(writer, value):
     writer.add_game([0], extras={"a": [value]})
 
 
+@pytest.mark.slow
 def test_every_file_is_checked_and_all_but_the_games_are_restored(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(log, "SUMMARY_COMMITS", 2)
     with monkeypatch.context() as patch:  # So the notes of the journals stay.

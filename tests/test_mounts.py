@@ -68,6 +68,7 @@ def hide(cache, run, pattern):
     assert cache.hidden
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", ["commits-*/0000000002.json", "*/*.tar", "manifest.json"])
 def test_refresh_waits_for_a_file_that_must_be_there(run, cached, pattern):
     write_games(run, [1])

@@ -158,6 +158,7 @@ def pair_ratio(feeds, group_of):
     return met / sum(chance * len(batch) * (len(batch) - 1) for batch in batches)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world_size", [1, 8])
 def test_rows_of_one_file_meet_no_more_than_by_chance(corpus, dataset, world_size):
     file_of = {

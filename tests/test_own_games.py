@@ -12,7 +12,7 @@ import torch
 import loader
 from loader.cli import main
 from tests import own_games
-from tests.helpers import assert_same, convert, records, whole
+from tests.helpers import assert_same, convert, records, slow, whole
 from tests.own_games import (
     BACKENDS,
     ODD,
@@ -117,7 +117,7 @@ def odd(tmp_path_factory):
     return write(tmp_path_factory.mktemp("odd"), ODD.spec, games, flush_positions=20), games
 
 
-@pytest.mark.parametrize("kind", [ODD, SHOGI_SIZED], ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", [ODD, *slow(SHOGI_SIZED)], ids=lambda kind: kind.name)
 def test_kinds_and_views_by_every_route(kind, tmp_path, large_tiles):
     games = [random_game(kind, 10, seed) for seed in range(2)]
     wanted = by_index(images(kind, games))
@@ -207,6 +207,7 @@ def test_filters_and_holdouts(odd, tmp_path):
     assert rows(parts[0]) + rows(parts[1]) == rows(whole(odd[0], legal=True))
 
 
+@pytest.mark.slow
 def test_commands(odd, tmp_path, capsys):
     path, games = str(odd[0]), odd[1]
     assert main(["verify", path]) == main(["info", path, "--png", f"{tmp_path}/i.png"]) == 0

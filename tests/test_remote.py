@@ -158,6 +158,7 @@ def test_another_answer_passes_for_neither_a_listing_nor_a_copy(tmp_path, scheme
     assert len(asked) == 2  # The libraries neither try again nor ask for anything of their own.
 
 
+@pytest.mark.slow
 def test_https_checks_the_certificate(dataset, monkeypatch):
     authority = trustme.CA()
     with file_server(dataset, certificate=authority.issue_cert("127.0.0.1")) as port:
@@ -168,6 +169,7 @@ def test_https_checks_the_certificate(dataset, monkeypatch):
             assert_same(feed(f"https://127.0.0.1:{port}"), feed(dataset))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", SCHEMES_THAT_WAIT)
 def test_a_flaky_server_changes_nothing(dataset, scheme):
     requests, met, lock = Counter(), Counter(), threading.Lock()
@@ -250,6 +252,7 @@ def test_an_outage_is_waited_out_and_said_once(dataset, scheme, trouble, monkeyp
     assert len(caught) == 1
 
 
+@pytest.mark.slow
 def test_retry_after_is_honoured(dataset):
     fault, asked = during(0.5, answer(429, Retry_After=1))
     with file_server(dataset, fault) as port:

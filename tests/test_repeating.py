@@ -158,6 +158,7 @@ def test_a_damaged_file_beside_the_shards_is_found_and_mended(tmp_path, pattern,
         assert files(tmp_path, sources=True) == before
 
 
+@pytest.mark.slow
 def test_any_changed_byte_of_the_rejects_is_found(tmp_path):
     repeat("dedup", tmp_path)
     (file,), dataset = tmp_path.rglob("rejects.parquet"), Snapshot.open(locate(tmp_path))

@@ -152,7 +152,7 @@ def test_the_parent_has_no_state_while_workers_hold_it(make):
 
 
 @pytest.mark.parametrize("workers", WORKERS, ids=str)
-@pytest.mark.parametrize("steps", [3, "finished", *slow(0, 8, 9)])
+@pytest.mark.parametrize("steps", [3, *slow(0, 8, 9, "finished")])
 def test_stateful_dataloader(make, workers, steps):
     before = StatefulDataLoader(make(4), batch_size=None, **workers)
     done = list(itertools.islice(before, None if steps == "finished" else steps))

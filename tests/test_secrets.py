@@ -114,6 +114,7 @@ def test_a_mixtures_keys_have_no_secret_and_can_be_given_back(private):
     assert_clean(feed, feed.state_dict(), pickle.dumps(feed), saved(feed))
 
 
+@pytest.mark.slow
 def test_a_lightning_checkpoint_has_no_secret(private, tmp_path):
     lightning = pytest.importorskip("lightning")
 

@@ -191,6 +191,7 @@ def test_sections_join_to_the_text_and_know_their_lines(monkeypatch, piece):
     assert before == data and count > 200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("game", [b'[Event "a"]\n1. f5 d6 *\n', b"1. f5 d6 2. c3 d3 3. c4 *\n"])
 def test_memory_does_not_grow_with_the_file_even_if_it_has_no_boundary(game):
     stream = io.BytesIO(game * ((64 << 20) // len(game)))

@@ -88,6 +88,7 @@ def test_only_a_weight_of_0_drops_a_sample(tmp_path):
     assert batch.move.tolist() == [1, 2] and batch.weight.all()
 
 
+@pytest.mark.slow
 def test_show_export_and_convert_keep_targets(played, tmp_path, capsys):
     path = tmp_path / "run"
     searched(path, "go", [move for *_, move in played["go"].games[0][:9]])

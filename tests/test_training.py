@@ -169,6 +169,7 @@ def test_fit_othello(played, tmp_path):
     assert (tmp_path / "errors.png").stat().st_size > 1000
 
 
+@pytest.mark.slow
 def test_train_breakthrough(played, tmp_path):
     done = job("train_breakthrough", played["breakthrough"].dataset, "--out", tmp_path)
     assert done.returncode == 0, done.stderr

@@ -211,6 +211,7 @@ def test_one_launch_makes_several_batches(few, launches, monkeypatch, size, inpu
     assert_same([batch.to("cpu") for batch in batches], numba)
 
 
+@pytest.mark.slow
 def test_batches_of_one_launch_are_as_good_as_separate(few):
     batches = iter(loader.Feed(few["othello"], 8, **TRITON))
     with torch.inference_mode():
@@ -248,6 +249,7 @@ def test_a_users_encoding_may_draw_random_numbers(few):
     )
 
 
+@pytest.mark.slow
 def test_a_caller_that_changes_its_stream_gets_batches_made_on_that(few, monkeypatch):
     stream, made_on, launch = 1, [], TritonBackend.launch
     monkeypatch.setattr(TritonBackend, "_current_stream", lambda self: stream)

@@ -44,6 +44,7 @@ def kept_moves(source, dest, where):
     return sorted(whole(dest).move.tolist()), summary
 
 
+@pytest.mark.slow
 def test_conditions_agree_with_sql(tmp_path):
     sql = pytest.importorskip("duckdb").connect()
     sql.execute("create table rows (move int, a int, b double, komi double, won bool)")

@@ -41,8 +41,10 @@ class WithSide(loader.Encoding):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("gomoku", {"pad_to": 21, "dtype": torch.bool}),
-        ("go", {"encoding": WithSide(), "dtype": torch.bfloat16}),
+        pytest.param("gomoku", {"pad_to": 21, "dtype": torch.bool}, marks=pytest.mark.slow),
+        pytest.param(
+            "go", {"encoding": WithSide(), "dtype": torch.bfloat16}, marks=pytest.mark.slow
+        ),
         ("othello", {"encoding": "othello-patterns"}),
         ("breakthrough", {"encoding": "breakthrough-perspective"}),
         ("chess", {}),

@@ -278,6 +278,7 @@ def test_a_trainer_may_start_before_the_first_game(tmp_path, capsys):
         loader.Feed(tmp_path / "typo", 8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("window", [None, 3000])
 def test_positions_of_one_game_meet_no_more_than_by_chance(tmp_path, window):
     grow(tmp_path, 100, moves=30)

@@ -59,6 +59,7 @@ def test_a_bad_game_is_named_and_loses_no_other(tmp_path, moves, options, messag
     assert numbered_games(tmp_path) == [1, 2]
 
 
+@pytest.mark.slow
 def test_flushing_by_size_by_time_and_at_exit_needs_neither_torch_nor_ray(tmp_path):
     writer = loader.Writer(tmp_path, "gomoku", flush_positions=6, flush_seconds=None)
     for number in (1, 2, 3):
@@ -126,6 +127,7 @@ def race(path, writers, games):
     assert main(["verify", str(path)]) == 0
 
 
+@pytest.mark.slow
 def test_racing_writers(tmp_path):
     race(tmp_path / "new", 4, 60)
     assert len(list(tmp_path.rglob("*.jsonl"))) == 2
