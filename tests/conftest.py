@@ -1,5 +1,6 @@
 import atexit
 import contextlib
+import gc
 import os
 import random
 import shutil
@@ -33,6 +34,7 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
     OMP_NUM_THREADS="1",  # Test files run side by side, and threads that spin would starve them.
 )
+gc.disable()  # until the tests are collected: imports make many objects, and little garbage
 
 import pytest  # noqa: E402
 import torch  # noqa: E402
@@ -63,6 +65,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# One for each worker. They need different kernels, so with an empty cache the workers do not both
+# compile the same ones, and the processes that later tests start find the common ones compiled.
+FIRST_FILES = {"test_feed.py", "test_chess_pgn.py"}
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
@@ -73,7 +79,28 @@ def pytest_collection_modifyitems(items):
             item.add_marker("slow")
     # Workers take whole files in this order. With the long ones first, both end at about one time.
     long_tests = Counter(item.path for item in items if is_long(item))
-    items.sort(key=lambda item: -long_tests[item.path])
+    items.sort(key=lambda item: (item.path.name not in FIRST_FILES, -long_tests[item.path]))
+
+
+def pytest_sessionstart(session):
+    if session.config.pluginmanager.has_plugin("dsession"):  # It collects nothing, its workers do.
+        pytest_collection_finish()
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.set_threshold(20_000)  # Numba's compiler and Hypothesis set off the usual 700 all the time.
+    gc.enable()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Keep the garbage collector off what earlier files imported and compiled.
+
+    Each full collection would walk through all of that, and in a fork would copy it too.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 def is_long(item):
