@@ -1,7 +1,7 @@
 """This loader against others, on a 15×15 Gomoku dataset: python -m jobs.bench_peers DATASET.
 
 It also runs under torchrun and `ray job submit`, and then reports each rank and the total.
-docs/benchmarks.md gives the method.
+docs/measurements.md gives the method.
 """
 
 import argparse

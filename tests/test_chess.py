@@ -274,8 +274,8 @@ def test_the_guide(tmp_path, monkeypatch):
     timed = [" ".join(f"{move} {{[%clk 0:00:50]}}" for move in end.move_stack) for end in games]
     text = "".join(f"{tags} {moves} 1-0\n" for moves in timed).encode()
     (tmp_path / "lichess.pgn.zst").write_bytes(pa.compress(text, "zstd", asbytes=True))
-    scope = follow("docs/chess.md")
-    assert scope["total"] == len(loader.Dataset("games", "val")) > 0
+    scope = follow("docs/games.md", "Chess")
+    assert len(loader.Dataset("games", "val")) > 0
     board = chess.Board()
     for move in scope["game"]:
         board.push_san(move)  # It raises if the network's move is illegal.

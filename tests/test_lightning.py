@@ -23,7 +23,7 @@ def fit(dataset, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     os.symlink(dataset, "shards")
     scope = {}
-    exec(examples("docs/frameworks.md")[0].partition("lightning.Trainer(")[0], scope)
+    exec(examples("docs/training.md", "Frameworks")[0].partition("lightning.Trainer(")[0], scope)
 
     def run(checkpoint=None, batch_size=100, validates=False, workers=None, **options):
         class Recording(scope["Model"]):

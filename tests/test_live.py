@@ -272,7 +272,7 @@ def test_with_pad_to_extras_are_the_frames_too(tmp_path):
 def test_the_docs_padded_self_play_stores_what_the_network_saw(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
-    (example,) = (code for code in examples("docs/live-games.md") if "add_game" in code)
+    (example,) = (code for code in examples("docs/own-games.md") if "places" in code)
     exec(example, scope := {"torch": torch, "loader": loader})
     moves, fed = scope["moves"], whole("padded", pad_to=7)
     assert fed.move.tolist() == moves

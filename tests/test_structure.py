@@ -1,4 +1,4 @@
-"""The layout that docs/architecture.md describes, and the small parts that all else rests on."""
+"""The layout that docs/internals.md describes, and the small parts that all else rests on."""
 
 import ast
 import functools

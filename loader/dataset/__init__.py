@@ -1,1 +1,1 @@
-"""The stored format, which docs/format.md defines."""
+"""The stored format, which docs/internals.md defines."""

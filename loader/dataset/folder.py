@@ -1,4 +1,4 @@
-"""The names of all files in a dataset's folder. docs/format.md says what each holds."""
+"""The names of all files in a dataset's folder. docs/internals.md says what each holds."""
 
 import contextlib
 import re

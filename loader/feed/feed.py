@@ -48,7 +48,7 @@ class Feed(IterableDataset[Batch]):
             their weights.
         batch_size: Samples a step on this rank.
         split: "train" or "val".
-        encoding: What `inputs` holds, by name or as an object with options; see docs/encodings.md.
+        encoding: What `inputs` holds, by name or as an object with options; see docs/games.md.
         history: How many boards to show, 1 to 8. The planes of older ones are zero.
         shuffle: If False, positions come in the order of their index.
         augment: Apply one of the game's symmetries to each sample, label included.

@@ -1,4 +1,4 @@
-"""A feed's state as the dict that users save, and back. docs/format.md describes the versions."""
+"""A feed's state as the dict that users save, and back. docs/internals.md describes it."""
 
 from collections.abc import Mapping
 from typing import Any
