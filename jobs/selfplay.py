@@ -35,10 +35,10 @@ POINTS = 6  # of the curve, evenly spread over the run, after the one before any
 
 
 class Player:
-    def play(self, out: Path, size: int, simulations: int) -> None:
+    def play(self, out: Path, size: int, simulations: int, at_once: int) -> None:
         torch.set_num_threads(1)
         network, random = Network(), np.random.default_rng()
-        games = [Game() for _ in range(GAMES_AT_ONCE)]
+        games = [Game() for _ in range(at_once)]
         writer = loader.Writer(out / "games", "gomoku", size, flush_seconds=2, holdout=HOLDOUT)
         with writer:
             while True:
@@ -181,7 +181,11 @@ def learn(options: argparse.Namespace, out: Path) -> None:
 
     actor: Any = ray.remote(num_cpus=1, max_restarts=-1, max_task_retries=-1)(Player)
     players = [actor.remote() for _ in range(options.actors)]
-    playing = [player.play.remote(out, options.size, options.simulations) for player in players]
+    # Games that are played side by side end together, which would hold up short epochs.
+    at_once = min(GAMES_AT_ONCE, math.ceil(options.wait_for / 10))
+    playing = [
+        player.play.remote(out, options.size, options.simulations, at_once) for player in players
+    ]
     if not trainer.curve:
         trainer.add_point(loss=None)
         trainer.save()
