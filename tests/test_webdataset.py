@@ -85,3 +85,25 @@ def test_threads_share_the_planes_of_one_batch(dataset, monkeypatch):
         [loader.collate(list(records(dataset)), dtype=torch.bool)],
         [whole(dataset, dtype=torch.bool)],
     )
+
+
+def test_the_index_counts_over_all_commits(tmp_path):
+    with loader.Writer(tmp_path, "gomoku") as writer:
+        for game in ("h8_h9", "a1_a2_a3", "b1_b2"):
+            writer.add_game(game)
+            writer.flush()
+    loader.prune(tmp_path, 5)
+    data = loader.Dataset(tmp_path)
+    (batch,) = webdataset.WebDataset(data.shards, shardshuffle=False).compose(loader.batches(9))
+    assert sorted(batch.index.tolist()) == list(range(2, 7))
+    assert torch.equal(data[batch.index].move, batch.move)
+
+
+def test_ranks_with_one_seed_make_batches_of_their_own(dataset, monkeypatch):
+    def first(rank):
+        monkeypatch.setenv("RANK", str(rank))
+        return next(
+            loader.batches(50, seed=1)(itertools.islice(records(dataset), 4))
+        ).index.tolist()
+
+    assert first(0) == first(0) != first(1)

@@ -1,7 +1,9 @@
 """Records from a WebDataset pipeline of the user's own → blocks for one backend."""
 
+import contextlib
 import io
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,13 +14,19 @@ from loader.batching.encoder import Encoder, shared_encoder
 from loader.batching.gather import BLOCK_KEY, Blocks, Segment
 from loader.batching.options import Options
 from loader.dataset import blocks
-from loader.errors import DataError, UsageError
+from loader.dataset.snapshot import Snapshot
+from loader.errors import DataError, LoaderError, UsageError
 from loader.games import Game
+from loader.storage import locate
 from loader.table.positions import Positions
 from loader.table.schema import ColumnTypes, joined_types
 from loader.table.whole_numbers import check_joining
 
 Record = Mapping[str, Any]
+
+_SHARD = re.compile(
+    r"(?P<root>(?:https?://)?(?:(?!://|^pipe:).)+)/\w+/(?P<split>train|val)-\d+\.tar"
+)
 
 
 class Piece(NamedTuple):
@@ -34,9 +42,32 @@ def parsed_block(record: Record) -> Piece:
     try:
         meta = as_json(record[blocks.META])
         game, table = blocks.from_record(meta, record)
-        return Piece(table, int(meta["first"]), game, f"record {name_of(record)}")
+        first = int(meta["first"])
     except blocks.MALFORMED as error:
         raise damaged(record, error) from error
+    first += _positions_before(str(record.get("__url__", "")))
+    return Piece(table, first, game, f"record {name_of(record)}")
+
+
+_shard_offsets: dict[str, int] = {}  # by URL
+
+
+def _positions_before(url: str) -> int:
+    """How many of a shard's split lie in earlier builds. Its blocks count only from their own.
+
+    It is 0 where no dataset can be opened around the shard, as for a copy or a `pipe:`.
+    """
+    if url not in _shard_offsets and (shard := _SHARD.fullmatch(url)):
+        _shard_offsets[url] = 0
+        with contextlib.suppress(LoaderError):
+            split = Snapshot.open(locate(shard["root"])).split(shard["split"])
+            starts: dict[str, int] = {}  # by build
+            for number, (build, each) in enumerate(split.shards):
+                start = starts.setdefault(
+                    build.id, int(split.block_firsts[split.blocks_of(number)[0]])
+                )
+                _shard_offsets[f"{shard['root']}/{build.shard_path(each)}"] = start
+    return _shard_offsets.get(url, 0)
 
 
 class Pool(NamedTuple):

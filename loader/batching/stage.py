@@ -7,11 +7,13 @@ before is shuffled as a whole, and encoded on further threads.
 import contextlib
 import functools
 import itertools
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
 from loader.batching.backends.base import Backend, default_threads
@@ -50,8 +52,8 @@ def batches(
     Args:
         batch_size: Samples in each batch. A pass's last may have fewer.
         shuffle: Mix the positions of several blocks. If False, they keep the records' order.
-        seed: With one, the same records give the same batches. By default, each pass and each
-            worker shuffles and turns afresh.
+        seed: With one, the same records give the same batches on every pass, though each rank
+            and worker has its own. By default, each pass shuffles and turns afresh.
         encoding, history, augment, legal, device, dtype, channels_last, pad_to, backend: As for
             `Feed`.
 
@@ -95,7 +97,11 @@ def _one_pass(
     # The stages before start on the caller's thread, since a DataLoader forks and notes its device.
     records = iter(records)
     records = itertools.chain(list(itertools.islice(records, 1)), records)
-    for_symmetries, for_order = np.random.default_rng(seed).spawn(2)
+    # Ranks and workers that draw the same shards must not make the same batches of them.
+    worker = get_worker_info()
+    rank = dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
+    entropy = None if seed is None else [seed, rank, worker.id if worker else 0]
+    for_symmetries, for_order = np.random.default_rng(entropy).spawn(2)
     pooling = Pooling(options, for_symmetries)
     with OrderedMap(pooling.pool, _pieces_by_pool(records, size), "read", io=True) as pools:
         for pool in pools:
