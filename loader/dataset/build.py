@@ -5,7 +5,7 @@ import functools
 import io
 import math
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -32,6 +32,7 @@ from loader.table.schema import ColumnType, relative_width
 
 BLOCK_POSITIONS = 8192
 _AT_ONCE = 1 << 17  # positions whose boards are compared
+_BLOCKS_AT_ONCE = 16  # Gathered together, they find a column in the processor's cache.
 
 
 @dataclass(frozen=True)
@@ -73,18 +74,16 @@ def write_shard(
     name = f"{split}-{number:06d}.tar"
     size = block_positions(width or relative_width(table.types))
 
-    def block(start: int, stamp: Json, packer: Packer | None) -> bytes:
-        stop = start + size
-        rows = table.slice(start, stop) if order is None else table.take(order[start:stop])
-        members = pack_block(rows, game, first + start, stamp, packer)
-        # With the archive's end in the last block, the checksums cover the file to its last byte.
-        return members + tar.END_OF_ARCHIVE if stop >= len(table) else members
+    def blocks(stamp: Json, packer: Packer | None) -> Iterator[bytes]:
+        for start, rows in _cut(table.keep_scratch(), order, size):
+            members = pack_block(rows, game, first + start, stamp, packer)
+            # With the archive's end in the last block, the checksums cover the whole file.
+            yield members + tar.END_OF_ARCHIVE if start + size >= len(table) else members
 
     def made(stamp: Json, packer: Packer | None) -> tuple[Shard, bytes]:
         # Each block is let go once it is in `content`, since fresh memory is slow to get.
         content, sizes, checksums = io.BytesIO(), [], []
-        for start in range(0, len(table), size):
-            members = block(start, stamp, packer)
+        for members in blocks(stamp, packer):
             sizes.append(content.write(members))
             checksums.append(zlib.crc32(members))
         shard = Shard(name, len(table), to_words(sizes), to_words(checksums))
@@ -94,7 +93,7 @@ def write_shard(
     if only and not only[0].unpacked_bytes:  # Its first block's checksum tells its stamp.
         checksum = from_words(only[0].block_crc32)[0]
         stamps = (STAMP, *EARLIER_STAMPS)
-        fitting = (each for each in stamps if zlib.crc32(block(0, each, None)) == checksum)
+        fitting = (each for each in stamps if zlib.crc32(next(blocks(each, None))) == checksum)
         stamp, packs = next(fitting, STAMP), False
     shard, content = made(stamp, functools.partial(_frame, {}) if packs else None)
     if packs and shard not in (only or ()) and (there := _members_of(folder / name)):
@@ -109,6 +108,15 @@ def write_shard(
     pieces = (table.slice(start, start + _AT_ONCE) for start in range(0, len(table), _AT_ONCE))
     full_history = _count_full_history(game, pieces)
     return WrittenShard(split, shard, table.types, size, full_history, was_there)
+
+
+def _cut(table: Positions, order: np.ndarray | None, size: int) -> Iterator[tuple[int, Positions]]:
+    """The rows in this `order`, `size` at a time, each after the number of those before them."""
+    for start in range(0, len(table), _BLOCKS_AT_ONCE * size):
+        stop = start + _BLOCKS_AT_ONCE * size
+        rows = table.slice(start, stop) if order is None else table.take(order[start:stop])
+        for offset in range(0, len(rows), size):
+            yield start + offset, rows.slice(offset, offset + size)
 
 
 def _count_full_history(game: Game, tables: Iterable[Positions]) -> int:

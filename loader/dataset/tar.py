@@ -1,5 +1,6 @@
 """The little of tar and .npy that shards use, with no time or owner to make bytes differ."""
 
+import functools
 import io
 from collections.abc import Iterator, Sequence
 
@@ -46,8 +47,15 @@ def members(archive: bytes) -> Iterator[tuple[str, memoryview]]:
 
 
 def to_npy(array: np.ndarray) -> bytes:
+    """What `np.save` writes for an array of numbers in C order, with one copy and not three."""
+    return _npy_header(array.dtype, array.shape) + np.ascontiguousarray(array).data
+
+
+@functools.lru_cache(maxsize=256)
+def _npy_header(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
     stream = io.BytesIO()
-    np.save(stream, array, allow_pickle=False)
+    header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(stream, header)
     return stream.getvalue()
 
 
