@@ -64,8 +64,7 @@ def deduplicate(
     buckets = math.ceil(corpus.positions * width / exchange.TASK_POSITIONS)
     route = functools.partial(_route, game, options, buckets)
     numbered = [
-        _then(part, functools.partial(_from_part, number))
-        for number, part in enumerate(corpus.parts)
+        part.then(functools.partial(_from_part, number)) for number, part in enumerate(corpus.parts)
     ]
     gathered = exchange.exchange(runner, numbered, route, buckets, width, "hashing", shown)
     calls = [Call(_count, (options,), [p.handle for p in parts]) for parts in gathered if parts]
@@ -81,25 +80,16 @@ def deduplicate(
         parts = corpus.parts
         if options.holdout_by == "position":
             split_by_board = functools.partial(_split_by_board, game, options)
-            parts = [_then(part, split_by_board) for part in parts]
+            parts = [part.then(split_by_board) for part in parts]
         # Copies were merged on their way, so the parts as they were read are told what to move.
         leaks = np.concatenate([runner.fetch(r.outputs[0]).view(_LEAK) for r in results])
         leaks = leaks[np.argsort(leaks["part"])]
         by_part = np.split(leaks, leaks["part"].searchsorted(range(1, len(corpus.parts))))
         parts = [
-            _then(part, functools.partial(_move_to_train, game, options, its)) if len(its) else part
+            part.then(functools.partial(_move_to_train, game, options, its)) if len(its) else part
             for part, its in zip(parts, by_part, strict=True)
         ]
     return Deduplication(parts, sizes, dict(totals))
-
-
-def _then(part: Piece, step: exchange.Step) -> Piece:
-    """The part, with one more step to prepare it."""
-    return Piece(part.handle, part.positions, functools.partial(_in_turn, part.prepare, step))
-
-
-def _in_turn(first: exchange.Step | None, second: exchange.Step, table: Positions) -> Positions:
-    return second(first(table) if first else table)
 
 
 def _from_part(number: int, table: Positions) -> Positions:

@@ -5,8 +5,9 @@ more buckets than that, the exchange takes further rounds: memory stays bounded,
 so small that Ray would keep them in the driver. A round's parts are freed as the next uses them.
 """
 
+import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,6 +30,19 @@ class Piece:
     handle: Handle
     positions: int
     prepare: Step | None = None  # applied by the task that next loads it
+
+    def then(self, step: Step) -> "Piece":
+        """With one more step to prepare it."""
+        return Piece(self.handle, self.positions, functools.partial(_in_turn, self.prepare, step))
+
+
+def _in_turn(first: Step | None, second: Step, table: Positions) -> Positions:
+    return second(first(table) if first else table)
+
+
+def prepared(prepares: Iterable[Step | None], tables: Iterable[Positions]) -> Iterator[Positions]:
+    """Each piece's table, after its `prepare`."""
+    return (step(table) if step else table for step, table in zip(prepares, tables, strict=True))
 
 
 def exchange(
@@ -95,9 +109,7 @@ def _partition(
     prepares: list[Step | None], route: Step | None, ranges: list[range], *tables: Positions
 ) -> Task:
     """Yield a table for each range of buckets that has rows. Returns their ranges and sizes."""
-    prepared = [step(t) if step else t for step, t in zip(prepares, tables, strict=True)]
-    table = Positions.concat(prepared)
-    del prepared
+    table = Positions.concat(list(prepared(prepares, tables)))
     if route:
         table = route(table)
     range_of = ((table.scratch["sort_key"] >> BUCKET_SHIFT) - ranges[0].start) // len(ranges[0])

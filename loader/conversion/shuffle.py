@@ -45,7 +45,10 @@ def write_shards(
     key = derive_key("shuffle", seed)
     route = functools.partial(_route, corpus.ordinals, key, train_shards, val_shards, with_sources)
     shards = train_shards + val_shards
-    buckets = exchange.exchange(runner, kept.parts, route, shards, width, "shuffling", shown)
+    if shards == 1:  # No position needs to move.
+        buckets = [[part.then(route) for part in kept.parts]]
+    else:
+        buckets = exchange.exchange(runner, kept.parts, route, shards, width, "shuffling", shown)
 
     calls = []
     by_split = (buckets[:train_shards], buckets[train_shards:])
@@ -60,7 +63,8 @@ def write_shards(
                 write = functools.partial(write, only=listed)
             size = sum(part.positions for part in parts)
             handles = [part.handle for part in parts]
-            calls.append(Call(_write_shard, (write, size), handles, size, one_by_one=True))
+            arguments = (write, size, [part.prepare for part in parts])
+            calls.append(Call(_write_shard, arguments, handles, size, one_by_one=True))
             parts.clear()  # So they are freed once their shard is written.
             first += size
     return [result.returned for result in run_all(runner, calls, "writing", shown)]
@@ -84,8 +88,13 @@ def _route(
     return table.with_scratch(sort_key=bucket << BUCKET_SHIFT | shuffled)
 
 
-def _write_shard(write: Callable[..., WrittenShard], size: int, parts: Iterator[Positions]) -> Task:
-    table = parcels.joined(parts, size)
+def _write_shard(
+    write: Callable[..., WrittenShard],
+    size: int,
+    prepares: list[exchange.Step | None],
+    parts: Iterator[Positions],
+) -> Task:
+    table = parcels.joined(exchange.prepared(prepares, parts), size)
     order = _sorted_rows(table.scratch["sort_key"])
     table = table.keep_scratch(*(name for name in table.scratch if name != "sort_key"))
     yield from ()  # This task has no outputs.
