@@ -7,7 +7,7 @@ order of play. So a whole game is described once, as a *span* of source rows.
 from __future__ import annotations
 
 import itertools
-import re
+import operator
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from loader.games import Game
-from loader.table.positions import Positions
+from loader.table.positions import Positions, starts_of
 
 UNKNOWN_PLY = -1
 
@@ -88,7 +88,7 @@ class ShortPaths:
 
 def _tidied(path: str) -> str:
     """`abspath` keeps the two slashes of "//data", which no depth would tell from "/data"."""
-    return re.sub("^/+", "/", path).rstrip("/")
+    return ("/" + path.lstrip("/") if path.startswith("//") else path).rstrip("/")
 
 
 def _is_absolute(path: str) -> bool:
@@ -105,28 +105,35 @@ class Origins:
     @staticmethod
     def of(spans: Sequence[Span]) -> Origins:
         """Of positions that follow one another from source row 0, with no keys yet."""
-        texts, rows, start = {"": 0}, [], 0
-        for span in spans:
-            numbers = [texts.setdefault(text, len(texts)) for text in (span.file, *span.players)]
-            rows.append((start, span.size, span.line, span.step, span.ply, 0, *numbers))
-            start += span.size
-        return Origins(np.array(rows, SPAN), list(texts))
+        rows = np.zeros(len(spans), SPAN)
+        for name in ("size", "line", "step", "ply"):
+            rows[name] = list(map(operator.attrgetter(name), spans))
+        rows["start"] = starts_of(rows["size"])
+        stated = [text for span in spans for text in (span.file, *span.players)]
+        texts = list(dict.fromkeys(["", *stated]))
+        numbers = _numbers_in(texts, stated).reshape(-1, len(TEXTS))
+        for name, values in zip(TEXTS, numbers.T, strict=True):
+            rows[name] = values
+        return Origins(rows, texts)
 
     @staticmethod
     def join(parts: Iterable[Origins]) -> Origins:
         """Their source rows must not overlap. The result does not depend on their order."""
         parts = list(parts)
-        used = {p.texts[n] for p in parts for name in TEXTS for n in set(p.spans[name].tolist())}
-        texts = sorted(used | {""})
-        numbers = {text: number for number, text in enumerate(texts)}
-        pieces = [part.spans.copy() for part in parts]
-        for part, spans in zip(parts, pieces, strict=True):
-            renumbered = np.array([numbers.get(text, 0) for text in part.texts])
-            for name in TEXTS:
-                spans[name] = renumbered[spans[name]]
-        joined = np.concatenate(pieces)
+        stated = [text for part in parts for text in part.texts]
+        firsts = starts_of(np.array([len(part.texts) for part in parts]))
+        shift = firsts.repeat([len(part.spans) for part in parts])
+        spans = np.concatenate([part.spans for part in parts], dtype=SPAN)
+        places = np.stack([spans[name] + shift for name in TEXTS])  # in `stated`
+        is_used = np.bincount(places.ravel(), minlength=len(stated)) > 0
+        used = list(itertools.compress(stated, is_used.tolist()))
+        texts = sorted(dict.fromkeys(["", *used]))  # Unlike a set, this keeps what is in order.
+        numbers = np.zeros(len(stated), np.int32)
+        numbers[is_used] = _numbers_in(texts, used)
+        for name, values in zip(TEXTS, numbers[places], strict=True):
+            spans[name] = values
         roots = tuple(sorted({root for part in parts for root in part.roots}))
-        return Origins(joined[np.argsort(joined["start"])], texts, roots)
+        return Origins(spans.take(np.argsort(spans["start"])), texts, roots)
 
     @property
     def end(self) -> int:
@@ -194,6 +201,12 @@ class Origins:
         texts = self.texts + [paths.of(self.texts[file]) for file in files.tolist()]
         spans = self.changed(file=len(self.texts) + number).spans
         return Origins.join([Origins(spans, texts, tuple(map(paths.of, self.roots)))])
+
+
+def _numbers_in(texts: list[str], wanted: list[str]) -> np.ndarray:
+    """int32 (n,): the index of each of the `wanted` in `texts`, which has them all once."""
+    numbers = dict(zip(texts, itertools.count()))
+    return np.fromiter(map(numbers.__getitem__, wanted), np.int32, len(wanted))
 
 
 NO_ORIGINS = Origins.of([Span(1)])  # All source rows are 0.
