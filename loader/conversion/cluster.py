@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import importlib
 import os
 import re
@@ -39,9 +40,7 @@ def ray_runner(workers: int | None) -> Iterator["RayRunner"]:
             workers = workers or usable_cores()
             folder = cleanup.enter_context(private_ray(workers))
             spill = SpillArea(folder, int(ray.cluster_resources()["object_store_memory"]))
-            warm_up = ray.remote(_warm_up)
-            for _ in range(workers):
-                warm_up.remote()
+            _warm_up(workers)
         runner = RayRunner(workers, shared, spill)
         cleanup.callback(runner.cancel)
         yield runner
@@ -79,9 +78,20 @@ def wait_for(resource: str) -> None:
         ray.wait([empty_task.remote()])
 
 
-def _warm_up() -> None:
-    """Have a worker import what its first task needs, while the driver still lists files."""
-    importlib.import_module("loader.conversion.read_task")
+def _warm_up(workers: int) -> None:
+    """Have our own workers import what the tasks need, while the driver still lists files."""
+    import ray
+
+    @ray.remote
+    def imports() -> None:  # Ray sends an inner function itself, and imports nothing to find it.
+        # Modules stay for good, so the garbage collector need never look through them.
+        gc.disable()
+        importlib.import_module("loader.conversion.driver")
+        gc.freeze()
+        gc.enable()
+
+    for _ in range(workers):
+        imports.remote()
 
 
 def _run_task(call: Call, *inputs: Any) -> Iterator[Any]:

@@ -26,6 +26,9 @@ _ENVIRONMENT = {
     # Either of these would give the tasks a runtime environment, which needs an agent.
     "RAY_JOB_CONFIG_JSON_ENV_VAR": None,
     "RAY_RUNTIME_ENV_HOOK": None,
+    # With these, glibc keeps what one task frees for the next. Fresh pages are slow to get.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
 }
 # The first is the dashboard, which asks cloud metadata addresses where it is even when turned off.
 _NOT_STARTED = ("start_api_server", "start_monitor", "start_log_monitor")
