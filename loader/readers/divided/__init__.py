@@ -42,7 +42,7 @@ _PARTS_IN_MEMORY = 16
 _OPENING = re.compile(r"([a-o]\d+(?:_[a-o]\d+)+)(?!\w)", re.IGNORECASE | re.ASCII)
 _BOARD_NUMBER = re.compile(r"\d{9,}+|\de\+?\d|\d{1,3}([,.' \u00a0\u202f]\d{3}){2}", re.IGNORECASE)
 _ROW_OF_MOVES = re.compile(r"([a-z]\d++[\s_]*+)*+\"?+[:;,\t]\s*+\"?+[a-z]\d++$", re.IGNORECASE)
-_LIST_OF_MOVES = re.compile(r"[a-o]\d+(_[a-o]\d+)+\.txt")
+_LIST_OF_MOVES = re.compile(r"[a-o]\d++(?:_[a-o]\d++)++\.txt")
 _NO_OPENING = b"?\n"
 _CUT_LABEL = re.compile(rb"\b[a-oA-O]1$")
 
