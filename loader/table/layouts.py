@@ -318,18 +318,23 @@ def _packed(boards: np.ndarray, kinds: int) -> np.ndarray:
     """The column `board` for int8 (m, H·W) boards."""
     area = boards.shape[1]
     width = (kinds * area + 7) // 8
-    packed = np.zeros((len(boards), 2 * width), np.uint8)
-    flat, board = boards.ravel(), np.zeros(area + 64, np.int8)  # The zeros after it are read too.
+    packed = np.empty((len(boards), 2 * width), np.uint8)
+    # A move changes few cells, so each board's bits are made from those of the one before.
+    board, bits = np.zeros(area, np.int8), np.zeros(2 * width, np.uint8)
+    changed = np.zeros(area + 64, np.int8)  # The zeros after it are read too.
     for turn in range(len(boards)):
-        copy_items(board, 0, flat, turn * area, area)
+        for cell in range(area):
+            changed[cell] = board[cell] ^ boards[turn, cell]
         for first in range(0, area, 64):
-            occupied = test_bytes(board, first, 0xFF)
-            while occupied:
-                cell = first + lowest_bit(occupied)
-                piece = np.int64(board[uint64(cell)])
-                bit = uint64(8 * width * (piece < 0) + (abs(piece) - 1) * area + cell)
-                packed[turn, bit >> uint64(3)] |= uint64(1) << (bit & uint64(7))
-                occupied &= occupied - uint64(1)
+            cells = test_bytes(changed, first, 0xFF)
+            while cells:
+                at = uint64(first + lowest_bit(cells))
+                for piece in (np.int64(board[at]), np.int64(boards[turn, at])):
+                    bit = uint64(8 * width * (piece < 0) + max(abs(piece) - 1, 0) * area) + at
+                    bits[bit >> uint64(3)] ^= uint64(piece != 0) << (bit & uint64(7))
+                board[at] = boards[turn, at]
+                cells &= cells - uint64(1)
+        copy_items(packed, turn * 2 * width, bits, 0, 2 * width)
     return packed
 
 
@@ -359,12 +364,13 @@ def _move_boards(moved: np.ndarray, boards: np.ndarray, places: np.ndarray) -> N
 def _changes(
     packed: np.ndarray, at: np.ndarray, depth: np.ndarray, shift: int, dtype: np.dtype
 ) -> tuple[np.ndarray, np.ndarray]:
-    # First what each turn changed, once; a position then copies that of its last turns.
+    # First what each turn changed, newest first; a position then copies that of its last turns.
+    # In place of its age, a step holds minus its turn, which may wrap around.
     width = packed.shape[1] // 2
     steps, ends = np.empty(8 * packed.size, dtype), np.zeros(len(packed) + 1, np.int64)
     changed = np.zeros(2 * width + 64, np.uint8)  # The zeros after it are read too.
     used = 0
-    for turn in range(1, len(packed)):
+    for turn in range(len(packed) - 1, 0, -1):
         for column in range(packed.shape[1]):
             changed[column] = packed[turn, column] ^ packed[uint64(turn - 1), column]
         for first in range(0, 2 * width, 64):
@@ -374,18 +380,19 @@ def _changes(
                 colour = np.int64(column >= width)
                 byte, differing = column - colour * width, np.int64(changed[uint64(column)])
                 while differing:
-                    steps[uint64(used)] = (8 * byte + lowest_bit(differing)) | colour << shift
+                    cell = 8 * byte + lowest_bit(differing)
+                    steps[uint64(used)] = cell | colour << shift | -turn << shift + 1
                     used += 1
                     differing &= differing - 1
                 columns &= columns - uint64(1)
-        ends[turn + 1] = used
-    count = (ends[at + 1] - ends[at + 1 - depth]).astype(np.uint16)
+        ends[turn] = used
+    count = (ends[at + 1 - depth] - ends[at + 1]).astype(np.uint16)
     cells, used = np.empty(np.int64(count.sum()), dtype), 0
     for i in range(len(at)):
-        for age in range(1, np.int64(depth[i]) + 1):
-            for step in range(ends[at[i] + 1 - age], ends[at[i] + 2 - age]):
-                cells[uint64(used)] = steps[uint64(step)] | age << shift + 1
-                used += 1
+        newest, to_age = ends[at[i] + 1], at[i] + 1 << shift + 1
+        for step in range(np.int64(count[i])):
+            cells[uint64(used + step)] = steps[uint64(newest + step)] + to_age
+        used += count[i]
     return count, cells
 
 
