@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Callable
 
 import numpy as np
 
@@ -20,6 +21,11 @@ _LARGE_BOARD = 64  # bytes
 _OPTIONS: dict[int, int] = {
     zstd.CompressionParameter.compression_level: 1,
     zstd.CompressionParameter.min_match: 7,  # Fewer and longer matches unpack sooner.
+}
+# Among shuffled boards, matches save a sixth of the space, and finding them takes half of the time.
+_QUICK_OPTIONS = _OPTIONS | {
+    zstd.CompressionParameter.target_length: 1000,  # At this level, it is the search's stride.
+    1002: 1,  # ZSTD_c_literalCompressionMode: keep Huffman's code, which a stride turns off.
 }
 
 
@@ -43,8 +49,18 @@ def packed_columns(types: ColumnTypes) -> list[str]:
     ]
 
 
+def packer_of(types: ColumnTypes) -> Callable[[bytes], bytes]:
+    """For the members of shuffled blocks. Lists of moves share their openings even there."""
+    return pack if "board" in types else pack_repeats
+
+
 def pack(data: bytes | memoryview) -> bytes:
     """One frame of zstd, which states its size. Another version of zstd may give other bytes."""
+    return zstd.compress(data, options=_QUICK_OPTIONS)
+
+
+def pack_repeats(data: bytes | memoryview) -> bytes:
+    """`pack`, for rows that have much in common, such as those of one game."""
     return zstd.compress(data, options=_OPTIONS)
 
 
