@@ -100,7 +100,7 @@ def _packed(values: np.ndarray) -> np.ndarray | _Frame:
     if not (values.ndim and values.size):
         return values
     planes = np.ascontiguousarray(values).view(np.uint8).reshape(-1, values.itemsize).T
-    frame = packing.pack(np.ascontiguousarray(planes).data)
+    frame = packing.pack_repeats(np.ascontiguousarray(planes).data)
     return _Frame(np.frombuffer(frame, np.uint8), values.dtype, values.shape)
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loader.conversion.runner import Note, SpillArea
-from loader.dataset.packing import pack, packed_columns
+from loader.dataset.packing import packed_columns, packer_of
 from loader.dataset.widths import bytes_of
 from loader.errors import StorageError, warn
 from loader.progress import size_text
@@ -47,7 +47,7 @@ def measure(output: Any) -> Measure:
     if names and rows >= _SAMPLE:
         # A block of a dataset of nothing but copies of this table. Any other packs less well.
         drawn = np.random.default_rng(0).integers(rows, size=_SAMPLE)
-        sample = to_pack.take(drawn).columns.values()
+        sample, pack = to_pack.take(drawn).columns.values(), packer_of(output.types)
         packed = sum(len(pack(values.tobytes())) for values in sample) * rows // _SAMPLE
     return Measure(rows, bytes_of(output) - bytes_of(to_pack), packed, share_read())
 

@@ -5,7 +5,7 @@ import functools
 import io
 import math
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -95,10 +95,11 @@ def write_shard(
         stamps = (STAMP, *EARLIER_STAMPS)
         fitting = (each for each in stamps if zlib.crc32(next(blocks(each, None))) == checksum)
         stamp, packs = next(fitting, STAMP), False
-    shard, content = made(stamp, functools.partial(_frame, {}) if packs else None)
+    pack = packing.packer_of(table.types)
+    shard, content = made(stamp, functools.partial(_frame, pack, {}) if packs else None)
     if packs and shard not in (only or ()) and (there := _members_of(folder / name)):
         del content
-        shard, content = made(stamp, functools.partial(_frame, there))
+        shard, content = made(stamp, functools.partial(_frame, pack, there))
 
     may_write = only is None or shard in only
     was_there = may_write and not write_unless_there(folder / name, content)
@@ -127,12 +128,14 @@ def block_positions(width: int) -> int:
     return math.ceil(BLOCK_POSITIONS / width)
 
 
-def _frame(there: Mapping[str, memoryview], name: str, content: bytes) -> bytes:
+def _frame(
+    pack: Callable[[bytes], bytes], there: Mapping[str, memoryview], name: str, content: bytes
+) -> bytes:
     """A `Packer` that keeps a member which another version of zstd has made of the same content."""
     with contextlib.suppress(KeyError, ValueError):
         if packing.unpack_member(there[name]) == content:
             return bytes(there[name])
-    return packing.pack(content)
+    return pack(content)
 
 
 def _members_of(file: WritablePath) -> dict[str, memoryview]:
