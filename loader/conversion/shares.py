@@ -53,10 +53,11 @@ class _ShareRead(NamedTuple):
 
 def share_large_files(items: Sequence[Item], workers: int) -> tuple[list[SharedFile], list[Item]]:
     """The files that are more than one worker's part of the work and may be cut, and the others."""
-    total = sum(item.weight for item in items)
+    weights = [item.weight for item in items]
+    total = sum(weights)
     shared, others = [], []
-    for item in items:
-        shares = min(math.ceil(workers * item.weight / total), item.weight // _SMALLEST_SHARE)
+    for item, weight in zip(items, weights, strict=True):
+        shares = min(math.ceil(workers * weight / total), weight // _SMALLEST_SHARE)
         name = item.member.filename if item.member else item.path
         if shares > 1 and not archives.is_archive(name) and readers.may_have_sections(name):
             shared.append(SharedFile(item, shares))
