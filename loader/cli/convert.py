@@ -1,5 +1,6 @@
 """The commands that make a dataset: convert, and demo, which does so from a synthetic corpus."""
 
+import gc
 import tempfile
 import time
 from pathlib import Path
@@ -51,6 +52,8 @@ def register(command: Command) -> None:
 
 
 def convert(**options: Any) -> None:
+    # Imports and a listing make many objects that stay, and each full collection visits them all.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
     print(loader.convert(**options, progress=True))
 
 
