@@ -81,10 +81,10 @@ def test_a_conversion_from_before_lists_were_counted_can_be_repeated(run, tmp_pa
 
 
 def test_tasks_hold_few_bytes_and_make_the_same_shards(run, tmp_path, monkeypatch):
-    convert(run, tmp_path / "at once")
+    convert(run, tmp_path / "at once", holdout=0.5)  # A single shard would need no exchange.
     monkeypatch.setattr(exchange, "TASK_BYTES", 60_000)
     held = spy(monkeypatch, exchange, "_partition", lambda *given: sum(map(bytes_of, given[3:])))
-    convert(run, tmp_path / "in pieces")
+    convert(run, tmp_path / "in pieces", holdout=0.5)
     assert max(held) <= 60_000
     assert files(tmp_path / "in pieces") == files(tmp_path / "at once")
 
