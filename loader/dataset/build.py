@@ -4,11 +4,11 @@ import contextlib
 import functools
 import io
 import math
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from loader.dataset import packing, tar
 from loader.dataset.blocks import (
@@ -85,7 +85,7 @@ def write_shard(
         content, sizes, checksums = io.BytesIO(), [], []
         for members in blocks(stamp, packer):
             sizes.append(content.write(members))
-            checksums.append(zlib.crc32(members))
+            checksums.append(zlib_ng.crc32(members))
         shard = Shard(name, len(table), to_words(sizes), to_words(checksums))
         return replace(shard, unpacked_bytes=bytes_of(table) if packer else 0), content.getvalue()
 
@@ -93,7 +93,7 @@ def write_shard(
     if only and not only[0].unpacked_bytes:  # Its first block's checksum tells its stamp.
         checksum = from_words(only[0].block_crc32)[0]
         stamps = (STAMP, *EARLIER_STAMPS)
-        fitting = (each for each in stamps if zlib.crc32(next(blocks(each, None))) == checksum)
+        fitting = (each for each in stamps if zlib_ng.crc32(next(blocks(each, None))) == checksum)
         stamp, packs = next(fitting, STAMP), False
     pack = packing.packer_of(table.types)
     shard, content = made(stamp, functools.partial(_frame, pack, {}) if packs else None)
@@ -182,7 +182,7 @@ def describe_stored_build(root: WritablePath, build_id: str, names: set[str]) ->
             raise DataError(f"{file} is damaged ({error}).") from error
         game, positions = games[0], sum(map(len, tables))
         full_history = _count_full_history(game, tables)
-        sizes, checksums = list(map(len, blocks)), list(map(zlib.crc32, blocks))
+        sizes, checksums = list(map(len, blocks)), list(map(zlib_ng.crc32, blocks))
         shard = Shard(name, positions, to_words(sizes), to_words(checksums))
         if any(member.endswith(packing.ENDING) for member, _ in tar.members(blocks[0])):
             shard = replace(shard, unpacked_bytes=sum(map(bytes_of, tables)))
