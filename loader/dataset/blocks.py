@@ -4,11 +4,11 @@ import io
 import itertools
 import json
 import math
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from loader.compiled import copy_from, kernel
 from loader.dataset import packing, tar
@@ -194,9 +194,9 @@ def _compact(content: dict[str, Any]) -> bytes:
 
 
 def _content_checksum(meta: dict[str, Any], stored: Arrays) -> int:
-    checksum = zlib.crc32(_compact({key: meta[key] for key in meta if key != "crc32"}))
+    checksum = zlib_ng.crc32(_compact({key: meta[key] for key in meta if key != "crc32"}))
     for name in sorted(stored):
-        checksum = zlib.crc32(stored[name].data, checksum)
+        checksum = zlib_ng.crc32(stored[name].data, checksum)
     return checksum
 
 
