@@ -4,11 +4,11 @@ import contextlib
 import functools
 import io
 import math
-import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from loader.dataset import packing, tar
 from loader.dataset.blocks import (
@@ -32,6 +32,7 @@ from loader.table.schema import ColumnType, relative_width
 
 BLOCK_POSITIONS = 8192
 _AT_ONCE = 1 << 17  # positions whose boards are compared
+_BLOCKS_AT_ONCE = 16  # Gathered together, they find a column in the processor's cache.
 
 
 @dataclass(frozen=True)
@@ -73,20 +74,18 @@ def write_shard(
     name = f"{split}-{number:06d}.tar"
     size = block_positions(width or relative_width(table.types))
 
-    def block(start: int, stamp: Json, packer: Packer | None) -> bytes:
-        stop = start + size
-        rows = table.slice(start, stop) if order is None else table.take(order[start:stop])
-        members = pack_block(rows, game, first + start, stamp, packer)
-        # With the archive's end in the last block, the checksums cover the file to its last byte.
-        return members + tar.END_OF_ARCHIVE if stop >= len(table) else members
+    def blocks(stamp: Json, packer: Packer | None) -> Iterator[bytes]:
+        for start, rows in _cut(table.keep_scratch(), order, size):
+            members = pack_block(rows, game, first + start, stamp, packer)
+            # With the archive's end in the last block, the checksums cover the whole file.
+            yield members + tar.END_OF_ARCHIVE if start + size >= len(table) else members
 
     def made(stamp: Json, packer: Packer | None) -> tuple[Shard, bytes]:
         # Each block is let go once it is in `content`, since fresh memory is slow to get.
         content, sizes, checksums = io.BytesIO(), [], []
-        for start in range(0, len(table), size):
-            members = block(start, stamp, packer)
+        for members in blocks(stamp, packer):
             sizes.append(content.write(members))
-            checksums.append(zlib.crc32(members))
+            checksums.append(zlib_ng.crc32(members))
         shard = Shard(name, len(table), to_words(sizes), to_words(checksums))
         return replace(shard, unpacked_bytes=bytes_of(table) if packer else 0), content.getvalue()
 
@@ -94,12 +93,13 @@ def write_shard(
     if only and not only[0].unpacked_bytes:  # Its first block's checksum tells its stamp.
         checksum = from_words(only[0].block_crc32)[0]
         stamps = (STAMP, *EARLIER_STAMPS)
-        fitting = (each for each in stamps if zlib.crc32(block(0, each, None)) == checksum)
+        fitting = (each for each in stamps if zlib_ng.crc32(next(blocks(each, None))) == checksum)
         stamp, packs = next(fitting, STAMP), False
-    shard, content = made(stamp, functools.partial(_frame, {}) if packs else None)
+    pack = packing.packer_of(table.types)
+    shard, content = made(stamp, functools.partial(_frame, pack, {}) if packs else None)
     if packs and shard not in (only or ()) and (there := _members_of(folder / name)):
         del content
-        shard, content = made(stamp, functools.partial(_frame, there))
+        shard, content = made(stamp, functools.partial(_frame, pack, there))
 
     may_write = only is None or shard in only
     was_there = may_write and not write_unless_there(folder / name, content)
@@ -111,6 +111,15 @@ def write_shard(
     return WrittenShard(split, shard, table.types, size, full_history, was_there)
 
 
+def _cut(table: Positions, order: np.ndarray | None, size: int) -> Iterator[tuple[int, Positions]]:
+    """The rows in this `order`, `size` at a time, each after the number of those before them."""
+    for start in range(0, len(table), _BLOCKS_AT_ONCE * size):
+        stop = start + _BLOCKS_AT_ONCE * size
+        rows = table.slice(start, stop) if order is None else table.take(order[start:stop])
+        for offset in range(0, len(rows), size):
+            yield start + offset, rows.slice(offset, offset + size)
+
+
 def _count_full_history(game: Game, tables: Iterable[Positions]) -> int:
     return sum(int(layout_of(game).has_full_history(table).sum()) for table in tables)
 
@@ -119,12 +128,14 @@ def block_positions(width: int) -> int:
     return math.ceil(BLOCK_POSITIONS / width)
 
 
-def _frame(there: Mapping[str, memoryview], name: str, content: bytes) -> bytes:
+def _frame(
+    pack: Callable[[bytes], bytes], there: Mapping[str, memoryview], name: str, content: bytes
+) -> bytes:
     """A `Packer` that keeps a member which another version of zstd has made of the same content."""
     with contextlib.suppress(KeyError, ValueError):
         if packing.unpack_member(there[name]) == content:
             return bytes(there[name])
-    return packing.pack(content)
+    return pack(content)
 
 
 def _members_of(file: WritablePath) -> dict[str, memoryview]:
@@ -171,7 +182,7 @@ def describe_stored_build(root: WritablePath, build_id: str, names: set[str]) ->
             raise DataError(f"{file} is damaged ({error}).") from error
         game, positions = games[0], sum(map(len, tables))
         full_history = _count_full_history(game, tables)
-        sizes, checksums = list(map(len, blocks)), list(map(zlib.crc32, blocks))
+        sizes, checksums = list(map(len, blocks)), list(map(zlib_ng.crc32, blocks))
         shard = Shard(name, positions, to_words(sizes), to_words(checksums))
         if any(member.endswith(packing.ENDING) for member, _ in tar.members(blocks[0])):
             shard = replace(shard, unpacked_bytes=sum(map(bytes_of, tables)))
