@@ -72,8 +72,15 @@ def test_each_game_has_a_number_of_its_own(go, tree_file, tmp_path):
         convert(sources, tmp_path / "out", extras="game", where="ply > 0")
     sizes = Counter(whole(tmp_path / "out").extras["game"].tolist())
     assert sorted(sizes.values()) == [2, 2, 2, 2, 3, 3, 60, 60, 60]
+    convert(tmp_path / "games.txt", tmp_path / "more", extras="game")
+    with pytest.raises(loader.UsageError, match="--extras game to number them anew"):
+        convert([tmp_path / "out", tmp_path / "more"], tmp_path / "merged")
+    convert([tmp_path / "out", tmp_path / "more"], tmp_path / "merged", extras="game")
+    assert len(whole(tmp_path / "merged").extras["game"].unique()) == 9 + 3
+    with loader.Writer(tmp_path / "own", "gomoku") as writer:
+        writer.add_game([0], extras={"game": 7})
     with pytest.raises(loader.UsageError, match="stores an extra named game"):
-        convert(tmp_path / "out", tmp_path / "again", extras="game")
+        convert(tmp_path / "own", tmp_path / "again", extras="game")
     first = min(sizes)
     chosen = convert(tmp_path / "out", tmp_path / "again", where=f"game == {first}")
     assert chosen.positions == {"train": sizes[first]}

@@ -4,8 +4,9 @@ import dataclasses
 import functools
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from loader.readers.events import ParsedGames
 from loader.readers.records import ReadOptions, left_out
 from loader.storage import ReadablePath
 from loader.table.origins import NO_ORIGINS, Origins
+from loader.table.schema import flag_of
 from loader.threads import OrderedMap
 
 _READS = 8  # at once
@@ -65,6 +67,12 @@ def plan_datasets(
             games[snapshot.game] += count
         else:
             others[left_out(snapshot.game, wanted).what] += count
+    numbered = sum(_numbers_games(build.options) for _, build in builds)
+    if numbered > 1 and not _numbers_games(options.to_json()):
+        raise UsageError(
+            f"The sources number their games in {numbered} separate conversions, so different "
+            f"games would share a number. Add --extras {GAME} to number them anew."
+        )
     builds.sort(key=lambda pair: pair[1].id)
 
     def origins_of(pair: tuple[Snapshot, Build]) -> Origins:
@@ -108,6 +116,11 @@ def _reading_calls(shards: list[_Shard], options: BuildOptions) -> list[Call]:
     return calls
 
 
+def _numbers_games(options: Mapping[str, Any]) -> bool:
+    """Whether a conversion with these stored options makes the extra `game` itself."""
+    return bool(options.get("extras", {}).get(GAME) == GAME)
+
+
 def _need_for_origins(options: BuildOptions, game: Game, build: Build) -> str | None:
     """If the options need to know the positions' sources, the end of a sentence that says why."""
     if options.holds_out_games and not options.is_holdout_inherited:
@@ -123,13 +136,13 @@ def _need_for_origins(options: BuildOptions, game: Game, build: Build) -> str | 
 
 def _read_shards(shards: list[_Shard], options: BuildOptions) -> Task:
     needs_origins = bool(options.holds_out_games or options.filters or options.extras)
-    read = functools.partial(_read_shard, needs_origins)
+    read = functools.partial(_read_shard, needs_origins, _numbers_games(options.to_json()))
     threads = min(_READS, len(shards))  # Each comes to keep some memory for itself.
     with OrderedMap(read, shards, "read", threads, io=True) as parsed:
         return (yield from collect(parsed, ReadStats(), options, strict=True))
 
 
-def _read_shard(needs_origins: bool, shard: _Shard) -> ParsedGames:
+def _read_shard(needs_origins: bool, numbers_anew: bool, shard: _Shard) -> ParsedGames:
     """The shard as one game. Its positions have the scratch columns `source_row` and `split`."""
     root, build = shard.root, shard.build
     (split,), (described,) = build.splits, build.shards
@@ -152,6 +165,8 @@ def _read_shard(needs_origins: bool, shard: _Shard) -> ParsedGames:
         source_row=source_rows + shard.first_source_row,
         split=np.full(len(source_rows), split == "val", np.uint8),
     )
+    if numbers_anew and _numbers_games(build.options):
+        table = table.without(GAME, flag_of(GAME))
     named = f"{build.shard_path(described)} {described.block_crc32}".encode()
     digests = np.frombuffer(hashlib.sha256(named).digest()[:16], np.uint64)[None]
     sizes = np.array([len(table)])
