@@ -1,8 +1,7 @@
 """The `planes` encoding: (B, 16·K + 1, H, W), with the pieces of eight boards and the side to move.
 
-On the CPU, writing to memory takes nearly all of the time. So the kernel first builds each sample
-as a string of bits, one for each value of the output, which fits in a few cache lines. It then
-expands 64 bits at a time to the output's dtype, and writes them with streaming stores.
+On the CPU, writing to memory takes nearly all of the time. So the kernels find the output as bits,
+one for each value, and expand 64 at a time to its dtype, which they write with streaming stores.
 """
 
 import math
@@ -16,6 +15,7 @@ from torch import Tensor
 from loader.compiled import (
     copy_items,
     fence,
+    helper,
     inlined,
     kernel,
     lowest_bit,
@@ -60,7 +60,7 @@ class Planes(BackendEncoding):
         self._buffers = Buffers()
         self._shape = self.shape(self.output.game)
         on_board = self.output.on_board()
-        self._colours = _colour_bits(on_board, self._shape[0], self.output.channels_last)
+        self._colours = _colours(on_board, self._shape[0], self.output.channels_last)
         if self.output.boards:
             self.needs = (*self.needs, "board_number")
             self._on_board = self.output.constant(on_board)
@@ -118,8 +118,8 @@ class Planes(BackendEncoding):
         colour = (to_play == BLACK).astype(np.int64)  # Which of `_colours` is the last plane.
         if self.output.boards:
             colour *= needed["board_number"].numpy() + 1
-        kinds, channels_last = self.output.game.piece_kinds, self.output.channels_last
-        _write_batches(history, colour, addresses, self._colours, self.one, kinds, channels_last)
+        write = _write_by_cell if self.output.channels_last else _write_by_plane
+        write(history, colour, addresses, self._colours, self.one, self.output.game.num_cells)
 
     def _write_on_threads(
         self,
@@ -159,77 +159,147 @@ class Planes(BackendEncoding):
         return planes if planes.dtype == self.output.dtype else planes.view(self.output.dtype)
 
 
-def _colour_bits(on_board: np.ndarray, planes: int, channels_last: bool) -> np.ndarray:
-    """Return the last plane as bits in uint64 words, for White and then for Black on each board.
+def _colours(on_board: np.ndarray, planes: int, channels_last: bool) -> np.ndarray:
+    """Return the last plane for White and then for Black on each board, with zeros after each.
 
-    With the channels last, a row is as long as a whole sample, and the plane's bits are far apart.
+    A row is uint8, with a byte for each cell. With the channels last it is the bits of a whole
+    sample, in uint64 words.
     """
     step = planes if channels_last else 1
     length = step * on_board[0].size
-    flags = np.zeros((1 + len(on_board), (length // _WORD + 1) * _WORD), np.bool_)
+    flags = np.zeros((1 + len(on_board), (length // _WORD + 1) * _WORD), np.uint8)
     flags[1:, step - 1 : length : step] = on_board.reshape(len(on_board), -1)
-    return np.packbits(flags, axis=1, bitorder="little").view(np.uint64)
+    if channels_last:
+        return np.packbits(flags, axis=1, bitorder="little").view(np.uint64)
+    return np.pad(flags, ((0, 0), (0, _WORD)))
 
 
 @kernel
-def _write(
-    history: np.ndarray,
-    colour: np.ndarray,
-    planes: np.ndarray,
-    colours: np.ndarray,
-    one: np.integer,
-    kinds: int,
-    channels_last: bool,
-) -> None:
-    """Fill flat `planes` from uint8 (B, 2, K·H·W) history bits, and rows `colour` of `colours`.
-
-    `bits` collects some samples' values as bits, which are then written together. They rarely end
-    on a whole word, so the last few bits move to `bits[0]`, and are written with the next samples'.
-    """
-    layers, flat = history.shape[2], history.ravel()
-    area, piece_values = layers // kinds, 2 * HISTORY_LENGTH * layers
-    sample = np.zeros(2 * layers + _WORD, np.uint8)  # The zeros after it may be read too.
-    bits = np.zeros((_BITS_A_BURST + piece_values + area) // _WORD + 4, np.uint64)
-    used = written = 0  # `used` bits wait to be written.
-    for i in range(len(history)):
-        copy_items(sample, 0, flat, 2 * layers * i, 2 * layers)
-        if channels_last:
-            _append(bits, used, colours, colour[i])
-            if kinds == 1:
-                _add_stones_by_cell(bits, used, sample, area)
-            else:
-                _add_pieces_by_cell(bits, used, sample, area, kinds)
-        else:
-            _append_pieces_by_plane(bits, used, sample, layers)
-            _append(bits, used + piece_values, colours, colour[i])
-        used += piece_values + area
-        if used >= _BITS_A_BURST or i == len(history) - 1:
-            words, used = divmod(used, _WORD)
-            for word in range(words):
-                stream_bits(planes, written + word * _WORD, bits[uint64(word)], one)
-            bits[0], written = bits[words], written + words * _WORD
-    fence()
-    for bit in range(used):  # The last sample's leftover bits do not fill a word.
-        planes[written + bit] = one if bits[0] >> uint64(bit) & uint64(1) else 0
-
-
-@kernel
-def _write_batches(
+def _write_by_plane(
     history: np.ndarray,
     colour: np.ndarray,
     addresses: np.ndarray,
     colours: np.ndarray,
     one: np.integer,
-    kinds: int,
-    channels_last: bool,
+    area: int,
 ) -> None:
-    """`_write` equal shares of the samples to the buffers at int64 `addresses`."""
-    size, layers = len(history) // len(addresses), history.shape[2]
-    values = size * (2 * HISTORY_LENGTH * layers + layers // kinds)
-    for number in range(len(addresses)):
-        rows = slice(number * size, (number + 1) * size)
-        planes = carray(pointer_to(addresses[number], one), values)
-        _write(history[rows], colour[rows], planes, colours, one, kinds, channels_last)
+    """Write equal shares of the B samples to the buffers at int64 `addresses`.
+
+    A sample's history has the mover's bytes and then the opponent's, in the order of one board's
+    planes. Bit t of all its bytes is therefore the planes of board t. Nothing but the output is
+    stored, so all other work is done while the processor waits for memory.
+
+    Args:
+        history: uint8 (B, 2, K·H·W).
+        colour: int64 (B,): which row of `colours` is each sample's last plane.
+    """
+    size, width, flat = len(history) // len(addresses), 2 * history.shape[2], history.ravel()
+    # Up to 64 bytes after a sample are read too, so the last few are read from a longer copy.
+    copied_from = max(len(flat) - width - _WORD, 0)
+    copy = np.zeros(width + 2 * _WORD, np.uint8)
+    copy_items(copy, 0, flat, copied_from, len(flat) - copied_from)
+    for batch in range(len(addresses)):
+        planes = carray(pointer_to(addresses[batch], one), size * (HISTORY_LENGTH * width + area))
+        at, waiting = 0, uint64(0)
+        for i in range(batch * size, (batch + 1) * size):
+            start = i * width
+            if start < copied_from:
+                waiting = _stream_ages(planes, at, waiting, flat, start, width, one)
+            else:
+                waiting = _stream_ages(planes, at, waiting, copy, start - copied_from, width, one)
+            at += HISTORY_LENGTH * width
+            start = colour[i] * colours.shape[1]
+            waiting = _stream(planes, at, waiting, colours, start, area, 1, one)
+            at += area
+        _finish(planes, waiting, one)
+
+
+@helper
+def _stream_ages(
+    planes: np.ndarray,
+    at: int,
+    waiting: uint64,
+    history: np.ndarray,
+    start: int,
+    width: int,
+    one: np.integer,
+) -> uint64:
+    """`_stream` the planes of all eight boards."""
+    for age in range(HISTORY_LENGTH):
+        waiting = _stream(planes, at + age * width, waiting, history, start, width, 1 << age, one)
+    return waiting
+
+
+@helper
+def _stream(
+    planes: np.ndarray,
+    at: int,
+    waiting: uint64,
+    source: np.ndarray,
+    start: int,
+    count: int,
+    mask: int,
+    one: np.integer,
+) -> uint64:
+    """Set `count` values from `planes[at]` on, by whether the bytes from `start` on have `mask`.
+
+    Only whole words are written. `waiting` has the bits of the values before `at` that did not
+    fill one, and the result has those that are left now.
+    """
+    before = at & _WORD - 1
+    word = waiting | test_bytes(source, start, mask) << uint64(before)
+    taken = _WORD - before
+    while taken <= count:
+        stream_bits(planes, at + taken - _WORD, word, one)
+        word = test_bytes(source, start + taken, mask)
+        taken += _WORD
+    return word & (uint64(1) << uint64(at + count & _WORD - 1)) - uint64(1)
+
+
+@inlined
+def _finish(planes: np.ndarray, waiting: uint64, one: np.integer) -> None:
+    """Write the last values of `planes`, which do not fill a word."""
+    fence()
+    left = len(planes) % _WORD
+    for bit in range(left):
+        planes[len(planes) - left + bit] = one if waiting >> uint64(bit) & uint64(1) else 0
+
+
+@kernel
+def _write_by_cell(
+    history: np.ndarray,
+    colour: np.ndarray,
+    addresses: np.ndarray,
+    colours: np.ndarray,
+    one: np.integer,
+    area: int,
+) -> None:
+    """`_write_by_plane` with the channels last.
+
+    `bits` collects some samples' values as bits, which are then written together. They rarely end
+    on a whole word, so the last few bits move to `bits[0]`, and are written with the next samples'.
+    """
+    size, width, flat = len(history) // len(addresses), 2 * history.shape[2], history.ravel()
+    kinds, values = history.shape[2] // area, HISTORY_LENGTH * width + area
+    sample = np.zeros(width + _WORD, np.uint8)  # The zeros after it may be read too.
+    bits = np.zeros((_BITS_A_BURST + values) // _WORD + 4, np.uint64)
+    for batch in range(len(addresses)):
+        planes = carray(pointer_to(addresses[batch], one), size * values)
+        used = written = bits[0] = 0  # `used` bits wait to be written.
+        for i in range(batch * size, (batch + 1) * size):
+            copy_items(sample, 0, flat, i * width, width)
+            _append(bits, used, colours, colour[i])
+            if kinds == 1:
+                _add_stones_by_cell(bits, used, sample, area)
+            else:
+                _add_pieces_by_cell(bits, used, sample, area, kinds)
+            used += values
+            if used >= _BITS_A_BURST or written + used == len(planes):
+                words, used = divmod(used, _WORD)
+                for word in range(words):
+                    stream_bits(planes, written + word * _WORD, bits[uint64(word)], one)
+                bits[0], written = bits[words], written + words * _WORD
+        _finish(planes, bits[0], one)
 
 
 @inlined
@@ -247,24 +317,6 @@ def _append(bits: np.ndarray, at: int, words: np.ndarray, row: int) -> None:
         word = words[uint64(row), number]
         bits[first + uint64(number)], carry = carry | word << shift, _overflow(word, shift)
     bits[first + uint64(words.shape[1])] = carry
-
-
-@inlined
-def _append_pieces_by_plane(bits: np.ndarray, at: int, sample: np.ndarray, area: int) -> None:
-    """Write the planes of pieces into `bits`, one plane after another, from bit `at` on.
-
-    `sample` has the mover's `area` bytes and then the opponent's, in the order of one board's
-    planes. Bit t of all its bytes, taken 64 bytes at a time, is therefore the planes of board t.
-    """
-    for age in range(HISTORY_LENGTH):
-        start = uint64(at + age * 2 * area)
-        index, shift = start // uint64(_WORD), start % uint64(_WORD)
-        carry = bits[index]
-        for cell in range(0, 2 * area, _WORD):
-            word = test_bytes(sample, cell, 1 << age)
-            bits[index], carry = carry | word << shift, _overflow(word, shift)
-            index += uint64(1)
-        bits[index] = carry
 
 
 @inlined
