@@ -15,19 +15,23 @@ from numba.extending import register_jitable
 from loader.compiled.cache import KernelCache
 from loader.compiled.intrinsics import (
     CACHE_LINE,
+    PICKS_IN_VECTORS,
     copy_from,
     copy_items,
     count_bits,
     fence,
     highest_bit,
     lowest_bit,
+    pick_bits,
     pointer_to,
+    spread_bits,
     stream_bits,
     test_bytes,
 )
 
 __all__ = [
     "CACHE_LINE",
+    "PICKS_IN_VECTORS",
     "copy_from",
     "copy_items",
     "count_bits",
@@ -37,7 +41,9 @@ __all__ = [
     "inlined",
     "kernel",
     "lowest_bit",
+    "pick_bits",
     "pointer_to",
+    "spread_bits",
     "stream_bits",
     "test_bytes",
 ]

@@ -5,9 +5,12 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
 CACHE_LINE = 64  # bytes
+# Whether `pick_bits` is quick. It is right on any processor, but others pick bit by bit.
+PICKS_IN_VECTORS = "+avx512bw" in get_host_cpu_features() and not numba.config.CPU_NAME
 
 
 @intrinsic
@@ -78,17 +81,46 @@ def _test_bytes(_typing: Any, source: Any, start: Any, mask: Any) -> Any:
 
 
 @intrinsic
+def _pick_bits(_typing: Any, source: Any, start: Any, numbers: Any, at: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        vector = ir.VectorType(ir.IntType(16), 32)
+
+        def load(pointer: Any) -> Any:
+            return builder.load(builder.bitcast(pointer, vector.as_pointer()), align=1)
+
+        table = load(_pointer(context, builder, source, *arguments[0:2]))
+        first = _pointer(context, builder, numbers, *arguments[2:4])
+        word = ir.IntType(64)(0)
+        for half in (0, 32):
+            wanted = load(builder.gep(first, [word.type(half)]))
+            places, picked = builder.lshr(wanted, vector([4] * 32)), vector(None)
+            for lane in map(ir.IntType(32), range(32)):  # LLVM makes one instruction of these.
+                item = builder.extract_element(table, builder.extract_element(places, lane))
+                picked = builder.insert_element(picked, item, lane)
+            picked = builder.lshr(picked, builder.and_(wanted, vector([15] * 32)))
+            bits = builder.bitcast(builder.trunc(picked, _flags(32)), ir.IntType(32))
+            word = builder.or_(word, builder.shl(builder.zext(bits, word.type), word.type(half)))
+        return word
+
+    if source.dtype == numba.uint8 and numbers.dtype == numba.uint16:
+        return numba.uint64(source, numba.int64, numbers, numba.int64), generate
+    return None
+
+
+@intrinsic
+def _spread_bits(_typing: Any, target: Any, at: Any, word: Any, one: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        for values, to in _lines(context, builder, target, arguments):
+            builder.store(values, to, align=1)
+
+    return numba.void(target, numba.int64, numba.uint64, target.dtype), generate
+
+
+@intrinsic
 def _stream_bits(_typing: Any, target: Any, at: Any, word: Any, one: Any) -> Any:
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        items = CACHE_LINE * 8 // target.dtype.bitwidth
-        line = ir.VectorType(ir.IntType(target.dtype.bitwidth), items)
-        to = builder.bitcast(_pointer(context, builder, target, *arguments[0:2]), line.as_pointer())
-        ones, word = _repeated(builder, arguments[3], line), arguments[2]
-        for number in range(64 // items):
-            bits = builder.trunc(builder.lshr(word, word.type(number * items)), ir.IntType(items))
-            flags = builder.bitcast(bits, ir.VectorType(ir.IntType(1), items))
-            values = builder.select(flags, ones, line(None))
-            store = builder.store(values, builder.gep(to, [word.type(number)]), align=CACHE_LINE)
+        for values, to in _lines(context, builder, target, arguments):
+            store = builder.store(values, to, align=CACHE_LINE)
             store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
 
     return numba.void(target, numba.int64, numba.uint64, target.dtype), generate
@@ -100,6 +132,22 @@ def _fence(_typing: Any) -> Any:
         builder.fence("seq_cst")
 
     return numba.void(), generate
+
+
+def _lines(context: Any, builder: Any, target: Any, arguments: Any) -> Any:
+    """For `spread_bits`'s arguments, yield the values of each cache line and where they go."""
+    items = CACHE_LINE * 8 // target.dtype.bitwidth
+    line = ir.VectorType(ir.IntType(target.dtype.bitwidth), items)
+    to = builder.bitcast(_pointer(context, builder, target, *arguments[0:2]), line.as_pointer())
+    ones, word = _repeated(builder, arguments[3], line), arguments[2]
+    for number in range(64 // items):
+        bits = builder.trunc(builder.lshr(word, word.type(number * items)), ir.IntType(items))
+        values = builder.select(builder.bitcast(bits, _flags(items)), ones, line(None))
+        yield values, builder.gep(to, [word.type(number)])
+
+
+def _flags(count: int) -> Any:
+    return ir.VectorType(ir.IntType(1), count)
 
 
 def _pointer(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
@@ -119,7 +167,9 @@ copy_items: Any = _copy_items  # target[at:][:count] = source[start:][:count]
 copy_from: Any = _copy_from  # the same, from the array that starts at an address
 pointer_to: Any = _pointer_to  # an address as a pointer to values like the second argument
 test_bytes: Any = _test_bytes  # a word whose bit i says whether source[start + i] & mask is not 0
-# Sets target[at:][:64] to `one` or zero by the bits of a word. It must start on a cache line. These
-# are streaming stores, which bypass the cache, and so need not read the lines that they replace.
+pick_bits: Any = _pick_bits  # a word whose bit i is bit numbers[at + i] of source[start:][:64]
+spread_bits: Any = _spread_bits  # sets target[at:][:64] to `one` or zero by the bits of a word
+# The same, for a target that starts on a cache line. These are streaming stores, which bypass the
+# cache, and so need not read the lines that they replace.
 stream_bits: Any = _stream_bits
 fence: Any = _fence  # makes streaming stores visible to other threads

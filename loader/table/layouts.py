@@ -18,6 +18,10 @@ from loader.compiled import copy_items, inlined, kernel, lowest_bit, test_bytes
 from loader.games import BLACK, Game, rules_of
 from loader.table.positions import Arrays, Positions, index_dtype
 from loader.table.schema import HISTORY_LENGTH, ColumnType
+from loader.table.turning import unpacked
+
+# For each depth, the history bits of a stone that is on all known boards.
+_KNOWN_AGES = np.array([(2 << depth) - 1 for depth in range(HISTORY_LENGTH)], np.uint8)
 
 
 def cell_bits(game: Game) -> int:
@@ -158,8 +162,12 @@ class ChangesLayout(Layout):
         return np.asarray(is_full)
 
     def history_bits(self, table: Positions, symmetry: np.ndarray, maps: np.ndarray) -> np.ndarray:
-        columns = (table[name] for name in ("cells", "board", "count", "depth", "to_play"))
-        return _bits_from_changes(*columns, symmetry, maps, self._shift)
+        known, to_play = _KNOWN_AGES.take(table["depth"], mode="clip"), table["to_play"]
+        board = table["board"].reshape(len(table), 2, self._side_bytes)
+        bits = unpacked(board, known, to_play, symmetry, maps)
+        changes = (table["cells"], table["count"], self._shift)
+        _undo_changes(bits, *changes, known, to_play, symmetry, maps)
+        return bits
 
     def stone_bits(self, table: Positions, count: int) -> np.ndarray:
         columns = (table[name] for name in ("cells", "board", "count", "depth", "to_play"))
@@ -250,37 +258,25 @@ def _change(entry: int, shift: int) -> tuple[Any, Any, Any]:
 
 
 @kernel
-def _bits_from_changes(
+def _undo_changes(
+    bits: np.ndarray,
     cells: np.ndarray,
-    board: np.ndarray,
     count: np.ndarray,
-    depth: np.ndarray,
+    shift: int,
+    known: np.ndarray,
     to_play: np.ndarray,
     symmetry: np.ndarray,
     maps: np.ndarray,
-    shift: int,
-) -> np.ndarray:
-    result = np.zeros((len(count), 2, maps.shape[2]), np.uint8)
-    width, stored, end = board.shape[1] // 2, board.ravel(), 0
-    words = np.zeros((width + 7) // 8, np.uint64)  # one colour's stones
-    as_bytes = words.view(np.uint8)
+) -> None:
+    """Correct the older boards in history `bits`, in which all `known` ones equal the present."""
+    end = 0
     for i in range(len(count)):
-        known = (2 << min(depth[i], HISTORY_LENGTH - 1)) - 1
-        black_side, s = np.uint8(to_play[i] != BLACK), symmetry[i]
-        for colour in range(2):
-            copy_items(as_bytes, 0, stored, (2 * i + colour) * width, width)
-            for number in range(len(words)):
-                word = words[number]
-                while word:
-                    cell = maps[black_side, s, uint64(64 * number + lowest_bit(word))]
-                    result[i, uint64(colour ^ black_side), uint64(cell)] = known
-                    word &= word - uint64(1)
-        for entry in range(end, end + count[i] if known > 1 else end):
+        black_side, s, ages = np.uint8(to_play[i] != BLACK), symmetry[i], known[i]
+        for entry in range(end, end + count[i] if ages > 1 else end):
             changed, colour, age = _change(cells[uint64(entry)], shift)
             cell = maps[black_side, s, uint64(changed)]
-            result[i, uint64(colour ^ black_side), uint64(cell)] ^= (0xFF << age) & known
+            bits[i, uint64(colour ^ black_side), uint64(cell)] ^= (0xFF << age) & ages
         end += count[i]
-    return result
 
 
 @kernel

@@ -11,7 +11,15 @@ import math
 import numpy as np
 from numpy import uint64
 
-from loader.compiled import count_bits, kernel, lowest_bit
+from loader.compiled import (
+    PICKS_IN_VECTORS,
+    copy_items,
+    count_bits,
+    kernel,
+    lowest_bit,
+    pick_bits,
+    spread_bits,
+)
 from loader.games import WHITE
 from loader.games.game import Orientations
 from loader.table.observations import Observed
@@ -19,6 +27,8 @@ from loader.table.positions import Positions, as_words, index_dtype
 from loader.table.schema import Turns, column
 
 _NO_STEPS = np.empty(0, np.uint8)
+_WORD = 64  # bits
+_MOST_PICKED = 512 if PICKS_IN_VECTORS else 0  # bits, from which `pick_bits` can choose
 
 
 class Turning:
@@ -70,7 +80,10 @@ class Turning:
         """Turn uint8 (n, bytes), with a bit for each move, into bool (n, num_moves)."""
         if self.moves_stay:
             return np.unpackbits(bits, 1, self.num_moves, "little").view(np.bool_)
-        return _unpacked(bits, to_play, symmetry, self.maps.moves)
+        ones = np.ones(len(bits), np.uint8)
+        return unpacked(bits[:, None], ones, to_play, symmetry, self.maps.moves)[:, 0].view(
+            np.bool_
+        )
 
     def of_bits(self, seen: Observed) -> "Turning":
         """One whose "moves" are the values of these observations, so that `flags` turns them."""
@@ -121,6 +134,23 @@ def densified(
         move_maps,
     )
     return dense
+
+
+def unpacked(
+    bits: np.ndarray, ones: np.ndarray, to_play: np.ndarray, symmetry: np.ndarray, maps: np.ndarray
+) -> np.ndarray:
+    """Turn uint8 (n, L, bytes) into uint8 (n, L, m), with a byte for each of m cells or moves.
+
+    L is 1, or 2 for Black's bits and White's, of which the mover's then come first.
+
+    Args:
+        ones: uint8 (n,): what each position's set bits become.
+        maps: int (2, symmetries, m): one of the `Orientations`.
+    """
+    unpack = _unpacked_in_vectors if maps.shape[2] <= _MOST_PICKED else _unpacked_singly
+    is_white = (to_play == WHITE).view(np.uint8)
+    result: np.ndarray = unpack(np.ascontiguousarray(bits), ones, is_white, symmetry, maps)
+    return result
 
 
 def entry_places(table: Positions, name: str) -> tuple[np.ndarray, np.ndarray]:
@@ -183,32 +213,59 @@ def _take(
 
 
 @kernel
-def _unpacked(
-    bits: np.ndarray, to_play: np.ndarray, symmetry: np.ndarray, move_maps: np.ndarray
+def _unpacked_in_vectors(
+    bits: np.ndarray, ones: np.ndarray, is_white: np.ndarray, symmetry: np.ndarray, maps: np.ndarray
 ) -> np.ndarray:
-    """Unpack uint8 (B, bytes), with a bit for each move, to bool (B, num_moves) by symmetry."""
-    moves = move_maps.shape[2]
-    flags = np.empty((len(bits), moves), np.bool_)
-    for i in range(len(bits)):
-        # Either most moves are legal or few are, so only the exceptions are visited.
-        side, ones = np.uint8(to_play[i] == WHITE), 0
-        for byte in range(bits.shape[1]):
-            ones += count_bits(uint64(bits[i, byte]))
-        usual = 2 * ones > moves
-        for move in range(moves):
-            flags[i, move] = usual
-        for start in range(0, bits.shape[1], 8):
-            word = uint64(0)
-            for byte in range(min(8, bits.shape[1] - start)):
-                word |= uint64(bits[i, uint64(start + byte)]) << uint64(8 * byte)
-            word = ~word if usual else word
-            while word:
-                move = 8 * start + lowest_bit(word)
-                if move >= moves:
-                    break
-                flags[i, uint64(move_maps[side, symmetry[i], uint64(move)])] = not usual
-                word &= word - uint64(1)
-    return flags
+    """It goes 64 items at a time, so every array has room for more. The next row overwrites it."""
+    (positions, layers, width), (_, symmetries, items) = bits.shape, maps.shape
+    origins = np.zeros(maps.size + _WORD, np.uint16)
+    for row, places in enumerate(np.ascontiguousarray(maps).reshape(-1, items)):
+        for item in range(items):
+            origins[uint64(row * items + places[item])] = item
+    source = np.empty(bits.size + _WORD, np.uint8)
+    copy_items(source, 0, bits.ravel(), 0, bits.size)
+    result = np.empty(positions * layers * items + _WORD, np.uint8)
+    for i in range(positions):
+        first = (is_white[i] * symmetries + np.int64(symmetry[i])) * items
+        for layer in range(layers):
+            start = (i * layers + (layer ^ is_white[i] & layers - 1)) * width
+            for item in range(0, items, _WORD):
+                word = pick_bits(source, start, origins, first + item)
+                spread_bits(result, (i * layers + layer) * items + item, word, ones[i])
+    return result[:-_WORD].reshape(positions, layers, items)
+
+
+@kernel
+def _unpacked_singly(
+    bits: np.ndarray, ones: np.ndarray, is_white: np.ndarray, symmetry: np.ndarray, maps: np.ndarray
+) -> np.ndarray:
+    """Mostly either few bits are set or nearly all are, so it visits only the exceptions."""
+    (positions, layers, width), items = bits.shape, maps.shape[2]
+    result, source = np.zeros((positions, layers, items), np.uint8), bits.ravel()
+    words = np.zeros((width + 7) // 8, np.uint64)
+    as_bytes = words.view(np.uint8)
+    for i in range(positions):
+        side, s = is_white[i], symmetry[i]
+        for layer in range(layers):
+            copy_items(
+                as_bytes, 0, source, (i * layers + (layer ^ side & layers - 1)) * width, width
+            )
+            count = 0
+            for number in range(len(words)):
+                count += count_bits(words[number])
+            usual = ones[i] if 2 * count > items else np.uint8(0)
+            unusual = ones[i] ^ usual
+            for item in range(items if usual else 0):
+                result[i, layer, item] = usual
+            for number in range(len(words)):
+                word = ~words[number] if usual else words[number]
+                while word:
+                    bit = _WORD * number + lowest_bit(word)
+                    if bit >= items:
+                        break
+                    result[i, layer, uint64(maps[side, s, uint64(bit)])] = unusual
+                    word &= word - uint64(1)
+    return result
 
 
 @kernel
