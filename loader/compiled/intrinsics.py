@@ -10,7 +10,7 @@ from numba.extending import intrinsic
 
 CACHE_LINE = 64  # bytes
 # Whether `pick_bits` is quick. It is right on any processor, but others pick bit by bit.
-PICKS_IN_VECTORS = "+avx512bw" in get_host_cpu_features() and not numba.config.CPU_NAME
+PICKS_IN_VECTORS = "+avx512bw" in get_host_cpu_features()
 
 
 @intrinsic

@@ -61,15 +61,15 @@ def legal_moves(stones: np.ndarray, size: int) -> np.ndarray:
         stop = min(start + _TOGETHER, len(stones))
         for i in range(start, stop):
             for word in range(words):
-                w = uint64(1 + (i - start) * (words + 1) + word)
-                boards[_OWN, w], boards[_OTHER, w] = stones[i, 0, 0, word], stones[i, 0, 1, word]
-                boards[_OWN_BEFORE, w] = stones[i, 1, 0, word]
+                at = uint64(1 + (i - start) * (words + 1) + word)
+                boards[_OWN, at], boards[_OTHER, at] = stones[i, 0, 0, word], stones[i, 0, 1, word]
+                boards[_OWN_BEFORE, at] = stones[i, 1, 0, word]
         _settle(boards, size)
         for i in range(start, stop):
             first = 1 + (i - start) * (words + 1)
             for word in range(words):
-                w = uint64(first + word)
-                legal[i, word], doubtful = boards[_LEGAL, w], boards[_DOUBTFUL, w]
+                at = uint64(first + word)
+                legal[i, word], doubtful = boards[_LEGAL, at], boards[_DOUBTFUL, at]
                 while doubtful:
                     bit = uint64(1) << uint64(lowest_bit(doubtful))
                     doubtful ^= bit
