@@ -1,6 +1,8 @@
 """Reused memory for large inputs. Getting fresh pages costs up to ten times more than filling."""
 
+import contextlib
 import math
+import mmap
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -47,7 +49,7 @@ class Buffers:
         try:
             memory = unused.pop()
         except IndexError:
-            memory = _allocate(size)
+            memory = _map(size) if size >= _HUGE_PAGE // 2 else _allocate(size)
         array = np.ndarray(shape, dtype, memory, strides=strides)
         finalizer = weakref.finalize(array, unused.append, memory)
         finalizer.atexit = False
@@ -63,9 +65,23 @@ def _strides(shape: tuple[int, ...], dtype: np.dtype, order: Sequence[int]) -> l
 
 
 def _allocate(size: int) -> np.ndarray:
-    """Return uint8 (size,), aligned to a cache line or, if it is large, to a huge page."""
-    # NumPy asks the system for huge pages from 4 MB on, and gets them only for aligned memory.
-    alignment = _HUGE_PAGE if size >= _HUGE_PAGE // 2 else CACHE_LINE
-    memory = np.empty(size + 2 * alignment, np.uint8)
-    start = -memory.ctypes.data % alignment  # the distance to the next aligned address
-    return memory[start : start + size]
+    """Return uint8 (size,), aligned to a cache line."""
+    return _aligned(np.empty(size + CACHE_LINE, np.uint8), CACHE_LINE)[:size]
+
+
+def _map(size: int) -> np.ndarray:
+    """Return uint8 (size,) in huge pages, which go back to the system once it is freed.
+
+    `malloc` would keep them for the thread that asked, and each loop has new threads.
+    """
+    try:
+        memory = mmap.mmap(-1, size + 2 * _HUGE_PAGE, mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"Unable to allocate {size:,} bytes for a batch") from error
+    with contextlib.suppress(AttributeError, OSError):  # Not every system has them.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return _aligned(np.frombuffer(memory, np.uint8), _HUGE_PAGE)[:size]
+
+
+def _aligned(memory: np.ndarray, alignment: int) -> np.ndarray:
+    return memory[-memory.ctypes.data % alignment :]
