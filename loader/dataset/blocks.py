@@ -17,7 +17,7 @@ from loader.dataset.manifest import FORMAT, VERSION, Json, check_version, known_
 from loader.games import Game
 from loader.table.layouts import layout_of
 from loader.table.positions import Arrays, Positions, starts_of
-from loader.table.schema import ColumnType, ColumnTypes, Turns, check_types, column, fixed_bytes
+from loader.table.schema import ColumnType, ColumnTypes, Turns, check_types, column
 
 META = "meta.json"
 CONTENTS = "contents.json"  # in place of that, in a record of one exported position
@@ -81,13 +81,18 @@ def unpack_blocks(
         sizes: int64 (b,): how many positions each block has.
     """
     stored = [name for name, held in types.items() if held.constant is None]
+    counted_by = [column(name).lengths for name in stored]
+    # These two are (columns, 1), and `starts` and `lengths` are (columns, b).
+    is_ragged = np.array([[bool(each)] for each in counted_by])
+    entry_bytes = np.array([[_entry_bytes(types[name])] for name in stored])
     starts, lengths = tar.find_arrays(data, bounds, stored)
     addresses = data.ctypes.data + starts
     if lengths.min() < 0:
         frames = tar.find_members(data, bounds, stored, f".npy{packing.ENDING}")
         is_packed = (lengths < 0) & (frames[1] >= 0)
         if is_packed.any():
-            most = np.array([_most_bytes(name, types[name], sizes) for name in stored])[is_packed]
+            most = entry_bytes * sizes + _MOST_HEADER_BYTES
+            most = np.where(is_ragged, packing.MOST_BYTES, most)[is_packed]
             unpacked, starts, lengths[is_packed] = _unpacked(data, frames[:, is_packed], most)
             addresses[is_packed] = unpacked.ctypes.data + starts
     if lengths.min() < 0:
@@ -105,20 +110,16 @@ def unpack_blocks(
     ends = np.cumsum(sizes)
     if len(table) != ends[-1]:
         raise ValueError(f"it has {len(table):,} positions, not {ends[-1]:,}")
-    for name, stored_ends in zip(stored, lengths.cumsum(axis=1), strict=True):
-        counted_by = column(name).lengths
-        entry_ends = table.offsets(counted_by).take(ends, mode="clip") if counted_by else ends
-        entry_bytes = columns[name].itemsize * math.prod(types[name].shape)
-        if (stored_ends != entry_ends * entry_bytes).any():
-            raise ValueError(f"{name} has too many or too few entries")
+    of_ragged = {by: table.offsets(by).take(ends, mode="clip") for by in set(counted_by) if by}
+    entry_ends = np.array([of_ragged[by] if by else ends for by in counted_by])
+    is_wrong = lengths.cumsum(axis=1) != entry_ends * entry_bytes
+    if is_wrong.any():
+        raise ValueError(f"{stored[is_wrong.any(axis=1).argmax()]} has too many or too few entries")
     return _checked(table, game)
 
 
-def _most_bytes(name: str, held: ColumnType, sizes: np.ndarray) -> np.ndarray:
-    """int64 (b,): what this column's .npy file may take, in blocks of so many positions."""
-    if column(name).lengths:
-        return np.full(len(sizes), packing.MOST_BYTES)
-    return sizes * fixed_bytes({name: held}) + _MOST_HEADER_BYTES
+def _entry_bytes(held: ColumnType) -> int:
+    return np.dtype(held.dtype).itemsize * math.prod(held.shape)
 
 
 def _unpacked(
