@@ -1,0 +1,87 @@
+"""Kernels that work on many items at once, at the sizes where their pieces do not come out even."""
+
+import numpy as np
+import pytest
+import torch
+
+from loader.encodings.base import OutputSpec
+from loader.encodings.planes import Planes
+from loader.games import BLACK, WHITE, Go
+from loader.games.go_legal import legal_moves
+from loader.table import turning
+from loader.table.layouts import stone_bits_of
+
+
+@pytest.mark.parametrize("most_picked", [0, 512])  # Each processor uses just one of them.
+@pytest.mark.parametrize("layers", [1, 2])
+def test_bits_are_unpacked_alike_singly_and_in_vectors(monkeypatch, most_picked, layers):
+    monkeypatch.setattr(turning, "_MOST_PICKED", most_picked)
+    chance, count = np.random.default_rng(0), 40
+    for items in (1, 7, 63, 64, 65, 362, 511, 512, 513):
+        maps = np.argsort(chance.random((2, 3, items))).astype(np.int16)
+        density = np.linspace(0, 1, count)[:, None, None]
+        flags = chance.random((count, layers, -(-items // 8) * 8)) < density  # also past the end
+        ones = chance.integers(1, 256, count, np.uint8)
+        to_play = chance.choice([BLACK, WHITE], count)
+        symmetry = chance.integers(0, 3, count, np.uint8)
+        expected = np.empty((count, layers, items), np.uint8)
+        for i, side in enumerate((to_play == WHITE).astype(int)):
+            movers_first = flags[i, ::-1] if side else flags[i]
+            expected[i][:, maps[side, symmetry[i]]] = movers_first[:, :items] * ones[i]
+        bits = np.packbits(flags, 2, "little")
+        assert np.array_equal(turning.unpacked(bits, ones, to_play, symmetry, maps), expected)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("size", [2, 3, 8, 15])
+def test_streamed_planes_equal_torchs_in_every_batch_of_a_group(size, channels_last):
+    output = OutputSpec(Go.describe(size), torch.device("cpu"), torch.float32, channels_last)
+    planes, chance = Planes().bound(output), np.random.default_rng(0)
+    for batch in (1, 3, 64, 101):
+        history = chance.integers(0, 256, (3 * batch, 2, size * size), np.uint8)
+        to_play = chance.choice([BLACK, WHITE], len(history))
+        expected = planes.on_device(torch.from_numpy(history), torch.from_numpy(to_play), {})
+        assert torch.equal(torch.cat(planes.batches_on_host(history, to_play, {}, batch)), expected)
+
+
+def go_move_is_legal(board, before, point):
+    """The mover's stones are 1 and the opponent's -1, on boards with a border of 2."""
+
+    def around(cell):
+        return [(cell[0] + y, cell[1] + x) for y, x in ((0, 1), (1, 0), (0, -1), (-1, 0))]
+
+    def dead_group(cell):
+        group = [cell]
+        for stone in group:
+            group += [n for n in around(stone) if after[n] == after[cell] and n not in group]
+        return [] if any(after[n] == 0 for stone in group for n in around(stone)) else group
+
+    after = board.copy()
+    after[point] = 1
+    is_surrounded = all(after[n] in (-1, 2) for n in around(point))
+    captured = {stone for n in around(point) if after[n] == -1 for stone in dead_group(n)}
+    for stone in captured:
+        after[stone] = 0
+    is_ko = is_surrounded and len(captured) == 1 and np.array_equal(after, before)
+    return not (is_ko or dead_group(point))
+
+
+@pytest.mark.parametrize("size", [2, 5, 8, 9, 19])
+def test_go_positions_that_are_settled_together_do_not_affect_each_other(size):
+    chance, count = np.random.default_rng(size), 70
+    boards = chance.choice([-1, 0, 1], (count, 2, size, size), p=[0.45, 0.17, 0.38])
+    for now, before in boards:  # Put a ko in a corner, which half of the time was just taken.
+        if size > 2:
+            now[0, :3], now[1, :2] = (0, -1, 1), (-1, 1)
+            now[2, 0] = 0
+            before[:] = now
+            before[0, :2] = 1, chance.choice([0, 1])
+    history = np.stack([boards[:, 0] == s for s in (1, -1)], 1).astype(np.uint8)
+    history |= np.stack([boards[:, 1] == s for s in (1, -1)], 1).astype(np.uint8) << 1
+    words = legal_moves(stone_bits_of(history.reshape(count, 2, -1), 2), size)
+    legal = np.unpackbits(words.view(np.uint8), 1, size * size + 1, "little")
+    for (now, before), found in zip(boards, legal, strict=True):
+        now, before = (np.pad(board, 1, constant_values=2) for board in (now, before))
+        points = [(y + 1, x + 1) for y, x in np.ndindex(size, size)]
+        expected = [now[p] == 0 and go_move_is_legal(now, before, p) for p in points]
+        assert found.tolist() == [*expected, True]
