@@ -25,7 +25,6 @@ T = TypeVar("T")
 
 _DISK_READS, _REMOTE_READS = 4, 16  # at once
 _READ_BYTES = 4 << 20  # that one thread reads from a disk at a time
-_READ_POSITIONS = 1 << 16  # The same. Tiny positions take several times their bytes once shuffled.
 _BLOCKS_AHEAD = 64  # Lanes of equal length tend to need their next blocks at the same time.
 _BYTES_AHEAD = 64 << 20
 _KEPT_BLOCKS_A_READ = 64
@@ -57,7 +56,8 @@ class Supply:
         self.blocks_a_read, self.reads_at_once = 1, _REMOTE_READS
         block_bytes = max(split.unpacked_bytes // max(len(self.firsts), 1), 1)
         if isinstance(split.root, DiskPath):
-            most_blocks = _READ_POSITIONS // int(split.block_sizes.max(initial=1))
+            # No more than a segment, since tiny positions take several times their bytes in memory.
+            most_blocks = backend.segment_samples // int(split.block_sizes.max(initial=1))
             self.blocks_a_read = max(min(_READ_BYTES // block_bytes, most_blocks), 1)
             self.reads_at_once = _disk_threads(bool(encoder.options.legal))
         ahead = max(_BLOCKS_AHEAD // self.blocks_a_read, 2 * self.reads_at_once)
