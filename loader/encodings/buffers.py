@@ -51,9 +51,15 @@ class Buffers:
         except IndexError:
             memory = _map(size) if size >= _HUGE_PAGE // 2 else _allocate(size)
         array = np.ndarray(shape, dtype, memory, strides=strides)
-        finalizer = weakref.finalize(array, unused.append, memory)
+        finalizer = weakref.finalize(array, _give_back, weakref.ref(unused), memory)
         finalizer.atexit = False
         return array
+
+
+def _give_back(pool: weakref.ref[deque[np.ndarray]], memory: np.ndarray) -> None:
+    """The reference is weak, or a feed's last batch would keep all of its spare buffers."""
+    if (unused := pool()) is not None:
+        unused.append(memory)
 
 
 def _strides(shape: tuple[int, ...], dtype: np.dtype, order: Sequence[int]) -> list[int]:
