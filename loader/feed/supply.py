@@ -56,7 +56,9 @@ class Supply:
         self.blocks_a_read, self.reads_at_once = 1, _REMOTE_READS
         block_bytes = max(split.unpacked_bytes // max(len(self.firsts), 1), 1)
         if isinstance(split.root, DiskPath):
-            self.blocks_a_read = max(_READ_BYTES // block_bytes, 1)
+            # No more than a segment, since tiny positions take several times their bytes in memory.
+            most_blocks = backend.segment_samples // int(split.block_sizes.max(initial=1))
+            self.blocks_a_read = max(min(_READ_BYTES // block_bytes, most_blocks), 1)
             self.reads_at_once = _disk_threads(bool(encoder.options.legal))
         ahead = max(_BLOCKS_AHEAD // self.blocks_a_read, 2 * self.reads_at_once)
         self.reads_ahead = min(ahead, max(_BYTES_AHEAD // (self.blocks_a_read * block_bytes), 2))
