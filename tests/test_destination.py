@@ -23,11 +23,11 @@ from loader.dataset import build
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would ignore it.
 write = shuffle.write_shard
-def stalling(folder, split, number, *more):
+def stalling(folder, split, number, *more, **options):
     if number == 2:
         print("stalled", flush=True)
         sys.stdin.readline()
-    return write(folder, split, number, *more)
+    return write(folder, split, number, *more, **options)
 shuffle.write_shard = stalling
 # As `small_shards` sets them. Importing that would import torch, which takes seconds.
 build.BLOCK_POSITIONS, shuffle.SHARD_POSITIONS = 50, 1000

@@ -153,14 +153,6 @@ class Split:
             raise self.out_of_range(index)
         return int(self._starts.searchsorted(index, "right")) - 1
 
-    def build_of(self, index: int) -> tuple[Build, range]:
-        """The build that has this position, and the indices of all of its positions."""
-        number = self.shard_of(self.block_of(index))
-        build, shard = self.shards[number]
-        first_shard = number - build.splits[self.name].index(shard)
-        first = int(self._starts[self._shard_blocks[first_shard]])
-        return build, range(first, first + build.positions(self.name))
-
     def out_of_range(self, index: int) -> OutOfRangeError:
         first, last = self.indices.start, self.indices.stop - 1
         has = f"positions {first} to {last}" if self.positions else "no positions"
