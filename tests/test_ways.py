@@ -258,6 +258,7 @@ def test_a_resident_dataset_follows_a_run(tmp_path, monkeypatch, way, large_tile
 
 def test_a_resident_dataset_in_many_groups(dataset, monkeypatch):
     monkeypatch.setattr(resident, "_READ_BYTES", 3000)
+    monkeypatch.setattr(resident, "_HELD_BYTES", 9000)
     data = loader.Dataset(dataset, resident=True, encoding="cells")
     index = torch.randperm(len(data))
     assert len(data._resident.firsts) > 10

@@ -1,5 +1,6 @@
 """Batches of single positions by their index, from the store or from a split held in memory."""
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,8 @@ from loader.table.schema import fixed_bytes
 from loader.threads import OrderedMap
 
 _READS = 8  # at once
-_READ_BYTES = 4 << 20  # Blocks are read, and then held, in groups of about this size.
+_READ_BYTES = 4 << 20  # Blocks are read in groups of about this size,
+_HELD_BYTES = 128 << 20  # and joined up to this one. Large arrays get huge pages, which miss less.
 _TRIAL_POSITIONS = 256
 
 
@@ -81,16 +83,18 @@ def held(split: Split, encoder: Encoder, earlier: Resident | None) -> Resident:
             f"{backend.block_device}, and {size_text(free)} is free. Leave out resident=True."
         )
 
-    def read(numbers: np.ndarray) -> Blocks:
-        table = encoder.prepared(split.read_blocks(numbers), split.game).astype(types)
-        return backend.keep(table, np.array([len(table)]))
+    def read(numbers: np.ndarray) -> Positions:
+        return encoder.prepared(split.read_blocks(numbers), split.game).astype(types)
 
     new = np.flatnonzero(split.block_firsts >= start)
     _, starts = np.unique(split.block_firsts[new] * each // _READ_BYTES, return_index=True)
     groups = np.split(new, starts)[1:]
-    with OrderedMap(read, groups, "read", _READS, io=True) as results:
-        kept += results
-    firsts = np.append(firsts, split.block_firsts[new[starts]])
+    with OrderedMap(read, groups, "read", _READS, io=True) as tables:
+        joined = _HELD_BYTES // _READ_BYTES
+        for _ in groups[::joined]:
+            table = Positions.concat(list(itertools.islice(tables, joined)))
+            kept.append(backend.keep(table, np.array([len(table)])))
+    firsts = np.append(firsts, split.block_firsts[new[starts[::joined]]])
     return Resident(backend, Blocks.concat(kept), firsts)
 
 
