@@ -29,7 +29,7 @@ _SHARD = re.compile(
 )
 
 
-class Piece(NamedTuple):
+class BlockRows(NamedTuple):
     """Consecutive positions of one block."""
 
     table: Positions
@@ -38,7 +38,7 @@ class Piece(NamedTuple):
     record: str  # its name, for errors
 
 
-def parsed_block(record: Record) -> Piece:
+def parsed_block(record: Record) -> BlockRows:
     try:
         meta = as_json(record[blocks.META])
         game, table = blocks.from_record(meta, record)
@@ -46,7 +46,7 @@ def parsed_block(record: Record) -> Piece:
     except blocks.MALFORMED as error:
         raise damaged(record, error) from error
     first += _positions_before(str(record.get("__url__", "")))
-    return Piece(table, first, game, f"record {name_of(record)}")
+    return BlockRows(table, first, game, f"record {name_of(record)}")
 
 
 _shard_offsets: dict[str, int] = {}  # by URL
@@ -92,7 +92,7 @@ class Pooling:
         self._stored: dict[Game, ColumnTypes] = {}
         self._encoder: Encoder | None = None
 
-    def pool(self, pieces: Sequence[Piece]) -> Pool:
+    def pool(self, pieces: Sequence[BlockRows]) -> Pool:
         for game in dict.fromkeys(piece.game for piece in pieces):
             each = [piece.table.types for piece in pieces if piece.game == game]
             self._stored[game] = joined_types([self._stored.get(game, each[0]), *each])

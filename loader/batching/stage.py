@@ -20,7 +20,7 @@ from loader.batching.backends.base import Backend, default_threads
 from loader.batching.batch import Batch
 from loader.batching.gather import Segment
 from loader.batching.options import Options, checked_batch_size
-from loader.batching.records import Piece, Pool, Pooling, Record, parsed_block
+from loader.batching.records import BlockRows, Pool, Pooling, Record, parsed_block
 from loader.dataset.blocks import META
 from loader.encodings import AnyEncoding
 from loader.errors import UsageError, check_bool, check_int
@@ -113,9 +113,9 @@ def _one_pass(
             yield from _encoded(backend, segment, size)
 
 
-def _pieces_by_pool(records: Iterable[Record], size: int) -> Iterator[list[Piece]]:
+def _pieces_by_pool(records: Iterable[Record], size: int) -> Iterator[list[BlockRows]]:
     """Each pool but the last has a whole number of batches, so a block may be cut between two."""
-    pieces: list[Piece] = []
+    pieces: list[BlockRows] = []
     positions = held_bytes = 0
     for record in records:
         if not (isinstance(record, Mapping) and META in record):

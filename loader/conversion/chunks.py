@@ -58,10 +58,9 @@ def chunk_of(
 ) -> tuple[Chunk, Positions]:
     """What each filter leaves out is added to `left_out`, under the names of a build's counts."""
     table, sizes = parsed.positions, parsed.sizes
-    starts = starts_of(sizes)  # each game's first row
     is_from_dataset = "source_row" in table.scratch
     if not is_from_dataset:
-        game_of_span = starts.searchsorted(parsed.origins.spans["start"], "right") - 1
+        game_of_span = parsed.origins.games_of_spans(sizes)
         keyed = parsed.origins.changed(key=parsed.digests[game_of_span, 0])
         parsed = dataclasses.replace(parsed, origins=keyed)
     source_rows = table.scratch["source_row"] if is_from_dataset else np.arange(len(table))
@@ -73,7 +72,7 @@ def chunk_of(
     digests = _digests(names, options, table, extras, keep)
     kept, used = sizes, None
     if keep is not None:
-        kept, rows = np.add.reduceat(keep, starts, dtype=np.int64), np.flatnonzero(keep)
+        kept, rows = np.add.reduceat(keep, starts_of(sizes), dtype=np.int64), np.flatnonzero(keep)
         table = table.take(rows).with_scratch(row=rows)
         used = parsed.origins.spans["start"][np.unique(parsed.origins.find(source_rows[rows]))]
     chunk = Chunk(
@@ -197,9 +196,9 @@ def _digests(
     """
     parsed, digests = names.parsed, names.parsed.digests.copy()
     if "source_row" in table.scratch:
-        rows = np.arange(len(table)) if keep is None else np.flatnonzero(keep)
-        splits = (parsed.positions if options.is_holdout_inherited else table).scratch["split"]
         if options.filters or (options.holds_out_games and not options.is_holdout_inherited):
+            rows = np.arange(len(table)) if keep is None else np.flatnonzero(keep)
+            splits = (parsed.positions if options.is_holdout_inherited else table).scratch["split"]
             digests[:, 0] ^= zlib.crc32(splits[rows].data, zlib.crc32(rows.data))
     elif options.names & set(OF_THE_MOVER):
         digests[:, 1] += _hash_players(parsed.origins, starts_of(parsed.sizes))
@@ -215,7 +214,7 @@ def _only_kept_games(chunk: Chunk, origins: Origins, table: Positions) -> tuple[
     """A filtered chunk and its table, as if the games of which nothing is kept were never read."""
     stays, sizes = chunk.kept > 0, chunk.sizes
     rows_gone = np.cumsum(sizes * ~stays)  # (g,): before each game that stays
-    game_of_span = starts_of(sizes).searchsorted(origins.spans["start"], "right") - 1
+    game_of_span = origins.games_of_spans(sizes)
     is_used = np.isin(origins.spans["start"], np.asarray(chunk.used))
     moved = origins.moved(-rows_gone[game_of_span])
     smaller = dataclasses.replace(

@@ -1,5 +1,6 @@
 """What the names in --where and --extras stand for."""
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -45,7 +46,8 @@ class Names:
 
     @property
     def scope(self) -> Scope:
-        return Scope(len(self.parsed.positions), self._fact, self.is_built_in)
+        """A new one each time: kept here, its cache would form a cycle that holds the table."""
+        return Scope(len(self.parsed.positions), functools.cache(self._fact), self.is_built_in)
 
     def is_built_in(self, name: str) -> bool:
         return name not in self.parsed.facts and not self.is_stored(name)

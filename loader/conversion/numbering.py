@@ -132,9 +132,8 @@ def _final_origins(chunk: Chunk, origins: Origins, first_source_rows: np.ndarray
     """The spans that are still in use, moved to their games' int64 (g,) first source rows."""
     if chunk.used is not None:
         origins = origins.only(np.isin(origins.spans["start"], chunk.used))
-    starts = starts_of(chunk.sizes)
-    game = starts.searchsorted(origins.spans["start"], "right") - 1
-    return origins.moved((first_source_rows - starts)[game])
+    shifts = first_source_rows - starts_of(chunk.sizes)
+    return origins.moved(shifts[origins.games_of_spans(chunk.sizes)])
 
 
 def _numbered(numbering: _Numbering, table: Positions) -> Positions:

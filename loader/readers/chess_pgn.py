@@ -38,6 +38,7 @@ from loader.table.schema import FLAG
 GAME = Chess.describe(8)
 MAX_GAME_BYTES = 16 << 20  # with its comments and variations
 
+NAMES_OF_CHESS = ("standard", "chess", "normal", "classical", "fromposition")  # as a Variant
 MAY_GO_ON = re.compile(r"(?<![-O0])(O-O|0-0)\Z")  # the only move that begins another
 
 _NAME = "chess in PGN"
@@ -47,7 +48,7 @@ _EMPTY = "chess games with no moves passed over"
 _TRANSLATED = "chess games read with the pieces' letters of another language"
 _TWO_RESULTS = "chess games that state two results, of which neither is used"
 
-_ORDINARY = ("", "?", "-", "standard", "chess", "normal", "classical", "fromposition")
+_ORDINARY = ("", "?", "-", *NAMES_OF_CHESS)
 _FINAL_SCORES = {  # for Black
     chess_scanner.UNFINISHED: math.nan,
     chess_scanner.WHITE_WINS: WHITE,

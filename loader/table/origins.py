@@ -167,6 +167,10 @@ class Origins:
             first == UNKNOWN_PLY, UNKNOWN_PLY, first + source_rows - self.spans["start"][at]
         )
 
+    def games_of_spans(self, sizes: np.ndarray) -> np.ndarray:
+        """int64 (s,): each span's game, for games of int64 (g,) sizes from source row 0 on."""
+        return starts_of(sizes).searchsorted(self.spans["start"], "right") - 1
+
     def rows_in_game(self, source_rows: np.ndarray) -> np.ndarray:
         """int64 (n,): how many source rows lie between each and its game's first."""
         spans = self.spans

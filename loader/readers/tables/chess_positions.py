@@ -18,6 +18,7 @@ from loader.games.chess import STATE, final_scores
 from loader.games.chess_fen import FAULT_REASONS, Fault, Starts, parse_fens, position_in
 from loader.games.chess_moves import NOT_A_MOVE, find_move, move_number, parse_move
 from loader.hashing import derive_key, hash_all
+from loader.readers.chess_pgn import NAMES_OF_CHESS
 from loader.readers.events import CUT_MOVE, Count, Event, ParsedGames, constant, sought
 from loader.readers.facts import Fact
 from loader.readers.records import OVERRULED, ReadOptions
@@ -29,7 +30,7 @@ from loader.table.positions import Positions
 GAME = Chess.describe(8)
 
 _VARIANTS = "positions of Chess960 and other variants of chess passed over"
-_ORDINARY = (*NOTHING, "standard", "chess", "normal", "classical", "fromposition")
+_ORDINARY = (*NOTHING, *NAMES_OF_CHESS)
 _NO_LABEL = (*NOTHING, "", "0000")  # The last is UCI's, for a position with no legal move.
 # After any bracket of a list, and any move number.
 _FIRST_MOVE = r"""^[\[\s'"]*(?:\d+\s*\.[.\s]*)?(?P<move>[^\s,;'"\]]*)"""
