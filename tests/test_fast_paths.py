@@ -1,15 +1,22 @@
 """Kernels that work on many items at once, at the sizes where their pieces do not come out even."""
 
+import ctypes
+import mmap
+
 import numpy as np
 import pytest
 import torch
 
+import loader
+from loader.batching.gather import BLOCK_KEY, Segment, gather, shuffled
 from loader.encodings.base import OutputSpec
 from loader.encodings.planes import Planes
 from loader.games import BLACK, WHITE, Go
 from loader.games.go_legal import legal_moves
 from loader.table import turning
+from loader.table.addresses import Slots, as_blocks, take_runs
 from loader.table.layouts import stone_bits_of
+from loader.table.positions import Positions
 
 
 @pytest.mark.parametrize("most_picked", [0, 512])  # Each processor uses just one of them.
@@ -85,3 +92,41 @@ def test_go_positions_that_are_settled_together_do_not_affect_each_other(size):
         points = [(y + 1, x + 1) for y, x in np.ndindex(size, size)]
         expected = [now[p] == 0 and go_move_is_legal(now, before, p) for p in points]
         assert found.tolist() == [*expected, True]
+
+
+@pytest.mark.parametrize("width", [1, 3, 4, 20, 100, 300])
+def test_runs_are_taken_right_up_to_memory_that_cannot_be_read(width):
+    """A short copy reads past its end. The page after these rows would end the process."""
+    page, rows = mmap.PAGESIZE, 12
+    memory = np.frombuffer(mmap.mmap(-1, 2 * page), np.uint8)
+    guard = ctypes.c_void_p(memory.ctypes.data + page)
+    assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(page), 0) == 0
+    chance = np.random.default_rng(width)
+    values = memory[page - rows * width : page]
+    values[:] = chance.integers(0, 256, len(values))
+    count = np.array([0, 2 * width] + [width] * (rows - 3) + [0], np.uint16)
+    wide, cells = values.reshape(rows, width), values[width:]
+    table = Positions({"count": count, "cells": cells, "wide": wide})
+    slots, order = Slots(table.types), chance.permutation(rows)
+    blocks = as_blocks(table, slots, np.array([5, rows - 5]))
+    ragged = np.split(cells, count.cumsum()[:-1])
+
+    def check(taken, order):
+        assert np.array_equal(taken["wide"], wide[order])
+        assert np.array_equal(taken["cells"], np.concatenate([ragged[row] for row in order]))
+
+    in_second, ones = (order >= 5).astype(np.int64), np.ones(rows, np.int64)
+    check(take_runs(blocks, slots, in_second, order - 5 * in_second, ones), order)
+    check(table.take(order), order)
+    keys = np.zeros(2, BLOCK_KEY)
+    keys["first"], keys["is_shuffled"], keys["row_key"], keys["symmetries"] = [0, 5], True, 7, 1
+    mixed = gather(Segment.of_all_rows(shuffled(blocks, keys, slots), keys), slots)
+    assert sorted(mixed.scratch["index"]) == list(range(rows)) != list(mixed.scratch["index"])
+    check(mixed, mixed.scratch["index"])
+
+
+def test_more_entries_than_offsets_can_count_are_refused():
+    counts = {"count": np.zeros(2, np.uint8), "next_policy_count": np.full(2, 2**30, np.uint32)}
+    table = Positions(counts | {"next_policy_steps": np.zeros(0, np.uint8)})
+    with pytest.raises(loader.UsageError, match="2,147,483,648 entries"):
+        as_blocks(table, Slots(table.types))

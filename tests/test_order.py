@@ -182,8 +182,8 @@ def test_copies_of_one_file_shuffle_evenly(corpus, tmp_path):
 
 
 def test_a_rank_reads_little_more_than_its_share(dataset, monkeypatch):
-    read, real = [], Split.read_blocks
-    monkeypatch.setattr(Split, "read_blocks", lambda self, b: read.extend(b) or real(self, b))
+    read, real = [], Split._read
+    monkeypatch.setattr(Split, "_read", lambda self, b: read.extend(b) or real(self, b))
     list(loader.Feed(dataset, 64, rank=3, world_size=8))
     assert 0 < len(read) <= 2 * len(loader.Dataset(dataset)._split.block_sizes) / 8
 

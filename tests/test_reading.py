@@ -82,5 +82,5 @@ def test_members_that_are_missing_cut_or_named_alike():
     data = np.frombuffer(bytearray(b"".join(archives)), np.uint8)
     bounds = np.cumsum([0, *map(len, archives)])
     starts, lengths = tar.find_arrays(data, bounds, ["policy", "policy_count", "a.policy"])
-    assert lengths.tolist() == [[-1, -1, -1], [6, 6, -1], [6, -1, -1]]
+    assert lengths.T.tolist() == [[-1, -1, -1], [6, 6, -1], [6, -1, -1]]
     assert data[starts[1, 1] :][:6].view(np.uint16).tolist() == [0, 1, 2]

@@ -81,8 +81,8 @@ def test_resuming_at_other_sizes(make):
 
 def test_resuming_does_not_replay(make, monkeypatch):
     state = state_after(make(shuffle=False), 8)  # 400 positions are left, in blocks of 50.
-    read, real = [], Split.read_blocks
-    monkeypatch.setattr(Split, "read_blocks", lambda self, b: read.extend(b) or real(self, b))
+    read, real = [], Split._read
+    monkeypatch.setattr(Split, "_read", lambda self, b: read.extend(b) or real(self, b))
     list(make(state=state, shuffle=False))
     assert 0 < len(read) <= 16  # Padding takes the rest.
 

@@ -35,8 +35,8 @@ def seen(feed):
 def test_window_and_reuse(tmp_path, monkeypatch):
     monkeypatch.setattr(supply, "_JOINED_POSITIONS", 25)
     feed, total = loader.Feed(tmp_path / "run", 16, window=55, reuse=5.5), 0
-    read, real = [], Split.read_blocks
-    monkeypatch.setattr(Split, "read_blocks", lambda self, b: read.extend(b) or real(self, b))
+    read, real = [], Split._read
+    monkeypatch.setattr(Split, "_read", lambda self, b: read.extend(b) or real(self, b))
     for epoch, games in enumerate([1, 1, 4, 1, 2, 9, 1]):
         grow(tmp_path / "run", games)
         total += 10 * games

@@ -21,6 +21,7 @@ from loader.table.schema import (
     FLAG,
     INPUTS,
     NO_LABEL,
+    Column,
     ColumnTypes,
     Role,
     Turns,
@@ -39,6 +40,12 @@ class Served:
 
     dtype: np.dtype  # bool, int64 or float32
     shape: tuple[int, ...]  # of one sample's value
+
+
+def _is_large(described: Column) -> bool:
+    """Whether it is served with a value for each move or cell, or as the inputs."""
+    has_each = described.indexed_by or described.move_bits or described.turns is not Turns.NO
+    return bool(has_each) or described.role is Role.INPUTS
 
 
 class Assembler:
@@ -75,6 +82,7 @@ class Assembler:
             if described.role is not Role.INTERNAL:
                 self.served[name] = Served(served_dtype(name, stored.dtype), shape)
 
+        self._large = {name: column(name) for name in self.served if _is_large(column(name))}
         self._names = {name: served_name(name) for name in self.served}
         seen = observed(types, output.game)
         self.packed = seen if seen and seen.is_packed else None
@@ -115,13 +123,14 @@ class Assembler:
         columns = {}
         for name, served in self.served.items():
             described = column(name)
-            is_large = described.indexed_by or described.move_bits or described.turns.value
             if described.holds_moves:
                 columns[name] = self.turning.moves(samples, name, samples.scratch["symmetry"])
-            elif not (is_large or described.role is Role.INPUTS):
+            elif name not in self._large:
                 values = samples.columns[name].astype(served.dtype, copy=False)
                 is_constant = values.ndim == 0
                 columns[name] = np.full(len(samples), values) if is_constant else values
+        if self.adds_symmetry:
+            columns["symmetry"] = samples.scratch["symmetry"].astype(np.int64)
         return samples.with_columns(**columns)
 
     def dense(self, samples: Positions) -> Arrays:
@@ -158,10 +167,10 @@ class Assembler:
 
     def _arrays(self, samples: Positions) -> Arrays:
         """Return the served columns, with those that have a bit or a value for each item turned."""
-        arrays = {name: samples.columns[name] for name in self.served}
+        arrays = {name: samples.columns[name] for name in self._names}
         to_play, symmetry = samples["to_play"], samples.scratch["symmetry"]
-        for name, served in self.served.items():
-            values, described = arrays[name], column(name)
+        for name, described in self._large.items():
+            values, served = arrays[name], self.served[name]
             if described.move_bits:
                 arrays[name] = self.turning.flags(values, to_play, symmetry)
             elif described.turns is not Turns.NO:
@@ -172,8 +181,6 @@ class Assembler:
                 arrays[name] = flags.reshape(-1, *served.shape)
             elif described.role is Role.INPUTS:
                 arrays[name] = values.astype(served.dtype, copy=False)
-        if self.adds_symmetry:
-            arrays["symmetry"] = symmetry.astype(np.int64)
         return arrays
 
     def named(self, columns: dict[str, Values]) -> dict[str, Values]:

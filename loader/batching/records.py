@@ -11,13 +11,14 @@ import numpy as np
 
 from loader.batching.backends.base import Backend
 from loader.batching.encoder import Encoder, shared_encoder
-from loader.batching.gather import BLOCK_KEY, Blocks, Segment
+from loader.batching.gather import BLOCK_KEY, Segment
 from loader.batching.options import Options
 from loader.dataset import blocks
 from loader.dataset.snapshot import Snapshot
 from loader.errors import DataError, LoaderError, UsageError
 from loader.games import Game
 from loader.storage import locate
+from loader.table.addresses import Blocks, as_blocks
 from loader.table.positions import Positions
 from loader.table.schema import ColumnTypes, joined_types
 from loader.table.whole_numbers import check_joining
@@ -80,7 +81,7 @@ class Pool(NamedTuple):
 
     def in_order(self, backend: Backend) -> Segment:
         """All of its positions, where that backend wants them."""
-        kept = Blocks.concat([backend.keep(table, np.array([len(table)])) for table in self.tables])
+        kept = backend.keep(Blocks.concat([as_blocks(each, backend.slots) for each in self.tables]))
         return Segment.of_all_rows(backend.for_pass(kept, self.keys), self.keys)
 
 

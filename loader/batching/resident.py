@@ -8,10 +8,11 @@ import numpy as np
 from loader.batching.backends.base import Backend, free_memory
 from loader.batching.batch import Batch
 from loader.batching.encoder import Encoder
-from loader.batching.gather import BLOCK_KEY, Blocks, Segment
+from loader.batching.gather import BLOCK_KEY, Segment
 from loader.dataset.split import Split
 from loader.errors import UsageError
 from loader.progress import size_text
+from loader.table.addresses import OFFSET_BYTES, Blocks, as_blocks
 from loader.table.positions import Positions
 from loader.table.schema import fixed_bytes
 from loader.threads import OrderedMap
@@ -41,7 +42,7 @@ def from_the_store(
     table = encoder.prepared(table, split.game).astype(types)
 
     def made_by(backend: Backend) -> Batch:
-        kept = backend.keep(table, np.array([len(table)])).take(np.zeros_like(index))
+        kept = backend.keep(as_blocks(table, backend.slots)).take(np.zeros_like(index))
         return _picked(backend, kept, np.argsort(order), index, symmetry)
 
     backend = encoder.backend(types, made_by)
@@ -74,7 +75,9 @@ def held(split: Split, encoder: Encoder, earlier: Resident | None) -> Resident:
         trial = np.array(split.indices[:_TRIAL_POSITIONS])
         backend, _ = from_the_store(split, encoder, trial, trial % len(split.game.cell_maps))
 
-    growth = fixed_bytes(types) - fixed_bytes(split.types) + 8 * len(backend.slots.offsets)
+    growth = (
+        fixed_bytes(types) - fixed_bytes(split.types) + OFFSET_BYTES * len(backend.slots.offsets)
+    )
     each = max(split.bytes_in_memory + growth, 1)
     needed, free = (split.indices.stop - start) * each, free_memory(backend.block_device)
     if needed > free:
@@ -93,7 +96,7 @@ def held(split: Split, encoder: Encoder, earlier: Resident | None) -> Resident:
         joined = _HELD_BYTES // _READ_BYTES
         for _ in groups[::joined]:
             table = Positions.concat(list(itertools.islice(tables, joined)))
-            kept.append(backend.keep(table, np.array([len(table)])))
+            kept.append(backend.keep(as_blocks(table, backend.slots)))
     firsts = np.append(firsts, split.block_firsts[new[starts[::joined]]])
     return Resident(backend, Blocks.concat(kept), firsts)
 

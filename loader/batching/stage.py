@@ -165,7 +165,7 @@ def _encoded(backend: Backend, segment: Segment, size: int) -> Iterator[Batch]:
     with contextlib.ExitStack() as stack:
         prepared: Iterator[Any] = map(prepare, groups)
         if threads := backend.threads(default_threads()):
-            ahead = max(threads + 1, backend.least_ahead)
+            ahead = max(threads, backend.least_ahead)
             prepared = stack.enter_context(OrderedMap(prepare, groups, "batch", threads, ahead))
         for group in prepared:
             yield from backend.finish(group)

@@ -100,7 +100,7 @@ class Workloads:
         supply = self.supply()
         groups = in_groups(np.arange(len(supply.firsts)), supply.blocks_a_read)
         for numbers in itertools.cycle(groups):
-            yield from itertools.repeat(self.split.read_blocks(numbers), len(numbers))
+            yield from itertools.repeat(self.split.read_in_place(numbers), len(numbers))
 
     def bare_read(self) -> Batches:
         """The least that any feed must do for a block on a disk: one `preadv` and its CRC-32."""
@@ -146,7 +146,7 @@ class Workloads:
     def device_bytes(self) -> float:
         """Return how many bytes the Triton backend sends to the device for each position."""
         backend = TritonBackend(self.supply().backend.assembler, HISTORY_LENGTH)
-        block = backend.keep(self.split.read_block(0), self.split.block_sizes[:1])
+        block = backend.keep(self.split.read_in_place(np.array([0])))
         return float(block.memory[0].nbytes / block.size[0])
 
     def numba_encoder(self, batch_size: int) -> Batches:

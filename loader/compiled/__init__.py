@@ -13,10 +13,11 @@ import numba
 from numba.extending import register_jitable
 
 from loader.compiled.cache import KernelCache
+from loader.compiled.copying import MOST_EXCESS, copy_short
 from loader.compiled.intrinsics import (
     CACHE_LINE,
     PICKS_IN_VECTORS,
-    copy_from,
+    copy_bytes,
     copy_items,
     count_bits,
     fence,
@@ -24,6 +25,7 @@ from loader.compiled.intrinsics import (
     lowest_bit,
     pick_bits,
     pointer_to,
+    prefetch,
     spread_bits,
     stream_bits,
     test_bytes,
@@ -31,9 +33,11 @@ from loader.compiled.intrinsics import (
 
 __all__ = [
     "CACHE_LINE",
+    "MOST_EXCESS",
     "PICKS_IN_VECTORS",
-    "copy_from",
+    "copy_bytes",
     "copy_items",
+    "copy_short",
     "count_bits",
     "fence",
     "helper",
@@ -43,6 +47,7 @@ __all__ = [
     "lowest_bit",
     "pick_bits",
     "pointer_to",
+    "prefetch",
     "spread_bits",
     "stream_bits",
     "test_bytes",

@@ -51,13 +51,26 @@ def _copy_items(_typing: Any, target: Any, at: Any, source: Any, start: Any, cou
 
 
 @intrinsic
-def _copy_from(_typing: Any, target: Any, at: Any, address: Any, start: Any, count: Any) -> Any:
-    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        to = _pointer(context, builder, target, *arguments[0:2])
-        since = builder.gep(builder.inttoptr(arguments[2], to.type), [arguments[3]])
-        cgutils.raw_memcpy(builder, to, since, arguments[4], target.dtype.bitwidth // 8)
+def _copy_bytes(_typing: Any, target: Any, source: Any, count: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        to, since = (builder.inttoptr(address, cgutils.voidptr_t) for address in arguments[:2])
+        cgutils.raw_memcpy(builder, to, since, arguments[2], 1)
 
-    return numba.void(target, *[numba.int64] * 4), generate
+    return numba.void(*[numba.int64] * 3), generate
+
+
+@intrinsic
+def _prefetch(_typing: Any, address: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        pointer, word = cgutils.voidptr_t, ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        to_read, for_long, as_data = word(0), word(3), word(1)
+        builder.call(
+            function, [builder.inttoptr(arguments[0], pointer), to_read, for_long, as_data]
+        )
+
+    return numba.void(numba.int64), generate
 
 
 @intrinsic
@@ -164,7 +177,8 @@ count_bits: Any = _count_bits  # the set bits of a 64-bit word
 lowest_bit: Any = _lowest_bit  # the number of the lowest set bit
 highest_bit: Any = _highest_bit  # the number of the highest set bit
 copy_items: Any = _copy_items  # target[at:][:count] = source[start:][:count]
-copy_from: Any = _copy_from  # the same, from the array that starts at an address
+copy_bytes: Any = _copy_bytes  # copies so many bytes to one address from another
+prefetch: Any = _prefetch  # asks for an address's cache line, which need not exist
 pointer_to: Any = _pointer_to  # an address as a pointer to values like the second argument
 test_bytes: Any = _test_bytes  # a word whose bit i says whether source[start + i] & mask is not 0
 pick_bits: Any = _pick_bits  # a word whose bit i is bit numbers[at + i] of source[start:][:64]

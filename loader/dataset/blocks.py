@@ -3,21 +3,20 @@
 import io
 import itertools
 import json
-import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from zlib_ng import zlib_ng
 
-from loader.compiled import copy_from, kernel
 from loader.dataset import packing, tar
 from loader.dataset.game_json import game_to_json
 from loader.dataset.manifest import FORMAT, VERSION, Json, check_version, known_game
 from loader.games import Game
-from loader.table.layouts import layout_of
+from loader.table.addresses import Blocks, Slots, slots_of
+from loader.table.bounds import checked_blocks
 from loader.table.positions import Arrays, Positions, starts_of
-from loader.table.schema import ColumnType, ColumnTypes, Turns, check_types, column
+from loader.table.schema import check_types
 
 META = "meta.json"
 CONTENTS = "contents.json"  # in place of that, in a record of one exported position
@@ -71,55 +70,29 @@ def pack_block(
     return b"".join(members)
 
 
-def unpack_blocks(
-    data: np.ndarray, bounds: np.ndarray, sizes: np.ndarray, types: ColumnTypes, game: Game
-) -> Positions:
-    """Join b blocks whose checksums have been verified into one table. Raises a `MALFORMED`.
+def find_blocks(
+    data: np.ndarray, bounds: np.ndarray, sizes: np.ndarray, slots: Slots, game: Game
+) -> Blocks:
+    """b blocks whose checksums have been verified, where they lie. Raises a `MALFORMED`.
 
     Args:
         data: uint8 (bytes,), in which block i is `data[bounds[i]:bounds[i + 1]]`.
         sizes: int64 (b,): how many positions each block has.
     """
-    stored = [name for name, held in types.items() if held.constant is None]
-    counted_by = [column(name).lengths for name in stored]
-    # These two are (columns, 1), and `starts` and `lengths` are (columns, b).
-    is_ragged = np.array([[bool(each)] for each in counted_by])
-    entry_bytes = np.array([[_entry_bytes(types[name])] for name in stored])
-    starts, lengths = tar.find_arrays(data, bounds, stored)
+    stored, unpacked = list(slots.columns), None
+    starts, lengths = tar.find_arrays(data, bounds, stored)  # (b, columns)
     addresses = data.ctypes.data + starts
     if lengths.min() < 0:
         frames = tar.find_members(data, bounds, stored, f".npy{packing.ENDING}")
         is_packed = (lengths < 0) & (frames[1] >= 0)
         if is_packed.any():
-            most = entry_bytes * sizes + _MOST_HEADER_BYTES
-            most = np.where(is_ragged, packing.MOST_BYTES, most)[is_packed]
+            most = sizes[:, None] * slots.widths + _MOST_HEADER_BYTES
+            most = np.where(slots.offsets_of < 0, most, packing.MOST_BYTES)[is_packed]
             unpacked, starts, lengths[is_packed] = _unpacked(data, frames[:, is_packed], most)
             addresses[is_packed] = unpacked.ctypes.data + starts
-    if lengths.min() < 0:
-        raise ValueError(f"it lacks {stored[lengths.min(axis=1).argmin()]}.npy")
-    joined = dict(zip(stored, _joined(addresses, lengths), strict=True))
-    columns = {}
-    for name, held in types.items():
-        if held.constant is None:
-            columns[name] = joined[name].view(held.dtype).reshape(-1, *held.shape)
-        else:
-            columns[name] = np.array(held.constant, held.dtype)
-    table = Positions(columns)
-
-    # Right totals are not enough: one block's surplus would shift the rows of the next.
-    ends = np.cumsum(sizes)
-    if len(table) != ends[-1]:
-        raise ValueError(f"it has {len(table):,} positions, not {ends[-1]:,}")
-    of_ragged = {by: table.offsets(by).take(ends, mode="clip") for by in set(counted_by) if by}
-    entry_ends = np.array([of_ragged[by] if by else ends for by in counted_by])
-    is_wrong = lengths.cumsum(axis=1) != entry_ends * entry_bytes
-    if is_wrong.any():
-        raise ValueError(f"{stored[is_wrong.any(axis=1).argmax()]} has too many or too few entries")
-    return _checked(table, game)
-
-
-def _entry_bytes(held: ColumnType) -> int:
-    return np.dtype(held.dtype).itemsize * math.prod(held.shape)
+        if lengths.min() < 0:
+            raise ValueError(f"it lacks {stored[lengths.min(axis=0).argmin()]}.npy")
+    return checked_blocks((data, unpacked), addresses, lengths, sizes, slots, game)
 
 
 def _unpacked(
@@ -138,19 +111,6 @@ def _unpacked(
     return unpacked, starts, lengths
 
 
-@kernel
-def _joined(addresses: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
-    """For each row of int64 (columns, b) `addresses` and `lengths`, those bytes end to end."""
-    columns = []
-    for number in range(len(addresses)):
-        values, end = np.empty(lengths[number].sum(), np.uint8), 0
-        for block in range(addresses.shape[1]):
-            copy_from(values, end, addresses[number, block], 0, lengths[number, block])
-            end += lengths[number, block]
-        columns.append(values)
-    return columns
-
-
 def from_record(meta: dict[str, Any], record: Mapping[str, Any]) -> tuple[Game, Positions]:
     """A block from its members by name, which may have been decoded. Raises one of `MALFORMED`."""
     check_version(meta, "A record")
@@ -164,7 +124,12 @@ def from_record(meta: dict[str, Any], record: Mapping[str, Any]) -> tuple[Game, 
     constants = {name: np.array(c["value"], c["dtype"]) for name, c in meta["constants"].items()}
     table = Positions(dict(sorted((stored | constants).items())))
     check_types(table.types)
-    return game, _checked(table, game)
+    slots = slots_of(table.types)
+    arrays = [table.columns[name] for name in slots.columns]
+    addresses = np.array([[array.ctypes.data for array in arrays]])
+    lengths = np.array([[array.nbytes for array in arrays]])
+    checked_blocks(arrays, addresses, lengths, np.array([len(table)]), slots, game)
+    return game, table
 
 
 def _array_in(record: Mapping[str, Any], name: str) -> Any:
@@ -199,34 +164,3 @@ def _content_checksum(meta: dict[str, Any], stored: Arrays) -> int:
     for name in sorted(stored):
         checksum = zlib_ng.crc32(stored[name].data, checksum)
     return checksum
-
-
-def _checked(table: Positions, game: Game) -> Positions:
-    """Kernels do not check bounds, and a checksum cannot tell that a writer was wrong."""
-    if not len(table):
-        raise ValueError("it is empty")
-    for name, values in table.columns.items():
-        described = column(name)
-        entries = table.offsets(described.lengths)[-1] if described.lengths else len(table)
-        if values.ndim and len(values) != entries:
-            raise ValueError(f"{name} has {len(values):,} entries, not {entries:,}")
-        if described.holds_moves and values.max(initial=0) >= game.num_moves:
-            raise ValueError(f"{name} holds a move that is off the board")
-        if described.move_bits and values.shape[1:] != (-(-game.num_moves // 8),):
-            raise ValueError(f"{name} does not have a bit for each move")
-        last_axes = {Turns.CELLS: game.shape, Turns.MOVES: (game.num_moves,)}.get(described.turns)
-        if last_axes and values.shape[1:][-len(last_axes) :] != last_axes:
-            raise ValueError(f"{name} does not have the shape of the game's cells or moves")
-        if described.steps:
-            steps = math.prod(table[described.sides].shape[1:])
-            if table[described.steps].max(initial=0) >= steps:
-                raise ValueError(f"{described.steps} holds a step that there is not")
-        if values.dtype == np.uint64 and values.max(initial=0) >= 2**63:
-            raise ValueError(f"{name} holds a number that int64 cannot")
-        if values.ndim and values.dtype == np.bool_ and values.view(np.uint8).max(initial=0) > 1:
-            raise ValueError(f"{name} holds a value that is neither true nor false")
-    if (abs(table.columns["to_play"]) != 1).any():
-        raise ValueError("to_play is neither 1 nor -1")
-    if not layout_of(game).is_valid(table):
-        raise ValueError("its history does not fit the board")
-    return table

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 from zlib_ng import zlib_ng
 
-from loader.dataset.blocks import MALFORMED, unpack_blocks
+from loader.dataset.blocks import MALFORMED, find_blocks
 from loader.dataset.manifest import (
     Build,
     Manifest,
@@ -26,6 +26,7 @@ from loader.dataset.tar import SECTOR
 from loader.errors import DataError, LoaderError, MissingError, OutOfRangeError, PrunedError
 from loader.storage import DiskPath, ReadablePath, absence
 from loader.storage.ranges import read_ranges
+from loader.table.addresses import Blocks, Slots, as_blocks, as_table, slots_of
 from loader.table.positions import Positions
 from loader.table.schema import ColumnType, ColumnTypes, joined_types
 
@@ -175,23 +176,36 @@ class Split:
 
     def read_blocks(self, blocks: np.ndarray) -> Positions:
         """Read and verify the int64 (b,) blocks, and return all their positions as one table."""
-        shards = self._shard_blocks.searchsorted(blocks, "right") - 1
-        tables, start = [], 0
-        for types, alike in itertools.groupby(self.shards[n][0].columns for n in shards.tolist()):
-            stop = start + len(list(alike))
-            table = self._read_alike(blocks[start:stop], shards[start:stop], types)
-            tables.append(table if types == self.types else table.astype(self.types))
-            start = stop
-        return Positions.concat(tables)
+        return Positions.concat([self._table(*each) for each in self._read(blocks)])
 
-    def _read_alike(self, blocks: np.ndarray, shards: np.ndarray, types: ColumnTypes) -> Positions:
-        """`read_blocks` for blocks that all have the columns `types`."""
+    def read_in_place(self, blocks: np.ndarray) -> Blocks:
+        """`read_blocks` with no copy, except where a build's types are not the split's."""
+        parts = []
+        for found, slots in self._read(blocks):
+            if slots.types != self.types:
+                found = as_blocks(self._table(found, slots), slots_of(self.types), found.size)
+            parts.append(found)
+        return Blocks.concat(parts)
+
+    def _table(self, found: Blocks, slots: Slots) -> Positions:
+        table = as_table(found, slots)
+        return table if slots.types == self.types else table.astype(self.types)
+
+    def _read(self, blocks: np.ndarray) -> Iterator[tuple[Blocks, Slots]]:
+        """Each stretch of these blocks that has the same columns."""
+        shards, start = self._shard_blocks.searchsorted(blocks, "right") - 1, 0
+        for types, alike in itertools.groupby(self.shards[n][0].columns for n in shards.tolist()):
+            stop, slots = start + len(list(alike)), slots_of(types)
+            yield self._read_alike(blocks[start:stop], shards[start:stop], slots), slots
+            start = stop
+
+    def _read_alike(self, blocks: np.ndarray, shards: np.ndarray, slots: Slots) -> Blocks:
         bounds = np.append(0, np.cumsum(self._offsets[blocks + 1] - self._offsets[blocks]))
         data = self._read_from_disk(blocks, shards, bounds)
         if data is None:
             data = np.concatenate([self._verified(block) for block in blocks.tolist()])
         try:
-            return unpack_blocks(data, bounds, self.block_sizes[blocks], types, self.game)
+            return find_blocks(data, bounds, self.block_sizes[blocks], slots, self.game)
         except MALFORMED as error:
             if len(blocks) > 1:  # Read alone, the one that is at fault raises its own error.
                 for block in blocks.tolist():

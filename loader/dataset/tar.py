@@ -11,6 +11,7 @@ from loader.compiled import inlined, kernel
 SECTOR = 512
 END_OF_ARCHIVE = bytes(2 * SECTOR)
 _DOT = ord(".")
+_NAME_BYTES = 100
 _NPY_PREFIX = 10  # bytes, of which the last two give the length of the rest of a version 1 header
 
 # A header with no name, and its sum without the size, counting the checksum's field as spaces.
@@ -66,20 +67,21 @@ def find_arrays(data: np.ndarray, bounds: np.ndarray, names: Sequence[str]) -> n
         data: uint8 (bytes,), in which archive i is `data[bounds[i]:bounds[i + 1]]`.
 
     Returns:
-        int64 (2, n, b): where in `data` the values start, and how many bytes they have. That is
+        int64 (2, b, n): where in `data` the values start, and how many bytes they have. That is
         −1 if the member is missing or cut short.
     """
-    return _find_arrays(data, bounds, _endings(names, ".npy"))
+    return _find_arrays(data, bounds, _endings(tuple(names), ".npy"))
 
 
 def find_members(
     data: np.ndarray, bounds: np.ndarray, names: Sequence[str], ending: str
 ) -> np.ndarray:
     """Like `find_arrays`, for the whole content of the members KEY.NAME with this ending."""
-    return _find_members(data, bounds, _endings(names, ending))
+    return _find_members(data, bounds, _endings(tuple(names), ending))
 
 
-def _endings(names: Sequence[str], ending: str) -> np.ndarray:
+@functools.lru_cache(maxsize=64)
+def _endings(names: tuple[str, ...], ending: str) -> np.ndarray:
     """uint8 (n, longest + 1), padded with zeros."""
     endings = np.array([f"{name}{ending}\0".encode() for name in names])
     return endings.view(np.uint8).reshape(len(names), -1)
@@ -105,7 +107,7 @@ def skip_npy_headers(data: np.ndarray, starts: np.ndarray, lengths: np.ndarray) 
 
 @kernel
 def _find_members(data: np.ndarray, bounds: np.ndarray, endings: np.ndarray) -> np.ndarray:
-    found = np.full((2, len(endings), len(bounds) - 1), -1, np.int64)
+    found = np.full((2, len(bounds) - 1, len(endings)), -1, np.int64)
     for archive in range(len(bounds) - 1):
         header, stop = bounds[archive], bounds[archive + 1]
         while header + SECTOR <= stop and data[header]:
@@ -114,20 +116,20 @@ def _find_members(data: np.ndarray, bounds: np.ndarray, endings: np.ndarray) -> 
                 size = 8 * size + (digit & 7)
             if content + size > stop:
                 break
+            dot = header
+            while dot < header + _NAME_BYTES and data[dot] != _DOT:
+                dot += 1
             for number in range(len(endings)):
-                if _is_named(data[header : header + 100], endings[number]):
-                    found[0, number, archive], found[1, number, archive] = content, size
+                if _has_ending(data, dot + 1, header + _NAME_BYTES, endings, number):
+                    found[0, archive, number], found[1, archive, number] = content, size
             header = content + size + -size % SECTOR
     return found
 
 
 @inlined
-def _is_named(name: np.ndarray, ending: np.ndarray) -> bool:
-    """Whether `ending` is all that follows the first dot of `name`. Zeros pad both."""
-    dot = 0
-    while dot < len(name) and name[dot] != _DOT:
-        dot += 1
-    is_equal = True
-    for i in range(len(ending)):
-        is_equal &= ending[i] == (name[dot + 1 + i] if dot + 1 + i < len(name) else 0)
-    return is_equal
+def _has_ending(data: np.ndarray, start: int, stop: int, endings: np.ndarray, number: int) -> bool:
+    """Whether `data[start:stop]` is `endings[number]`. Zeros may pad both."""
+    for i in range(endings.shape[1]):
+        if endings[number, i] != (data[start + i] if start + i < stop else 0):
+            return False
+    return True

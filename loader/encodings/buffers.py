@@ -72,7 +72,8 @@ def _strides(shape: tuple[int, ...], dtype: np.dtype, order: Sequence[int]) -> l
 
 def _allocate(size: int) -> np.ndarray:
     """Return uint8 (size,), aligned to a cache line."""
-    return _aligned(np.empty(size + CACHE_LINE, np.uint8), CACHE_LINE)[:size]
+    memory = np.empty(size + CACHE_LINE, np.uint8)
+    return memory[-memory.ctypes.data % CACHE_LINE :][:size]
 
 
 def _map(size: int) -> np.ndarray:
@@ -81,13 +82,11 @@ def _map(size: int) -> np.ndarray:
     `malloc` would keep them for the thread that asked, and each loop has new threads.
     """
     try:
-        memory = mmap.mmap(-1, size + 2 * _HUGE_PAGE, mmap.MAP_PRIVATE)
+        memory = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE)
     except OSError as error:
         raise MemoryError(f"Unable to allocate {size:,} bytes for a batch") from error
+    whole = np.frombuffer(memory, np.uint8)
+    start = -whole.ctypes.data % _HUGE_PAGE
     with contextlib.suppress(AttributeError, OSError):  # Not every system has them.
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return _aligned(np.frombuffer(memory, np.uint8), _HUGE_PAGE)[:size]
-
-
-def _aligned(memory: np.ndarray, alignment: int) -> np.ndarray:
-    return memory[-memory.ctypes.data % alignment :]
+        memory.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)  # The rest stays small.
+    return whole[start : start + size]

@@ -69,8 +69,8 @@ class Planes(BackendEncoding):
         one_bytes = torch.ones(1, dtype=self.output.dtype, device="cpu").view(torch.uint8).numpy()
         self.one = one_bytes.view(f"i{len(one_bytes)}")[0]
         name = str(self.output.dtype).removeprefix("torch.")
-        numpy_lacks_it = name == "bfloat16"
-        self._numpy_dtype = self.one.dtype if numpy_lacks_it else np.dtype(name)
+        self._numpy_lacks_it = name == "bfloat16"
+        self._numpy_dtype = self.one.dtype if self._numpy_lacks_it else np.dtype(name)
 
     def shape(self, game: Game) -> tuple[int, ...]:
         return num_planes(game), *game.shape
@@ -102,24 +102,23 @@ class Planes(BackendEncoding):
     def batches_on_host(
         self, history: np.ndarray, to_play: np.ndarray, needed: Tensors, size: int
     ) -> list[Tensor]:
-        buffers = [self._buffer(size) for _ in range(len(history) // size)]
-        addresses = np.array([buffer.ctypes.data for buffer in buffers])
+        batches = [self._buffer(size) for _ in range(len(history) // size)]
+        addresses = np.array([planes.data_ptr() for planes in batches])
         threads = min(self._threads, size // _SAMPLES_A_THREAD)
-        if threads > 1 and len(buffers) == 1:
+        if threads > 1 and len(batches) == 1:
             self._write_on_threads(history, to_play, needed, addresses, threads)
         else:
             self.write(history, to_play, needed, addresses)
-        return [self._as_planes(buffer) for buffer in buffers]
+        return batches
 
     def write(
         self, history: np.ndarray, to_play: np.ndarray, needed: Tensors, addresses: np.ndarray
     ) -> None:
         """Write equal shares of the samples' planes to the memory at int64 `addresses`."""
-        colour = (to_play == BLACK).astype(np.int64)  # Which of `_colours` is the last plane.
-        if self.output.boards:
-            colour *= needed["board_number"].numpy() + 1
+        board = needed["board_number"].numpy() if self.output.boards else None
         write = _write_by_cell if self.output.channels_last else _write_by_plane
-        write(history, colour, addresses, self._colours, self.one, self.output.game.num_cells)
+        area = self.output.game.num_cells
+        write(history, to_play, board, addresses, self._colours, self.one, area)
 
     def _write_on_threads(
         self,
@@ -144,19 +143,15 @@ class Planes(BackendEncoding):
 
     def _empty_beside(self, history: Tensor) -> Tensor:
         batch = len(history)
-        return self._as_planes(self._buffer(batch)) if history.is_cpu else self.empty(batch)
+        return self._buffer(batch) if history.is_cpu else self.empty(batch)
 
-    def _buffer(self, batch: int) -> np.ndarray:
-        """Take memory for planes, with the shape, order and dtype that their tensor will have.
-
-        Shaping the tensor afterwards would give up Python's lock at each step.
-        """
+    def _buffer(self, batch: int) -> Tensor:
+        """Planes in reused memory. Shaping a tensor would give up Python's lock at each step."""
         order = (0, 2, 3, 1) if self.output.channels_last else None
-        return self._buffers.take((batch, *self._shape), self._numpy_dtype, order)
-
-    def _as_planes(self, buffer: np.ndarray) -> Tensor:
-        planes = torch.from_numpy(buffer)
-        return planes if planes.dtype == self.output.dtype else planes.view(self.output.dtype)
+        planes = torch.from_numpy(
+            self._buffers.take((batch, *self._shape), self._numpy_dtype, order)
+        )
+        return planes.view(self.output.dtype) if self._numpy_lacks_it else planes
 
 
 def _colours(on_board: np.ndarray, planes: int, channels_last: bool) -> np.ndarray:
@@ -174,10 +169,18 @@ def _colours(on_board: np.ndarray, planes: int, channels_last: bool) -> np.ndarr
     return np.pad(flags, ((0, 0), (0, _WORD)))
 
 
+@helper
+def _colour(to_play: np.ndarray, board: np.ndarray | None, i: int) -> int:
+    """Which row of `_colours` is the last plane of sample i."""
+    number = 0 if board is None else board[i]
+    return int(to_play[i] == BLACK) * (number + 1)
+
+
 @kernel
 def _write_by_plane(
     history: np.ndarray,
-    colour: np.ndarray,
+    to_play: np.ndarray,
+    board: np.ndarray | None,
     addresses: np.ndarray,
     colours: np.ndarray,
     one: np.integer,
@@ -191,7 +194,8 @@ def _write_by_plane(
 
     Args:
         history: uint8 (B, 2, K·H·W).
-        colour: int64 (B,): which row of `colours` is each sample's last plane.
+        to_play: (B,).
+        board: With padding, each sample's `board_number`.
     """
     size, width, flat = len(history) // len(addresses), 2 * history.shape[2], history.ravel()
     # Up to 64 bytes after a sample are read too, so the last few are read from a longer copy.
@@ -208,7 +212,7 @@ def _write_by_plane(
             else:
                 waiting = _stream_ages(planes, at, waiting, copy, start - copied_from, width, one)
             at += HISTORY_LENGTH * width
-            start = colour[i] * colours.shape[1]
+            start = _colour(to_play, board, i) * colours.shape[1]
             waiting = _stream(planes, at, waiting, colours, start, area, 1, one)
             at += area
         _finish(planes, waiting, one)
@@ -268,7 +272,8 @@ def _finish(planes: np.ndarray, waiting: uint64, one: np.integer) -> None:
 @kernel
 def _write_by_cell(
     history: np.ndarray,
-    colour: np.ndarray,
+    to_play: np.ndarray,
+    board: np.ndarray | None,
     addresses: np.ndarray,
     colours: np.ndarray,
     one: np.integer,
@@ -288,7 +293,7 @@ def _write_by_cell(
         used = written = bits[0] = 0  # `used` bits wait to be written.
         for i in range(batch * size, (batch + 1) * size):
             copy_items(sample, 0, flat, i * width, width)
-            _append(bits, used, colours, colour[i])
+            _append(bits, used, colours, _colour(to_play, board, i))
             if kinds == 1:
                 _add_stones_by_cell(bits, used, sample, area)
             else:

@@ -165,4 +165,4 @@ def _share(
                 length[runs] = min(limit, starts[latest[lane] + 1] - slot)
                 turn += length[runs]
                 runs += 1
-    return at[:runs], first[:runs], length[:runs], real[:runs]
+    return at[:runs].copy(), first[:runs].copy(), length[:runs].copy(), real[:runs].copy()

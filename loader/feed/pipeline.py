@@ -14,7 +14,7 @@ import numpy as np
 from loader.batching.backends.base import Backend, default_threads
 from loader.batching.batch import Batch
 from loader.batching.encoder import Encoder
-from loader.batching.gather import Blocks, Segment
+from loader.batching.gather import Segment
 from loader.batching.options import Options
 from loader.dataset.split import Split
 from loader.dataset.widths import target_bytes
@@ -25,6 +25,7 @@ from loader.feed.state import Draw, Draws
 from loader.feed.supply import Supply, WindowSupply, in_groups
 from loader.feed.weighting import Weighting
 from loader.games import Game
+from loader.table.addresses import Blocks
 from loader.table.positions import Arrays
 from loader.table.schema import ColumnType, joined_types
 from loader.threads import OrderedMap
@@ -178,7 +179,7 @@ def _batches(
         groups = _groups(segments, size * in_group)
         prepared: Iterator[Any] = map(prepare, groups)
         if threads := backend.threads(threads):
-            ahead = max(threads + 1, backend.least_ahead)  # So none idles while the caller wakes.
+            ahead = max(threads, backend.least_ahead)
             prepared = OrderedMap(prepare, groups, "batch", threads, ahead, upstream=segments)
             stack.enter_context(prepared)
         for group in prepared:

@@ -9,13 +9,13 @@ import torch
 
 from loader.batching.backends.base import Backend, free_memory
 from loader.batching.encoder import Encoder
-from loader.batching.gather import Blocks
 from loader.dataset.split import Split
 from loader.errors import UsageError
 from loader.feed.order import Order, Permutation
 from loader.feed.weighting import WeightedPermutation, Weighting
 from loader.progress import size_text
 from loader.storage import DiskPath
+from loader.table.addresses import OFFSET_BYTES, Blocks, as_blocks
 from loader.table.positions import Arrays, Positions, starts_of
 from loader.table.schema import fixed_bytes
 from loader.table.whole_numbers import check_joining
@@ -28,7 +28,6 @@ _READ_BYTES = 4 << 20  # that one thread reads from a disk at a time
 _BLOCKS_AHEAD = 64  # Lanes of equal length tend to need their next blocks at the same time.
 _BYTES_AHEAD = 64 << 20
 _KEPT_BLOCKS_A_READ = 64
-_OFFSET_BYTES = 8  # for each position and ragged column, at the most
 _JOINED_POSITIONS = 1 << 14  # Small commits are joined in memory until they have so many.
 
 
@@ -52,6 +51,8 @@ class Supply:
         self.positions, self.firsts = split.positions, split.block_firsts
         self.symmetries = encoder.symmetries(split.game)
         self._encoder, self._constants = encoder, constants
+        adds_nothing = not (constants or encoder.options.legal or encoder.options.pad_to)
+        self._is_served_as_stored = adds_nothing and split.types == backend.assembler.types
         self._kept: Blocks | None = None
         self.blocks_a_read, self.reads_at_once = 1, _REMOTE_READS
         block_bytes = max(split.unpacked_bytes // max(len(self.firsts), 1), 1)
@@ -91,7 +92,11 @@ class Supply:
         return table.astype(self.backend.assembler.types)
 
     def _read_and_keep(self, numbers: np.ndarray) -> Blocks:
-        return self.backend.keep(self._read(numbers), self.split.block_sizes[numbers])
+        split, backend = self.split, self.backend
+        if self._is_served_as_stored:
+            return backend.keep(split.read_in_place(numbers))
+        table = self._read(numbers)
+        return backend.keep(as_blocks(table, backend.slots, split.block_sizes[numbers]))
 
     @contextlib.contextmanager
     def _reading(
@@ -100,7 +105,7 @@ class Supply:
         """`read` these blocks, several at a time, or refuse with `remedy` if they do not fit."""
         split, device = self.split, self.backend.block_device
         positions = int(split.block_sizes[numbers.start : numbers.stop].sum())
-        offset_bytes = _OFFSET_BYTES * len(self.backend.slots.offsets)
+        offset_bytes = OFFSET_BYTES * len(self.backend.slots.offsets)
         growth = fixed_bytes(self.backend.assembler.types) - fixed_bytes(split.types)
         needed = positions * (split.bytes_in_memory + offset_bytes + growth)
 
@@ -180,7 +185,7 @@ class WindowSupply(Supply):
                 is_full = positions >= _JOINED_POSITIONS
                 if is_full or self._end == self._indices.stop:
                     joined = Positions.concat(waiting)
-                    self._joined.append(self.backend.keep(joined, np.array([positions])))
+                    self._joined.append(self.backend.keep(as_blocks(joined, self.backend.slots)))
                     self._tail = None if is_full else joined
                     waiting, positions = [], 0
 

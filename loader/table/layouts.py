@@ -12,10 +12,12 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
+from numba import carray
 from numpy import uint64
 
-from loader.compiled import copy_items, inlined, kernel, lowest_bit, test_bytes
+from loader.compiled import copy_items, helper, inlined, kernel, lowest_bit, pointer_to, test_bytes
 from loader.games import BLACK, Game, rules_of
+from loader.table.addresses import Blocks, Slots, offset_at
 from loader.table.positions import Arrays, Positions, index_dtype
 from loader.table.schema import HISTORY_LENGTH, ColumnType
 from loader.table.turning import unpacked
@@ -50,9 +52,13 @@ class Layout(ABC):
     ) -> Positions:
         """The history of the turns `at` of replays laid end to end; `turn` counts in each game."""
 
-    @abstractmethod
-    def is_valid(self, table: Positions) -> bool:
-        """Whether all of the history lies on the board, as the kernels assume."""
+    def largest_values(self) -> dict[str, int]:
+        """For those columns whose values must not pass one, if the history is to fit the board."""
+        return {}
+
+    def is_valid(self, blocks: Blocks, slots: Slots) -> bool:
+        """Whether the history also fits the board in all other ways that the kernels assume."""
+        return True
 
     @abstractmethod
     def stones(self, table: Positions) -> np.ndarray:
@@ -92,9 +98,8 @@ class MovesLayout(Layout):
         depth = np.minimum(turn, 255).astype(np.uint8)
         return Positions({"count": turn.astype(dtype), "cells": cells, "depth": depth})
 
-    def is_valid(self, table: Positions) -> bool:
-        area = self.game.num_cells
-        return bool(table["cells"].max(initial=0) < area and table["count"].max() <= area)
+    def largest_values(self) -> dict[str, int]:
+        return {"cells": self.game.num_cells - 1, "count": self.game.num_cells}
 
     def stones(self, table: Positions) -> np.ndarray:
         return table["count"]
@@ -142,13 +147,12 @@ class ChangesLayout(Layout):
         count, cells = _changes(packed, at, depth, self._shift, self._entry)
         return Positions({"count": count, "cells": cells, "depth": depth, "board": packed[at]})
 
-    def is_valid(self, table: Positions) -> bool:
-        area, board, cells = self.game.layer_cells, table["board"], table["cells"]
-        if board.shape[1:] != (2 * self._side_bytes,) or cells.dtype != self._entry:
+    def is_valid(self, blocks: Blocks, slots: Slots) -> bool:
+        if any(slots.types[name] != held for name, held in self.history_types().items()):
             return False
-        return bool(
-            _changes_are_valid(cells, area, self._shift) and _boards_are_valid(board.ravel(), area)
-        )
+        wanted = [slots.columns["board"], slots.columns["cells"], slots.offsets["count"]]
+        addresses, area = blocks.addresses.take(wanted, axis=1), self.game.layer_cells
+        return bool(_are_valid(addresses, blocks.size, area, self._shift, self._entry.type(0)))
 
     def stones(self, table: Positions) -> np.ndarray:
         return np.bitwise_count(table["board"]).sum(axis=1)
@@ -393,6 +397,20 @@ def _changes(
 
 
 @kernel
+def _are_valid(
+    addresses: np.ndarray, sizes: np.ndarray, area: int, shift: int, entry: np.unsignedinteger
+) -> bool:
+    """`addresses` is int64 (b, 3): each block's column `board`, its `cells` and their offsets."""
+    board_bytes = 2 * ((area + 7) // 8)
+    for block, size in enumerate(sizes):
+        boards = carray(pointer_to(addresses[block, 0], np.uint8(0)), size * board_bytes)
+        cells = carray(pointer_to(addresses[block, 1], entry), offset_at(addresses[block, 2], size))
+        if not (_boards_are_valid(boards, area) and _changes_are_valid(cells, area, shift)):
+            return False
+    return True
+
+
+@helper
 def _changes_are_valid(cells: np.ndarray, area: int, shift: int) -> bool:
     # Kept to 32 bits, these three extremes are found in vectors.
     last_cell, least, most = np.uint32(0), np.uint32(0xFFFFFFFF), np.uint32(0)
@@ -403,7 +421,7 @@ def _changes_are_valid(cells: np.ndarray, area: int, shift: int) -> bool:
     return bool(last_cell < area and least >> shift + 1 > 0 and most >> shift + 1 < HISTORY_LENGTH)
 
 
-@kernel
+@helper
 def _boards_are_valid(boards: np.ndarray, area: int) -> bool:
     """No stone of the flat column `board` is past the last cell, or on one of the other side's."""
     width = (area + 7) // 8

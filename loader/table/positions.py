@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy import uint64
 
-from loader.compiled import copy_from, kernel
+from loader.compiled import MOST_EXCESS, copy_short, kernel
 from loader.table.schema import (
     POLICY_TOTAL,
     ColumnType,
@@ -23,8 +23,6 @@ from loader.table.schema import (
 from loader.table.whole_numbers import converted
 
 Arrays = dict[str, np.ndarray]
-
-_STRIDE = 32  # entries of a ragged column that a kernel copies at once
 
 
 @dataclass(frozen=True)
@@ -135,9 +133,10 @@ class Positions:
         }
         for name, lengths in ragged.items():
             values = np.ascontiguousarray(columns[name])
-            address, entries, count = np.array([[values.ctypes.data], [len(values)], [len(rows)]])
             old, new = self.offsets(lengths)[:-1].take(rows), _running_total(columns[lengths])
-            columns[name] = take_entries(address, entries, count, old, new, values.dtype)
+            columns[name] = _entries(values.ctypes.data, values.itemsize, old, new).view(
+                values.dtype
+            )
         return Positions(columns, {name: v.take(rows, axis=0) for name, v in self.scratch.items()})
 
     @staticmethod
@@ -216,45 +215,17 @@ def _running_total(lengths: np.ndarray) -> np.ndarray:
     return offsets
 
 
-def take_entries(
-    addresses: np.ndarray,
-    entries: np.ndarray,
-    counts: np.ndarray,
-    starts: np.ndarray,
-    offsets: np.ndarray,
-    dtype: np.dtype | str,
-) -> np.ndarray:
-    """Copy m rows of a ragged column, from b arrays one after another. No bound is checked.
+@kernel
+def _entries(address: int, width: int, starts: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """The uint8 bytes of m rows of the ragged column at `address`, whose entries have `width`.
 
     Args:
-        addresses, entries, counts: int64 (b,): where each array is in memory, how long it is, and
-            how many of the rows are its own.
-        starts: int64 (m,): where each row starts in its array.
+        starts: int64 (m,): where each row starts in the column.
         offsets: int64 (m + 1,): where each row starts in the result.
     """
-    taken = np.empty(offsets[-1] + _STRIDE, dtype)
-    _take_entries(addresses, entries, counts, starts, offsets, as_words(taken))
-    return taken[:-_STRIDE]
-
-
-@kernel
-def _take_entries(
-    addresses: np.ndarray,
-    entries: np.ndarray,
-    counts: np.ndarray,
-    starts: np.ndarray,
-    offsets: np.ndarray,
-    taken: np.ndarray,
-) -> None:
-    end = 0
-    for array, count in enumerate(counts):
-        address, limit = addresses[array], entries[array]
-        for i in range(end, end + count):
-            start, at = starts[uint64(i)], offsets[uint64(i)]
-            length = offsets[uint64(i + 1)] - at
-            # A copy of fixed length is a single instruction. The next row overwrites the excess.
-            if length <= _STRIDE and start + _STRIDE <= limit:
-                copy_from(taken, at, address, start, _STRIDE)
-            else:
-                copy_from(taken, at, address, start, length)
-        end += count
+    total = offsets[-1] * width
+    taken, usual = np.empty(total + MOST_EXCESS, np.uint8), total // max(len(starts), 1)
+    for i in range(len(starts)):
+        at, count = offsets[i] * width, (offsets[i + 1] - offsets[i]) * width
+        copy_short(taken.ctypes.data + at, address + starts[i] * width, count, usual)
+    return taken[:total]

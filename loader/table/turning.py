@@ -148,8 +148,7 @@ def unpacked(
         maps: int (2, symmetries, m): one of the `Orientations`.
     """
     unpack = _unpacked_in_vectors if maps.shape[2] <= _MOST_PICKED else _unpacked_singly
-    is_white = (to_play == WHITE).view(np.uint8)
-    result: np.ndarray = unpack(np.ascontiguousarray(bits), ones, is_white, symmetry, maps)
+    result: np.ndarray = unpack(np.ascontiguousarray(bits), ones, to_play, symmetry, maps)
     return result
 
 
@@ -183,14 +182,17 @@ def _scatter(
     `values`, `moves` and any `steps` have an item for each entry, and sample i owns the next
     `lengths[i]`. Unsigned indices spare Numba its check for negative ones.
     """
-    entry = uint64(0)
+    entry, (_, symmetries, width) = uint64(0), move_maps.shape
+    maps, worth = move_maps.ravel(), dense.dtype.type(scale)
     for i in range(len(dense)):
         for item in range(dense.shape[1]):
             dense[i, item] = 0
+        step, side, s = 0, sides[i, 0], symmetry[i]
         for _ in range(np.int64(lengths[i])):
-            step = steps[entry] if len(steps) else np.uint8(0)
-            move = move_maps[np.uint8(sides[i, step] == WHITE), symmetry[i], moves[entry]]
-            dense[i, uint64(step * move_maps.shape[2] + move)] += values[entry] * scale
+            if len(steps):
+                step, side = steps[entry], sides[i, steps[entry]]
+            move = maps[uint64((np.int64(side == WHITE) * symmetries + s) * width + moves[entry])]
+            dense[i, uint64(step * width + move)] += dense.dtype.type(values[entry]) * worth
             entry += uint64(1)
 
 
@@ -214,7 +216,7 @@ def _take(
 
 @kernel
 def _unpacked_in_vectors(
-    bits: np.ndarray, ones: np.ndarray, is_white: np.ndarray, symmetry: np.ndarray, maps: np.ndarray
+    bits: np.ndarray, ones: np.ndarray, to_play: np.ndarray, symmetry: np.ndarray, maps: np.ndarray
 ) -> np.ndarray:
     """It goes 64 items at a time, so every array has room for more. The next row overwrites it."""
     (positions, layers, width), (_, symmetries, items) = bits.shape, maps.shape
@@ -226,9 +228,10 @@ def _unpacked_in_vectors(
     copy_items(source, 0, bits.ravel(), 0, bits.size)
     result = np.empty(positions * layers * items + _WORD, np.uint8)
     for i in range(positions):
-        first = (is_white[i] * symmetries + np.int64(symmetry[i])) * items
+        side = np.int64(to_play[i] == WHITE)
+        first = (side * symmetries + np.int64(symmetry[i])) * items
         for layer in range(layers):
-            start = (i * layers + (layer ^ is_white[i] & layers - 1)) * width
+            start = (i * layers + (layer ^ side & layers - 1)) * width
             for item in range(0, items, _WORD):
                 word = pick_bits(source, start, origins, first + item)
                 spread_bits(result, (i * layers + layer) * items + item, word, ones[i])
@@ -237,7 +240,7 @@ def _unpacked_in_vectors(
 
 @kernel
 def _unpacked_singly(
-    bits: np.ndarray, ones: np.ndarray, is_white: np.ndarray, symmetry: np.ndarray, maps: np.ndarray
+    bits: np.ndarray, ones: np.ndarray, to_play: np.ndarray, symmetry: np.ndarray, maps: np.ndarray
 ) -> np.ndarray:
     """Mostly either few bits are set or nearly all are, so it visits only the exceptions."""
     (positions, layers, width), items = bits.shape, maps.shape[2]
@@ -245,7 +248,7 @@ def _unpacked_singly(
     words = np.zeros((width + 7) // 8, np.uint64)
     as_bytes = words.view(np.uint8)
     for i in range(positions):
-        side, s = is_white[i], symmetry[i]
+        side, s = np.uint8(to_play[i] == WHITE), symmetry[i]
         for layer in range(layers):
             copy_items(
                 as_bytes, 0, source, (i * layers + (layer ^ side & layers - 1)) * width, width
@@ -273,9 +276,10 @@ def _turned(
     moves: np.ndarray, sides: np.ndarray, symmetry: np.ndarray, move_maps: np.ndarray
 ) -> np.ndarray:
     """Return int64 (n, steps): each move's number under its sample's symmetry, or 0 for no move."""
-    turned = np.empty(moves.shape, np.int64)
-    for i in range(len(moves)):
-        for step in range(moves.shape[1]):
-            move = move_maps[np.uint8(sides[i, step] == WHITE), symmetry[i], moves[i, step]]
-            turned[i, step] = move if sides[i, step] else 0
+    turned, (_, symmetries, width) = np.empty(moves.shape, np.int64), move_maps.shape
+    maps = move_maps.ravel()
+    for step in range(moves.shape[1]):
+        for i in range(len(moves)):  # Sides are random, so no branch may depend on them.
+            table = np.int64(sides[i, step] == WHITE) * symmetries + symmetry[i]
+            turned[i, step] = maps[uint64(table * width + moves[i, step])] * abs(sides[i, step])
     return turned

@@ -12,9 +12,9 @@ import torch
 
 from loader.batching.assembler import Assembler
 from loader.batching.batch import Batch
-from loader.batching.gather import Blocks, Segment, Slots, gather, on_host, shuffled
+from loader.batching.gather import Segment, gather, shuffled
 from loader.encodings.planes import num_planes
-from loader.table.positions import Positions
+from loader.table.addresses import Blocks, Slots
 from loader.table.schema import fixed_bytes
 
 _SEGMENT_BYTES = 8 << 20  # of the columns that are not ragged, which then stay in the cache
@@ -67,7 +67,7 @@ class Backend(ABC):
     """
 
     name: ClassVar[str]
-    least_ahead: ClassVar[int] = 1  # how many groups a feed prepares ahead, if it has few threads
+    least_ahead: ClassVar[int] = 2  # how many groups a feed prepares ahead, if it has few threads
 
     def __init__(self, assembler: Assembler, history: int) -> None:
         self.assembler = assembler
@@ -93,17 +93,17 @@ class Backend(ABC):
         """Where `keep` puts blocks."""
         return torch.device("cpu")
 
-    def keep(self, table: Positions, sizes: np.ndarray) -> Blocks:
-        """Put a table where this backend wants it, as consecutive blocks of int64 `sizes` rows."""
-        return on_host(self.slots.arrays(table), sizes, self.slots)
+    def keep(self, blocks: Blocks) -> Blocks:
+        """Put blocks that are on the host where this backend wants them."""
+        return blocks
 
     def for_pass(self, kept: Blocks, keys: np.ndarray) -> Blocks:
         """Set kept blocks up for the pass through the data that their BLOCK_KEY `keys` name."""
-        return shuffled(kept, keys, self.assembler.types, self.slots)
+        return shuffled(kept, keys, self.slots)
 
     def gather(self, segment: Segment) -> Any:
         """Collect a segment's samples, doing the work that all of its batches share."""
-        samples = self.assembler.finalise(gather(segment, self.assembler.types, self.slots))
+        samples = self.assembler.finalise(gather(segment, self.slots))
         samples = samples.with_columns(depth=np.minimum(samples["depth"], self.history - 1))
         for lengths in self.slots.offsets:
             samples.offsets(lengths)  # The table caches these, so that no batch computes them.

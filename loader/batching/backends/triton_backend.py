@@ -19,7 +19,6 @@ one int64 array with two parts:
 import copy
 import dataclasses
 import functools
-import math
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -33,11 +32,12 @@ from loader.batching.backends.base import Backend, CopyStream
 from loader.batching.backends.torch_backend import TorchBackend
 from loader.batching.backends.triton_spec import FLAGS, INTEGERS, MATRICES, kernel_spec
 from loader.batching.batch import Batch
-from loader.batching.gather import Blocks, Segment
-from loader.compiled import copy_items, kernel
+from loader.batching.gather import Segment
+from loader.compiled import copy_bytes, copy_items, kernel
 from loader.encodings.base import SPARE_ROWS, Launch, Tensors, rows_of
 from loader.errors import LoaderError, LoaderWarning, warn
-from loader.table.positions import Positions
+from loader.table.addresses import Blocks, array_bytes
+from loader.table.positions import starts_of
 
 _WORDS_A_RUN = 4
 _SAMPLES_A_PROGRAM = 16
@@ -81,25 +81,17 @@ class TritonBackend(Backend):
     def block_device(self) -> torch.device:
         return self.output.device
 
-    def keep(self, table: Positions, sizes: np.ndarray) -> Blocks:
-        """Send the table's arrays to the device as one buffer, with its offsets as int32."""
-        arrays = self.slots.arrays(table)
-        dtypes = [array.dtype for array in arrays]
-        for slot in self.slots.offsets.values():
-            dtypes[slot] = np.dtype(np.int32)
-        starts, end = [], 0
-        for array, dtype in zip(arrays, dtypes, strict=True):
-            starts.append(end)
-            end += math.ceil(array.size * dtype.itemsize / _ALIGNMENT) * _ALIGNMENT
+    def keep(self, blocks: Blocks) -> Blocks:
+        """Send the blocks' arrays to the device as one buffer."""
+        slots = self.slots
+        lengths = array_bytes(blocks.addresses, blocks.size, slots.widths, slots.offsets_of)
+        room = lengths + -lengths % _ALIGNMENT
+        starts = starts_of(room.ravel()).reshape(room.shape)
         with self._copies.active():
-            buffer = self._copies.buffer(end)
-            memory, copies = buffer.numpy(), []
-            for array, dtype, start in zip(arrays, dtypes, starts, strict=True):
-                copies.append(np.ndarray(array.shape, dtype, memory, start))
-                copies[-1][...] = array
+            buffer = self._copies.buffer(int(room.sum()))
+            _copy_arrays(buffer.data_ptr() + starts, blocks.addresses, lengths)
             buffer = self._copies.send(buffer)
-        address = buffer.data_ptr()
-        return self.slots.blocks([address + start for start in starts], copies, sizes, buffer)
+        return Blocks.held_by(buffer, buffer.data_ptr() + starts, blocks.size)
 
     def for_pass(self, kept: Blocks, keys: np.ndarray) -> Blocks:
         return kept  # The kernel shuffles the rows.
@@ -261,6 +253,14 @@ class TritonBackend(Backend):
             "and this warning."
         )
         return plain
+
+
+@kernel
+def _copy_arrays(targets: np.ndarray, sources: np.ndarray, lengths: np.ndarray) -> None:
+    """All three are int64 (b, slots), with addresses and numbers of bytes."""
+    for block in range(len(lengths)):
+        for slot in range(lengths.shape[1]):
+            copy_bytes(targets[block, slot], sources[block, slot], lengths[block, slot])
 
 
 @kernel

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from loader.batching.assembler import Assembler
-from loader.batching.gather import Slots
 from loader.encodings.base import row_bytes
+from loader.table.addresses import Slots
 from loader.table.layouts import cell_bits
 from loader.table.schema import Role, Turns, column
 

@@ -1,0 +1,31 @@
+"""Copying many short pieces of memory end to end, without a call of `memcpy` for each."""
+
+from numba.extending import register_jitable
+
+from loader.compiled.intrinsics import copy_bytes
+
+MOST_EXCESS = 128  # bytes
+_PAGE = 4096  # bytes, on any system at the least
+
+
+@register_jitable(forceinline=True)
+def copy_short(target: int, source: int, count: int, usual: int) -> None:
+    """Copy `count` bytes between two addresses, and perhaps up to MOST_EXCESS more.
+
+    A copy of fixed length takes an instruction or two, and no branch that is hard to predict. The
+    next piece overwrites the excess. That is read only from a page that the source is on.
+
+    Args:
+        usual: About how long these pieces are, which decides the fixed length.
+    """
+    fixed = 1 if usual <= 1 else 4 if usual <= 4 else 32 if usual <= 24 else MOST_EXCESS
+    if count > fixed or (source - 1) & _PAGE - 1 >= _PAGE - fixed:
+        copy_bytes(target, source, count)
+    elif fixed == 1:
+        copy_bytes(target, source, 1)
+    elif fixed == 4:
+        copy_bytes(target, source, 4)
+    elif fixed == 32:
+        copy_bytes(target, source, 32)
+    else:
+        copy_bytes(target, source, MOST_EXCESS)
