@@ -229,6 +229,17 @@ for batches, epochs in ((feed, 200), (through_a_worker, 40)):
         assert min(used[5:]) - max(used[:5]) < 20e6
 
 
+@pytest.mark.slow
+def test_cached_kernels_load_without_numbas_array_functions(dataset):
+    """Those import SciPy, which would double the wait for a first batch."""
+    code = """
+import sys, loader
+next(iter(loader.Feed(sys.argv[1], 9, augment=True)))
+print("numba.np.arraymath" in sys.modules)
+"""
+    assert python(code, dataset) == "False\n" or python(code, dataset) == "False\n"  # once cached
+
+
 @pytest.mark.parametrize("backend", ["numba", "torch"])
 def test_a_resident_feed_reads_each_block_once(copy, dataset, backend):
     options = {"augment": True, "rank": 1, "world_size": 3, "backend": backend}

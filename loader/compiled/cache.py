@@ -47,13 +47,22 @@ class KernelCache(caching.NullCache):
             return
         if file := self._file(sig, cres.target_context):
             with contextlib.suppress(OSError):  # On a full disk, the next run compiles again.
-                _write(file, serialize.dumps(cres._reduce()))
+                _write(file, serialize.dumps(_parts(cres)))
                 _trim(file.parent)
 
     def _file(self, signature: Any, context: Any) -> Path | None:
         digest = fingerprint(self._kernel, signature, context.codegen().magic_tuple())
         folder = _folder()
         return folder / f"{self._kernel.__name__}-{digest}" if digest and folder else None
+
+
+def _parts(result: CompileResult) -> tuple[Any, ...]:
+    """What a file holds. It leaves out the environments of callees that have no Python objects.
+
+    Each would import its module on loading, and those of Numba's arrays bring in all of SciPy.
+    """
+    *parts, environments = result._reduce()
+    return *parts, tuple(each for each in environments if each.consts)
 
 
 def _folder() -> Path | None:
