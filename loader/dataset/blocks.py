@@ -16,7 +16,7 @@ from loader.games import Game
 from loader.table.addresses import Blocks, Slots, slots_of
 from loader.table.bounds import checked_blocks
 from loader.table.positions import Arrays, Positions, starts_of
-from loader.table.schema import check_types
+from loader.table.schema import check_types, dtype_name
 
 META = "meta.json"
 CONTENTS = "contents.json"  # in place of that, in a record of one exported position
@@ -51,9 +51,9 @@ def pack_block(
         **stamp,
         **game_to_json(game),
         "first": first,
-        "stored": {name: values.dtype.name for name, values in stored.items()},
+        "stored": {name: dtype_name(values.dtype) for name, values in stored.items()},
         "constants": {
-            name: {"dtype": values.dtype.name, "value": values.item()}
+            name: {"dtype": dtype_name(values.dtype), "value": values.item()}
             for name, values in columns
             if not values.ndim
         },

@@ -159,10 +159,16 @@ class ColumnType:
     @staticmethod
     def of(values: np.ndarray) -> "ColumnType":
         constant = None if values.ndim else values.item()
-        return ColumnType(values.dtype.name, values.shape[1:], constant)
+        return ColumnType(dtype_name(values.dtype), values.shape[1:], constant)
 
 
 ColumnTypes = Mapping[str, ColumnType]
+
+
+@functools.lru_cache(maxsize=64)
+def dtype_name(dtype: np.dtype) -> str:
+    """NumPy works it out anew each time, in Python."""
+    return dtype.name
 
 
 def column(name: str) -> Column:
