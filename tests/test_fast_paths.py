@@ -3,13 +3,16 @@
 import ctypes
 import mmap
 
+import numba
 import numpy as np
 import pytest
 import torch
 
 import loader
 from loader.batching.gather import BLOCK_KEY, Segment, gather, shuffled
+from loader.compiled import intrinsics, stream_bits
 from loader.encodings.base import OutputSpec
+from loader.encodings.buffers import Buffers
 from loader.encodings.planes import Planes
 from loader.games import BLACK, WHITE, Go
 from loader.games.go_legal import legal_moves
@@ -37,6 +40,18 @@ def test_bits_are_unpacked_alike_singly_and_in_vectors(monkeypatch, most_picked,
             expected[i][:, maps[side, symmetry[i]]] = movers_first[:, :items] * ones[i]
         bits = np.packbits(flags, 2, "little")
         assert np.array_equal(turning.unpacked(bits, ones, to_play, symmetry, maps), expected)
+
+
+@pytest.mark.parametrize("has_avx512", [False, True])  # Any processor can run both forms.
+def test_a_word_becomes_values_of_every_width(monkeypatch, has_avx512):
+    monkeypatch.setattr(intrinsics, "HAS_AVX512", has_avx512)
+    monkeypatch.setattr(intrinsics, "_VECTOR_BYTES", 64 if has_avx512 else 32)
+    stream = numba.njit(lambda values, word, one: stream_bits(values, 0, word, one))
+    for dtype in map(np.dtype, ("int8", "int16", "int32", "int64")):
+        for flags in (*np.eye(64, dtype=bool), *~np.eye(64, dtype=bool)):
+            values = Buffers().take((64,), dtype)
+            stream(values, np.packbits(flags, bitorder="little").view(np.uint64)[0], dtype.type(-3))
+            assert np.array_equal(values, -3 * flags)
 
 
 @pytest.mark.parametrize("channels_last", [False, True])

@@ -16,7 +16,7 @@ from loader.compiled.cache import KernelCache
 from loader.compiled.copying import MOST_EXCESS, copy_short
 from loader.compiled.intrinsics import (
     CACHE_LINE,
-    PICKS_IN_VECTORS,
+    HAS_AVX512,
     copy_bytes,
     copy_items,
     count_bits,
@@ -33,8 +33,8 @@ from loader.compiled.intrinsics import (
 
 __all__ = [
     "CACHE_LINE",
+    "HAS_AVX512",
     "MOST_EXCESS",
-    "PICKS_IN_VECTORS",
     "copy_bytes",
     "copy_items",
     "copy_short",

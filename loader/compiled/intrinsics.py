@@ -9,8 +9,10 @@ from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
 CACHE_LINE = 64  # bytes
-# Whether `pick_bits` is quick. It is right on any processor, but others pick bit by bit.
-PICKS_IN_VECTORS = "+avx512bw" in get_host_cpu_features()
+_CHOSEN_FEATURES: Any = vars(numba.config)["CPU_FEATURES"]  # None, unless Numba was told its target
+_FEATURES = get_host_cpu_features() if _CHOSEN_FEATURES is None else _CHOSEN_FEATURES
+HAS_AVX512 = "+avx512bw" in _FEATURES  # All here is right without it, but `pick_bits` is slow.
+_VECTOR_BYTES = 64 if HAS_AVX512 else 32
 
 
 @intrinsic
@@ -123,7 +125,7 @@ def _pick_bits(_typing: Any, source: Any, start: Any, numbers: Any, at: Any) -> 
 @intrinsic
 def _spread_bits(_typing: Any, target: Any, at: Any, word: Any, one: Any) -> Any:
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        for values, to in _lines(context, builder, target, arguments):
+        for values, to in _vectors(context, builder, target, arguments):
             builder.store(values, to, align=1)
 
     return numba.void(target, numba.int64, numba.uint64, target.dtype), generate
@@ -132,9 +134,11 @@ def _spread_bits(_typing: Any, target: Any, at: Any, word: Any, one: Any) -> Any
 @intrinsic
 def _stream_bits(_typing: Any, target: Any, at: Any, word: Any, one: Any) -> Any:
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        for values, to in _lines(context, builder, target, arguments):
-            store = builder.store(values, to, align=CACHE_LINE)
+        for values, to in _vectors(context, builder, target, arguments):
+            store = builder.store(values, to, align=_VECTOR_BYTES)
             store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+            # This only keeps the compiler from mixing the halves of several lines, which is slow.
+            builder.fence("release", "singlethread")
 
     return numba.void(target, numba.int64, numba.uint64, target.dtype), generate
 
@@ -147,16 +151,28 @@ def _fence(_typing: Any) -> Any:
     return numba.void(), generate
 
 
-def _lines(context: Any, builder: Any, target: Any, arguments: Any) -> Any:
-    """For `spread_bits`'s arguments, yield the values of each cache line and where they go."""
-    items = CACHE_LINE * 8 // target.dtype.bitwidth
-    line = ir.VectorType(ir.IntType(target.dtype.bitwidth), items)
-    to = builder.bitcast(_pointer(context, builder, target, *arguments[0:2]), line.as_pointer())
-    ones, word = _repeated(builder, arguments[3], line), arguments[2]
-    for number in range(64 // items):
-        bits = builder.trunc(builder.lshr(word, word.type(number * items)), ir.IntType(items))
-        values = builder.select(builder.bitcast(bits, _flags(items)), ones, line(None))
-        yield values, builder.gep(to, [word.type(number)])
+def _vectors(context: Any, builder: Any, target: Any, arguments: Any) -> Any:
+    """For `spread_bits`'s arguments, yield the values of each vector and where they go."""
+    width = target.dtype.bitwidth
+    items = _VECTOR_BYTES * 8 // width
+    vector = ir.VectorType(ir.IntType(width), items)
+    to = builder.bitcast(_pointer(context, builder, target, *arguments[0:2]), vector.as_pointer())
+    ones, word = _repeated(builder, arguments[3], vector), arguments[2]
+
+    def bits(first: int, count: int) -> Any:
+        return builder.trunc(builder.lshr(word, word.type(first)), ir.IntType(count))
+
+    for first in range(0, 64, items):
+        if HAS_AVX512 or width < items:
+            is_set = builder.bitcast(bits(first, items), _flags(items))
+        else:  # Every item tests its own bit in a copy of the word, which several vectors share.
+            own_bits = vector([1 << (first + item) % width for item in range(items)])
+            copies = _repeated(builder, bits(first - first % width, width), vector)
+            is_set = builder.icmp_unsigned("==", builder.and_(copies, own_bits), own_bits)
+        yield (
+            builder.select(is_set, ones, vector(None)),
+            builder.gep(to, [word.type(first // items)]),
+        )
 
 
 def _flags(count: int) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy import uint64
 
 from loader.compiled import (
-    PICKS_IN_VECTORS,
+    HAS_AVX512,
     copy_items,
     count_bits,
     kernel,
@@ -28,7 +28,7 @@ from loader.table.schema import Turns, column
 
 _NO_STEPS = np.empty(0, np.uint8)
 _WORD = 64  # bits
-_MOST_PICKED = 512 if PICKS_IN_VECTORS else 0  # bits, from which `pick_bits` can choose
+_MOST_PICKED = 512 if HAS_AVX512 else 0  # bits, from which `pick_bits` can choose
 
 
 class Turning:
