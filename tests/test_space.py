@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import sys
 import tempfile
 import time
@@ -89,13 +90,25 @@ def test_a_disk_that_is_too_small_stops_the_reading(rows, tmp_path, free, disk, 
     assert not (tmp_path / "out").exists()
 
 
-def test_an_estimate_warns_early_and_refuses_nothing(rows, tmp_path, free):
+def test_an_estimate_that_is_close_only_warns(rows, tmp_path, free):
     size = convert(rows, tmp_path / "all").bytes
     free(other=size * 0.9)
     (warning,) = convert(rows, tmp_path / "warned").warnings
     assert warning.startswith("By the first") and "100%" not in warning
     free(other=size * 2)
     assert convert(rows, tmp_path / "quiet").warnings == []
+
+
+@pytest.mark.parametrize(("where", "shares"), [(None, range(12)), ("early >= 0", range(15, 30))])
+def test_an_estimate_far_beyond_the_disk_stops_the_reading(rows, tmp_path, free, where, shares):
+    """The disk holds 30%. With a filter, the error waits until half of that is needed."""
+    header, _, lines = rows.read_text().partition("\n")
+    (tmp_path / "long.csv").write_text(f"{header}\n{10 * lines}")
+    free(other=3 * convert(rows, tmp_path / "a tenth").bytes)
+    with pytest.raises(loader.StorageError, match=r"will need about .* Nothing was pub") as error:
+        convert(tmp_path / "long.csv", tmp_path / "out", where=where)
+    assert int(re.match(r"By the first (\d+)%", str(error.value))[1]) in shares
+    assert not (tmp_path / "out").exists()
 
 
 def test_what_fits_is_never_refused(rows, tmp_path, free):

@@ -1,6 +1,7 @@
 """The first stage, as the driver sees it: have every file read, and judge what came of it."""
 
 import itertools
+import os
 from collections import Counter
 from dataclasses import dataclass, replace
 
@@ -150,7 +151,10 @@ def _run_readers(
         has_one_file.append(len(items) == 1 and items[0].size > SMALL_FILE and not items[0].member)
     calls = [replace(call, measure=measure) for call in calls]
     weights = [call.weight for call in calls]
-    watch = SpaceWatch(runner.spill, dest, weights, has_one_file, options.dedup == "none")
+    endings = {os.path.splitext(item.path)[1] for item in sources.items}
+    is_filtered = options.where or wanted.game or wanted.size
+    is_even = len(endings) == 1 and not (of_datasets or is_filtered)
+    watch = SpaceWatch(runner.spill, dest, weights, has_one_file, options.dedup == "none", is_even)
     results = iter(run_all(runner, calls, "reading", shown, watch))
     sections = []
     for file in shared:

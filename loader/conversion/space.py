@@ -1,7 +1,8 @@
 """Noticing, while the sources are read, that a disk is too small.
 
-What has been read says nothing certain about the rest, of which a filter may keep none. So an
-estimate of the whole gives a warning, and only the positions that are kept already give an error.
+What has been read gives an estimate of the whole. If that does not fit, it is a warning, and if not
+even half of it does, an error. But a filter may keep the start of the sources and none of the rest.
+So then the error waits until the positions that are kept already need half of the space.
 """
 
 import contextlib
@@ -59,6 +60,7 @@ class SpaceWatch:
         weights: Each task's part of the work.
         has_one_file: For each task, whether its `share_read` says how far it has got.
         keeps_all: Whether every position that is kept will be stored, with no duplicate removed.
+        is_even: Whether the rest of the sources can be expected to give as much as their start.
     """
 
     def __init__(
@@ -68,10 +70,11 @@ class SpaceWatch:
         weights: Sequence[float],
         has_one_file: Sequence[bool],
         keeps_all: bool,
+        is_even: bool,
     ) -> None:
         self._spill, self._dest = spill, dest
         self._weights, self._has_one_file = np.array(weights) / sum(weights), has_one_file
-        self._keeps_all, self._has_warned = keeps_all, False
+        self._keeps_all, self._is_even, self._has_warned = keeps_all, is_even, False
         self._done = np.zeros(len(weights))  # each task's share
         self._likely = np.zeros((len(weights), 2))  # each task's bytes of spill and of shards
         self._positions = self._waiting = self._least_in_shards = 0
@@ -87,15 +90,24 @@ class SpaceWatch:
                 f"The {self._positions:,} positions that are kept so far need at least {short}, "
                 f"{_SMALLER}. Nothing was published."
             )
-        share = float(self._done @ self._weights)
-        if share >= _LEAST_SHARE and not self._has_warned:
-            spill, shards = self._likely[self._done > 0].sum(axis=0) / share
-            if short := self._shortage(spill - self._waiting, shards):
-                self._has_warned = True
-                warn(
-                    f"By the first {share:.0%} of the sources, this conversion will need about "
-                    f"{short}, {_SMALLER}."
-                )
+        if (share := float(self._done @ self._weights)) >= _LEAST_SHARE:
+            self._check_estimate(share)
+
+    def _check_estimate(self, share: float) -> None:
+        spill, shards = self._likely[self._done > 0].sum(axis=0) / share
+        if not (short := self._shortage(spill - self._waiting, shards)):
+            return
+        message = (
+            f"By the first {share:.0%} of the sources, this conversion will need about "
+            f"{short}, {_SMALLER}."
+        )
+        is_far_too_much = self._shortage(spill / 2 - self._waiting, shards / 2)
+        is_trusted = self._is_even or self._shortage(2 * self._waiting, 2 * self._least_in_shards)
+        if self._keeps_all and is_far_too_much and is_trusted:
+            raise StorageError(f"{message} Nothing was published.")
+        if not self._has_warned:
+            self._has_warned = True
+            warn(message)
 
     def _add(self, task: int, note: Note) -> None:
         found: Measure = note.measured
