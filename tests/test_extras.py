@@ -117,3 +117,20 @@ def test_mistakes(go, tmp_path, extras, message):
 def test_the_state_of_chess_cannot_be_replaced(chess_games, tmp_path):
     with pytest.raises(loader.UsageError, match="taken"):
         convert(chess_games, tmp_path / "out", extras="castling=ply")
+
+
+@pytest.mark.parametrize(
+    "options", [{"extras": "mate"}, {"extras": "mate_in=mate"}, {"where": "mate > 0"}]
+)
+def test_a_name_cannot_mean_a_tables_column_and_our_own(tmp_path, options):
+    """Black mates in both. Lichess's tables have that for White, and our column for the mover."""
+    (tmp_path / "in").mkdir()
+    fen = "rnbqkbnr/pppp1ppp/8/4p3/6P1/5P2/PPPPP2P/RNBQKBNR b KQkq - 0 2"
+    (tmp_path / "in/evals.csv").write_text(f"fen,move,mate\n{fen},d8h4,-1\n")
+    (tmp_path / "in/game.pgn").write_text("1. f3 e5 2. g4 {[%eval #-1]} Qh4# 0-1\n")
+    with pytest.raises(loader.UsageError, match="--columns my_mate=mate"):
+        convert(tmp_path / "in", tmp_path / "out", **options)
+    convert(tmp_path / "in", tmp_path / "out", columns="my_mate=mate", extras="my_mate")
+    batch = whole(tmp_path / "out")
+    found = batch.mate[batch.has_mate].tolist(), batch.my_mate[batch.has_my_mate].tolist()
+    assert found == ([1], [-1])

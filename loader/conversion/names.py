@@ -127,6 +127,15 @@ def names_of_columns(types: ColumnTypes) -> set[str]:
     return set(map(served_name, flags | single))
 
 
+def stated_by_records(parsed: ParsedGames, names: Iterable[str]) -> set[str]:
+    """Those of the names that a reader has itself filled in for some position, such as `mate`."""
+    table = parsed.positions
+    if "source_row" in table.scratch:  # A dataset's extra may have come from a table.
+        return set()
+    own = names_of_columns(table.types).intersection(names) - parsed.facts.keys()
+    return {name for name in own if is_stated(table, parsed.game, name).any()}
+
+
 def check_names(expression: Expression, of_sources: set[str]) -> None:
     """Raise unless each name is built in, or among those that some source has."""
     known = [*OF_POSITIONS, *OF_THE_MOVER, *sorted(of_sources - {*OF_POSITIONS, *OF_THE_MOVER})]

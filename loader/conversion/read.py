@@ -186,7 +186,14 @@ def _check_go_is_no_gomoku(stats: list[ReadStats]) -> int:
 
 
 def _check_names(options: BuildOptions, stats: list[ReadStats]) -> None:
-    """Raise if --where or --extras has a name that no source has."""
+    """Raise if --where or --extras has a name that no source has, or one with two meanings."""
+    in_tables = {name for task in stats for name in task.in_tables}
+    for name in sorted(in_tables & {name for task in stats for name in task.in_records}):
+        raise UsageError(
+            f"{name} is a column of a table, and also what other sources say of their games. The "
+            "two may differ in sign or unit. Give the table's a name of its own, as with "
+            f"--columns my_{name}={name}, or convert the sources apart."
+        )
     known = {name for task in stats for name in task.names}
     known |= {FLAG + name for name in known if not name.startswith(FLAG)}
     if options.where:
