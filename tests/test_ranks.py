@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import loader
-from loader.feed import ranks
+from loader.batching import ranks
 from tests.helpers import ROOT
 from tests.servers import torchrun
 from tests.test_window import grow, seen
@@ -19,7 +19,7 @@ def test_a_rank_that_waits_for_the_others_says_so(tmp_path):
     grow(tmp_path / "run", 1)
     (tmp_path / "train.py").write_text("""
 import os, sys, time, warnings, torch.distributed as dist, loader
-from loader.feed import ranks
+from loader.batching import ranks
 ranks._PATIENCE = 0.1
 dist.init_process_group("gloo")
 warnings.showwarning = lambda message, *_: os.write(1, f"{message}\\n".encode())

@@ -136,7 +136,7 @@ def test_a_dataloader_gives_the_feeds_batches(make, workers):
 
 @pytest.mark.slow
 def test_spawned_workers_learn_the_rank_from_their_parent(make, monkeypatch):
-    monkeypatch.setattr("loader.feed.ranks.detected_rank", lambda: (1, 3))
+    monkeypatch.setattr("loader.batching.ranks.detected_rank", lambda: (1, 3))
     monkeypatch.setenv("WORLD_SIZE", "3")
     batches = DataLoader(make(), batch_size=None, num_workers=1, multiprocessing_context="spawn")
     assert_same(batches, make(rank=1, world_size=3))

@@ -99,11 +99,15 @@ def test_the_index_counts_over_all_commits(tmp_path):
     assert torch.equal(data[batch.index].move, batch.move)
 
 
-def test_ranks_with_one_seed_make_batches_of_their_own(dataset, monkeypatch):
+@pytest.mark.parametrize(
+    ("rank_name", "size_name"), [("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")]
+)
+def test_ranks_with_one_seed_make_batches_of_their_own(dataset, monkeypatch, rank_name, size_name):
+    blocks = list(itertools.islice(records(dataset), 4))
+
     def first(rank):
-        monkeypatch.setenv("RANK", str(rank))
-        return next(
-            loader.batches(50, seed=1)(itertools.islice(records(dataset), 4))
-        ).index.tolist()
+        monkeypatch.setenv(size_name, "2")
+        monkeypatch.setenv(rank_name, str(rank))
+        return next(loader.batches(50, seed=1)(blocks)).index.tolist()
 
     assert first(0) == first(0) != first(1)

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 import loader
+from loader.batching.ranks import detected_rank, has_torch_rank, inherited_rank
 from loader.conversion import cluster
 from loader.errors import warn
-from loader.feed.ranks import detected_rank, has_torch_rank, inherited_rank
 
 Train = Callable[[torch.device], None]
 

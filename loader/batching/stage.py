@@ -7,19 +7,18 @@ before is shuffled as a whole, and encoded on further threads.
 import contextlib
 import functools
 import itertools
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
 from loader.batching.backends.base import Backend, default_threads
 from loader.batching.batch import Batch
 from loader.batching.gather import Segment
 from loader.batching.options import Options, checked_batch_size
+from loader.batching.ranks import detected_rank
 from loader.batching.records import BlockRows, Pool, Pooling, Record, parsed_block
 from loader.dataset.blocks import META
 from loader.encodings import AnyEncoding
@@ -99,8 +98,7 @@ def _one_pass(
     records = itertools.chain(list(itertools.islice(records, 1)), records)
     # Ranks and workers that draw the same shards must not make the same batches of them.
     worker = get_worker_info()
-    rank = dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
-    entropy = None if seed is None else [seed, rank, worker.id if worker else 0]
+    entropy = None if seed is None else [seed, detected_rank()[0], worker.id if worker else 0]
     for_symmetries, for_order = np.random.default_rng(entropy).spawn(2)
     pooling = Pooling(options, for_symmetries)
     with OrderedMap(pooling.pool, _pieces_by_pool(records, size), "read", io=True) as pools:

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from loader.batching.ranks import Ranks, group_size, group_store
 from loader.errors import UsageError
-from loader.feed.ranks import Ranks, group_size, group_store
 
 _HARM = "so together they would repeat some positions and miss others"
 _FOR_ONE_RANK = "A feed that only one rank loops over needs world_size=1."

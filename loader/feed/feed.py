@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
+from loader.batching import ranks
 from loader.batching.batch import Batch
 from loader.batching.encoder import Encoder
 from loader.batching.options import Options, checked_batch_size
@@ -19,7 +20,7 @@ from loader.errors import (
     check_int,
     check_positive,
 )
-from loader.feed import growth, ranks, wrappers
+from loader.feed import growth, wrappers
 from loader.feed.advice import Advice
 from loader.feed.agreement import Agreement, Loop
 from loader.feed.iteration import Batches, Iteration, Sampler, hand_out

@@ -8,9 +8,9 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from loader.batching.ranks import Ranks, first_of_all_ranks
 from loader.errors import TimedOutError, printable, warn
 from loader.feed.parts import Parts
-from loader.feed.ranks import Ranks, first_of_all_ranks
 from loader.feed.state import State, new_positions
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0  # seconds between looks
