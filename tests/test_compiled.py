@@ -105,6 +105,25 @@ def test_a_copy_elsewhere_is_not_compiled_again(run):
 
 
 @pytest.mark.slow
+def test_a_cached_kernel_raises_what_a_fresh_one_does(folder, tmp_path):
+    (tmp_path / "fill.py").write_text("""
+import numpy as np
+from loader.compiled import kernel
+
+@kernel
+def fill(target, source):
+    target[:] = source
+
+try:
+    fill(np.zeros(3), np.zeros(4))
+except ValueError:
+    print(bool(fill.stats.cache_hits))
+""")
+    code = f"import sys; sys.path.append({str(tmp_path)!r}); import fill"
+    assert [python(code), python(code)] == ["False\n", "True\n"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "change"),
     [

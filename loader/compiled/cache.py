@@ -18,6 +18,7 @@ from typing import Any
 
 from numba.core import caching, serialize
 from numba.core.compiler import CompileResult
+from numba.core.environment import Environment
 from numba.core.runtime import rtsys
 from numba.misc.appdirs import user_cache_dir
 
@@ -57,12 +58,19 @@ class KernelCache(caching.NullCache):
 
 
 def _parts(result: CompileResult) -> tuple[Any, ...]:
-    """What a file holds. It leaves out the environments of callees that have no Python objects.
+    """What a file holds. Each callee's environment is replaced by one without its module.
 
-    Each would import its module on loading, and those of Numba's arrays bring in all of SciPy.
+    Loading would import those modules, and that of Numba's array functions brings in all of SciPy.
+    Compiled code needs only the constants, and some environment to raise its errors with.
     """
     *parts, environments = result._reduce()
-    return *parts, tuple(each for each in environments if each.consts)
+    stand_ins = []
+    for environment in environments:
+        stand_in = Environment({"__name__": "numba"})
+        stand_in.env_name = environment.env_name
+        stand_in.consts[:] = environment.consts
+        stand_ins.append(stand_in)
+    return *parts, tuple(stand_ins)
 
 
 def _folder() -> Path | None:

@@ -25,7 +25,7 @@ from numba.core.dispatcher import Dispatcher
 from numba.core.extending import _Intrinsic
 from numba.core.types import ExternalFunction
 
-_FORMAT = 2  # Raise this when `cache.py` changes what its files hold.
+_FORMAT = 3  # Raise this when `cache.py` changes what its files hold.
 # What comes from these is known by its name, since their versions count.
 _LIBRARIES = {"builtins", "llvmlite", "math", "numba", "numpy", "operator", "typing"}
 # Any other of Numba's settings may change the code, as NUMBA_BOUNDSCHECK does.
