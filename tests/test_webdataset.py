@@ -99,15 +99,12 @@ def test_the_index_counts_over_all_commits(tmp_path):
     assert torch.equal(data[batch.index].move, batch.move)
 
 
-@pytest.mark.parametrize(
-    ("rank_name", "size_name"), [("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")]
-)
-def test_ranks_with_one_seed_make_batches_of_their_own(dataset, monkeypatch, rank_name, size_name):
+@pytest.mark.parametrize("variable", ["RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK"])
+def test_ranks_with_one_seed_make_batches_of_their_own(dataset, monkeypatch, variable):
     blocks = list(itertools.islice(records(dataset), 4))
 
     def first(rank):
-        monkeypatch.setenv(size_name, "2")
-        monkeypatch.setenv(rank_name, str(rank))
+        monkeypatch.setenv(variable, str(rank))
         return next(loader.batches(50, seed=1)(blocks)).index.tolist()
 
     assert first(0) == first(0) != first(1)

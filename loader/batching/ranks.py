@@ -136,6 +136,14 @@ def detected_rank() -> tuple[int, int]:
     return 0, 1
 
 
+def any_rank() -> int:
+    """A number that tells this process from a job's others, even if their count is not known."""
+    if group_size():
+        return dist.get_rank()
+    stated = (os.environ.get(name, "") for name in ("RANK", *(rank for rank, _ in _LAUNCHERS)))
+    return next((int(rank) for rank in stated if rank.isdecimal()), 0)
+
+
 def has_torch_rank() -> bool:
     """Whether the environment has the variables that torchrun, Ray Train and most others set."""
     return bool(os.environ.get("RANK") and os.environ.get("WORLD_SIZE"))

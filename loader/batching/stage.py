@@ -18,7 +18,7 @@ from loader.batching.backends.base import Backend, default_threads
 from loader.batching.batch import Batch
 from loader.batching.gather import Segment
 from loader.batching.options import Options, checked_batch_size
-from loader.batching.ranks import detected_rank
+from loader.batching.ranks import any_rank
 from loader.batching.records import BlockRows, Pool, Pooling, Record, parsed_block
 from loader.dataset.blocks import META
 from loader.encodings import AnyEncoding
@@ -98,7 +98,7 @@ def _one_pass(
     records = itertools.chain(list(itertools.islice(records, 1)), records)
     # Ranks and workers that draw the same shards must not make the same batches of them.
     worker = get_worker_info()
-    entropy = None if seed is None else [seed, detected_rank()[0], worker.id if worker else 0]
+    entropy = None if seed is None else [seed, any_rank(), worker.id if worker else 0]
     for_symmetries, for_order = np.random.default_rng(entropy).spawn(2)
     pooling = Pooling(options, for_symmetries)
     with OrderedMap(pooling.pool, _pieces_by_pool(records, size), "read", io=True) as pools:
