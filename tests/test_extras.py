@@ -130,7 +130,19 @@ def test_a_name_cannot_mean_a_tables_column_and_our_own(tmp_path, options):
     (tmp_path / "in/game.pgn").write_text("1. f3 e5 2. g4 {[%eval #-1]} Qh4# 0-1\n")
     with pytest.raises(loader.UsageError, match="--columns my_mate=mate"):
         convert(tmp_path / "in", tmp_path / "out", **options)
-    convert(tmp_path / "in", tmp_path / "out", columns="my_mate=mate", extras="my_mate")
+    apart = {"columns": "my_mate=mate", "extras": "my_mate", "where": "my_mate < 0 or mate > 0"}
+    convert(tmp_path / "in", tmp_path / "out", **apart)
     batch = whole(tmp_path / "out")
     found = batch.mate[batch.has_mate].tolist(), batch.my_mate[batch.has_my_mate].tolist()
-    assert found == ([1], [-1])
+    assert (found, len(batch.move)) == (([1], [-1]), 2)
+
+
+def test_a_name_may_be_shared_where_it_has_no_sign_or_the_user_says_so(tmp_path):
+    (tmp_path / "in").mkdir()
+    fen = "rnbqkbnr/pppp1ppp/8/4p3/6P1/5P2/PPPPP2P/RNBQKBNR b KQkq - 0 2"
+    (tmp_path / "in/evals.csv").write_text(f"fen,move,elo,movers,eval\n{fen},d8h4,1600,1,\n")
+    moves = "1. f3 {[%eval -0.5]} e5 2. g4 {[%eval #-1]} Qh4# 0-1"
+    (tmp_path / "in/game.pgn").write_text(f'[BlackElo "1700"]\n\n{moves}\n')
+    where = "elo >= 1500 and (mate > 0 or eval > 0)"
+    summary = convert(tmp_path / "in", tmp_path / "out", columns="mate=movers", where=where)
+    assert summary.positions["train"] == 3

@@ -48,6 +48,15 @@ def rows(tmp_path_factory):
     return file
 
 
+@pytest.fixture(scope="module")
+def long_rows(rows):
+    """Ten copies, each with its number as `part`."""
+    header, _, lines = rows.read_text().partition("\n")
+    parts = (lines.replace("\n", f",{part}\n") for part in range(10))
+    (file := rows.with_name("long.csv")).write_text(f"{header},part\n" + "".join(parts))
+    return file
+
+
 @on_linux
 def test_a_discarded_value_gives_back_its_space_and_spares_its_neighbours():
     values = [np.full(100_001, number, np.uint8) for number in range(3)]
@@ -100,15 +109,23 @@ def test_an_estimate_that_is_close_only_warns(rows, tmp_path, free):
 
 
 @pytest.mark.parametrize(("where", "shares"), [(None, range(12)), ("early >= 0", range(15, 30))])
-def test_an_estimate_far_beyond_the_disk_stops_the_reading(rows, tmp_path, free, where, shares):
+def test_an_estimate_far_beyond_the_disk_stops_the_reading(
+    rows, long_rows, tmp_path, free, where, shares
+):
     """The disk holds 30%. With a filter, the error waits until half of that is needed."""
-    header, _, lines = rows.read_text().partition("\n")
-    (tmp_path / "long.csv").write_text(f"{header}\n{10 * lines}")
     free(other=3 * convert(rows, tmp_path / "a tenth").bytes)
     with pytest.raises(loader.StorageError, match=r"will need about .* Nothing was pub") as error:
-        convert(tmp_path / "long.csv", tmp_path / "out", where=where)
+        convert(long_rows, tmp_path / "out", where=where)
     assert int(re.match(r"By the first (\d+)%", str(error.value))[1]) in shares
     assert not (tmp_path / "out").exists()
+
+
+def test_a_rest_that_keeps_little_may_go_on(long_rows, tmp_path, free):
+    options = {"where": "part == 0"}
+    free(other=convert(long_rows, tmp_path / "trial", **options).bytes * 1.1)
+    with pytest.raises(loader.StorageError, match="give --no-estimate"):
+        convert(long_rows, tmp_path / "out", **options)
+    assert convert(long_rows, tmp_path / "out", no_estimate=True, **options).warnings == []
 
 
 def test_what_fits_is_never_refused(rows, tmp_path, free):

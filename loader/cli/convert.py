@@ -47,6 +47,7 @@ def register(command: Command) -> None:
     add("--extras", metavar="NAMES", help="also store these numbers: ply,gap=elo-opponent_elo")
     add("--columns", metavar="PAIRS", help="which of a table's columns is which: move=best_move")
     add("--partial", action="store_true", help="read compressed sources that are cut short")
+    add("--no-estimate", action="store_true", help="go on even if a disk looks too small")
     add("--fraction", type=float, default=1.0, metavar="F", help="keep this share of the positions")
     add("--append", action="store_true", help="add to the dataset at DEST, as one commit")
 

@@ -68,6 +68,7 @@ def convert(
     extras: str | Sequence[str] | Mapping[str, str] | None = None,
     columns: str | Mapping[str, str | None] | None = None,
     partial: bool = False,
+    no_estimate: bool = False,
 ) -> Summary:
     """Check, shuffle and store the positions in `source` as a dataset at `dest`.
 
@@ -93,6 +94,7 @@ def convert(
         extras: More numbers to store, such as "ply,gap=elo-opponent_elo", or a dict by name.
         columns: Which of a table's columns is which, such as "move=line", or a dict by our name.
         partial: Allow compressed sources to be cut short, and read what is whole before the cut.
+        no_estimate: Go on even if the start of the sources suggests that a disk is too small.
 
     Returns:
         A `Summary` of what was read, kept and set aside. If `dest` holds this conversion already,
@@ -107,6 +109,7 @@ def convert(
     started = time.perf_counter()
     wanted = _read_options(game, size, read_as, columns)
     max_bad = check_fraction("max_bad", max_bad)
+    estimates = not check_bool("no_estimate", no_estimate)
     workers = None if workers is None else check_int("workers", workers)
     folder = _lasting_folder(dest)
     named = _named_sources(source, folder)
@@ -140,7 +143,7 @@ def convert(
         sources = next(listing)
         check_nodes(runner, sources, None if append else destination.claim.file)
 
-        found = read_sources(runner, sources, options, wanted, max_bad, folder, progress)
+        found = read_sources(runner, sources, options, wanted, max_bad, folder, estimates, progress)
         kept = deduplicate(runner, found.corpus, options, progress)
         doubts = found.warnings + ([] if append else check_splits(kept, options, found.games))
         conversion = Conversion(runner, sources, found, kept, options, progress)

@@ -1,7 +1,7 @@
 """What the names in --where and --extras stand for."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -127,13 +127,15 @@ def names_of_columns(types: ColumnTypes) -> set[str]:
     return set(map(served_name, flags | single))
 
 
-def stated_by_records(parsed: ParsedGames, names: Iterable[str]) -> set[str]:
-    """Those of the names that a reader has itself filled in for some position, such as `mate`."""
-    table = parsed.positions
-    if "source_row" in table.scratch:  # A dataset's extra may have come from a table.
-        return set()
-    own = names_of_columns(table.types).intersection(names) - parsed.facts.keys()
-    return {name for name in own if is_stated(table, parsed.game, name).any()}
+def signed_names(parsed: ParsedGames, names: frozenset[str]) -> Iterator[tuple[str, bool]]:
+    """Each of `names` that is one of the `movers_extras` and stated, and whether by a table."""
+    table, facts = parsed.positions, parsed.facts
+    if "source_row" in table.scratch:  # A dataset does not say where its extras came from.
+        return
+    for name in names.intersection(parsed.game.movers_extras):
+        is_known = facts[name].is_known if name in facts else is_stated(table, parsed.game, name)
+        if is_known.any():
+            yield name, name in facts
 
 
 def check_names(expression: Expression, of_sources: set[str]) -> None:

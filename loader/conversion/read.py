@@ -1,10 +1,10 @@
 """The first stage, as the driver sees it: have every file read, and judge what came of it."""
 
 import itertools
-import os
 from collections import Counter
 from dataclasses import dataclass, replace
 
+from loader.conversion.archives import is_archive
 from loader.conversion.contents import SMALL_FILE
 from loader.conversion.datasets import plan_datasets
 from loader.conversion.names import GAME, check_names, flags_of
@@ -53,6 +53,7 @@ def read_sources(
     wanted: ReadOptions,
     max_bad: float,
     dest: WritablePath,
+    estimates: bool,
     shown: bool,
 ) -> ReadResult:
     for root in sources.datasets:
@@ -63,7 +64,9 @@ def read_sources(
     options = replace(options, flags=flags_of(admitted))
     datasets = plan_datasets(snapshots, wanted, options)
     strict = max_bad == 0
-    results = _run_readers(runner, datasets.calls, sources, wanted, options, strict, dest, shown)
+    results = _run_readers(
+        runner, datasets.calls, sources, wanted, options, strict, dest, estimates, shown
+    )
     stats: list[ReadStats] = [result.returned for result in results]
     chunks, reject_batches = [], []
     for result in results:
@@ -106,6 +109,7 @@ def read_sources(
     total = sum(task.diagnostics for task in stats)
     diagnostics = _examples([task.first_diagnostics for task in stats], total, "warnings")
     _check_names(options, stats)
+    _check_signs(wanted, stats)
     corpus = number_positions(chunks, datasets.origins)
     filtered = sum((task.left_out for task in stats), Counter[str]())
     left_out = _left_out(corpus, options, filtered)
@@ -132,6 +136,7 @@ def _run_readers(
     options: BuildOptions,
     strict: bool,
     dest: WritablePath,
+    estimates: bool,
     shown: bool,
 ) -> list[TaskResult]:
     """Read everything. Each result has returned a `ReadStats`."""
@@ -151,10 +156,10 @@ def _run_readers(
         has_one_file.append(len(items) == 1 and items[0].size > SMALL_FILE and not items[0].member)
     calls = [replace(call, measure=measure) for call in calls]
     weights = [call.weight for call in calls]
-    endings = {os.path.splitext(item.path)[1] for item in sources.items}
-    is_filtered = options.where or wanted.game or wanted.size
-    is_even = len(endings) == 1 and not (of_datasets or is_filtered)
-    watch = SpaceWatch(runner.spill, dest, weights, has_one_file, options.dedup == "none", is_even)
+    is_one_file = len(sources.items) == 1 and not (of_datasets or is_archive(sources.items[0].path))
+    is_even = is_one_file and not (options.where or wanted.game or wanted.size)
+    keeps_all = options.dedup == "none"
+    watch = SpaceWatch(runner.spill, dest, weights, has_one_file, keeps_all, is_even, estimates)
     results = iter(run_all(runner, calls, "reading", shown, watch))
     sections = []
     for file in shared:
@@ -185,15 +190,20 @@ def _check_go_is_no_gomoku(stats: list[ReadStats]) -> int:
     return alike[""]
 
 
-def _check_names(options: BuildOptions, stats: list[ReadStats]) -> None:
-    """Raise if --where or --extras has a name that no source has, or one with two meanings."""
-    in_tables = {name for task in stats for name in task.in_tables}
-    for name in sorted(in_tables & {name for task in stats for name in task.in_records}):
+def _check_signs(wanted: ReadOptions, stats: list[ReadStats]) -> None:
+    """Raise if a name is both ours and a table's, unless --columns says that they are the same."""
+    signed = {each for task in stats for each in task.signed}
+    both = {name for name, by_table in signed if by_table and (name, False) in signed}
+    if name := min(both - dict(wanted.columns).keys(), default=""):
         raise UsageError(
-            f"{name} is a column of a table, and also what other sources say of their games. The "
-            "two may differ in sign or unit. Give the table's a name of its own, as with "
-            f"--columns my_{name}={name}, or convert the sources apart."
+            f"{name} is for the mover in PGN, but a table's may be for White. Give the table's a "
+            f"name of its own with --columns my_{name}={name}, or say that it is for the mover too "
+            f"with --columns {name}={name}."
         )
+
+
+def _check_names(options: BuildOptions, stats: list[ReadStats]) -> None:
+    """Raise if --where or --extras has a name that no source has."""
     known = {name for task in stats for name in task.names}
     known |= {FLAG + name for name in known if not name.startswith(FLAG)}
     if options.where:

@@ -13,7 +13,7 @@ from loader.conversion import exchange
 from loader.conversion.chunks import Chunk, chunk_of, joined
 from loader.conversion.contents import SMALL_FILE, texts
 from loader.conversion.extras import count_unknown
-from loader.conversion.names import names_of_columns, stated_by_records
+from loader.conversion.names import names_of_columns, signed_names
 from loader.conversion.options import BuildOptions
 from loader.conversion.runner import Task
 from loader.conversion.sources import Item
@@ -44,9 +44,7 @@ class ReadStats:
     counts: Counter[str] = field(default_factory=Counter)
     left_out: Counter[str] = field(default_factory=Counter)
     names: set[str] = field(default_factory=set)  # that the sources give to --where and --extras
-    # Of the names that those use: the ones that are a table's column, and that a record states.
-    in_tables: set[str] = field(default_factory=set)
-    in_records: set[str] = field(default_factory=set)
+    signed: set[tuple[str, bool]] = field(default_factory=set)  # see `signed_names`
     # By file: the games that were read as Go, and those of them that look like Gomoku.
     read_as_go: Counter[str] = field(default_factory=Counter)
     like_gomoku: Counter[str] = field(default_factory=Counter)
@@ -95,8 +93,7 @@ def collect(events: Iterable[Event], stats: ReadStats, options: BuildOptions, st
                 stats.counts[_UNKNOWN.format(extra.name)] += count_unknown(extra, table)
             if options.expressions:
                 stats.names.update(event.offered, names_of_columns(event.positions.types))
-                stats.in_tables |= options.names & event.facts.keys()
-                stats.in_records |= stated_by_records(event, options.names)
+                stats.signed.update(signed_names(event, options.names))
             waiting, size = waiting + len(event.positions), size + bytes_of(table)
             del event, table  # A dataset's shard is large, and must not wait for the next.
             if waiting >= exchange.TASK_POSITIONS // 2 or size >= exchange.TASK_BYTES // 2:

@@ -1,8 +1,8 @@
 """Noticing, while the sources are read, that a disk is too small.
 
 What has been read gives an estimate of the whole. If that does not fit, it is a warning, and if not
-even half of it does, an error. But a filter may keep the start of the sources and none of the rest.
-So then the error waits until the positions that are kept already need half of the space.
+even half of it does, an error. But files differ, and a filter may keep the start and none of the
+rest. So then the error waits until the positions that are kept already need half of the space.
 """
 
 import contextlib
@@ -61,6 +61,7 @@ class SpaceWatch:
         has_one_file: For each task, whether its `share_read` says how far it has got.
         keeps_all: Whether every position that is kept will be stored, with no duplicate removed.
         is_even: Whether the rest of the sources can be expected to give as much as their start.
+        estimates: If False, only the positions that are kept already count.
     """
 
     def __init__(
@@ -71,10 +72,12 @@ class SpaceWatch:
         has_one_file: Sequence[bool],
         keeps_all: bool,
         is_even: bool,
+        estimates: bool,
     ) -> None:
         self._spill, self._dest = spill, dest
         self._weights, self._has_one_file = np.array(weights) / sum(weights), has_one_file
         self._keeps_all, self._is_even, self._has_warned = keeps_all, is_even, False
+        self._estimates = estimates
         self._done = np.zeros(len(weights))  # each task's share
         self._likely = np.zeros((len(weights), 2))  # each task's bytes of spill and of shards
         self._positions = self._waiting = self._least_in_shards = 0
@@ -90,7 +93,7 @@ class SpaceWatch:
                 f"The {self._positions:,} positions that are kept so far need at least {short}, "
                 f"{_SMALLER}. Nothing was published."
             )
-        if (share := float(self._done @ self._weights)) >= _LEAST_SHARE:
+        if self._estimates and (share := float(self._done @ self._weights)) >= _LEAST_SHARE:
             self._check_estimate(share)
 
     def _check_estimate(self, share: float) -> None:
@@ -104,7 +107,10 @@ class SpaceWatch:
         is_far_too_much = self._shortage(spill / 2 - self._waiting, shards / 2)
         is_trusted = self._is_even or self._shortage(2 * self._waiting, 2 * self._least_in_shards)
         if self._keeps_all and is_far_too_much and is_trusted:
-            raise StorageError(f"{message} Nothing was published.")
+            raise StorageError(
+                f"{message} Nothing was published. If the rest of the sources gives far fewer, "
+                "give --no-estimate."
+            )
         if not self._has_warned:
             self._has_warned = True
             warn(message)

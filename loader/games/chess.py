@@ -89,6 +89,7 @@ class Chess(Rules):
             layout="changes",
             first_player=WHITE,
             player_extras=("elo", "opponent_elo", "base_time", "increment", "clock"),
+            movers_extras=("eval", "mate"),
             has_lone_positions=True,
             forgets_left_out_games=True,  # People choose from a hundred million games at a time.
         )

@@ -51,6 +51,7 @@ class Game:
         unknown_extras: The game's own extras, with the values that mean "not stated".
         player_extras: The extras about the players and their clocks. Only these may differ between
             duplicates.
+        movers_extras: Those whose sign is the mover's, where other programs often have White's.
         has_lone_positions: A position may come without the game that led to it, as in a FEN.
         forgets_left_out_games: A conversion keeps no record of a game that its filters leave out
             whole, which saves its memory. Setting this changes the order in which it stores.
@@ -72,6 +73,7 @@ class Game:
     score_column: str | None = None
     unknown_extras: Mapping[str, np.generic] = field(default_factory=dict, hash=False)
     player_extras: tuple[str, ...] = ()
+    movers_extras: tuple[str, ...] = ()
     has_lone_positions: bool = False
     forgets_left_out_games: bool = False
     row_1_on_top: bool = False

@@ -29,16 +29,18 @@ _GROUPED = "^[-+]?\\d{1,3}([,.' \u00a0\u202f]\\d{3})+([,.]\\d+)?$"
 def with_facts(events: Iterable[Event], rows: Rows, wanted: ReadOptions) -> Iterator[Event]:
     """Give each position the facts of the row on whose line it is."""
     facts = {}
-    offered = tuple(rows.names)
+    renamed = {ours: theirs for ours, theirs in wanted.columns if theirs}
+    columns = {
+        ours: find_column(theirs, rows.names, {}, rows.file) for ours, theirs in renamed.items()
+    }
+    columns = {name: name for name in rows.names if name not in columns.values()} | columns
+    offered = tuple(columns)
     if rows.name_of("fen"):
         offered += (FIRST,)
         if FIRST in wanted.facts:
             facts[FIRST] = is_first(rows)
-    renamed = {ours: theirs for ours, theirs in wanted.columns if theirs}
-    offered += tuple(renamed)
-    for name in sorted(wanted.facts.intersection((*rows.names, *renamed))):
-        column = find_column(renamed[name], rows.names, {}, rows.file) if name in renamed else name
-        if not column:  # Only other rows of these JSON lines have it.
+    for name in sorted(wanted.facts.intersection(columns)):
+        if not (column := columns[name]):  # Only other rows of these JSON lines have it.
             continue
         facts[name], strays = fact_of(rows, column)
         if strays:
