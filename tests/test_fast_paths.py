@@ -10,6 +10,7 @@ import torch
 
 import loader
 from loader.batching.gather import BLOCK_KEY, Segment, gather, shuffled
+from loader.bench.workloads import Workloads
 from loader.compiled import intrinsics, stream_bits
 from loader.encodings.base import OutputSpec
 from loader.encodings.buffers import Buffers
@@ -20,6 +21,7 @@ from loader.table import turning
 from loader.table.addresses import Slots, as_blocks, take_runs
 from loader.table.layouts import stone_bits_of
 from loader.table.positions import Positions
+from tests.own_games import ODD, random_game, write
 
 
 @pytest.mark.parametrize("most_picked", [0, 512])  # Each processor uses just one of them.
@@ -145,3 +147,17 @@ def test_more_entries_than_offsets_can_count_are_refused():
     table = Positions(counts | {"next_policy_steps": np.zeros(0, np.uint8)})
     with pytest.raises(loader.UsageError, match="2,147,483,648 entries"):
         as_blocks(table, Slots(table.types))
+
+
+def test_a_side_that_no_writer_stores_moves_nothing_off_the_board():
+    maps = np.tile(np.arange(81, dtype=np.int16), (2, 1, 1))
+    moves, sides = np.full((4, 1), 80, np.uint8), np.array([[0], [2], [100], [-128]], np.int8)
+    assert turning._turned(moves, sides, np.zeros(4, np.uint8), maps).tolist() == [[0], *[[80]] * 3]
+
+
+def test_the_benchmark_counts_only_the_columns_that_go_to_a_device(tmp_path):
+    games = [random_game(ODD, 30, seed) for seed in range(3)]
+    write(tmp_path / "with", ODD.spec, games)
+    write(tmp_path / "without", ODD.spec, [game | {"legal": None} for game in games])
+    with_legal, without = (Workloads(str(tmp_path / name)) for name in ("with", "without"))
+    assert with_legal.device_bytes() == without.device_bytes()

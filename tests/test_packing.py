@@ -2,6 +2,7 @@
 
 import io
 import shutil
+import weakref
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import torch
 import webdataset
 
 import loader
-from loader.dataset import build, packing
+from loader.dataset import blocks, build, packing
 from loader.dataset.packing import zstd
 from loader.dataset.snapshot import Snapshot
 from loader.storage import locate
@@ -152,6 +153,19 @@ def test_memory_is_judged_by_the_unpacked_size(packed):
     split = split_of(packed)
     held = sum(v.nbytes for _, block in split.blocks() for v in block.columns.values() if v.ndim)
     assert split.bytes_in_memory == pytest.approx(held / split.positions)
+
+
+def test_a_resident_feed_lets_go_of_the_bytes_that_it_read(packed, monkeypatch):
+    read = []
+
+    def find_blocks(data, *rest):
+        read.append(weakref.ref(data))
+        return blocks.find_blocks(data, *rest)
+
+    monkeypatch.setattr("loader.dataset.split.find_blocks", find_blocks)
+    feed = loader.Feed(packed, 100, resident=True)
+    assert len(list(feed)) == 6
+    assert {data() is None for data in read} == {True}
 
 
 def test_a_lost_entry_is_made_again_from_packed_shards(packed):

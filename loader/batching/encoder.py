@@ -119,6 +119,11 @@ class Encoder:
             table = Padding(game, self.game).table(table.without(*STORED_LEGAL))
         return table
 
+    @property
+    def prepares(self) -> bool:
+        """Whether `prepared` does anything."""
+        return bool(self.options.legal or self.options.pad_to)
+
     def symmetries(self, game: Game) -> range:
         """Which of the backend's `Orientations` are those of that game."""
         first = sum(len(earlier.cell_maps) for earlier in self.games[: self.games.index(game)])

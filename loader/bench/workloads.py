@@ -28,6 +28,7 @@ from loader.feed import pipeline
 from loader.feed.sampling import Batching, Sampling
 from loader.feed.supply import Supply, in_groups
 from loader.storage import locate
+from loader.table.addresses import as_blocks
 from loader.table.layouts import boards
 from loader.table.schema import HISTORY_LENGTH
 
@@ -146,7 +147,8 @@ class Workloads:
     def device_bytes(self) -> float:
         """Return how many bytes the Triton backend sends to the device for each position."""
         backend = TritonBackend(self.supply().backend.assembler, HISTORY_LENGTH)
-        block = backend.keep(self.split.read_in_place(np.array([0])))
+        table = self.split.read_block(0).astype(backend.assembler.types)
+        block = backend.keep(as_blocks(table, backend.slots))
         return float(block.memory[0].nbytes / block.size[0])
 
     def numba_encoder(self, batch_size: int) -> Batches:

@@ -16,10 +16,12 @@ def copy_short(target: int, source: int, count: int, usual: int) -> None:
     next piece overwrites the excess. That is read only from a page that the source is on.
 
     Args:
-        usual: About how long these pieces are, which decides the fixed length.
+        usual: The pieces' mean length. The fixed one leaves room for most that are longer.
     """
     fixed = 1 if usual <= 1 else 4 if usual <= 4 else 32 if usual <= 24 else MOST_EXCESS
-    if count > fixed or (source - 1) & _PAGE - 1 >= _PAGE - fixed:
+    # An empty piece may lie just past its array, so only the byte before it is sure to exist.
+    left_on_page = _PAGE - 1 - ((source - 1) & (_PAGE - 1))
+    if count > fixed or fixed > left_on_page:
         copy_bytes(target, source, count)
     elif fixed == 1:
         copy_bytes(target, source, 1)

@@ -51,7 +51,7 @@ class Supply:
         self.positions, self.firsts = split.positions, split.block_firsts
         self.symmetries = encoder.symmetries(split.game)
         self._encoder, self._constants = encoder, constants
-        adds_nothing = not (constants or encoder.options.legal or encoder.options.pad_to)
+        adds_nothing = not (constants or encoder.prepares)
         self._is_served_as_stored = adds_nothing and split.types == backend.assembler.types
         self._kept: Blocks | None = None
         self.blocks_a_read, self.reads_at_once = 1, _REMOTE_READS
@@ -70,7 +70,12 @@ class Supply:
     def blocks(self, keys: np.ndarray) -> Blocks:
         """The blocks with these BLOCK_KEY (b,) keys, ready for the backend's `gather`."""
         numbers = keys["number"].copy()
-        kept = self._read_and_keep(numbers) if self._kept is None else self._kept.take(numbers)
+        if self._kept is not None:
+            kept = self._kept.take(numbers)
+        elif self._is_served_as_stored:
+            kept = self.backend.keep(self.split.read_in_place(numbers))
+        else:
+            kept = self._read_and_keep(numbers)
         return self.backend.for_pass(kept, keys)
 
     def make_resident(self) -> None:
@@ -92,11 +97,9 @@ class Supply:
         return table.astype(self.backend.assembler.types)
 
     def _read_and_keep(self, numbers: np.ndarray) -> Blocks:
-        split, backend = self.split, self.backend
-        if self._is_served_as_stored:
-            return backend.keep(split.read_in_place(numbers))
-        table = self._read(numbers)
-        return backend.keep(as_blocks(table, backend.slots, split.block_sizes[numbers]))
+        """A copy, which unlike blocks in place holds no tar headers and no packed members."""
+        sizes = self.split.block_sizes[numbers]
+        return self.backend.keep(as_blocks(self._read(numbers), self.backend.slots, sizes))
 
     @contextlib.contextmanager
     def _reading(

@@ -67,7 +67,7 @@ def _recent_slots(key: tuple[tuple[str, ColumnType, str], ...]) -> Slots:
 
 
 class Blocks(NamedTuple):
-    """b blocks in the memory of the host or of a device."""
+    """b blocks in the memory of the host or of a device. Use them only with their own `Slots`."""
 
     addresses: np.ndarray  # int64 (b, slots): where each of a block's arrays starts
     size: np.ndarray  # int64 (b,): its number of rows
@@ -96,8 +96,8 @@ def with_offsets(
     addresses, offsets, most_entries = _with_offsets(addresses, sizes, slots.counts, slots.widths)
     if most_entries > _MOST_ENTRIES:
         raise UsageError(
-            f"These positions have {most_entries:,} entries in one column, and at most "
-            f"{_MOST_ENTRIES:,} can be used at once. Take fewer at a time."
+            f"One column counts {most_entries:,} entries, and a block or a batch may have up to "
+            f"{_MOST_ENTRIES:,}."
         )
     lengths = array_bytes(addresses, sizes, slots.widths, slots.offsets_of)
     return Blocks.held_by((memory, offsets), addresses, sizes), lengths
@@ -108,10 +108,11 @@ def as_blocks(table: Positions, slots: Slots, sizes: np.ndarray | None = None) -
     sizes = np.array([len(table)]) if sizes is None else sizes
     arrays = [np.ascontiguousarray(table.columns[name]) for name in slots.columns]
     firsts = np.array([array.ctypes.data for array in arrays])
-    # That is right for the columns that count entries. They then show where ragged ones start.
-    by_rows = firsts + starts_of(sizes)[:, None] * slots.widths
-    blocks, lengths = with_offsets(arrays, by_rows, sizes, slots)
-    blocks.addresses[:, : len(arrays)] = firsts + (lengths.cumsum(0) - lengths)[:, : len(arrays)]
+    # Where a block starts in a ragged column is known only once its counts are summed up.
+    rows_before = np.where(slots.offsets_of < 0, starts_of(sizes)[:, None], 0)
+    blocks, lengths = with_offsets(arrays, firsts + rows_before * slots.widths, sizes, slots)
+    ragged = np.flatnonzero(slots.offsets_of >= 0)
+    blocks.addresses[1:, ragged] += lengths[:-1, ragged].cumsum(axis=0)
     return blocks
 
 

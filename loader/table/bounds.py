@@ -38,12 +38,11 @@ def checked_blocks(
     if not sizes.all():
         raise ValueError("it is empty")
     limits, item_bytes = _limits(slots, game)
+    is_fixed = slots.offsets_of < 0
     # The counts of a ragged column must be whole before they are summed up.
-    _check_lengths(
-        lengths, np.where(slots.offsets_of < 0, sizes[:, None] * slots.widths, lengths), slots
-    )
+    _refuse_lengths(is_fixed & (lengths != sizes[:, None] * slots.widths), slots)
     blocks, expected = with_offsets(memory, addresses, sizes, slots)
-    _check_lengths(lengths, expected[:, : len(slots.columns)], slots)
+    _refuse_lengths(lengths != expected[:, : len(slots.columns)], slots)
     largest = _largest(addresses, lengths, item_bytes).tolist()
     for slot, most, fault in limits:
         if largest[slot] > most:
@@ -65,8 +64,9 @@ def _check_shapes(types: ColumnTypes, game: Game) -> None:
             raise ValueError(f"{name} does not have the shape of the game's cells or moves")
 
 
-def _check_lengths(lengths: np.ndarray, expected: np.ndarray, slots: Slots) -> None:
-    if (is_wrong := lengths != expected).any():
+def _refuse_lengths(is_wrong: np.ndarray, slots: Slots) -> None:
+    """`is_wrong` is bool (b, columns)."""
+    if is_wrong.any():
         name = list(slots.columns)[is_wrong.any(axis=0).argmax()]
         raise ValueError(f"{name} has too many or too few entries")
 

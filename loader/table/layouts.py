@@ -52,13 +52,13 @@ class Layout(ABC):
     ) -> Positions:
         """The history of the turns `at` of replays laid end to end; `turn` counts in each game."""
 
+    @abstractmethod
     def largest_values(self) -> dict[str, int]:
         """For those columns whose values must not pass one, if the history is to fit the board."""
-        return {}
 
+    @abstractmethod
     def is_valid(self, blocks: Blocks, slots: Slots) -> bool:
         """Whether the history also fits the board in all other ways that the kernels assume."""
-        return True
 
     @abstractmethod
     def stones(self, table: Positions) -> np.ndarray:
@@ -100,6 +100,9 @@ class MovesLayout(Layout):
 
     def largest_values(self) -> dict[str, int]:
         return {"cells": self.game.num_cells - 1, "count": self.game.num_cells}
+
+    def is_valid(self, blocks: Blocks, slots: Slots) -> bool:
+        return True
 
     def stones(self, table: Positions) -> np.ndarray:
         return table["count"]
@@ -146,6 +149,9 @@ class ChangesLayout(Layout):
         depth = np.minimum(turn, HISTORY_LENGTH - 1).astype(np.uint8)
         count, cells = _changes(packed, at, depth, self._shift, self._entry)
         return Positions({"count": count, "cells": cells, "depth": depth, "board": packed[at]})
+
+    def largest_values(self) -> dict[str, int]:
+        return {}
 
     def is_valid(self, blocks: Blocks, slots: Slots) -> bool:
         if any(slots.types[name] != held for name, held in self.history_types().items()):

@@ -281,5 +281,5 @@ def _turned(
     for step in range(moves.shape[1]):
         for i in range(len(moves)):  # Sides are random, so no branch may depend on them.
             table = np.int64(sides[i, step] == WHITE) * symmetries + symmetry[i]
-            turned[i, step] = maps[uint64(table * width + moves[i, step])] * abs(sides[i, step])
+            turned[i, step] = maps[uint64(table * width + moves[i, step])] * (sides[i, step] != 0)
     return turned
