@@ -12,9 +12,8 @@ from loader.batching.gather import BLOCK_KEY, Segment
 from loader.dataset.split import Split
 from loader.errors import UsageError
 from loader.progress import size_text
-from loader.table.addresses import OFFSET_BYTES, Blocks, as_blocks
+from loader.table.addresses import Blocks, as_blocks
 from loader.table.positions import Positions
-from loader.table.schema import fixed_bytes
 from loader.threads import OrderedMap
 
 _READS = 8  # at once
@@ -75,10 +74,7 @@ def held(split: Split, encoder: Encoder, earlier: Resident | None) -> Resident:
         trial = np.array(split.indices[:_TRIAL_POSITIONS])
         backend, _ = from_the_store(split, encoder, trial, trial % len(split.game.cell_maps))
 
-    growth = (
-        fixed_bytes(types) - fixed_bytes(split.types) + OFFSET_BYTES * len(backend.slots.offsets)
-    )
-    each = max(split.bytes_in_memory + growth, 1)
+    each = max(backend.bytes_kept(split), 1)
     needed, free = (split.indices.stop - start) * each, free_memory(backend.block_device)
     if needed > free:
         raise UsageError(

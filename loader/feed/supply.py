@@ -15,9 +15,8 @@ from loader.feed.order import Order, Permutation
 from loader.feed.weighting import WeightedPermutation, Weighting
 from loader.progress import size_text
 from loader.storage import DiskPath
-from loader.table.addresses import OFFSET_BYTES, Blocks, as_blocks
+from loader.table.addresses import Blocks, as_blocks
 from loader.table.positions import Arrays, Positions, starts_of
-from loader.table.schema import fixed_bytes
 from loader.table.whole_numbers import check_joining
 from loader.threads import OrderedMap
 
@@ -108,9 +107,7 @@ class Supply:
         """`read` these blocks, several at a time, or refuse with `remedy` if they do not fit."""
         split, device = self.split, self.backend.block_device
         positions = int(split.block_sizes[numbers.start : numbers.stop].sum())
-        offset_bytes = OFFSET_BYTES * len(self.backend.slots.offsets)
-        growth = fixed_bytes(self.backend.assembler.types) - fixed_bytes(split.types)
-        needed = positions * (split.bytes_in_memory + offset_bytes + growth)
+        needed = positions * self.backend.bytes_kept(split)
 
         def refusal(room: str) -> UsageError:
             return UsageError(

@@ -13,8 +13,9 @@ import torch
 from loader.batching.assembler import Assembler
 from loader.batching.batch import Batch
 from loader.batching.gather import Segment, gather, shuffled
+from loader.dataset.split import Split
 from loader.encodings.planes import num_planes
-from loader.table.addresses import Blocks, Slots
+from loader.table.addresses import OFFSET_BYTES, Blocks, Slots
 from loader.table.schema import fixed_bytes
 
 _SEGMENT_BYTES = 8 << 20  # of the columns that are not ragged, which then stay in the cache
@@ -92,6 +93,11 @@ class Backend(ABC):
     def block_device(self) -> torch.device:
         """Where `keep` puts blocks."""
         return torch.device("cpu")
+
+    def bytes_kept(self, split: Split) -> float:
+        """What an average position of that split takes once it is kept."""
+        growth = fixed_bytes(self.assembler.types) - fixed_bytes(split.types)
+        return split.bytes_in_memory + growth + OFFSET_BYTES * len(self.slots.offsets)
 
     def keep(self, blocks: Blocks) -> Blocks:
         """Put blocks that are on the host where this backend wants them."""
