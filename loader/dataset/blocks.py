@@ -123,8 +123,9 @@ def from_record(meta: dict[str, Any], record: Mapping[str, Any]) -> tuple[Game, 
         raise ValueError("its checksum does not match")
     constants = {name: np.array(c["value"], c["dtype"]) for name, c in meta["constants"].items()}
     table = Positions(dict(sorted((stored | constants).items())))
-    check_types(table.types)
-    slots = slots_of(table.types)
+    types = table.types
+    check_types(types)
+    slots = slots_of(types)
     arrays = [table.columns[name] for name in slots.columns]
     addresses = np.array([[array.ctypes.data for array in arrays]])
     lengths = np.array([[array.nbytes for array in arrays]])

@@ -165,4 +165,5 @@ def _share(
                 length[runs] = min(limit, starts[latest[lane] + 1] - slot)
                 turn += length[runs]
                 runs += 1
+    # Views would keep the room for a run a sample, for as long as the plan waits.
     return at[:runs].copy(), first[:runs].copy(), length[:runs].copy(), real[:runs].copy()

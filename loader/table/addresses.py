@@ -18,7 +18,7 @@ from numpy import int32, uint8, uint16, uint32, uint64
 
 from loader.compiled import MOST_EXCESS, copy_short, helper, kernel, pointer_to, prefetch
 from loader.errors import UsageError
-from loader.table.positions import Positions, starts_of
+from loader.table.positions import Positions, starts_of, sum_up
 from loader.table.schema import ColumnType, ColumnTypes, column
 
 OFFSET_BYTES = 4
@@ -172,26 +172,16 @@ def _with_offsets(
         for slot in range(len(widths)):
             addresses[block, slot] = columns[block, slot]
         for number, slot in enumerate(counts):
-            its_offsets = offsets[end : end + size + 1]
+            its_offsets, address = offsets[end : end + size + 1], columns[block, slot]
             if widths[slot] == 1:
-                total = _sum_up(its_offsets, columns[block, slot], uint8(0))
+                total = sum_up(its_offsets, carray(pointer_to(address, uint8(0)), size))
             elif widths[slot] == 2:
-                total = _sum_up(its_offsets, columns[block, slot], uint16(0))
+                total = sum_up(its_offsets, carray(pointer_to(address, uint16(0)), size))
             else:
-                total = _sum_up(its_offsets, columns[block, slot], uint32(0))
+                total = sum_up(its_offsets, carray(pointer_to(address, uint32(0)), size))
             addresses[block, len(widths) + number] = its_offsets.ctypes.data
             end, most = end + size + 1, max(most, total)
     return addresses, offsets, most
-
-
-@helper
-def _sum_up(offsets: np.ndarray, address: int, like: np.integer) -> int:
-    counts = carray(pointer_to(address, like), len(offsets) - 1)
-    total = offsets[0] = 0
-    for row in range(len(counts)):
-        total += np.int64(counts[row])  # type: ignore[assignment]
-        offsets[row + 1] = total
-    return total
 
 
 @kernel

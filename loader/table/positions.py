@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy import uint64
 
-from loader.compiled import MOST_EXCESS, copy_short, kernel
+from loader.compiled import MOST_EXCESS, copy_short, helper, kernel
 from loader.table.schema import (
     POLICY_TOTAL,
     ColumnType,
@@ -134,9 +134,8 @@ class Positions:
         for name, lengths in ragged.items():
             values = np.ascontiguousarray(columns[name])
             old, new = self.offsets(lengths)[:-1].take(rows), _running_total(columns[lengths])
-            columns[name] = _entries(values.ctypes.data, values.itemsize, old, new).view(
-                values.dtype
-            )
+            taken = _entries(values.ctypes.data, values.itemsize, old, new)
+            columns[name] = taken.view(values.dtype)
         return Positions(columns, {name: v.take(rows, axis=0) for name, v in self.scratch.items()})
 
     @staticmethod
@@ -208,11 +207,18 @@ def group_rows(group: np.ndarray, groups: int) -> tuple[np.ndarray, np.ndarray]:
 @kernel
 def _running_total(lengths: np.ndarray) -> np.ndarray:
     offsets = np.empty(len(lengths) + 1, np.int64)
+    sum_up(offsets, lengths)
+    return offsets
+
+
+@helper
+def sum_up(offsets: np.ndarray, lengths: np.ndarray) -> int:
+    """Fill (n + 1,) `offsets` from 0 on with the running total of (n,) `lengths`, and return it."""
     total = offsets[0] = 0
     for i in range(len(lengths)):
         total += np.int64(lengths[i])  # type: ignore[assignment]
         offsets[i + 1] = total
-    return offsets
+    return total
 
 
 @kernel

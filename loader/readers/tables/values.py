@@ -29,11 +29,12 @@ _GROUPED = "^[-+]?\\d{1,3}([,.' \u00a0\u202f]\\d{3})+([,.]\\d+)?$"
 def with_facts(events: Iterable[Event], rows: Rows, wanted: ReadOptions) -> Iterator[Event]:
     """Give each position the facts of the row on whose line it is."""
     facts = {}
-    renamed = {ours: theirs for ours, theirs in wanted.columns if theirs}
-    columns = {
-        ours: find_column(theirs, rows.names, {}, rows.file) for ours, theirs in renamed.items()
+    renamed = {
+        ours: find_column(theirs, rows.names, {}, rows.file)
+        for ours, theirs in wanted.columns
+        if theirs
     }
-    columns = {name: name for name in rows.names if name not in columns.values()} | columns
+    columns = {name: name for name in rows.names if name not in renamed.values()} | renamed
     offered = tuple(columns)
     if rows.name_of("fen"):
         offered += (FIRST,)
